@@ -1,0 +1,1 @@
+"""The latency-budget gateway. Every module is internal: see docs/architecture.md."""
