@@ -1,0 +1,82 @@
+"""Failures say whose fault they were and whether the request left, so no layer has to guess."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, ClassVar
+
+from gateway.core.outcome import Outcome
+from gateway.core.trace import Trace
+
+if TYPE_CHECKING:
+    from gateway.core.reply import Reply
+
+
+class Fault(StrEnum):
+    CALLER = "caller"
+    UPSTREAM = "upstream"
+    GATEWAY = "gateway"
+
+
+class Failure(Exception):
+    outcome: ClassVar[Outcome]
+
+    def __init__(self, status: int, code: str, cause: str, fault: Fault, *, sent: bool) -> None:
+        super().__init__(cause)
+        self.status = status
+        self.code = code  # stable: callers and log readers may match on it
+        self.cause = cause
+        self.fault = fault
+        self.sent = sent
+        self.answer: Reply | None = None  # the upstream's own error, which the caller prefers to ours
+
+    def describe(self, trace: Trace, now: float) -> str:
+        """The message for the caller, with the stage and the numbers."""
+        if not trace.stage:
+            return self.cause
+        message = f"Stage {trace.pipeline}/{trace.stage}: {self.cause}"
+        if self.outcome is Outcome.REJECTED:
+            return message
+        message += f" It used {(now - trace.started_at) * 1000:.0f} ms"
+        if trace.is_side_call:
+            return f"{message} of the {trace.allowance_s * 1000:.0f} ms that limits.side_call_ms allows."
+        return (
+            f"{message} of an allowance of {trace.allowance_s * 1000:.0f} ms, and arrived with "
+            f"{trace.remaining_s * 1000:.0f} ms of the pipeline's {trace.budget_s * 1000:.0f} ms left."
+        )
+
+
+class TimedOut(Failure):
+    outcome = Outcome.TIMEOUT
+
+    def __init__(self, code: str, cause: str, fault: Fault = Fault.UPSTREAM, *, sent: bool = True) -> None:
+        super().__init__(504, code, cause, fault, sent=sent)
+
+
+class UpstreamFailed(Failure):
+    outcome = Outcome.ERROR
+
+    def __init__(self, code: str, cause: str, *, sent: bool = True, answer: Reply | None = None) -> None:
+        super().__init__(answer.status if answer else 502, code, cause, Fault.UPSTREAM, sent=sent)
+        self.answer = answer
+
+
+class Rejected(Failure):
+    outcome = Outcome.REJECTED
+
+    def __init__(self, status: int, code: str, cause: str) -> None:
+        super().__init__(status, code, cause, Fault.CALLER, sent=False)
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    if isinstance(error, Failure):
+        return error.outcome
+    return Outcome.ERROR if isinstance(error, Exception) else Outcome.CANCELLED
+
+
+class InternalError(Failure):
+    outcome = Outcome.ERROR
+
+    def __init__(self) -> None:
+        cause = "The gateway itself failed; its standard error has the traceback."
+        super().__init__(502, "internal_error", cause, Fault.GATEWAY, sent=True)

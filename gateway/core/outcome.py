@@ -1,0 +1,17 @@
+"""How a call ended, as `X-Budget-Outcome`, the log and the metrics name it."""
+
+from enum import StrEnum
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    PARTIAL = "partial"
+    STATIC = "static"
+    SKIPPED = "skipped"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+    REJECTED = "rejected"
+    CANCELLED = "cancelled"
+
+
+UNANSWERED = frozenset({Outcome.TIMEOUT, Outcome.ERROR, Outcome.REJECTED, Outcome.CANCELLED})

@@ -1,0 +1,42 @@
+"""A request body as it arrives. It is kept, so that reading it never hides the caller leaving."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+
+class Upload:
+    def __init__(self, declared_size: int | None) -> None:
+        self.declared_size = declared_size  # None when chunked
+        self.size = 0
+        self.complete = declared_size == 0
+        self._chunks: list[bytes] = []
+        self._grew = asyncio.Event()
+
+    def add(self, chunk: bytes, *, last: bool) -> None:
+        if chunk:
+            self._chunks.append(chunk)
+            self.size += len(chunk)
+        self.complete = last
+        self._grew.set()
+
+    async def whole(self, limit: int) -> bytes | None:
+        """Wait for all of it; None as soon as it is known to be larger than `limit`."""
+        while max(self.size, self.declared_size or 0) <= limit:
+            if self.complete:
+                return b"".join(self._chunks)
+            await self._growth()
+        return None
+
+    async def flow(self) -> AsyncIterator[bytes]:
+        """Every chunk from the start, each as soon as it is here."""
+        sent = 0
+        while sent < len(self._chunks) or not self.complete:
+            if sent < len(self._chunks):
+                yield self._chunks[sent]
+                sent += 1
+            else:
+                await self._growth()
+
+    async def _growth(self) -> None:
+        self._grew.clear()
+        await self._grew.wait()
