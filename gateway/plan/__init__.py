@@ -1,0 +1,1 @@
+"""The YAML plan: its schema, its loading and the allowance formula."""

@@ -1,0 +1,88 @@
+"""Puts pydantic's errors into the words of someone editing a plan."""
+
+import re
+from collections.abc import Iterator
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from gateway.plan import schema
+from gateway.plan.problems import Finding, Location, Mistake, suggest
+
+_BLOCKS: dict[str, type[schema.Block]] = {
+    "": schema.Plan,
+    "limits": schema.Limits,
+    "upstreams": schema.Upstream,
+    "pipelines": schema.Pipeline,
+    "stages": schema.Stage,
+    "tokens": schema.Tokens,
+    "fallback": schema.StaticStep,
+    "static": schema.Static,
+}
+_EXPECTED = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "string": "a single piece of text",
+    "list": "a list, with `- ` before each item",
+    "dict": "a mapping of `key: value` lines",
+    "model": "a mapping of `key: value` lines",
+}
+_OTHER_WORDS = {"timeout": "budget_ms", "timeout_ms": "budget_ms", "type": "kind", "base_url": "urls"}
+
+
+def explain(error: ValidationError) -> Iterator[Finding]:
+    findings = [(details, _finding(details)) for details in error.errors()]
+    # A misspelt key is also a missing one, but it is one mistake.
+    suggested = {
+        (found.location[:-1], found.fix) for details, found in findings if details["type"] == "extra_forbidden"
+    }
+    for details, found in findings:
+        *parent, key = details["loc"] or [""]
+        if details["type"] != "missing" or (tuple(parent), f"Did you mean {key!r}?") not in suggested:
+            yield found
+
+
+def _finding(details: ErrorDetails) -> Finding:
+    location, kind = tuple(details["loc"]), details["type"]
+    key = next((step for step in reversed(location) if isinstance(step, str)), "plan")
+    subject = "The name" if key == "[key]" else f"`{key}`"
+    if key == "[key]" and "headers" in location:
+        subject = "A key under `headers`"
+
+    if isinstance(mistake := details.get("ctx", {}).get("error"), Mistake):
+        return Finding(location, f"{subject} {mistake.cause}", mistake.fix)
+    if kind == "extra_forbidden":
+        return _unknown_key(location, key)
+    if kind == "missing":
+        return Finding(location, f"{subject} is missing.", "Add it to the block that starts here.")
+    if kind == "literal_error":
+        given, choices = str(details["input"])[:40], re.findall(r"'(\w+)'", details["ctx"]["expected"])
+        fix = "vLLM and llama-server are 'openai'." if given in ("vllm", "llama") else suggest(given, choices)
+        return Finding(location, f"{subject} cannot be {given!r}.", fix)
+    if kind == "too_short":
+        return Finding(location, f"{subject} is empty.", "Give it at least one entry.")
+    if expected := _EXPECTED.get(kind.partition("_")[0]):
+        return Finding(location, f"{subject} has the wrong kind of value.", f"Make it {expected}.")
+    return Finding(location, f"{subject} is out of range.", details["msg"].replace("Input", "It") + ".")
+
+
+def _unknown_key(location: Location, key: str) -> Finding:
+    cause = f"The key {key[:80]!r} is not known here."
+    if re.fullmatch(r"\d{3}(ms)?", key):
+        return Finding(location, cause, "Inside braces a comma ends a value: write 2000, not 2,000.")
+    if ":" in key:
+        return Finding(
+            location, f"The key {key.partition(':')[0]!r} runs into its value.", "Put a space after the colon."
+        )
+    known = _block_at(location[:-1]).keys()
+    homes = [name or "the top level" for name, block in _BLOCKS.items() if key in block.keys()]  # noqa: SIM118
+    if homes:
+        return Finding(location, cause, f"It belongs under {' or '.join(homes)}: check the indentation.")
+    return Finding(location, cause, suggest(_OTHER_WORDS.get(key, key), known))
+
+
+def _block_at(location: Location) -> type[schema.Block]:
+    # The second step is a name of the user's choosing, which might be `stages`.
+    keys = [step for step in (*location[:1], *location[2:]) if isinstance(step, str)]
+    return _BLOCKS[keys[-1] if keys else ""]

@@ -1,0 +1,67 @@
+"""Mistakes that show only when one part of a plan is held against another."""
+
+from collections.abc import Iterator
+
+from gateway.plan.problems import Finding, Location, show_ms, suggest
+from gateway.plan.schedule import schedule
+from gateway.plan.schema import Pipeline, Plan, Stage
+
+
+def mistakes(plan: Plan) -> Iterator[Finding]:
+    for name, pipeline in plan.pipelines.items():
+        found: list[Finding] = []
+        earlier: dict[str, Stage] = {}
+        for position, stage in enumerate(pipeline.stages):
+            at = ("pipelines", name, "stages", position)
+            found += _references(plan, stage, earlier, at)
+            found += _times(pipeline, stage, at)
+            earlier[stage.name] = stage
+        yield from found
+        if not found and pipeline.mode == "enforce":
+            yield from overspending(name, pipeline)
+
+
+def overspending(name: str, pipeline: Pipeline) -> Iterator[Finding]:
+    times = schedule(pipeline)
+    if times.buffer_ms < 0:
+        largest = max(times.longest_chain, key=lambda stage: times.stages[stage].budget_ms or 0)
+        yield Finding(
+            ("pipelines", name, "budget_ms"),
+            f"Pipeline {name!r} has {show_ms(pipeline.budget_ms)}, but its longest chain "
+            f"({' > '.join(times.longest_chain)}) adds up to {show_ms(times.chain_ms)}.",
+            f"Cut {show_ms(-times.buffer_ms)} (the largest stage is {largest!r}), raise its budget_ms, "
+            "or mark stages that run side by side with `after`.",
+        )
+
+
+def _references(plan: Plan, stage: Stage, earlier: dict[str, Stage], at: Location) -> Iterator[Finding]:
+    if stage.name in earlier:
+        yield Finding((*at, "name"), f"This pipeline already has a stage {stage.name!r}.", "Rename one of the two.")
+    if stage.name == "entry":
+        yield Finding((*at, "name"), "The stage name 'entry' is reserved.", "Choose another.")
+    if stage.upstream is not None and stage.upstream not in plan.upstreams:
+        fix = suggest(stage.upstream, plan.upstreams) if plan.upstreams else "Define it under `upstreams`."
+        yield Finding((*at, "upstream"), f"There is no upstream {stage.upstream!r}.", fix)
+    for position, awaited in enumerate(stage.after or []):
+        if awaited not in earlier:
+            yield Finding(
+                (*at, "after", position),
+                f"Stage {stage.name!r} waits for {awaited!r}, which is not listed before it.",
+                suggest(awaited, earlier) if earlier else "List stages in calling order.",
+            )
+
+
+def _times(pipeline: Pipeline, stage: Stage, at: Location) -> Iterator[Finding]:
+    if stage.budget_ms is None:
+        if not pipeline.observes(stage):
+            yield Finding(
+                at, f"Stage {stage.name!r} has no budget_ms.", "Give it one, or measure with `mode: observe`."
+            )
+        elif stage.min_ms or stage.max_ms:
+            yield Finding(at, f"Stage {stage.name!r} has min_ms or max_ms but no budget_ms.", "Give it one.")
+        return
+    budget = f"the stage's budget_ms ({show_ms(stage.budget_ms)})"
+    if stage.min_ms and stage.min_ms > stage.budget_ms:
+        yield Finding((*at, "min_ms"), f"min_ms ({show_ms(stage.min_ms)}) is above {budget}.", "Lower it.")
+    if stage.max_ms and stage.max_ms < stage.budget_ms:
+        yield Finding((*at, "max_ms"), f"max_ms ({show_ms(stage.max_ms)}) is below {budget}.", "Raise it.")

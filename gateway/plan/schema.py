@@ -1,0 +1,223 @@
+"""The plan's keys. Only keys that act are here, so none is ever accepted and ignored."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, field_validator, model_validator
+
+from gateway.plan.problems import Mistake, suggest
+from gateway.plan.values import (
+    Count,
+    Flag,
+    HeaderName,
+    HeaderValue,
+    Json,
+    Milliseconds,
+    Name,
+    Number,
+    PathPattern,
+    Url,
+    any_case,
+    one_or_many,
+)
+
+Kind = Annotated[Literal["openai", "triton", "qdrant", "http"], BeforeValidator(any_case)]
+Mode = Annotated[Literal["enforce", "observe"], BeforeValidator(any_case)]
+Until = Annotated[Literal["end", "first_token"], BeforeValidator(any_case)]
+Urls = Annotated[list[Url], Field(min_length=1), BeforeValidator(one_or_many, list[Url] | Url)]
+Names = Annotated[list[str], BeforeValidator(one_or_many, list[str] | str)]
+Patterns = Annotated[list[PathPattern], BeforeValidator(one_or_many, list[str] | str)]
+
+
+def _as_flag(value: object) -> bool | None:
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        return None
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_absent(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = cls.keys()
+        return {key: value for key, value in data.items() if value is not None or key not in known}
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+
+class Upstream(Block):
+    """A service that stages call."""
+
+    kind: Kind
+    """The protocol that it speaks."""
+    urls: Urls
+    """Its replicas."""
+    headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
+    """Set on every request to it, in place of the caller's."""
+    allow: Patterns = []
+    """Path patterns to forward although they are operator routes."""
+
+
+class Tokens(Block):
+    """How generation is fitted to its allowance."""
+
+    ms_per_token: Milliseconds | None = None
+    """A first guess, replaced by measurements."""
+    ttft_ms: Milliseconds | None = None
+    """A first guess at the time to the first token."""
+    min: Count = Field(default=1, ge=1)
+    """The shortest answer worth asking for: no cap is lower."""
+
+
+class Static(Block):
+    """A fixed answer."""
+
+    document: Json = Field(None, alias="json")
+    """Sent as it is."""
+    text: str | None = None
+    """Wrapped in the shape that the caller asked for."""
+    status: Count = Field(200, ge=200, le=599)
+    """The answer's HTTP status."""
+
+    @model_validator(mode="after")
+    def _has_one_body(self) -> Self:
+        if (self.document is None) == (self.text is None):
+            raise Mistake("needs either `json` or `text`.", "Give exactly one of the two.")
+        return self
+
+
+class StaticStep(Block):
+    static: Static
+
+
+def _step(value: object) -> object:
+    if any_case(value) == "skip":
+        return None
+    if not isinstance(value, dict):
+        fix = "Write {static: {text: ...}} or {static: {json: ...}}."
+        word = str(any_case(value))
+        raise Mistake(f"has no step {word[:40]!r}.", fix if word == "static" else suggest(word, ["skip", "static"]))
+    return value
+
+
+# None is `skip`. A real union would report each mistake once for every member.
+Step = Annotated[StaticStep | None, BeforeValidator(_step, StaticStep | Literal["skip"])]
+
+
+class Stage(Block):
+    """One step of a pipeline."""
+
+    name: Name
+    """Its part of the address: /{pipeline}/{stage}/..."""
+    upstream: str | None = None
+    """Who answers it. With none, it is time reserved for the application itself."""
+    budget_ms: Milliseconds | None = None
+    """Its share of the pipeline's time. It may be left out in observe mode."""
+    min_ms: Milliseconds | None = None
+    """What earlier stages must leave it when the run is late. Default: budget_ms."""
+    max_ms: Milliseconds | None = None
+    """The most that it may take when the run is early. Default: budget_ms."""
+    after: Names | None = None
+    """The earlier stages that it waits for. Default: the one listed before it."""
+    optional: Flag = False
+    """Nothing is kept for it when the run is late, and its fallback chain ends in skip."""
+    mode: Mode | None = None
+    """Overrides the pipeline's mode."""
+    owner: str | None = None
+    """Who answers for its latency; shown by check, /status and the log."""
+    model: str | None = None
+    """Replaces the model that the request names."""
+    until: Until = "end"
+    """With first_token, the allowance covers only the wait for the first token or byte."""
+    first_token_ms: Milliseconds | None = None
+    """The longest wait for a first token."""
+    idle_ms: Milliseconds | None = None
+    """The longest wait between tokens. Default: 30 s with until: first_token, otherwise none."""
+    stream_ms: Milliseconds | None = None
+    """With until: first_token, the longest that a stream may go on after its first token."""
+    tokens: Tokens | None = Tokens()
+    """Guesses for the token cap; false leaves token limits and streaming as the caller set them."""
+    partial: Flag = True
+    """With false, an answer is never shortened: it comes whole or the fallback chain runs."""
+    last_call_ms: Milliseconds | None = None
+    """With less than this left of the run, tool_choice becomes none, so that the model answers now."""
+    idempotent: Patterns = []
+    """For kind http: true, or the path patterns whose requests may be sent again."""
+    fallback: Annotated[list[Step], BeforeValidator(one_or_many, list[Step] | Step)] = []
+    """Tried in order when the upstream fails or time runs out. With none, the stage fails closed."""
+
+    @field_validator("tokens", mode="before", json_schema_input_type=Tokens | bool)
+    @classmethod
+    def _tokens_on_or_off(cls, value: object) -> object:
+        flag = _as_flag(value)
+        return value if flag is None else {} if flag else None
+
+    @field_validator("idempotent", mode="before", json_schema_input_type=list[str] | str | bool)
+    @classmethod
+    def _every_path_or_none(cls, value: object) -> object:
+        flag = _as_flag(value)
+        return value if flag is None else ["*"] if flag else []
+
+    @property
+    def chain(self) -> list[Step]:
+        return [*self.fallback, None] if self.optional and None not in self.fallback else self.fallback
+
+
+class Pipeline(Block):
+    """The stages that one request crosses."""
+
+    budget_ms: Milliseconds
+    """The time that the user allows in all."""
+    stages: list[Stage] = Field(min_length=1)
+    """In calling order."""
+    mode: Mode = "enforce"
+    """observe changes and cuts nothing, and logs what enforce would have done."""
+    borrow: Flag = False
+    """Each stage's max_ms defaults to its budget plus the buffer."""
+
+    def observes(self, stage: Stage) -> bool:
+        return (stage.mode or self.mode) == "observe"
+
+
+class Limits(Block):
+    """Limits on every call."""
+
+    max_body_mb: Number = Field(default=64, gt=0, le=4096)
+    """A larger request gets 413."""
+    side_call_ms: Milliseconds = 60_000
+    """The time limit for model lists, health checks, metadata and writes."""
+
+
+class Plan(Block):
+    """A latency-budget gateway plan."""
+
+    # Keys that start with `x-` only hold YAML anchors, as in a compose file.
+    model_config = ConfigDict(json_schema_extra={"patternProperties": {"^x-": {}}})
+
+    version: Count = 1
+    """The plan format: 1."""
+    upstreams: dict[Name, Upstream] = {}
+    """The services that stages call, by name."""
+    pipelines: dict[Name, Pipeline] = Field(min_length=1)
+    """The pipelines, by name."""
+    limits: Limits = Limits()
+    """Limits on every call."""
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version != 1:
+            raise Mistake(f"is {version}, but this gateway reads version 1.", "Write `version: 1`, or upgrade it.")
+        return version
+
+
+def json_schema() -> str:
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Plan.model_json_schema()}
+    return json.dumps(schema, indent=2) + "\n"
