@@ -1,0 +1,227 @@
+"""`/v1/chat/completions` and `/v1/completions`, whose streams are lists of choices."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from gateway.core.body import Document
+from gateway.dialects import sse
+from gateway.dialects.generation.answer import NOTE_KEY, Answer, present, whole_number
+from gateway.dialects.generation.request import Generation
+
+_MAX_CHOICES = 1024
+_GROWING_TEXTS = frozenset({"content", "reasoning", "reasoning_content", "refusal"})
+_ONLY_IN_CHUNKS = ("choices", "usage", "obfuscation")
+
+
+def error_document(status: int, code: str, message: str) -> Document:
+    kind = "timeout_error" if status == 504 else "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+@dataclass(slots=True)
+class _Choice:
+    fields: Document = field(default_factory=dict)
+    message: Document = field(default_factory=dict)
+    texts: dict[str, list[str]] = field(default_factory=lambda: {"content": []})
+    tool_calls: dict[int, Document] = field(default_factory=dict)
+    usage: Document | None = None
+
+    def whole(self, *, chat: bool) -> Document:
+        texts = {key: "".join(parts) for key, parts in self.texts.items()}
+        if not chat:
+            return {"logprobs": None, "finish_reason": "stop", **self.fields, "text": texts["content"]}
+        message = {"role": "assistant", **self.message, **texts}
+        if self.tool_calls:
+            message["tool_calls"] = [call for _, call in sorted(self.tool_calls.items())]
+        if len(message) > 2 and not message["content"]:
+            message["content"] = None
+        return {"logprobs": None, "finish_reason": "stop", **self.fields, "message": message}
+
+
+class ChoicesAnswer(Answer):
+    closing = b"data: [DONE]\n\n"
+
+    def __init__(self, choices: int, prompt_tokens_guess: int, *, chat: bool, wants_usage: bool) -> None:
+        super().__init__(choices, prompt_tokens_guess)
+        self._chat = chat
+        self._wants_usage = wants_usage
+        self._head: Document = {}
+        self._choices: dict[int, _Choice] = {}
+        self._last_finished = 0
+        self._usage_after: dict[int, Document] = {}
+
+    def _feed(self, event: Document) -> None:
+        for key, value in event.items():
+            if value is not None:
+                self._head[key] = value
+        parts, usage = event.get("choices") or (), event.get("usage")
+        for part in parts:
+            self._feed_choice(part).usage = usage
+        if usage:
+            self.counted_tokens = whole_number(usage["completion_tokens"])
+            if not parts:
+                self._usage_after[self._last_finished] = dict(usage)
+
+    def _feed_choice(self, part: Document) -> _Choice:
+        index = int(part.get("index", 0))
+        choice = self._choices.get(index)
+        if choice is None:
+            choice = self._choices[index] = _Choice({"index": index})
+            self.finished = False
+        for key, value in part.items():
+            if value is None:
+                continue
+            if key == "delta":
+                self._feed_delta(choice, value)
+            elif key == "text":
+                self._feed_delta(choice, {"content": value})
+            elif value or key != "finish_reason":
+                choice.fields[key] = value
+        if reason := part.get("finish_reason"):
+            self.hit_limit |= reason == "length"
+            self._last_finished = index
+            self.finished = not self._unfinished()
+        return choice
+
+    def _feed_delta(self, choice: _Choice, delta: Document) -> None:
+        for key, value in delta.items():
+            if not value:
+                continue
+            if key in _GROWING_TEXTS:
+                self._count(value)
+                choice.texts.setdefault(key, []).append(value)
+            elif key in ("tool_calls", "function_call"):
+                self.pieces += 1
+                self.has_tool_call = True
+                if key == "function_call":
+                    _extend_function(choice.message.setdefault(key, {}), value)
+                else:
+                    _extend_tool_calls(choice.tool_calls, value)
+            else:
+                self.pieces += key == "audio"
+                choice.message[key] = value
+
+    def _unfinished(self) -> list[int]:
+        indexes = sorted({*range(self.choices), *self._choices})
+        return [i for i in indexes if i not in self._choices or "finish_reason" not in self._choices[i].fields]
+
+    def _texts(self) -> list[str]:
+        return ["".join(choice.texts["content"]) for choice in self._choices.values()]
+
+    def _ending(self, note: Document, tokens: int) -> list[Document]:
+        head: Document = {key: self._head[key] for key in ("id", "object", "created", "model") if key in self._head}
+        usage, counted = self._usage_so_far(tokens)
+        note = note if counted or not self._wants_usage else note | {"usage": "estimated"}
+        events = []
+        for index in self._unfinished():
+            # A choice that has not begun still needs its role.
+            delta = {} if index in self._choices else {"role": "assistant", "content": ""}
+            part = {"index": index, **({"delta": delta} if self._chat else {"text": ""}), "finish_reason": "length"}
+            events.append({**head, "choices": [part], NOTE_KEY: note})
+        return [*events, {**head, "choices": [], "usage": usage}] if self._wants_usage else events
+
+    def _usage_so_far(self, tokens: int) -> tuple[Document, bool]:
+        """vLLM keeps running counts for each choice when asked; other servers count only at the end."""
+        running = [choice.usage for choice in self._choices.values() if choice.usage]
+        counted = len(running) == len(self._choices) > 0
+        prompt = self.prompt_tokens_guess
+        if counted:
+            tokens = sum(whole_number(usage.get("completion_tokens")) or 0 for usage in running)
+            prompt = whole_number(running[0].get("prompt_tokens")) or prompt
+        return {"prompt_tokens": prompt, "completion_tokens": tokens, "total_tokens": prompt + tokens}, counted
+
+    def whole(self) -> Document:
+        whole = {key: value for key, value in self._head.items() if key not in _ONLY_IN_CHUNKS}
+        whole["object"] = "chat.completion" if self._chat else "text_completion"
+        whole["choices"] = [self._choices[index].whole(chat=self._chat) for index in sorted(self._choices)]
+        # vLLM sums the choices once, at the end. llama-server counts each, and unstreamed reports the first.
+        first = self._choices.get(0)
+        usage = self._usage_after.get(0) or next(iter(self._usage_after.values()), None) or (first and first.usage)
+        if not usage:
+            usage, whole[NOTE_KEY] = self._usage_so_far(self.pieces)[0], {"usage": "estimated"}
+        return whole | {"usage": usage}
+
+    def error_event(self, status: int, code: str, message: str) -> bytes:
+        return sse.encode(error_document(status, code, message))
+
+
+def _extend_tool_calls(calls: dict[int, Document], fragments: list[Document]) -> None:
+    for position, fragment in enumerate(fragments):
+        call = calls.setdefault(int(fragment.get("index", position)), {})
+        call.update({key: value for key, value in fragment.items() if value and key not in ("index", "function")})
+        _extend_function(call.setdefault("function", {}), fragment.get("function") or {})
+
+
+def _extend_function(function: Document, fragment: Document) -> None:
+    arguments = function.get("arguments", "") + (fragment.get("arguments") or "")
+    function.update({key: value for key, value in fragment.items() if value}, arguments=arguments)
+
+
+class Chat(Generation):
+    # `max_tokens` is the one to add: Ollama ignores `max_completion_tokens`, and vLLM `n_predict`.
+    limit_keys: ClassVar[tuple[str, ...]] = ("n_predict", "max_completion_tokens", "max_tokens")
+    is_chat: ClassVar[bool] = True
+
+    @property
+    def _choices(self) -> int:
+        return min(max(whole_number(self.document.get("n")) or 1, 1) * self._prompts, _MAX_CHOICES)
+
+    @property
+    def _prompts(self) -> int:
+        return 1
+
+    @property
+    def _wants_usage(self) -> bool:
+        options = self.document.get("stream_options")
+        return not self.streamed or (isinstance(options, dict) and bool(options.get("include_usage")))
+
+    def streaming(self, document: Document) -> Document:
+        # The running counts give a cut answer its true usage.
+        return document | {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+
+    def new_answer(self) -> Answer:
+        return ChoicesAnswer(self._choices, self._prompt_tokens_guess, chat=self.is_chat, wants_usage=self._wants_usage)
+
+    def compose(self, text: str) -> Document:
+        part = {"message": {"role": "assistant", "content": text}} if self.is_chat else {"text": text}
+        return {
+            "id": self._new_id("chatcmpl-" if self.is_chat else "cmpl-"),
+            "object": "chat.completion" if self.is_chat else "text_completion",
+            "created": self.created,
+            "model": self.model,
+            "choices": [{"index": i, **part, "logprobs": None, "finish_reason": "stop"} for i in range(self._choices)],
+            "usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0},
+        }
+
+    def events_of(self, whole: Document) -> list[Document]:
+        head = {key: value for key, value in whole.items() if key not in _ONLY_IN_CHUNKS}
+        head["object"] = "chat.completion.chunk" if self.is_chat else "text_completion"
+        events = [{**head, "choices": [_as_delta(choice)]} for choice in whole["choices"]]
+        if self._wants_usage and whole.get("usage"):
+            events.append({**head, "choices": [], "usage": whole["usage"]})
+        return events
+
+
+def _as_delta(choice: Document) -> Document:
+    part = {"index": 0, "finish_reason": "stop", **choice}
+    if "message" in part:
+        delta = part["delta"] = present(part.pop("message"))
+        if "tool_calls" in delta:
+            delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(delta["tool_calls"])]
+    return part
+
+
+class Completions(Chat):
+    default_limit = 16
+    is_chat = False
+
+    @property
+    def _prompts(self) -> int:
+        # A list of integers is one tokenised prompt.
+        prompt = self.document.get("prompt")
+        return len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
+
+    @property
+    def can_assemble(self) -> bool:
+        # With a limit of 0 the call scores or caches its prompt, and there is nothing to cut.
+        return super().can_assemble and self.own_limit != 0

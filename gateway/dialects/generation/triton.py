@@ -1,0 +1,138 @@
+"""Triton's `generate` and `generate_stream`. Each back end keeps its token limit somewhere else."""
+
+import re
+
+from gateway.core.body import Document, dump, parse
+from gateway.core.call import Call
+from gateway.dialects import sse
+from gateway.dialects.generation.answer import NOTE_KEY, Answer, whole_number
+from gateway.dialects.generation.request import Generation
+
+_SAMPLING = "sampling_parameters"  # the vLLM back end's: a JSON string that replaces `parameters`
+_CONSTRAINED = re.compile("guided|structured_outputs|response_format|json_schema")
+# More of these than there are tokens, for any usual tokeniser.
+_SMALLER_THAN_TOKENS = re.compile(r"[A-Za-z]{1,4}|\S|\n")
+_BYTES_PER_TOKEN = 4
+
+
+def _listed(value: object) -> list[object]:
+    """An output holds one value, or one for each choice."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+class GenerateAnswer(Answer):
+    ends_with_body = True
+
+    def __init__(self, prompt: str) -> None:
+        super().__init__(1, 0)
+        self._prompt = prompt
+        self._last: Document = {}
+        self._parts: list[str] = []
+        self._said_why = False
+
+    def _feed(self, event: Document) -> None:
+        texts = [str(text) for text in _listed(event["text_output"])]
+        text = max(texts, key=len, default="")
+        if not self._parts and self._prompt:
+            text = text.removeprefix(self._prompt)  # the vLLM back end echoes it when not streaming
+        if text:
+            self._parts.append(text)
+            # A whole answer comes as one event, and not every language puts spaces between words.
+            self.pieces += max(len(text.split()), len(text.encode()) // _BYTES_PER_TOKEN if len(text) > 32 else 1)
+        self._last = event
+        if counts := [whole_number(count) or 0 for count in _listed(event.get("num_output_tokens"))]:
+            self.counted_tokens = (self.counted_tokens or 0) + max(counts)
+        reasons = _listed(event.get("finish_reason"))
+        self.hit_limit |= "length" in reasons
+        self.finished = self._said_why = bool(reasons) and not any(r in ("", "None", "not_finished") for r in reasons)
+
+    def _texts(self) -> list[str]:
+        return ["".join(self._parts)]
+
+    def reached(self, cap: int) -> bool:
+        """Unless asked, Triton does not say why it stopped. In doubt, the answer counts as shortened."""
+        if self._said_why:
+            return self.hit_limit
+        if self.counted_tokens is not None:
+            return self.counted_tokens >= cap
+        if len(self._parts) > 1:
+            return self.pieces >= 0.75 * cap  # some tokens share an event
+        return len(_SMALLER_THAN_TOKENS.findall("".join(self._parts))) >= cap
+
+    def _ending(self, note: Document, tokens: int) -> list[Document]:
+        head: Document = {key: self._last[key] for key in ("id", "model_name", "model_version") if key in self._last}
+        return [{**head, "text_output": "", "finish_reason": "length", NOTE_KEY: note}]
+
+    def whole(self) -> Document:
+        return self._last | {"text_output": "".join(self._parts)}
+
+    def error_event(self, status: int, code: str, message: str) -> bytes:
+        return sse.encode({"error": message})
+
+
+class Generate(Generation):
+    limit_keys = ("sampling_param_max_tokens", "max_tokens")
+    default_limit = 16  # the vLLM back end's
+
+    def __init__(self, call: Call, model: str) -> None:
+        super().__init__(call)
+        self.model = model[:200]
+        self.streamed = call.route.endswith("_stream")
+        parameters = self.document.get("parameters")
+        self._places = {"top": self.document, "parameters": parameters if isinstance(parameters, dict) else {}}
+        self._sampling_place = next((name for name, place in self._places.items() if _SAMPLING in place), None)
+        if self._sampling_place:
+            sampling = parse(str(self._places[self._sampling_place][_SAMPLING]).encode(errors="replace"))
+            self.readable &= sampling is not None
+            self._places = {_SAMPLING: sampling or {}, **self._places}
+        self.readable &= isinstance(parameters, dict | None)
+
+    @property
+    def streams_each_token(self) -> bool:
+        # Without `stream`, generate_stream sends the whole answer as one event.
+        return self.streamed and any(
+            place.get(key) for place in self._places.values() for key in ("stream", "streaming")
+        )
+
+    @property
+    def can_assemble(self) -> bool:
+        # Back ends answer differently when they stream (vLLM's drops the prompt), and some cannot.
+        return False
+
+    @property
+    def lowest_cap(self) -> int:
+        keys = ("min_tokens", "min_length", "sampling_param_min_tokens")
+        return max(whole_number(place.get(key)) or 1 for place in self._places.values() for key in keys)
+
+    def without_tool_calls(self) -> Document | None:
+        return None
+
+    def _is_structured(self) -> bool:
+        return any(
+            value and _CONSTRAINED.search(key) for place in self._places.values() for key, value in place.items()
+        )
+
+    def _limits(self) -> Document:
+        # With `sampling_parameters` present, a limit anywhere else is not read.
+        names = [_SAMPLING] if self._sampling_place else list(self._places)
+        found = ((f"{name}.{key}", self._places[name].get(key)) for name in names for key in self.limit_keys)
+        return {path: value for path, value in found if value is not None}
+
+    def _with_limits(self, limits: Document) -> Document:
+        places = {name: dict(place) for name, place in self._places.items()}
+        for path, cap in limits.items():
+            name, _, key = path.rpartition(".")
+            places[name or (_SAMPLING if self._sampling_place else "parameters")][key] = cap
+        if self._sampling_place:
+            places[self._sampling_place][_SAMPLING] = dump(places[_SAMPLING]).decode()
+        return places["top"] | ({"parameters": places["parameters"]} if places["parameters"] else {})
+
+    def new_answer(self) -> Answer:
+        prompt = self.document.get("text_input")
+        return GenerateAnswer(prompt if isinstance(prompt, str) else "")
+
+    def compose(self, text: str) -> Document:
+        return {"model_name": self.model, "model_version": "1", "text_output": text}
+
+    def events_of(self, whole: Document) -> list[Document]:
+        return [dict(whole)]

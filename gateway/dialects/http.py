@@ -1,0 +1,68 @@
+"""Plain HTTP. It is also the base of the other dialects, so its methods are the whole interface."""
+
+import re
+from enum import Enum, auto
+from http import HTTPStatus
+
+from gateway.core import headers as h
+from gateway.core.call import Call
+from gateway.core.reply import Reply, json_reply
+from gateway.dialects.generation.request import Generation
+
+SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
+
+_VERSION_SUFFIX = re.compile(r"//.+(/v\d+)$")
+_TITLES = {status.value: status.phrase for status in HTTPStatus}
+
+
+class Role(Enum):
+    STAGE = auto()  # the stage's work, under its budget
+    SIDE = auto()  # passed through, and no part of the stage's latency
+    OPERATOR = auto()  # may change or expose the server itself
+
+
+class Dialect:
+    health_path = "/"
+
+    def role(self, method: str, route: str) -> Role:
+        return Role.STAGE
+
+    def locate(self, base_url: str, path: str) -> str:
+        """The upstream's URL for `path`. A version that both of them name is not doubled."""
+        version = _VERSION_SUFFIX.search(base_url)
+        if version and f"{path}/".startswith(f"{version[1]}/"):
+            return base_url.removesuffix(version[1]) + path
+        return base_url + path
+
+    def wants_whole_body(self, call: Call) -> bool:
+        """Whether to wait for the end of a chunked upload, rather than pass it on as it arrives."""
+        return h.media_type(call.headers).endswith(b"json")
+
+    def is_repeatable(self, call: Call) -> bool:
+        """Whether the upstream may safely receive the call twice."""
+        return call.method in SAFE_METHODS
+
+    def affinity(self, call: Call) -> bytes | None:
+        """Calls with the same key share state on a server, so they must reach the same replica."""
+        return None
+
+    def with_model(self, call: Call, model: str) -> Call | None:
+        """None if the call names no model that can be replaced."""
+        document = call.document
+        return call.with_document(document | {"model": model}) if document and "model" in document else None
+
+    def generation(self, call: Call) -> Generation | None:
+        """None unless the route generates text."""
+        return None
+
+    def neutral_answer(self, call: Call) -> Reply | None:
+        """What `skip` sends, if the client library can read such a thing."""
+        return Reply(204, [])
+
+    def text_answer(self, call: Call, text: str) -> Reply | None:
+        return Reply(200, [(h.CONTENT_TYPE, b"text/plain; charset=utf-8")], text.encode())
+
+    def error(self, route: str, status: int, code: str, message: str) -> Reply:
+        """In the shape that this protocol's client library reads; here, RFC 9457."""
+        problem = {"title": _TITLES.get(status, "Error"), "status": status, "detail": message, "code": code}
+        return json_reply({"type": "about:blank", **problem}, status, b"application/problem+json")

@@ -1,0 +1,27 @@
+"""Reads a path as the most lenient server would, so that no spelling slips past a rule."""
+
+import fnmatch
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+_DECODING_ROUNDS = 3  # a proxy in front of the server may decode once more
+
+
+def route_of(path: str) -> str:
+    """Decoded, with no empty or `.` segments and no `;parameters`. `..` stays, to be refused."""
+    for _ in range(_DECODING_ROUNDS if "%" in path else 0):
+        path = unquote(path)
+    segments = (segment.partition(";")[0].strip() for segment in path.replace("\\", "/").split("/"))
+    return "/" + "/".join(segment for segment in segments if segment not in ("", "."))
+
+
+def climbs(route: str) -> bool:
+    return "/../" in f"{route}/"
+
+
+def matches(route: str, patterns: Iterable[str]) -> bool:
+    """Only a pattern that itself climbs can match a route that does: `/v1/*` is not `/v1/../sleep`."""
+    return any(
+        fnmatch.fnmatchcase(route, pattern.rstrip("/") or "/") and (climbs(pattern) or not climbs(route))
+        for pattern in patterns
+    )
