@@ -1,0 +1,51 @@
+"""Answers in the upstream's place when it fails or time runs out, and says so."""
+
+from gateway.core.call import Call, Service
+from gateway.core.failures import Failure, Rejected
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply, json_reply
+from gateway.dialects.http import Dialect
+from gateway.plan.schema import Static, Step
+
+
+def fallback(inner: Service, dialect: Dialect, chain: list[Step]) -> Service:
+    async def covered(call: Call) -> Reply:
+        try:
+            return await inner(call)
+        except Rejected:
+            raise
+        except Failure as failure:
+            reply = stand_in(call, dialect, chain)
+            if reply is None:
+                call.trace.decide("no_fallback", "no step of the chain has an answer for this route")
+                raise
+            call.trace.error = failure.code
+            call.trace.decide("skip" if reply.outcome is Outcome.SKIPPED else "static", failure.cause)
+            return reply
+
+    return covered
+
+
+def stand_in(call: Call, dialect: Dialect, chain: list[Step]) -> Reply | None:
+    """The answer of the first step that has one for this route."""
+    for step in chain:
+        reply = dialect.neutral_answer(call) if step is None else _static(call, dialect, step.static)
+        if reply is not None:
+            reply.outcome = Outcome.SKIPPED if step is None else Outcome.STATIC
+            return reply
+    return None
+
+
+def _static(call: Call, dialect: Dialect, static: Static) -> Reply | None:
+    is_error = static.status >= 400
+    if static.text is None:
+        request = None if is_error else dialect.generation(call)
+        reply = json_reply(static.document) if request is None else request.reply_with(static.document)
+    elif is_error:
+        reply = dialect.error(call.route, static.status, "static_fallback", static.text)
+    elif (wrapped := dialect.text_answer(call, static.text)) is None:
+        return None
+    else:
+        reply = wrapped
+    reply.status = static.status
+    return reply

@@ -1,0 +1,92 @@
+"""One generation call on one replica: its cap, and what its answer teaches about that replica's pace."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gateway.core import headers as h
+from gateway.core.body import MAX_PARSED_BYTES, parse
+from gateway.core.call import Call, Replica
+from gateway.core.clock import now
+from gateway.core.reply import Reply
+from gateway.dialects.generation.answer import Answer
+from gateway.dialects.generation.request import Generation
+from gateway.policy.meter import Meter
+from gateway.policy.pace import Guess, Paces
+from gateway.policy.samples import Workload
+
+
+class Fitting(NamedTuple):
+    """What the plan lets a stage do to its answers."""
+
+    guess: Guess
+    fewest_tokens: int
+    may_edit: bool
+    may_cap: bool
+    may_cut: bool
+    holds_streams: bool  # until they are whole, so that the fallback chain can still run
+
+
+class Job:
+    def __init__(self, call: Call, request: Generation, fitting: Fitting, paces: Mapping[Replica, Paces]) -> None:
+        assert call.replica is not None
+        self.call = call
+        self.request = request
+        self.fitting = fitting
+        self.replica = call.replica
+        self.pace = paces[call.replica].of(request.model)
+        self.work = Workload(call.replica.in_flight, request.prompt_bytes)
+        self.sent_at = now()
+
+    @property
+    def may_cut(self) -> bool:
+        return self.fitting.may_cut and self.request.is_plain_text
+
+    @property
+    def may_assemble(self) -> bool:
+        """Whether to stream from the upstream on behalf of a caller that did not ask for it."""
+        request = self.request
+        return self.fitting.may_edit and not request.streamed and request.can_assemble and self.pace.may_stream(now())
+
+    def cap(self, *, sees_tokens: bool) -> int | None:
+        request, pace = self.request, self.pace
+        if not (self.fitting.may_cap and request.can_cap):
+            return None
+        estimate = pace.generous_cap if sees_tokens and not pace.is_in_doubt else pace.cautious_cap
+        cap = estimate(now(), self.call.deadline_at - now(), self.work, self.fitting.guess)
+        if cap is None:
+            return None
+        cap = max(cap, self.fitting.fewest_tokens, request.lowest_cap)
+        if request.own_limit is None and pace.own_default is not None and pace.own_default <= cap:
+            return None
+        return cap
+
+    def binding(self, cap: int | None) -> int | None:
+        """The cap, unless the caller's own limit would end the answer first."""
+        own_limit = self.request.own_limit
+        return cap if cap is not None and (own_limit is None or cap < own_limit) else None
+
+    def new_meter(self, answer: Answer) -> Meter:
+        return Meter(self.pace, self.work, self.sent_at, answer.choices)
+
+    def learn_from_stream(self, answer: Answer, meter: Meter, cap: int | None) -> None:
+        trace = self.call.trace
+        trace.s_per_token = meter.finish(answer.counted_tokens)
+        trace.tokens = meter.tokens if answer.counted_tokens is None else answer.counted_tokens
+        if not self.request.streams_each_token and self.request.streamed and answer.finished:
+            self.pace.saw_whole(now(), self.work, trace.tokens, now() - self.sent_at, capped=cap is not None)
+        self._learn_default(answer, cap)
+
+    def learn_from_whole(self, reply: Reply, cap: int | None) -> Answer | None:
+        """None if the reply is not an answer that can be read."""
+        readable = reply.stream is None and len(reply.body) <= MAX_PARSED_BYTES and not h.is_compressed(reply.headers)
+        answer = self.request.answer_in(parse(reply.body)) if readable and reply.status == 200 else None
+        if answer is not None:
+            tokens = self.call.trace.tokens = answer.pieces if answer.counted_tokens is None else answer.counted_tokens
+            capped = cap is not None and answer.reached(cap)
+            self.pace.saw_whole(now(), self.work, tokens // answer.choices, now() - self.sent_at, capped=capped)
+            self._learn_default(answer, cap)
+        return answer
+
+    def _learn_default(self, answer: Answer, cap: int | None) -> None:
+        if cap is None and self.request.own_limit is None and answer.choices == 1 and answer.counted_tokens:
+            self.pace.saw_unlimited(answer.counted_tokens, hit_limit=answer.hit_limit)

@@ -1,0 +1,114 @@
+"""Sends the fitted request, and takes the gateway's edits back one by one if the server refuses them."""
+
+from collections.abc import Mapping
+
+from gateway.core import headers as h
+from gateway.core.body import dump
+from gateway.core.call import Call, Replica, Service
+from gateway.core.clock import now
+from gateway.core.failures import Fault, TimedOut, outcome_of
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply
+from gateway.dialects.generation.request import Generation
+from gateway.dialects.http import Dialect
+from gateway.layers.generate.fitting import Fitting, Job
+from gateway.layers.generate.relay import Relay, no_text_within_cap
+from gateway.policy.pace import Paces
+
+_REFUSALS = (400, 422)
+
+
+def generate(inner: Service, dialect: Dialect, fitting: Fitting, paces: Mapping[Replica, Paces]) -> Service:
+    async def generated(call: Call) -> Reply:
+        request = dialect.generation(call)
+        if request is None:
+            return await inner(call)
+        if not request.readable:
+            return await inner(call._replace(hides_first_token=True))
+        job = Job(call, request, fitting, paces)
+        try:
+            return await _fitted(inner, job)
+        except TimedOut as failure:
+            if failure.fault is Fault.UPSTREAM and call.trace.first_token_at is None and request.can_cap:
+                job.pace.saw_nothing_in_time()
+            raise
+
+    return generated
+
+
+async def _fitted(inner: Service, job: Job) -> Reply:
+    request, trace, assembles = job.request, job.call.trace, job.may_assemble
+    cap = job.cap(sees_tokens=assembles or request.streams_each_token)
+    if cap is not None and request.capped(cap) is None:
+        cap = None
+    reply = await _attempt(inner, job, cap, assembles=assembles)
+
+    if cap is not None and reply is not None and reply.status in _REFUSALS:
+        # Usually prompt plus cap exceeds the context. The wording differs in every release.
+        reply.close(Outcome.ERROR)
+        trace.decide("uncap", f"the upstream answered {reply.status} to the capped request")
+        trace.token_cap = None
+        reply = await _attempt(inner, job, None, assembles=assembles)
+
+    if reply is not None:
+        may_be_the_stream = assembles and (not job.pace.has_streamed or b"stream" in reply.body.lower())
+        if not (reply.status in _REFUSALS and may_be_the_stream):
+            return reply
+        reply.close(Outcome.ERROR)
+    trace.decide("unstream", "the upstream refused to stream" if reply else "the upstream's stream could not be read")
+    trace.token_cap = trace.first_token_at = None
+    reply = await _attempt(inner, job, None, assembles=False)
+    assert reply is not None
+    if reply.status == 200:
+        job.pace.saw_no_stream(now())
+    return reply
+
+
+async def _attempt(inner: Service, job: Job, cap: int | None, *, assembles: bool) -> Reply | None:
+    """None if a stream that was to be assembled could not be read."""
+    job.sent_at, trace = now(), job.call.trace
+    call, cap = _edited(job.call, job.request, cap, assembles=assembles), job.binding(cap)
+    if cap is not None:
+        trace.token_cap = cap
+        trace.decide("cap", f"{cap} tokens fit in the {(call.deadline_at - now()) * 1000:.0f} ms left")
+    reply = await inner(call)
+    try:
+        if not (call.reads_tokens and reply.has_readable_events):
+            if assembles and reply.status == 200:
+                job.pace.saw_no_stream(now())
+            return _judged(job, reply, cap)
+        relay = Relay(job, reply, cap)
+        return await (relay.assembled() if assembles else relay.begun())
+    except BaseException as error:
+        reply.close(outcome_of(error))
+        raise
+
+
+def _edited(call: Call, request: Generation, cap: int | None, *, assembles: bool) -> Call:
+    document = None if cap is None else request.capped(cap)
+    if assembles:
+        document = request.streaming(document or request.document)
+    if document is not None:
+        call = call.with_document(document)
+    return call._replace(
+        headers=h.replaced(call.headers, b"accept-encoding", b"identity"),
+        reads_tokens=assembles or request.streamed,
+        hides_first_token=not (assembles or request.streams_each_token),
+    )
+
+
+def _judged(job: Job, reply: Reply, cap: int | None) -> Reply:
+    """An answer that came in one piece, marked if the cap ended it."""
+    answer = job.learn_from_whole(reply, cap)
+    if cap is None or reply.status != 200:
+        return reply
+    if answer is None:
+        if job.request.mentions_a_limit(reply.body):
+            reply.outcome = Outcome.PARTIAL
+    elif answer.reached(cap):
+        if not answer.has_text:
+            raise no_text_within_cap(cap)
+        if answer.restate_as_capped():
+            reply.headers, reply.body = h.without(reply.headers, h.BODY_FINGERPRINTS), dump(answer.whole())
+        reply.outcome = Outcome.PARTIAL
+    return reply

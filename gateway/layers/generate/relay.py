@@ -1,0 +1,178 @@
+"""Reads a token stream event by event, so that it always ends either validly or with an error event."""
+
+import asyncio
+
+from gateway.core import headers as h
+from gateway.core.body import dump
+from gateway.core.clock import now
+from gateway.core.failures import Failure, TimedOut, UpstreamFailed
+from gateway.core.outcome import Outcome
+from gateway.core.reply import MAX_HELD_BYTES, Reply
+from gateway.dialects import sse
+from gateway.dialects.generation.answer import NOTE_KEY
+from gateway.layers.generate.fitting import Job
+
+# How long a finished answer waits for its usage and closing event. Some servers never send them.
+_CLOSING_WAIT_S = 0.25
+
+
+def no_text_within_cap(cap: int) -> TimedOut:
+    return TimedOut("no_answer_text", f"The {cap} tokens that had time held no answer text, only reasoning.")
+
+
+class Relay:
+    def __init__(self, job: Job, upstream: Reply, cap: int | None) -> None:
+        assert upstream.stream is not None
+        self._job = job
+        self._trace = job.call.trace
+        self._upstream = upstream
+        self._source = upstream.stream
+        self._cap = cap
+        self._answer = job.request.new_answer()
+        self._meter = job.new_meter(self._answer)
+        self._splitter = sse.Splitter()
+        self._reply = Reply(200, h.without(upstream.headers, h.BODY_FINGERPRINTS))
+        self._unsent = bytearray()
+        self._finished_at: float | None = None
+        self._over = False
+        upstream.on_close(lambda _: job.learn_from_stream(self._answer, self._meter, cap))
+
+    async def begun(self) -> Reply:
+        """For a caller that streams: returns at the first real token."""
+        holds, answer = self._job.fitting.holds_streams, self._answer
+        while (
+            not self._over and len(self._unsent) < MAX_HELD_BYTES and (holds or not (answer.pieces or answer.garbled))
+        ):
+            await self._advance()
+        if answer.error is not None:
+            return self._error_as_status()
+        self._reply.body, self._reply.stream = self._take(), self
+        self._reply.on_close(self._upstream.close)
+        return self._reply
+
+    async def assembled(self) -> Reply | None:
+        """For a caller that does not: the answer in one piece, or None if some event could not be read."""
+        while not self._over:
+            await self._advance()
+            self._unsent.clear()
+            if self._answer.garbled:
+                self._upstream.close(Outcome.ERROR)
+                return None
+        if self._answer.error is not None:
+            return self._error_as_status()
+        whole = self._answer.whole()
+        if self._reply.outcome is Outcome.OK and NOTE_KEY in whole:  # this server's streams lack something
+            self._job.pace.saw_no_stream(now())
+        return self._as_json(200, whole)
+
+    async def read(self) -> bytes:
+        try:
+            while not (self._over or self._unsent):
+                await self._advance()
+        except Failure as failure:
+            message = failure.describe(self._trace, now())
+            self._unsent += self._answer.error_event(failure.status, failure.code, message)
+            self._trace.error = failure.code
+            self._end(failure.outcome, failure.outcome)
+        return self._take()
+
+    def abort(self, failure: Failure) -> None:
+        self._source.abort(failure)
+
+    def _take(self) -> bytes:
+        events = bytes(self._unsent)
+        self._unsent.clear()
+        return events
+
+    def _as_json(self, status: int, document: object) -> Reply:
+        reply = self._reply
+        reply.status, reply.body = status, dump(document)
+        reply.headers = h.replaced(reply.headers, h.CONTENT_TYPE, b"application/json")
+        return reply
+
+    def _error_as_status(self) -> Reply:
+        """Nothing has been sent yet, so the error can have the status that it deserves."""
+        reply = self._as_json(self._answer.error_status, self._answer.error)
+        if reply.status >= 500:
+            raise UpstreamFailed("upstream_error", "The upstream sent an error event.", answer=reply)
+        reply.outcome, self._trace.error = Outcome.OK, None
+        return reply
+
+    async def _advance(self) -> None:
+        """Take in the next bytes. Raises Failure if the answer is lost."""
+        answer = self._answer
+        try:
+            if self._finished_at is None:
+                chunk = await self._source.read()
+            else:
+                async with asyncio.timeout_at(self._finished_at + _CLOSING_WAIT_S):
+                    chunk = await self._source.read()
+        except (Failure, TimeoutError) as error:
+            if answer.finished:
+                self._complete(Outcome.CANCELLED)
+            elif isinstance(error, TimedOut) and self._job.may_cut and answer.has_text and not answer.has_tool_call:
+                self._cut(error)
+            else:
+                raise
+            return
+        self._take_in(self._splitter.feed(chunk) if chunk else self._splitter.finish())
+        if not (chunk or self._over):
+            if not (answer.finished or answer.ends_with_body or (answer.garbled and not answer.pieces)):
+                raise UpstreamFailed("upstream_broke_off", "The upstream's stream ended before its answer did.")
+            self._complete(Outcome.OK)
+
+    def _take_in(self, events: list[bytes]) -> None:
+        answer, pieces_before = self._answer, self._answer.pieces
+        for event in events:
+            data = sse.data_of(event)
+            if data is not None:
+                answer.read(data)
+                self._unsent += self._unless_capped(event + b"\n\n")
+            elif answer.pieces and event.strip():
+                self._unsent += event + b"\n\n"
+            if answer.ended or answer.error is not None:
+                break
+        if answer.pieces > pieces_before:
+            self._meter.saw(now(), answer.pieces, self._job.replica.in_flight)
+            if not pieces_before:
+                self._trace.first_token_at = now()
+        if answer.pieces > pieces_before or answer.garbled:
+            self._upstream.progress()
+        if answer.error is not None:
+            self._trace.error = "upstream_error"
+            self._end(Outcome.ERROR, Outcome.ERROR)
+        elif answer.ended:
+            self._complete(Outcome.OK)
+
+    def _unless_capped(self, event: bytes) -> bytes:
+        """The event, unless it ends the answer at the cap and would not tell the caller the truth."""
+        answer = self._answer
+        if not answer.finished:
+            self._finished_at = None
+        elif self._finished_at is None:
+            self._finished_at = now()
+            if self._is_capped():
+                return answer.restate_as_capped() or event
+        return event
+
+    def _is_capped(self) -> bool:
+        if self._cap is None or not self._answer.reached(self._cap):
+            return False
+        if not self._answer.has_text:
+            raise no_text_within_cap(self._cap)
+        return True
+
+    def _complete(self, upstream_outcome: Outcome) -> None:
+        outcome = Outcome.PARTIAL if self._is_capped() else Outcome.OK
+        if self._answer.finished and not self._answer.ended:
+            self._unsent += self._answer.closing
+        self._end(outcome, upstream_outcome)
+
+    def _cut(self, failure: TimedOut) -> None:
+        self._end(Outcome.PARTIAL, Outcome.TIMEOUT)  # first, so that the ending is not taken for the server's
+        self._trace.decide("cut", failure.cause)
+        self._unsent += self._answer.cut(failure.code, self._trace.tokens or 0)
+
+    def _end(self, outcome: Outcome, upstream_outcome: Outcome) -> None:
+        self._over, self._reply.outcome = True, outcome
+        self._upstream.close(upstream_outcome)

@@ -1,0 +1,74 @@
+"""Observe mode's view of generation: every byte passes as it is, and a copy is read for the figures."""
+
+import math
+from collections.abc import Mapping
+
+from gateway.core.call import Call, Replica, Service
+from gateway.core.clock import now
+from gateway.core.failures import Failure
+from gateway.core.reply import Reply, Stream
+from gateway.dialects import sse
+from gateway.dialects.http import Dialect
+from gateway.layers.generate.fitting import Fitting, Job
+from gateway.policy.pace import Paces
+
+
+def measure_generation(inner: Service, dialect: Dialect, fitting: Fitting, paces: Mapping[Replica, Paces]) -> Service:
+    async def measured(call: Call) -> Reply:
+        request = dialect.generation(call)
+        if request is None or not request.readable:
+            return await inner(call)
+        job = Job(call, request, fitting, paces)
+        cap = job.binding(job.cap(sees_tokens=request.streams_each_token))
+        if cap is not None:
+            call.trace.decide("would_cap", f"about {cap} tokens fit in the allowance")
+        reply = await inner(call._replace(reads_tokens=True))
+        if reply.stream is not None and reply.has_readable_events:
+            tap = reply.stream = _Tap(job, reply.stream)
+            reply.on_close(lambda _: tap.learn())
+            return reply
+        answer = job.learn_from_whole(reply, None)
+        if answer is not None and job.may_cut and answer.has_text and not answer.has_tool_call:
+            # When its first token came is not known; a stream or a cap would have saved some text.
+            call.trace.cuttable_at = job.sent_at if job.may_assemble or cap is not None else math.inf
+        return reply
+
+    return measured
+
+
+class _Tap:
+    def __init__(self, job: Job, source: Stream) -> None:
+        self._job = job
+        self._source = source
+        self._answer = job.request.new_answer()
+        self._meter = job.new_meter(self._answer)
+        self._splitter: sse.Splitter | None = sse.Splitter()
+
+    async def read(self) -> bytes:
+        chunk = await self._source.read()
+        if self._splitter is not None:
+            try:
+                self._measure(self._splitter.feed(chunk))
+            except Failure:  # an event too large to read is still not ours to refuse
+                self._splitter = None
+        return chunk
+
+    def abort(self, failure: Failure) -> None:
+        self._source.abort(failure)
+
+    def learn(self) -> None:
+        self._job.learn_from_stream(self._answer, self._meter, None)
+
+    def _measure(self, events: list[bytes]) -> None:
+        answer, trace, pieces_before = self._answer, self._job.call.trace, self._answer.pieces
+        for data in filter(None, map(sse.data_of, events)):
+            answer.read(data)
+        if answer.pieces == pieces_before:
+            return
+        self._meter.saw(now(), answer.pieces, self._job.replica.in_flight)
+        trace.first_token_at = trace.first_token_at or now()
+        if now() < self._job.call.deadline_at:
+            if answer.has_tool_call:
+                trace.cuttable_at = math.inf
+            elif self._job.may_cut and trace.cuttable_at == math.inf and answer.has_text:
+                trace.cuttable_at = now()

@@ -1,0 +1,76 @@
+"""Holds a reply until its point of no return, so that a 200 followed by a stall can still fall back."""
+
+from gateway.core import headers as h
+from gateway.core.call import Call, Service
+from gateway.core.clock import now
+from gateway.core.failures import Failure, UpstreamFailed, outcome_of
+from gateway.core.outcome import Outcome
+from gateway.core.reply import EVENT_STREAM, MAX_HELD_BYTES, Reply
+from gateway.core.trace import Attempt
+
+_STREAM_TYPES = (
+    EVENT_STREAM,
+    b"audio/",
+    b"video/",
+    b"multipart/x-mixed",
+    b"application/x-ndjson",
+    b"application/jsonl",
+)
+
+
+def receive(inner: Service) -> Service:
+    async def received(call: Call) -> Reply:
+        assert call.replica is not None
+        attempt = Attempt(call.replica.upstream, call.replica.url, now())
+        call.trace.attempts.append(attempt)
+
+        def end(_: Outcome) -> None:
+            attempt.ended_at = now()
+
+        reply = None
+        try:
+            reply = await inner(call)
+            attempt.status = reply.status
+            reply.on_close(end)
+            await _hold(call, reply)
+        except BaseException as error:
+            attempt.error = error.code if isinstance(error, Failure) else None
+            (end if reply is None else reply.close)(outcome_of(error))
+            if isinstance(error, Failure) and not error.sent and error.outcome is Outcome.TIMEOUT:
+                call.trace.attempts.remove(attempt)
+            raise
+        if reply.status >= 500:
+            reply.close(Outcome.ERROR)
+            answer = reply if reply.stream is None else None
+            raise UpstreamFailed("upstream_error", f"The upstream answered {reply.status}.", answer=answer)
+        return reply
+
+    return received
+
+
+async def _hold(call: Call, reply: Reply) -> None:
+    if reply.stream is None or (call.reads_tokens and reply.has_readable_events):
+        return
+    flows = reply.status < 400 and _is_a_stream(call, reply)
+    if flows and call.trace.observed:
+        return
+    chunks, size = [], 0
+    while size <= (0 if flows else MAX_HELD_BYTES):
+        chunk = await reply.stream.read()
+        if not chunk:
+            reply.stream = None
+            reply.close(Outcome.ERROR if reply.status >= 500 else Outcome.OK)
+            break
+        chunks.append(chunk)
+        size += len(chunk)
+    reply.body = b"".join(chunks)
+
+
+def _is_a_stream(call: Call, reply: Reply) -> bool:
+    media_type = h.media_type(reply.headers)
+    if media_type.startswith(_STREAM_TYPES):
+        return True
+    if call.reads_tokens:
+        return False
+    has_no_length = h.first(reply.headers, h.CONTENT_LENGTH) is None
+    return call.trace.until_first_token or (has_no_length and (call.trace.observed or not media_type.endswith(b"json")))

@@ -1,0 +1,118 @@
+"""Stops an upstream that would overrun the deadline, or that stalls before or between tokens."""
+
+import asyncio
+import math
+from typing import NamedTuple
+
+from gateway.core.call import Call, Service
+from gateway.core.clock import now
+from gateway.core.failures import Failure, Fault, TimedOut
+from gateway.core.reply import Reply
+
+_LEAST_USEFUL_S = 0.001  # the upstream would be told that it has 0 ms
+_TIMER_PRECISION_S = 0.001
+
+
+class Patience(NamedTuple):
+    until_first_token: bool = False  # the deadline covers only that wait
+    first_token_s: float = math.inf
+    idle_s: float = math.inf
+    stream_s: float = math.inf
+
+
+def timeout(inner: Service, patience: Patience) -> Service:
+    async def timed(call: Call) -> Reply:
+        sent_at = now()
+        if call.deadline_at - sent_at < _LEAST_USEFUL_S:
+            raise TimedOut(
+                "no_time_left", "No time was left, so the upstream was not called.", Fault.CALLER, sent=False
+            )
+        watchdog = _Watchdog(call, patience, sent_at)
+        try:
+            async with asyncio.timeout_at(watchdog.next_limit()[0]):
+                reply = await inner(call)
+        except TimeoutError:
+            raise watchdog.failure() from None
+        if reply.stream is not None:
+            watchdog.guard(reply)
+        return reply
+
+    return timed
+
+
+class _Watchdog:
+    """Wraps a reply's stream. Its one timer is moved only when it fires, not for every token."""
+
+    def __init__(self, call: Call, patience: Patience, sent_at: float) -> None:
+        self._call = call
+        self._patience = patience
+        self._sent_at = sent_at
+        self._begun_at: float | None = None
+        self._quiet_since = sent_at
+        self._unread_since: float | None = None  # a caller that reads slowly is not an idle upstream
+        self._timer: asyncio.Handle | None = None
+        self._timer_at = math.inf
+
+    def next_limit(self) -> tuple[float, str]:
+        patience, deadline = self._patience, (self._call.deadline_at, "deadline")
+        if self._begun_at is None:
+            wait_s = math.inf if self._call.hides_first_token else patience.first_token_s
+            return min(deadline, (self._sent_at + wait_s, "first_token_ms"))
+        quiet_since = self._quiet_since if self._unread_since is None else now()
+        end = (self._begun_at + patience.stream_s, "stream_ms") if patience.until_first_token else deadline
+        return min(end, (quiet_since + patience.idle_s, "idle_ms"))
+
+    def failure(self) -> TimedOut:
+        patience, limit = self._patience, self.next_limit()[1]
+        causes = {
+            "deadline": "The upstream did not " + ("begin" if patience.until_first_token else "finish") + " in time.",
+            "first_token_ms": f"No first token came within first_token_ms ({patience.first_token_s * 1000:g} ms).",
+            "idle_ms": f"The upstream was silent for longer than idle_ms ({patience.idle_s * 1000:g} ms).",
+            "stream_ms": f"The stream went on for longer than stream_ms ({patience.stream_s * 1000:g} ms).",
+        }
+        return TimedOut(f"{limit.removesuffix('_ms')}_exceeded", causes[limit])
+
+    def guard(self, reply: Reply) -> None:
+        assert reply.stream is not None
+        self._stream, reply.stream = reply.stream, self
+        self._any_byte_is_progress = not (self._call.reads_tokens and reply.has_readable_events)
+        reply.progress = self._progress
+        self._arm()
+        reply.on_close(lambda _: self._disarm())
+
+    async def read(self) -> bytes:
+        if self._unread_since is not None:
+            self._quiet_since += now() - max(self._unread_since, self._quiet_since)
+            self._unread_since = None
+        chunk = await self._stream.read()
+        self._unread_since = now()
+        if chunk and self._any_byte_is_progress:
+            self._progress()
+        return chunk
+
+    def abort(self, failure: Failure) -> None:
+        self._stream.abort(failure)
+
+    def _progress(self) -> None:
+        self._quiet_since = now()
+        if self._begun_at is None:
+            self._begun_at = self._quiet_since
+            if self._timer is not None and self.next_limit()[0] < self._timer_at:
+                self._disarm()
+                self._arm()
+
+    def _arm(self) -> None:
+        self._timer_at = self.next_limit()[0]
+        self._timer = asyncio.get_running_loop().call_at(self._timer_at, self._check)
+
+    def _disarm(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _check(self) -> None:
+        self._timer = None
+        if now() < self.next_limit()[0] - _TIMER_PRECISION_S:
+            self._arm()
+        else:
+            self.abort(self.failure())

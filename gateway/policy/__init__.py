@@ -1,0 +1,1 @@
+"""Decisions as plain synchronous classes. They are handed the time and do no I/O."""

@@ -1,0 +1,85 @@
+"""Recent timings, kept apart by load and prompt size so that like is compared with like."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+MEMORY_S = 60.0  # every estimate ages, or one slow minute would shorten answers for ever
+_KEPT = 16
+_PROMPT_OVERHEAD_BYTES = 256  # even an empty prompt takes time
+
+
+class Workload(NamedTuple):
+    load: int  # calls in flight on the replica, this one included
+    prompt_bytes: int
+
+    @property
+    def size(self) -> int:
+        return self.prompt_bytes + _PROMPT_OVERHEAD_BYTES
+
+    @property
+    def cell(self) -> tuple[int, int]:
+        """Doubling steps, so the number of cells stays small whatever callers send."""
+        return self.load.bit_length(), self.size.bit_length()
+
+
+class _Sample(NamedTuple):
+    at: float
+    work: Workload
+    value: float
+
+
+class _Cell:
+    def __init__(self) -> None:
+        self.recent: deque[_Sample] = deque(maxlen=_KEPT)
+        self.rising: deque[_Sample] = deque(maxlen=16 * _KEPT)  # each is the fastest since the one before it
+
+
+class Samples:
+    """A time that grows with load and prompt size, but no faster than in proportion."""
+
+    def __init__(self) -> None:
+        self._cells: dict[tuple[int, int], _Cell] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._cells)
+
+    def add(self, now: float, work: Workload, value: float) -> None:
+        cell, sample = self._cells.get(work.cell), _Sample(now, work, value)
+        if cell is None:
+            cell = self._cells[work.cell] = _Cell()
+        cell.recent.append(sample)
+        while cell.rising and cell.rising[-1].value >= value:
+            cell.rising.pop()
+        while cell.rising and cell.rising[0].at < now - MEMORY_S:
+            cell.rising.popleft()
+        cell.rising.append(sample)
+
+    def fast(self, now: float, work: Workload) -> float | None:
+        """The best that the last minute has shown for such work; None if it has shown nothing."""
+        cell = self._nearest(work, since=now - MEMORY_S)
+        if cell is None:
+            return None
+        best = next(sample for sample in cell.rising if sample.at >= now - MEMORY_S)
+        return best.value * min(work.load / best.work.load, 1) * min(work.size / best.work.size, 1)
+
+    def slow(self, now: float, work: Workload) -> float | None:
+        """What nine in ten recent calls would have met. An old sample is better than none."""
+        cell = self._nearest(work, since=now - MEMORY_S) or self._nearest(work, since=-math.inf)
+        if cell is None:
+            return None
+        fresh = [sample for sample in cell.recent if sample.at >= now - MEMORY_S] or [cell.recent[-1]]
+        values = sorted(sample.value * heavier(work, sample.work) for sample in fresh)
+        return values[len(values) * 9 // 10]
+
+    def _nearest(self, work: Workload, since: float) -> _Cell | None:
+        load, size = wanted = work.cell
+        if wanted in self._cells and self._cells[wanted].recent[-1].at >= since:
+            return self._cells[wanted]
+        fresh = [key for key, cell in self._cells.items() if cell.recent[-1].at >= since]
+        return self._cells[min(fresh, key=lambda key: abs(key[0] - load) + abs(key[1] - size))] if fresh else None
+
+
+def heavier(work: Workload, than: Workload) -> float:
+    """How much longer `work` may take. Batching servers slow far less than in proportion to load."""
+    return math.sqrt(max(work.load / than.load, 1)) * max(work.size / than.size, 1)
