@@ -33,7 +33,6 @@ class Trace:
     pipeline: str = ""
     stage: str = ""
     owner: str | None = None
-    optional: bool = False
     is_side_call: bool = False
     observed: bool = False
 
@@ -51,6 +50,7 @@ class Trace:
     tokens: int | None = None
     token_cap: int | None = None
     s_per_token: float | None = None
+    apologised: bool = False  # a fixed text stood in for the answer
     cuttable_at: float = math.inf  # observe mode: from when enforcing could have ended the answer validly
     would: Outcome | None = None  # observe mode: the outcome that enforcing would have given
 

@@ -20,7 +20,7 @@ _DECIMAL = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 def budget(inner: Service, time: StageTime, runs: Runs, *, until_first_token: bool) -> Service:
     async def budgeted(call: Call) -> Reply:
         trace, stated_s, run_id = call.trace, _stated_s(call.headers), _run_id(call.headers)
-        trace.budget_s, trace.until_first_token = runs.budget_s, until_first_token
+        trace.until_first_token = until_first_token
         trace.remaining_s = runs.budget_s if stated_s is None else min(stated_s, runs.budget_s)
         if run_id:
             trace.budget_id, trace.linked = run_id, True

@@ -15,24 +15,26 @@ def fallback(inner: Service, dialect: Dialect, chain: list[Step]) -> Service:
         except Rejected:
             raise
         except Failure as failure:
-            reply = stand_in(call, dialect, chain)
-            if reply is None:
+            found = stand_in(call, dialect, chain)
+            if found is None:
                 call.trace.decide("no_fallback", "no step of the chain has an answer for this route")
                 raise
+            step, reply = found
             call.trace.error = failure.code
-            call.trace.decide("skip" if reply.outcome is Outcome.SKIPPED else "static", failure.cause)
+            call.trace.apologised = step is not None and step.static.text is not None
+            call.trace.decide("skip" if step is None else "static", failure.cause)
             return reply
 
     return covered
 
 
-def stand_in(call: Call, dialect: Dialect, chain: list[Step]) -> Reply | None:
-    """The answer of the first step that has one for this route."""
+def stand_in(call: Call, dialect: Dialect, chain: list[Step]) -> tuple[Step, Reply] | None:
+    """The first step that has an answer for this route, and that answer."""
     for step in chain:
         reply = dialect.neutral_answer(call) if step is None else _static(call, dialect, step.static)
         if reply is not None:
             reply.outcome = Outcome.SKIPPED if step is None else Outcome.STATIC
-            return reply
+            return step, reply
     return None
 
 

@@ -26,8 +26,8 @@ def observe(inner: Service, dialect: Dialect, chain: list[Step], patience: Patie
             return
         # A stream that had begun in time is past any fallback.
         had_begun = trace.first_token_at is not None and first_token_s <= min(patience.first_token_s, trace.allowance_s)
-        reply = None if lost is Outcome.PARTIAL or had_begun else stand_in(call, dialect, chain)
-        trace.would = lost if reply is None else reply.outcome
+        found = None if lost is Outcome.PARTIAL or had_begun else stand_in(call, dialect, chain)
+        trace.would = lost if found is None else found[1].outcome
         trace.decide("would", f"{trace.would}: {why}")
 
     async def observed(call: Call) -> Reply:

@@ -5,8 +5,8 @@ from gateway.core.call import Call, Service
 from gateway.core.clock import now
 from gateway.core.failures import Failure, UpstreamFailed, outcome_of
 from gateway.core.outcome import Outcome
-from gateway.core.reply import EVENT_STREAM, MAX_HELD_BYTES, Reply
-from gateway.core.trace import Attempt
+from gateway.core.reply import EVENT_STREAM, MAX_HELD_BYTES, Reply, Stream
+from gateway.core.trace import Attempt, Trace
 
 _STREAM_TYPES = (
     EVENT_STREAM,
@@ -52,7 +52,8 @@ async def _hold(call: Call, reply: Reply) -> None:
     if reply.stream is None or (call.reads_tokens and reply.has_readable_events):
         return
     flows = reply.status < 400 and _is_a_stream(call, reply)
-    if flows and call.trace.observed:
+    if flows and call.trace.observed:  # even its head is not held back
+        reply.stream = _Timed(reply.stream, call.trace)
         return
     chunks, size = [], 0
     while size <= (0 if flows else MAX_HELD_BYTES):
@@ -64,6 +65,8 @@ async def _hold(call: Call, reply: Reply) -> None:
         chunks.append(chunk)
         size += len(chunk)
     reply.body = b"".join(chunks)
+    if flows and size:
+        call.trace.first_token_at = now()
 
 
 def _is_a_stream(call: Call, reply: Reply) -> bool:
@@ -74,3 +77,19 @@ def _is_a_stream(call: Call, reply: Reply) -> bool:
         return False
     has_no_length = h.first(reply.headers, h.CONTENT_LENGTH) is None
     return call.trace.until_first_token or (has_no_length and (call.trace.observed or not media_type.endswith(b"json")))
+
+
+class _Timed:
+    """Notes when a stream's first byte comes."""
+
+    def __init__(self, stream: Stream, trace: Trace) -> None:
+        self._stream, self._trace = stream, trace
+
+    async def read(self) -> bytes:
+        chunk = await self._stream.read()
+        if chunk and self._trace.first_token_at is None:
+            self._trace.first_token_at = now()
+        return chunk
+
+    def abort(self, failure: Failure) -> None:
+        self._stream.abort(failure)

@@ -20,9 +20,7 @@ class Result(StrEnum):
 
 
 def result_of(trace: Trace) -> Result:
-    # A fixed text in place of a stage that the run needs is an apology, not a shorter answer.
-    apologised = trace.outcome is Outcome.STATIC and not trace.optional
-    if trace.outcome in UNANSWERED or trace.status >= 400 or apologised:
+    if trace.outcome in UNANSWERED or trace.status >= 400 or trace.apologised:
         return Result.FAILED
     return Result.WHOLE if trace.outcome is Outcome.OK else Result.SHORTENED
 

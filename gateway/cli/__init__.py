@@ -1,0 +1,90 @@
+"""The `gateway` command. Each subcommand imports what it needs, so that `check` and `--help` start fast."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Make a latency budget hold across the model servers of an AI pipeline. Start with `gateway demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, credentials among them
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="The plan, a YAML file.", show_default=False)]
+
+
+def _port(about: str, highest: int = 65535) -> object:
+    return typer.Option(min=0, max=highest, help=about)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(version("latency-budget-gateway"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command(epilog="Example: gateway serve config/agent-chat.yaml --log-file waterfall.jsonl")
+def serve(
+    plan: PlanFile,
+    host: Annotated[str, typer.Option(help="The address that applications call.")] = "127.0.0.1",
+    port: Annotated[int, _port("Its port.")] = 8700,
+    admin_host: Annotated[str, typer.Option(help="The address for health, metrics and status.")] = "127.0.0.1",
+    admin_port: Annotated[int, _port("Its port.")] = 8701,
+    log_file: Annotated[
+        Path | None, typer.Option(help="Append the waterfall log here, not to standard output.")
+    ] = None,
+) -> None:
+    """Run the proxy."""
+    from gateway.cli.serve import run
+
+    run(plan, (host, port), (admin_host, admin_port), log_file)
+
+
+@app.command(epilog="Example: gateway check config/agent-chat.yaml --live")
+def check(
+    plan: PlanFile,
+    live: Annotated[bool, typer.Option("--live", help="Also try each upstream.")] = False,
+) -> None:
+    """Validate a plan and print its budget table. Exits with 2 if something is wrong."""
+    from gateway.cli.check import run
+
+    run(plan, live=live)
+
+
+@app.command(epilog="Example: gateway mock, then gateway serve config/agent-chat.yaml")
+def mock(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _port("The first of five ports in a row; 0 takes any free ones.", 65531)] = 8711,
+    seed: Annotated[int, typer.Option(help="Seeds the stragglers and answer lengths.")] = 1,
+) -> None:
+    """Serve simulated intent, retrieval, generation, safety and extraction servers."""
+    from gateway.cli.mock import run
+
+    run(host, port, seed)
+
+
+@app.command(epilog="Example: gateway demo --keep")
+def demo(
+    seconds: Annotated[float, typer.Option(min=1, max=600, help="How long traffic arrives.")] = 25,
+    keep: Annotated[bool, typer.Option("--keep", help="Leave it running afterwards, to try by hand.")] = False,
+    seed: Annotated[int, typer.Option(help="Seeds the traffic and the servers.")] = 1,
+) -> None:
+    """Run a five-stage pipeline on simulated servers, with and without the gateway."""
+    from gateway.cli.demo import run
+
+    run(seconds, seed, keep=keep)
+
+
+def main() -> None:
+    app(prog_name="gateway")

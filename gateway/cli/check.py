@@ -1,0 +1,74 @@
+"""`gateway check`: where a plan's time goes."""
+
+from pathlib import Path
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from gateway.cli.common import load_or_fail
+from gateway.plan.problems import show_ms
+from gateway.plan.schedule import schedule
+from gateway.plan.schema import Pipeline, Stage
+
+
+def run(plan_file: Path, *, live: bool) -> None:
+    plan, warnings = load_or_fail(plan_file)
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = 200
+    for name, pipeline in plan.pipelines.items():
+        _show(console, name, pipeline)
+    for warning in warnings:
+        console.print(f"Warning: {warning}", style="yellow")
+    counted = "" if not warnings else ", with 1 warning" if len(warnings) == 1 else f", with {len(warnings)} warnings"
+    console.print(f"{plan_file} is valid{counted}.")
+    if live:
+        from gateway.cli.probe import probe_all
+
+        probes = probe_all(plan)
+        for probe in probes:
+            console.print(probe, style="green" if probe.works else "red")
+        if not all(probe.works for probe in probes):
+            raise typer.Exit(2)
+
+
+def _show(console: Console, name: str, pipeline: Pipeline) -> None:
+    times = schedule(pipeline)
+    console.print(f"Pipeline {name}: {show_ms(pipeline.budget_ms)}, {pipeline.mode} mode", style="bold")
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading in ("stage", "upstream", "budget", "share", "min", "max", "on failure", "notes"):
+        is_number = heading in ("budget", "share", "min", "max")
+        table.add_column(heading, justify="right" if is_number else "left", overflow="fold", no_wrap=is_number)
+    for stage in pipeline.stages:
+        time, figures = times.stages[stage.name], ["-"] * 4
+        if stage.budget_ms is not None:
+            most_ms = min(time.max_ms, max(pipeline.budget_ms - time.later_ms, stage.budget_ms))
+            share = f"{stage.budget_ms / pipeline.budget_ms:.1%}"
+            least_ms = 0 if stage.optional else time.min_ms
+            figures = [show_ms(stage.budget_ms), share, show_ms(least_ms), show_ms(most_ms) if stage.upstream else "-"]
+        row = (stage.name, stage.upstream or "(application)", *figures, _on_failure(stage), _notes(pipeline, stage))
+        table.add_row(*row)
+    console.print(table, soft_wrap=False)
+    if times.chain_ms:
+        console.print(f"Longest chain: {' > '.join(times.longest_chain)} = {show_ms(times.chain_ms)}")
+    console.print(f"Buffer: {show_ms(times.buffer_ms)} ({times.buffer_ms / pipeline.budget_ms:.1%})\n")
+
+
+def _on_failure(stage: Stage) -> str:
+    if stage.upstream is None:
+        return "-"
+    return ", ".join("skip" if step is None else "static" for step in stage.chain) or "fails closed"
+
+
+def _notes(pipeline: Pipeline, stage: Stage) -> str:
+    notes = [
+        "optional" if stage.optional else "",
+        "until first token" if stage.until == "first_token" else "",
+        "" if stage.partial else "whole answers only",
+        stage.mode if stage.mode not in (None, pipeline.mode) else "",
+        "" if stage.after is None else f"after {' and '.join(stage.after) or 'nothing'}",
+        f"owner {stage.owner}" if stage.owner else "",
+    ]
+    return ", ".join(filter(None, notes))

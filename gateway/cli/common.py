@@ -1,0 +1,50 @@
+"""What the subcommands share: loading a plan, listening, and failing with a plain message."""
+
+import asyncio
+import socket
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import typer
+
+from gateway.core.clock import new_event_loop
+from gateway.plan.load import Loaded, load
+from gateway.plan.problems import PlanError
+from gateway.server.hosting import CannotListen, allow_many_sockets, listen
+
+T = TypeVar("T")
+
+_MOST_PROBLEMS_SHOWN = 30
+
+
+def say(message: object) -> None:
+    """To standard error, since standard output may be the waterfall log."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def fail(message: object) -> NoReturn:
+    say(message)
+    raise typer.Exit(2)
+
+
+def load_or_fail(path: Path) -> Loaded:
+    try:
+        return load(path)
+    except PlanError as error:
+        shown, hidden = error.problems[:_MOST_PROBLEMS_SHOWN], len(error.problems) - _MOST_PROBLEMS_SHOWN
+        fail("\n".join([*map(str, shown), *([f"... and {hidden} more."] if hidden > 0 else [])]))
+
+
+def listen_or_fail(host: str, port: int, option: str) -> socket.socket:
+    try:
+        return listen(host, port)
+    except CannotListen as error:
+        fail(f"{error} Choose another with {option}.")
+
+
+def run_async(main: Coroutine[Any, Any, T]) -> T:
+    allow_many_sockets()
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        return runner.run(main)

@@ -1,0 +1,82 @@
+"""`gateway check --live`: asks each replica for its kind's own health route."""
+
+import asyncio
+from typing import NamedTuple
+
+import httpx
+
+from gateway.cli.common import run_async
+from gateway.core.body import MAX_PARSED_BYTES, parse
+from gateway.core.clock import now
+from gateway.dialects import DIALECTS
+from gateway.plan.schema import Plan, Upstream
+
+_PATIENCE_S = 5.0
+
+
+class Probe(NamedTuple):
+    upstream: str
+    url: str
+    works: bool
+    finding: str
+
+    def __str__(self) -> str:
+        return f"{'ok    ' if self.works else 'FAILED'} {self.upstream} {self.url}: {self.finding}"
+
+
+def probe_all(plan: Plan) -> list[Probe]:
+    async def all_at_once() -> list[Probe]:
+        # The proxy ignores HTTP_PROXY, so its check must too.
+        async with httpx.AsyncClient(trust_env=False, timeout=None) as client:
+            replicas = [(name, url) for name, upstream in plan.upstreams.items() for url in upstream.urls]
+            return await asyncio.gather(*(_probe(client, plan, name, url) for name, url in replicas))
+
+    return run_async(all_at_once())
+
+
+async def _probe(client: httpx.AsyncClient, plan: Plan, name: str, url: str) -> Probe:
+    upstream, started_at = plan.upstreams[name], now()
+    dialect = DIALECTS[upstream.kind]
+    headers = {key.encode(): value.encode() for key, value in upstream.headers.items()}
+    try:
+        async with (
+            asyncio.timeout(_PATIENCE_S),
+            client.stream("GET", dialect.locate(url, dialect.health_path), headers=headers) as response,
+        ):
+            models = await _models(response) if upstream.kind == "openai" else []
+    except TimeoutError:
+        return Probe(name, url, False, f"no answer within {_PATIENCE_S:g} s.")
+    except httpx.ConnectError as error:
+        return Probe(name, url, False, f"cannot connect ({error}). Check the URL, and that the server is running.")
+    except (httpx.HTTPError, httpx.InvalidURL):
+        return Probe(name, url, False, "it does not speak HTTP/1.1. Is this a gRPC port?")
+    works, advice = _judge(upstream, response.status_code)
+    finding = f"{dialect.health_path} answered {response.status_code} in {(now() - started_at) * 1000:.0f} ms.{advice}"
+    if models:
+        finding += f" Models: {', '.join(models)}."
+        stages = (stage for pipeline in plan.pipelines.values() for stage in pipeline.stages)
+        for model in sorted({stage.model for stage in stages if stage.upstream == name and stage.model} - {*models}):
+            finding += f" The plan's model {model!r} is not among them."
+    return Probe(name, url, works, finding)
+
+
+def _judge(upstream: Upstream, status: int) -> tuple[bool, str]:
+    if upstream.kind == "http":  # it has no known route, so any answer shows that it is there
+        return status < 500, ""
+    if status in (401, 403):
+        if upstream.headers:
+            return False, " It refuses the credentials under `headers`."
+        return True, " It wants credentials: callers must send theirs, or set `headers`."
+    if status == 404:
+        return False, f" Check that it is of kind {upstream.kind}, and the URL's path."
+    return status == 200, "" if status == 200 else " It is not ready."
+
+
+async def _models(response: httpx.Response) -> list[str]:
+    body = b""
+    async for chunk in response.aiter_bytes():
+        if len(body := body + chunk) > MAX_PARSED_BYTES:
+            return []
+    listed = (parse(body) or {}).get("data")
+    names = [each.get("id") for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    return [name for name in names if isinstance(name, str) and name.isprintable()]

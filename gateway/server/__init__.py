@@ -1,0 +1,1 @@
+"""The two listeners: the data plane and the admin app."""

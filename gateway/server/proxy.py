@@ -1,0 +1,128 @@
+"""The data plane: a bare ASGI callable, and the last owner of every Reply."""
+
+import asyncio
+import logging
+
+from gateway.core import headers as h
+from gateway.core.call import Call
+from gateway.core.clock import now, unix_time
+from gateway.core.failures import Failure, Fault, InternalError, Rejected, TimedOut
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply
+from gateway.core.trace import Trace
+from gateway.dialects import likely_dialect
+from gateway.dialects.http import Dialect
+from gateway.server.asgi import HANG_UP, Message, Receive, Send
+from gateway.server.caller import Caller, CallerLeft, too_large
+from gateway.server.response import BODILESS, reply_for, response_headers
+from gateway.server.routing import new_upload, route
+from gateway.stack import Stacks
+from gateway.telemetry.recorder import Recorder
+
+_SLOW_READER_GRACE_S = 1.0  # past the allowance, for a caller to take in what was written in time
+
+_errors = logging.getLogger("gateway")
+
+
+class Proxy:
+    def __init__(self, stacks: Stacks, recorder: Recorder) -> None:
+        self.stacks = stacks
+        self.recorder = recorder
+        self.max_body_bytes = int(stacks.plan.limits.max_body_mb * (1 << 20))
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        await _Exchange(self, scope, receive, send).run()
+
+
+class _Exchange:
+    def __init__(self, proxy: Proxy, scope: Message, receive: Receive, send: Send) -> None:
+        self._proxy = proxy
+        self._scope = scope
+        self._send = send
+        self._trace = Trace(now(), unix_time())
+        self._upload = new_upload(scope["headers"])
+        self._caller = Caller(receive, self._upload, proxy.max_body_bytes)
+        self._dialect: Dialect | None = None
+        self._route: str = scope["path"]
+        self._reply: Reply | None = None
+        self._head_sent = False
+        self._lingers = False
+
+    async def run(self) -> None:
+        trace, outcome = self._trace, Outcome.CANCELLED
+        try:
+            outcome = await self._outcome()
+        finally:
+            if self._reply is not None:
+                self._reply.close(outcome)
+            trace.request_bytes = self._upload.declared_size or self._upload.size
+            trace.finish(outcome, now())
+            self._proxy.recorder.call_ended(trace)
+        if self._lingers:
+            await self._caller.discard_upload()
+            await self._send({"type": "http.response.body"})
+
+    async def _outcome(self) -> Outcome:
+        try:
+            return await self._forward()
+        except CallerLeft:
+            return Outcome.CANCELLED
+        except Failure as failure:
+            return await self._fail(failure)
+        except Exception:
+            _errors.exception("A call to %s/%s failed inside the gateway.", self._trace.pipeline, self._trace.stage)
+            return await self._fail(InternalError())
+
+    async def _forward(self) -> Outcome:
+        endpoint, call = route(self._proxy.stacks, self._scope, self._upload, self._trace)
+        self._dialect, self._route = endpoint.dialect, call.route
+        self._proxy.recorder.call_began(self._trace)
+        self._check(call)
+        with self._caller:
+            reply = self._reply = await endpoint.service(call)
+            await self._answer(reply)
+        return reply.outcome
+
+    def _check(self, call: Call) -> None:
+        if (h.first(self._scope["headers"], b"upgrade") or b"").lower() == b"websocket":
+            raise Rejected(400, "websocket_unsupported", "WebSocket is not covered; connect to the server directly.")
+        if (call.upload.declared_size or 0) > self._proxy.max_body_bytes:
+            raise too_large(self._proxy.max_body_bytes)
+
+    async def _fail(self, failure: Failure) -> Outcome:
+        self._trace.error = failure.code
+        if self._head_sent:
+            # A tidy end would pass the part off as the whole.
+            self._scope[HANG_UP]()
+        else:
+            dialect = self._dialect or likely_dialect(self._route)
+            await self._answer(reply_for(failure, dialect, self._route, self._trace, now()))
+        return failure.outcome
+
+    async def _answer(self, reply: Reply) -> None:
+        trace, method = self._trace, self._scope["method"]
+        headers = response_headers(reply, trace, method, now())
+        if not self._upload.complete and reply.stream is None:
+            headers.append((b"connection", b"close"))
+            self._lingers = True
+        await self._send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        trace.status, self._head_sent = reply.status, True
+        body = b"" if reply.status in BODILESS else reply.body
+        if reply.stream is None:
+            await self._send({"type": "http.response.body", "body": body, "more_body": self._lingers})
+            return
+        limit = None
+        if not (trace.observed or trace.until_first_token):
+            give_up_at = trace.started_at + trace.allowance_s + _SLOW_READER_GRACE_S
+            limit = asyncio.get_running_loop().call_at(give_up_at, self._give_up_on_reader)
+        try:
+            while body or (body := await reply.stream.read()):
+                await self._send({"type": "http.response.body", "body": body, "more_body": True})
+                body = b""
+            await self._send({"type": "http.response.body"})
+        finally:
+            if limit is not None:
+                limit.cancel()
+
+    def _give_up_on_reader(self) -> None:
+        self._caller.interrupt(TimedOut("caller_too_slow", "The caller stopped reading.", Fault.CALLER))

@@ -1,0 +1,40 @@
+"""The head of what the caller gets: the upstream's own headers, and what the gateway did."""
+
+from gateway.core import headers as h
+from gateway.core.failures import Failure
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply
+from gateway.core.trace import Trace
+from gateway.dialects.http import Dialect
+
+BODILESS = (204, 304)
+
+_OURS = frozenset({h.REMAINING, h.BUDGET_ID, h.OUTCOME, h.DECISIONS})
+_SHOULD_RETRY = b"x-should-retry"
+
+
+def reply_for(failure: Failure, dialect: Dialect, route: str, trace: Trace, now: float) -> Reply:
+    reply = failure.answer or dialect.error(route, failure.status, failure.code, failure.describe(trace, now))
+    reply.outcome = failure.outcome
+    return reply
+
+
+def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.Headers:
+    headers = h.without(reply.headers, _OURS)
+    if reply.status == 204:
+        headers = h.without(headers, (h.CONTENT_LENGTH,))
+    elif reply.stream is None and reply.status != 304 and (method != "HEAD" or reply.body):
+        headers = h.replaced(headers, h.CONTENT_LENGTH, b"%d" % len(reply.body))
+    headers.append((h.OUTCOME, reply.outcome.encode()))
+    if trace.budget_id:
+        left_ms = (trace.started_at + trace.remaining_s - now) * 1000
+        headers += [(h.BUDGET_ID, trace.budget_id.encode()), (h.REMAINING, b"%d" % max(left_ms, 0))]
+    if trace.decisions:
+        headers.append((h.DECISIONS, ", ".join(decision.action for decision in trace.decisions).encode()))
+    # The OpenAI SDK would spend the rest of the budget, and more, on two further tries.
+    if reply.outcome is Outcome.TIMEOUT or (reply.outcome is Outcome.STATIC and reply.status >= 400):
+        headers = h.replaced(headers, _SHOULD_RETRY, b"false")
+    upstream_ms = sum(attempt.duration_s(now) for attempt in trace.attempts) * 1000
+    gateway_ms = max((now - trace.started_at) * 1000 - upstream_ms, 0)
+    headers.append((b"server-timing", b"queue;dur=0, upstream;dur=%.1f, gateway;dur=%.1f" % (upstream_ms, gateway_ms)))
+    return headers

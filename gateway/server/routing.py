@@ -1,0 +1,53 @@
+"""From a request's head to its stage and its Call."""
+
+from urllib.parse import unquote
+
+from gateway.core import headers as h
+from gateway.core.call import Call
+from gateway.core.failures import Rejected
+from gateway.core.trace import Trace
+from gateway.core.upload import Upload
+from gateway.dialects.paths import route_of
+from gateway.plan.problems import suggest
+from gateway.server.asgi import Message
+from gateway.stack import Endpoint, Stacks
+
+_NOT_FORWARDED = (b"host", b"expect")  # the server has answered `Expect` by reading the body
+
+
+def new_upload(headers: h.Headers) -> Upload:
+    if h.first(headers, b"transfer-encoding") is not None:
+        return Upload(None)
+    return Upload(int(h.first(headers, h.CONTENT_LENGTH) or 0))
+
+
+def route(stacks: Stacks, scope: Message, upload: Upload, trace: Trace) -> tuple[Endpoint, Call]:
+    _, pipeline, stage, rest = [*scope["raw_path"].decode("latin-1").split("/", 3), "", "", ""][:4]
+    pipeline, stage = unquote(pipeline), unquote(stage)
+    endpoint = stacks.endpoints.get(pipeline, {}).get(stage)
+    if endpoint is None:
+        raise _unknown(stacks, pipeline, stage)
+    trace.pipeline, trace.stage, trace.observed = pipeline, stage, endpoint.observed
+    trace.owner, trace.budget_s = endpoint.stage.owner, stacks.runs[pipeline].budget_s
+    headers = h.without(h.end_to_end(scope["headers"]), _NOT_FORWARDED)
+    headers.append((b"via", scope["http_version"].encode() + b" latency-budget-gateway"))
+    path = f"/{rest}"
+    call = Call(scope["method"], path, route_of(path), h.as_text(scope["query_string"]), headers, upload, trace)
+    return endpoint, call
+
+
+def _unknown(stacks: Stacks, pipeline: str, stage: str) -> Rejected:
+    form = "Addresses look like /{pipeline}/{stage}/..."
+    if pipeline not in stacks.endpoints:
+        return Rejected(404, "unknown_pipeline", f"{_not_among('pipeline', pipeline, list(stacks.endpoints))} {form}")
+    known = list(stacks.endpoints[pipeline])
+    if any(each.name == stage for each in stacks.plan.pipelines[pipeline].stages):
+        cause = f"Stage {pipeline}/{stage} is the application's own time and has no upstream."
+        return Rejected(404, "unknown_stage", f"{cause} Stages that can be called: {', '.join(known)}.")
+    return Rejected(404, "unknown_stage", f"{_not_among('stage', stage, known)} {form}")
+
+
+def _not_among(what: str, name: str, known: list[str]) -> str:
+    hint = suggest(name, known)
+    hint = f" {hint}" if hint.endswith("?") else ""
+    return f"There is no {what} {name[:80]!r}.{hint} Known {what}s: {', '.join(known) or 'none'}."

@@ -1,0 +1,1 @@
+"""Turns finished calls and runs into metrics and log lines."""

@@ -1,0 +1,91 @@
+"""Writes lines from a thread, so that a slow disk or a full pipe never delays a deadline."""
+
+import os
+import sys
+import threading
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import orjson
+import structlog
+
+MAX_WAITING_BYTES = 32 << 20
+_WRITE_EVERY_S = 0.05
+_LAST_WRITE_S = 5.0
+
+
+class LogWriter:
+    """Lines that cannot be written are dropped and counted."""
+
+    def __init__(self, path: Path | None) -> None:
+        """With no path, to standard output."""
+        self._descriptor = os.dup(sys.stdout.fileno()) if path is None else _open_for_appending(path)
+        self._lines: deque[bytes] = deque()
+        # Each counter has one thread that writes it, so none needs a lock.
+        self._accepted_bytes = self._taken_bytes = self._overflowed = self._unwritten = 0
+        self._mid_line = path is not None and _ends_mid_line(path)
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="waterfall-log", daemon=True)
+        self._thread.start()
+
+    @property
+    def dropped(self) -> int:
+        return self._overflowed + self._unwritten
+
+    def info(self, line: bytes) -> None:
+        if self._accepted_bytes - self._taken_bytes > MAX_WAITING_BYTES:
+            self._overflowed += 1
+        else:
+            self._accepted_bytes += len(line)
+            self._lines.append(line)
+
+    def close(self) -> None:
+        self._stopping.set()
+        self._thread.join(_LAST_WRITE_S)
+
+    def _work(self) -> None:
+        while not self._stopping.wait(_WRITE_EVERY_S):
+            self._write_waiting()
+        self._write_waiting()
+        os.close(self._descriptor)
+
+    def _write_waiting(self) -> None:
+        lines = [self._lines.popleft() for _ in range(len(self._lines))]
+        if not lines:
+            return
+        rest = memoryview(b"\n" * self._mid_line + b"\n".join(lines) + b"\n")
+        try:
+            while rest:
+                written = os.write(self._descriptor, rest)
+                self._mid_line, rest = rest[written - 1] != ord("\n"), rest[written:]
+        except OSError as error:
+            if not self._unwritten:
+                print(f"The waterfall log cannot be written: {error.strerror}.", file=sys.stderr)
+            self._unwritten += min(rest.tobytes().count(b"\n"), len(lines))
+        self._taken_bytes += sum(map(len, lines))
+
+
+def json_logger(writer: Any) -> Any:
+    """`writer.info` gets each line as bytes."""
+    renderer = structlog.processors.JSONRenderer(serializer=orjson.dumps)
+    bound = structlog.make_filtering_bound_logger("info")
+    return structlog.wrap_logger(writer, processors=[_event_first, renderer], wrapper_class=bound).bind()
+
+
+def _event_first(_logger: object, _method: str, line: structlog.typing.EventDict) -> structlog.typing.EventDict:
+    return {"v": line["v"], "event": line["event"], **line}
+
+
+def _open_for_appending(path: Path) -> int:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+
+
+def _ends_mid_line(path: Path) -> bool:
+    """A crash may have torn the last line. Writing straight after it would spoil the next one too."""
+    if not (path.is_file() and path.stat().st_size and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read(1) != b"\n"

@@ -1,0 +1,125 @@
+"""Prometheus metrics. Every label comes from the plan or from a fixed list, never from a caller."""
+
+from collections.abc import Iterable
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from gateway.core.outcome import Outcome
+from gateway.core.trace import Trace
+from gateway.plan.schema import Plan, Stage
+from gateway.store.run import Result, Run
+
+_STAGE = ("pipeline", "stage")
+_DURATION_EDGES_S = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30, 60)
+_UTILIZATION_EDGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85, 1, 1.25, 1.5, 2, 4)
+_PER_TOKEN_EDGES_S = (0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1)
+
+
+class Metrics:
+    def __init__(self, plan: Plan) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=self.registry)
+        stages = [stage for pipeline in plan.pipelines.values() for stage in pipeline.stages if stage.upstream]
+        first_token_limits = (
+            stage.budget_ms if stage.until == "first_token" else stage.first_token_ms for stage in stages
+        )
+
+        self._duration = self._histogram(
+            "stage_duration_seconds", "Time charged to a stage.", _edges(stage.budget_ms for stage in stages)
+        )
+        self._utilization = self._histogram(
+            "stage_budget_utilization_ratio", "Time charged to a stage, over its budget_ms.", _UTILIZATION_EDGES
+        )
+        self._first_token = self._histogram(
+            "time_to_first_token_seconds",
+            "From a call's arrival to its first token or byte.",
+            _edges(first_token_limits),
+        )
+        self._per_token = self._histogram("time_per_token_seconds", "Mean over one answer.", _PER_TOKEN_EDGES_S)
+        run_edges = _edges(pipeline.budget_ms for pipeline in plan.pipelines.values())
+        self._run_duration = self._histogram(
+            "pipeline_duration_seconds", "From a linked run's start to its last answer.", run_edges, ("pipeline",)
+        )
+        self._calls = self._counter("calls", "Calls to a stage.", (*_STAGE, "outcome"))
+        self._linked = self._counter("linked_calls", "Calls that carried a run's id.", _STAGE)
+        self._side_calls = self._counter("side_calls", "Model lists, health checks and writes.", (*_STAGE, "outcome"))
+        self._decisions = self._counter("decisions", "What the gateway did to calls.", (*_STAGE, "action"))
+        self._tokens = self._counter("tokens", "Generated tokens.", _STAGE)
+        self._runs = self._counter("runs", "Linked runs.", ("pipeline", "result", "on_time"))
+        self._unrouted = self._counter("unrouted_calls", "Calls that named no stage of the plan.", ())
+        self._in_flight = self._gauge("in_flight", "Calls under way.", _STAGE)
+        self._stage_budget = self._gauge("stage_budget_seconds", "A stage's budget_ms.", _STAGE)
+        self._pipeline_budget = self._gauge("pipeline_budget_seconds", "A pipeline's budget_ms.", ("pipeline",))
+
+        self._stage_budgets_s: dict[tuple[str, str], float] = {}
+        for name, pipeline in plan.pipelines.items():
+            self._declare_pipeline(name, pipeline.budget_ms)
+            for stage in pipeline.stages:
+                self._declare_stage(name, stage)
+
+    def call_began(self, trace: Trace) -> None:
+        self._in_flight.labels(trace.pipeline, trace.stage).inc()
+
+    def call_ended(self, trace: Trace) -> None:
+        if not trace.stage:
+            self._unrouted.inc()
+            return
+        stage = trace.pipeline, trace.stage
+        self._in_flight.labels(*stage).dec()
+        (self._side_calls if trace.is_side_call else self._calls).labels(*stage, trace.outcome).inc()
+        if not trace.is_timed:
+            return
+        self._duration.labels(*stage).observe(trace.elapsed_s)
+        if stage in self._stage_budgets_s:
+            self._utilization.labels(*stage).observe(trace.elapsed_s / self._stage_budgets_s[stage])
+        if trace.linked:
+            self._linked.labels(*stage).inc()
+        if trace.first_token_at is not None:
+            self._first_token.labels(*stage).observe(trace.first_token_at - trace.started_at)
+        if trace.s_per_token is not None:
+            self._per_token.labels(*stage).observe(trace.s_per_token)
+        if trace.tokens is not None and trace.tokens > 0:
+            self._tokens.labels(*stage).inc(trace.tokens)
+        for decision in trace.decisions:
+            self._decisions.labels(*stage, decision.action).inc()
+
+    def run_ended(self, run: Run) -> None:
+        self._run_duration.labels(run.pipeline).observe(run.elapsed_s)
+        self._runs.labels(run.pipeline, run.result, str(run.on_time).lower()).inc()
+
+    def _declare_pipeline(self, name: str, budget_ms: float) -> None:
+        # A series that starts at its first event hides that event from rate().
+        self._pipeline_budget.labels(name).set(budget_ms / 1000)
+        self._run_duration.labels(name)
+        for result in Result:
+            for on_time in ("true", "false"):
+                self._runs.labels(name, result, on_time)
+
+    def _declare_stage(self, pipeline: str, stage: Stage) -> None:
+        labels = pipeline, stage.name
+        if stage.budget_ms is not None:
+            self._stage_budgets_s[labels] = stage.budget_ms / 1000
+            self._stage_budget.labels(*labels).set(stage.budget_ms / 1000)
+        if stage.upstream is not None:
+            for metric in (self._duration, self._in_flight, self._linked):
+                metric.labels(*labels)
+            if stage.budget_ms is not None:
+                self._utilization.labels(*labels)
+            for outcome in Outcome:
+                self._calls.labels(*labels, outcome)
+
+    def _histogram(self, name: str, about: str, edges: Iterable[float], labels: Iterable[str] = _STAGE) -> Histogram:
+        return Histogram(name, about, labels, namespace="gateway", registry=self.registry, buckets=list(edges))
+
+    def _counter(self, name: str, about: str, labels: Iterable[str]) -> Counter:
+        return Counter(name, about, labels, namespace="gateway", registry=self.registry)
+
+    def _gauge(self, name: str, about: str, labels: Iterable[str]) -> Gauge:
+        return Gauge(name, about, labels, namespace="gateway", registry=self.registry)
+
+
+def _edges(budgets_ms: Iterable[float | None]) -> list[float]:
+    """With an edge at each budget, the share of calls within it is exact. All series share them, so they add up."""
+    return sorted({*_DURATION_EDGES_S, *(round(budget_ms / 1000, 9) for budget_ms in budgets_ms if budget_ms)})

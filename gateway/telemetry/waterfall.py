@@ -1,0 +1,90 @@
+"""The waterfall log's lines. This is a stored format: add fields, but never rename or reuse one."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from gateway.core.clock import to_ms
+from gateway.core.trace import Attempt, Trace
+from gateway.store.run import Run
+
+FORMAT_VERSION = 1
+
+Line = dict[str, Any]
+
+
+def call_line(trace: Trace) -> Line:
+    assert trace.ended_at is not None
+    line: Line = {"v": FORMAT_VERSION, "event": _event(trace), "ts": _timestamp(trace.started_unix)}
+    if trace.stage:
+        line |= {"pipeline": trace.pipeline, "stage": trace.stage}
+    if line["event"] == "call":
+        line |= {
+            "budget_id": trace.budget_id,
+            "linked": trace.linked,
+            "budget_ms": to_ms(trace.budget_s),
+            "remaining_in_ms": to_ms(trace.remaining_s),
+            "allowance_ms": to_ms(trace.allowance_s),
+            "remaining_out_ms": to_ms(trace.remaining_s - trace.elapsed_s),
+        }
+    line |= {"elapsed_ms": to_ms(trace.elapsed_s), "outcome": trace.outcome, "status": trace.status}
+    details = {
+        "error": trace.error,
+        "mode": "observe" if trace.observed else None,
+        "would": trace.would,
+        "owner": trace.owner,
+        "total_ms": to_ms(trace.ended_at - trace.started_at) if trace.until_first_token else None,
+        "first_token_ms": trace.first_token_at and to_ms(trace.first_token_at - trace.started_at),
+        "ms_per_token": trace.s_per_token and to_ms(trace.s_per_token),
+        "tokens": trace.tokens,
+        "token_cap": trace.token_cap,
+        "request_bytes": trace.request_bytes,
+        "attempts": [_attempt(attempt, trace.started_at, trace.ended_at) for attempt in trace.attempts],
+        "decisions": [decision._asdict() for decision in trace.decisions],
+    }
+    return line | _known(details)
+
+
+def run_line(run: Run) -> Line:
+    stages = [
+        {
+            "stage": call.stage,
+            "start_ms": to_ms(max(call.started_at - run.started_at, 0)),
+            "allowance_ms": to_ms(call.allowance_s),
+            "elapsed_ms": to_ms(call.elapsed_s),
+            "outcome": call.outcome,
+        }
+        for call in sorted(run.calls, key=lambda call: call.started_at)
+    ]
+    return {
+        "v": FORMAT_VERSION,
+        "event": "run",
+        "ts": _timestamp(run.started_unix),
+        "pipeline": run.pipeline,
+        "budget_id": run.id,
+        "budget_ms": to_ms(run.budget_s),
+        "remaining_in_ms": to_ms(run.deadline_at - run.started_at),
+        "elapsed_ms": to_ms(run.elapsed_s),
+        "on_time": run.on_time,
+        "result": run.result,
+        "reached_last_stage": run.reached_last_stage,
+        "calls": run.call_count,
+        "stages": stages,
+    }
+
+
+def _event(trace: Trace) -> str:
+    return "side_call" if trace.is_side_call else "call" if trace.stage else "unrouted"
+
+
+def _attempt(attempt: Attempt, started_at: float, ended_at: float) -> Line:
+    times = {"start_ms": to_ms(attempt.started_at - started_at), "elapsed_ms": to_ms(attempt.duration_s(ended_at))}
+    where = {"upstream": attempt.upstream, "replica": attempt.replica}
+    return where | times | _known({"status": attempt.status, "error": attempt.error})
+
+
+def _known(fields: Line) -> Line:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _timestamp(unix_time: float) -> str:
+    return datetime.fromtimestamp(unix_time, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
