@@ -1,0 +1,58 @@
+# yaml-language-server: $schema=plan.schema.json
+#
+# Agent chat: five stages inside 3,000 ms. The default URLs are those of `gateway mock`.
+version: 1
+
+upstreams:
+  intent:     {kind: triton, urls: ["${INTENT_URL:-http://127.0.0.1:8711}"]}
+  vectors:    {kind: qdrant, urls: ["${RETRIEVAL_URL:-http://127.0.0.1:8712}"]}
+  llm:        {kind: openai, urls: ["${GENERATION_URL:-http://127.0.0.1:8713}"]}
+  safety:     {kind: triton, urls: ["${SAFETY_URL:-http://127.0.0.1:8714}"]}
+  extraction: {kind: triton, urls: ["${EXTRACTION_URL:-http://127.0.0.1:8715}"]}
+
+pipelines:
+  chat:
+    budget_ms: 3000
+    # The stages add up to 2,500 ms. While a run is on schedule, any stage may dip into the other 500.
+    borrow: true
+    stages:
+      - name: intent
+        upstream: intent
+        budget_ms: 80
+        max_ms: 160 # a straggler here should not spend the buffer that generation can turn into words
+        fallback:
+          # Triton has no neutral answer, so name the one that the application can go on with.
+          - static:
+              json:
+                model_name: intent
+                outputs: [{name: LABEL, datatype: BYTES, shape: [1], data: [general]}]
+
+      - name: retrieval
+        upstream: vectors
+        budget_ms: 150
+        max_ms: 300
+        fallback: [skip] # no points: the model answers without context
+
+      - name: generation
+        upstream: llm
+        budget_ms: 2000
+        min_ms: 600 # when a run is late, earlier stages still leave it time for a short answer
+        fallback:
+          - static: {text: "Sorry, that took too long. Please try again."}
+
+      # No fallback: an answer that was not checked must not be shown, so this stage fails closed.
+      - name: safety
+        upstream: safety
+        budget_ms: 120
+        owner: trust
+
+      # Optional: nothing is kept for it when a run is late.
+      - name: extraction
+        upstream: extraction
+        budget_ms: 150
+        optional: true
+        fallback:
+          - static:
+              json:
+                model_name: extraction
+                outputs: [{name: ENTITIES, datatype: BYTES, shape: [0], data: []}]

@@ -1,0 +1,33 @@
+# yaml-language-server: $schema=plan.schema.json
+#
+# A streaming chat whose first token must show within 800 ms. After that the answer may run on.
+version: 1
+
+upstreams:
+  embedder: {kind: openai, urls: ["${EMBEDDER_URL:-http://embedder:8000}"]}
+  vectors:  {kind: qdrant, urls: ["${QDRANT_URL:-http://qdrant:6333}"]}
+  llm:      {kind: openai, urls: ["${LLM_URL:-http://vllm:8000}"]}
+
+pipelines:
+  stream:
+    budget_ms: 800
+    borrow: true
+    stages:
+      - name: embed
+        upstream: embedder
+        budget_ms: 60
+
+      - name: retrieval
+        upstream: vectors
+        budget_ms: 90
+        fallback: [skip]
+
+      - name: generation
+        upstream: llm
+        budget_ms: 550
+        min_ms: 350
+        until: first_token # the allowance covers only this wait, and nothing is capped
+        idle_ms: 2s        # a stream that stalls for this long is ended validly, with the text so far
+        stream_ms: 60s     # and so is one that goes on for this long
+        fallback:
+          - static: {text: "Sorry, I am busy just now. Please try again."}
