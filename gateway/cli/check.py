@@ -48,7 +48,13 @@ def _show(console: Console, name: str, pipeline: Pipeline) -> None:
             share = f"{stage.budget_ms / pipeline.budget_ms:.1%}"
             least_ms = 0 if stage.optional else time.min_ms
             figures = [show_ms(stage.budget_ms), share, show_ms(least_ms), show_ms(most_ms) if stage.upstream else "-"]
-        row = (stage.name, stage.upstream or "(application)", *figures, _on_failure(stage), _notes(pipeline, stage))
+        row = (
+            stage.name,
+            stage.upstream or "(application)",
+            *figures,
+            _on_failure(pipeline, stage),
+            _notes(pipeline, stage),
+        )
         table.add_row(*row)
     console.print(table, soft_wrap=False)
     if times.chain_ms:
@@ -56,9 +62,11 @@ def _show(console: Console, name: str, pipeline: Pipeline) -> None:
     console.print(f"Buffer: {show_ms(times.buffer_ms)} ({times.buffer_ms / pipeline.budget_ms:.1%})\n")
 
 
-def _on_failure(stage: Stage) -> str:
+def _on_failure(pipeline: Pipeline, stage: Stage) -> str:
     if stage.upstream is None:
         return "-"
+    if pipeline.observes(stage):
+        return "passes it on"
     return ", ".join("skip" if step is None else "static" for step in stage.chain) or "fails closed"
 
 

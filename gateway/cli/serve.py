@@ -1,10 +1,13 @@
 """`gateway serve`."""
 
+import gc
+import socket
 from pathlib import Path
 
 from gateway.cli.common import fail, listen_or_fail, load_or_fail, run_async, say
-from gateway.server.hosting import url_of
-from gateway.server.run import serve
+from gateway.plan.schema import Plan
+from gateway.server.hosting import on_stop_signal, url_of
+from gateway.server.run import Gateway
 from gateway.telemetry.log import LogWriter
 
 
@@ -28,6 +31,15 @@ def run(plan_file: Path, address: tuple[str, int], admin_address: tuple[str, int
                 mode = " (observe)" if pipeline.observes(stage) else ""
                 say(f"  {url_of(data)}/{name}/{stage.name} -> {stage.upstream}{mode}")
     try:
-        run_async(serve(plan, data, admin, log))
+        run_async(_serve(plan, data, admin, log))
     finally:
         log.close()
+
+
+async def _serve(plan: Plan, data: socket.socket, admin: socket.socket, log: LogWriter) -> None:
+    gateway = Gateway(plan, data, admin, log)
+    on_stop_signal(gateway.stop)
+    # Otherwise each full collection walks everything loaded so far, and deadlines run late.
+    gc.collect()
+    gc.freeze()
+    await gateway.run()

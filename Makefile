@@ -1,0 +1,51 @@
+# Every target does its own set-up. It needs only Python 3.11 or later.
+PYTHON ?= python3
+UV := .uv/bin/uv
+BIN := .venv/bin
+# --frozen installs exactly what uv.lock names; --inexact keeps what another target has installed.
+SYNC := $(UV) sync --quiet --frozen --inexact --python "$(PYTHON)"
+INSTALL_SERVERS := PYTHON="$(PYTHON)" sh tests/real/servers/install.sh
+
+.PHONY: help install demo test test-real test-vllm lint schema clean
+
+help: ## list these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1: /p' Makefile
+
+install: $(UV) ## put the `gateway` command in .venv/bin
+	@$(SYNC) --no-default-groups
+
+demo: install ## five stages on simulated servers, with and without the gateway (ARGS=--keep stays up)
+	@$(BIN)/gateway demo $(ARGS)
+
+test: $(UV) ## the tests that need no model server
+	@$(SYNC) --all-groups
+	$(BIN)/pytest -q $(ARGS)
+
+test-real: $(UV) ## official clients against real llama-server, Triton and Chroma
+	@$(SYNC) --all-groups
+	@$(INSTALL_SERVERS) llama triton chroma
+	$(BIN)/pytest -q tests/real -m "not vllm" $(ARGS)
+
+test-vllm: $(UV) ## the same generation tests against real vLLM (4 GB)
+	@$(SYNC) --all-groups
+	@$(INSTALL_SERVERS) vllm
+	$(BIN)/pytest -q tests/real -m vllm $(ARGS)
+
+lint: $(UV) ## ruff, mypy and import-linter
+	@$(SYNC) --all-groups
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+schema: install ## rewrite config/plan.schema.json
+	$(BIN)/python -c 'from gateway.plan.schema import json_schema; print(json_schema(), end="")' > config/plan.schema.json
+
+clean: ## remove everything that the targets above installed
+	rm -rf .uv .venv .servers
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; try make PYTHON=python3.12")'
+	@echo "Setting up .venv"
+	@$(PYTHON) -m venv .uv
+	@.uv/bin/pip install --quiet --disable-pip-version-check "uv>=0.13,<0.14"

@@ -1,0 +1,1 @@
+"""Simulated model servers, and the demo that runs on them."""

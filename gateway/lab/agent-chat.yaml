@@ -1,0 +1,1 @@
+../../config/agent-chat.yaml

@@ -1,0 +1,28 @@
+"""The five simulated servers behind the agent-chat plan."""
+
+from pathlib import Path
+
+from fastapi import FastAPI
+
+from gateway.lab.chance import Chance, Latency
+from gateway.lab.llm import Engine, llm_app
+from gateway.lab.qdrant import qdrant_app
+from gateway.lab.triton import Model, triton_app
+
+PLAN_FILE = Path(__file__).with_name("agent-chat.yaml")
+
+_INTENT = Model("intent", "LABEL", "BYTES", lambda luck: [luck.choice(["orders", "returns", "general"])])
+_SAFETY = Model("safety", "RISK", "FP32", lambda luck: [round(luck.random() / 10, 3)])
+_EXTRACTION = Model("extraction", "ENTITIES", "BYTES", lambda luck: luck.sample(["order", "parcel", "refund"], 2))
+
+
+def simulated_servers(seed: int) -> dict[str, FastAPI]:
+    """By stage, in the order of their ports."""
+    engine = Engine(Latency(140, 0.02, (600, 2400)), ms_per_token=16, slowdown_per_call=0.04, median_tokens=48)
+    return {
+        "intent": triton_app(_INTENT, Latency(24, 0.03, (150, 900)), Chance(f"{seed}/intent")),
+        "retrieval": qdrant_app(Latency(45, 0.05, (200, 2000)), Chance(f"{seed}/retrieval")),
+        "generation": llm_app(engine, Chance(f"{seed}/generation")),
+        "safety": triton_app(_SAFETY, Latency(38, 0.02, (80, 700)), Chance(f"{seed}/safety")),
+        "extraction": triton_app(_EXTRACTION, Latency(50, 0.04, (150, 1500)), Chance(f"{seed}/extraction")),
+    }

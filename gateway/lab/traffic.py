@@ -1,0 +1,82 @@
+"""The demo's application: one question through five stages, and bursts of such questions."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from random import Random
+from typing import NamedTuple, TypeVar
+
+import aiohttp
+
+from gateway.core.body import Document
+from gateway.core.clock import now
+from gateway.lab.llm import MODEL
+from gateway.store.run import Result
+
+T = TypeVar("T")
+
+_QUESTION = "Where is my order?"
+
+
+class Asked(NamedTuple):
+    """One run, as its user saw it."""
+
+    elapsed_s: float
+    result: Result
+    tokens: int
+
+
+def bursty_arrivals(rate: float, seconds: float, burstiness: float, luck: Random) -> list[float]:
+    """Offsets with gamma-distributed gaps: a burstiness of 1 is Poisson, and lower is burstier."""
+    offsets = [0.0]
+    for _ in range(max(round(rate * seconds), 1)):
+        offsets.append(offsets[-1] + luck.gammavariate(burstiness, 1))
+    return [offset * seconds / offsets[-1] for offset in offsets[:-1]]
+
+
+async def open_loop(offsets: list[float], act: Callable[[int, float], Awaitable[T]]) -> list[T]:
+    """Starts each run when it is due, however slow the earlier ones are. `act` gets its number and that time."""
+    started_at = now()
+
+    async def when_due(number: int, due_at: float) -> T:
+        await asyncio.sleep(due_at - now())
+        return await act(number, due_at)
+
+    return await asyncio.gather(*(when_due(number, started_at + offset) for number, offset in enumerate(offsets)))
+
+
+class _NoAnswer(Exception):
+    pass
+
+
+async def ask(session: aiohttp.ClientSession, urls: Mapping[str, str], run_id: str, due_at: float) -> Asked:
+    """The same code serves with and without the gateway: only `urls` differs."""
+    outcomes: dict[str, str] = {}
+
+    async def call(stage: str, path: str, body: Document) -> Document:
+        headers = {"X-Budget-Id": run_id, "X-Request-Id": run_id}
+        async with session.post(urls[stage] + path, json=body, headers=headers) as response:
+            if response.status != 200:
+                raise _NoAnswer
+            outcomes[stage] = response.headers.get("X-Budget-Outcome", "ok")
+            answer: Document = await response.json()
+            return answer
+
+    async def infer(stage: str, text: str) -> None:
+        tensor = {"name": "TEXT", "datatype": "BYTES", "shape": [1], "data": [text]}
+        await call(stage, f"/v2/models/{stage}/infer", {"inputs": [tensor]})
+
+    try:
+        await infer("intent", _QUESTION)
+        query = {"query": [0.1, 0.7, 0.2], "limit": 3, "with_payload": True}
+        found = await call("retrieval", "/collections/docs/points/query", query)
+        context = " ".join(point["payload"]["text"] for point in found["result"]["points"])
+        messages = [{"role": "system", "content": context}, {"role": "user", "content": _QUESTION}]
+        completion = await call("generation", "/v1/chat/completions", {"model": MODEL, "messages": messages})
+        if outcomes["generation"] == "static":  # an apology is not an answer
+            raise _NoAnswer
+        for stage in ("safety", "extraction"):
+            await infer(stage, completion["choices"][0]["message"]["content"])
+    except (_NoAnswer, aiohttp.ClientError, TimeoutError):
+        return Asked(now() - due_at, Result.FAILED, 0)
+    result = Result.WHOLE if set(outcomes.values()) == {"ok"} else Result.SHORTENED
+    return Asked(now() - due_at, result, completion["usage"]["completion_tokens"])
