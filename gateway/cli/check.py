@@ -29,7 +29,7 @@ def run(plan_file: Path, *, live: bool) -> None:
 
         probes = probe_all(plan)
         for probe in probes:
-            console.print(probe, style="green" if probe.works else "red")
+            console.print(str(probe), style="green" if probe.works else "red")
         if not all(probe.works for probe in probes):
             raise typer.Exit(2)
 

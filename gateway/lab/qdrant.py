@@ -34,6 +34,10 @@ def qdrant_app(latency: Latency, chance: Chance) -> FastAPI:
     async def collections() -> Document:
         return {"result": {"collections": [{"name": "docs"}]}, "status": "ok", "time": 0.0}
 
+    @app.get("/collections/{_name}/exists")
+    async def exists(_name: str) -> Document:
+        return {"result": {"exists": True}, "status": "ok", "time": 0.0}
+
     @app.post("/collections/{_name}/points/query")
     async def query(_name: str, request: Request) -> Response:
         asked = parse(await request.body())

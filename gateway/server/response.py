@@ -21,9 +21,9 @@ def reply_for(failure: Failure, dialect: Dialect, route: str, trace: Trace, now:
 
 def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.Headers:
     headers = h.without(reply.headers, _OURS)
-    if reply.status == 204:
+    if reply.status in BODILESS:  # uvicorn would expect a 304 to have the length that it states
         headers = h.without(headers, (h.CONTENT_LENGTH,))
-    elif reply.stream is None and reply.status != 304 and (method != "HEAD" or reply.body):
+    elif reply.stream is None and (method != "HEAD" or reply.body):
         headers = h.replaced(headers, h.CONTENT_LENGTH, b"%d" % len(reply.body))
     headers.append((h.OUTCOME, reply.outcome.encode()))
     if trace.budget_id:

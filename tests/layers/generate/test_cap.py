@@ -1,0 +1,146 @@
+import json
+
+import pytest
+
+from tests.support.rig import GENERATE, Rig, one_stage
+from tests.support.upstreams import CHAT, STREAM, TOOLS, Llm, answers, chunk, streams
+
+GUESS = {"ms_per_token": 10, "ttft_ms": 30}
+CAP = 60  # 568 ms at 10 ms a token, and a little more, since the cut enforces the deadline
+LIMITS = ("max_tokens", "max_completion_tokens", "n_predict", "max_output_tokens")
+
+
+def guessing(handler, **stage):
+    return Rig(one_stage("openai", 600, **{"tokens": GUESS, **stage}), handler)
+
+
+def limits_of(seen):
+    return {key: seen.json[key] for key in LIMITS if key in seen.json}
+
+
+@pytest.mark.parametrize(
+    ("route", "stated", "sent"),
+    [
+        ("chat/completions", {}, {"max_tokens": CAP}),
+        ("chat/completions", {"max_tokens": None}, {"max_tokens": CAP}),
+        ("chat/completions", {"max_tokens": 5}, {"max_tokens": 5}),
+        ("chat/completions", {"max_tokens": 0}, {"max_tokens": 0}),
+        ("chat/completions", {"max_tokens": -1}, {"max_tokens": CAP}),
+        ("chat/completions", {"n_predict": -1}, {"n_predict": CAP}),
+        ("chat/completions", {"max_tokens": "900"}, {"max_tokens": "900"}),
+        ("chat/completions", {"max_completion_tokens": 900.0}, {"max_completion_tokens": CAP}),
+        (
+            "chat/completions",
+            {"max_completion_tokens": 900, "max_tokens": 5},
+            {"max_completion_tokens": CAP, "max_tokens": 5},
+        ),
+        ("chat/completions", {"min_tokens": 200}, {"max_tokens": 200}),
+        ("chat/completions", {"tools": TOOLS}, {}),
+        ("chat/completions", {"response_format": {"type": "json_schema"}}, {}),
+        ("chat/completions", {"response_format": {"type": "text"}}, {"max_tokens": CAP}),
+        ("chat/completions", {"structured_outputs": {"regex": "a+"}}, {}),
+        ("completions", {}, {}),
+        ("completions", {"max_tokens": 900}, {"max_tokens": CAP}),
+        ("completions", {"max_tokens": 0, "echo": True}, {"max_tokens": 0}),
+        ("responses", {}, {"max_output_tokens": CAP}),
+        ("responses", {"text": {"format": {"type": "json_object"}}}, {}),
+        ("responses", {"background": True}, {}),
+        ("messages", {"max_tokens": 900}, {"max_tokens": CAP}),
+        ("messages", {"max_tokens": 900, "thinking": {"budget_tokens": 500}}, {"max_tokens": 501}),
+    ],
+)
+async def test_limits_are_lowered_to_fit_and_never_raised(route, stated, sent):
+    rig = guessing(answers())
+    await rig.call(f"/p/s/v1/{route}", {"model": "m", "stream": True, "vendor": [1]} | stated)
+    assert limits_of(rig.seen[0]) == sent and rig.seen[0].json["vendor"] == [1]
+
+
+async def test_the_implied_16_of_completions_is_lowered_when_even_that_is_too_many():
+    rig = guessing(Llm())
+    await rig.call("/p/s/v1/completions", {"prompt": "a"}, left=100)
+    assert limits_of(rig.seen[0]) == {"max_tokens": 9}
+
+
+@pytest.mark.parametrize("body", [CHAT, STREAM, CHAT | {"logprobs": True}])
+async def test_only_the_gateways_own_cap_makes_an_answer_partial(body):
+    rig = guessing(Llm(per_token=5))
+    capped = await rig.call(GENERATE, body)
+    assert (rig.last_line["outcome"], capped.finishes) == ("partial", ["length"])
+    assert capped.words == rig.last_line["token_cap"] and capped.header("x-budget-decisions") == "cap"
+    own = await rig.call(GENERATE, body | {"max_tokens": 5})
+    assert (own.words, own.outcome, rig.last_line["outcome"]) == (5, "ok", "ok")
+    rig.upstream.handler.length = 7
+    assert ((await rig.call(GENERATE, body)).words, rig.last_line["outcome"]) == (7, "ok")
+
+
+async def test_with_no_guess_and_no_measurement_it_cuts_but_does_not_cap():
+    rig = Rig(one_stage("openai", 600), Llm())
+    first, _ = await rig.call(GENERATE, CHAT), await rig.call(GENERATE, CHAT)
+    assert (first.outcome, limits_of(rig.seen[0]), limits_of(rig.seen[1])) == ("partial", {}, {"max_tokens": CAP})
+
+
+async def test_tokens_min_is_the_lowest_cap():
+    rig = guessing(Llm(), tokens=GUESS | {"min": 24})
+    await rig.call(GENERATE, CHAT, left=60)
+    assert limits_of(rig.seen[0]) == {"max_tokens": 24}
+
+
+async def test_tokens_false_leaves_bodies_alone_and_still_ends_a_stream_validly():
+    rig = guessing(Llm(), tokens=False)
+    assert (await rig.call(GENERATE, STREAM)).finishes == ["length"]
+    assert (await rig.call(GENERATE, CHAT)).status == 504
+    assert [seen.body for seen in rig.seen] == [json.dumps(body).encode() for body in (STREAM, CHAT)]
+
+
+@pytest.mark.parametrize("body", [CHAT, STREAM])
+async def test_a_cap_that_overflows_the_context_is_taken_back(body):
+    rig = guessing(Llm(length=5, context=20))
+    got = await rig.call(GENERATE, body)
+    assert (got.words, got.outcome, limits_of(rig.seen[1])) == (5, "ok", {}) and "token_cap" not in rig.last_line
+
+
+async def test_a_request_that_is_bad_in_itself_gets_the_servers_own_refusal():
+    rig = guessing(answers({"error": {"message": "Too long."}}, status=400))
+    got = await rig.call(GENERATE, CHAT)
+    assert (got.status, got.outcome, got.json) == (400, "ok", {"error": {"message": "Too long."}})
+    assert rig.seen[-1].json == CHAT and len(rig.seen) == 3 and rig.in_flight == 0
+
+
+async def test_a_servers_own_lower_default_is_not_raised_once_seen():
+    rig = Rig(one_stage("openai", 600), Llm(default_limit=20))
+    assert [(await rig.call(GENERATE, CHAT)).words for _ in range(3)] == [20] * 3
+
+
+@pytest.mark.parametrize("body", [CHAT, STREAM])
+async def test_a_cap_spent_on_reasoning_is_a_failure(body):
+    rig = guessing(streams(chunk({"reasoning": "Hmm"}), chunk({"reasoning": " so"}, "length"), "[DONE]"))
+    got = await rig.call(GENERATE, body)
+    assert (got.events[-1] if body is STREAM else got.json)["error"]["code"] == "no_answer_text"
+    assert rig.last_line["outcome"] == "timeout" and not got.finishes
+
+
+async def test_a_server_that_does_not_stream_is_capped_cautiously_from_its_whole_answers():
+    rig = guessing(Llm(per_token=25, can_stream=False))
+    results = [await rig.call(GENERATE, CHAT) for _ in range(8)]
+    assert all(got.outcome == "partial" and got.words >= 18 for got in results[4:])
+    assert "stream" not in rig.seen[-1].json
+
+
+async def test_a_server_that_refuses_to_stream_is_not_asked_again():
+    async def no_streams(seen):
+        await (answers({"error": "unsupported"}, status=422) if "stream" in seen.json else Llm(length=3))(seen)
+
+    rig = guessing(no_streams)
+    assert [(await rig.call(GENERATE, CHAT)).words for _ in range(2)] == [3, 3] and len(rig.seen) == 4
+
+
+@pytest.mark.parametrize("raw", [b"", b"[1]", b'{"model": ', b"\xff\xfe", b'{"stream": "yes"}', b"[" * 5000])
+async def test_a_body_that_cannot_be_read_is_forwarded_untouched(raw):
+    rig = guessing(answers(), fallback=["skip"])
+    assert (await rig.call(GENERATE, raw)).json == {"ok": True} and rig.seen[0].body == raw
+
+
+async def test_a_body_over_a_megabyte_is_forwarded_untouched_and_says_so():
+    rig, body = guessing(answers()), CHAT | {"image": "x" * (1 << 20)}
+    got = await rig.call(GENERATE, body)
+    assert rig.seen[0].json == body and got.header("x-budget-decisions") == "unread"

@@ -1,0 +1,59 @@
+"""The share of the tokens that had time which are delivered, over minutes of seeded traffic."""
+
+import asyncio
+from random import Random
+
+import pytest
+
+from gateway.lab.traffic import bursty_arrivals, open_loop
+from tests.support.rig import GENERATE, Rig, one_stage
+from tests.support.upstreams import CHAT, STREAM, Llm
+
+BUDGET_MS = 1000
+
+
+@pytest.mark.parametrize("phase_s", [10, 70])  # shorter and longer than an estimate is remembered
+@pytest.mark.parametrize("body", [CHAT, STREAM])
+async def test_nearly_all_are_delivered_while_the_pace_triples_and_recovers(body, phase_s):
+    model = Llm(ttft=100)
+    rig = Rig(one_stage("openai", BUDGET_MS, tokens={"ms_per_token": 20, "ttft_ms": 100}), model)
+    for model.per_token in (20, 60, 20):
+        offsets = bursty_arrivals(3 if phase_s < 60 else 1, phase_s, 1, Random(1))
+        results = await open_loop(offsets, lambda *_: rig.call(GENERATE, body))
+        had_time = 1 + (BUDGET_MS - model.ttft - 0.01) // model.per_token
+        assert all(got.took <= BUDGET_MS and got.finishes == ["length"] for got in results)
+        assert sum(got.words for got in results) / (len(results) * had_time) >= 0.95
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+async def test_capping_costs_almost_nothing_under_bursts_and_mixed_prompts(seed):
+    async def delivered(tokens):
+        luck = Random(seed)
+        model = Llm(ttft=40, per_token=15, slowdown=0.15, ms_per_prompt_byte=0.02)
+        rig = Rig(one_stage("openai", BUDGET_MS, tokens=tokens), model)
+        offsets = bursty_arrivals(4, 60, 0.3, luck)
+        bodies = [STREAM | {"padding": "x" * luck.choice([10, 1000, 8000])} for _ in offsets]
+        results = await open_loop(offsets, lambda number, _: rig.call(GENERATE, bodies[number]))
+        return sum(got.words for got in results)
+
+    # With `tokens: false` every answer runs to its deadline, which is all that had time.
+    assert await delivered(True) / await delivered(False) >= 0.97
+
+
+async def test_pace_is_kept_by_replica_and_model():
+    async def uneven(seen):
+        await Llm(per_token=(10 if "//a" in seen.url else 40) * (2 if seen.json["model"] == "big" else 1))(seen)
+
+    rig = Rig(one_stage("openai", 830, upstream={"urls": ["http://a", "http://b"]}), uneven)
+    for model in ("small", "big", "small", "big"):
+        await asyncio.gather(*(rig.call(GENERATE, CHAT | {"model": model}) for _ in range(2)))
+    caps = {(seen.url[7], seen.json["model"]): seen.json["max_tokens"] for seen in rig.seen[4:]}
+    assert caps == {("a", "small"): 84, ("b", "small"): 22, ("a", "big"): 43, ("b", "big"): 12}
+
+
+async def test_a_longer_prompt_gets_a_lower_cap():
+    rig = Rig(one_stage("openai", 1000), Llm(ms_per_prompt_byte=0.05))
+    for size in (10, 10_000, 10, 10_000):
+        await rig.call(GENERATE, CHAT | {"padding": "x" * size})
+    short, long = (seen.json["max_tokens"] for seen in rig.seen[2:])
+    assert short - long == pytest.approx(51, abs=2)

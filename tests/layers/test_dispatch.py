@@ -1,0 +1,60 @@
+import pytest
+from pytest import approx
+
+from tests.support.rig import Rig, one_stage
+from tests.support.upstreams import answers, hangs
+
+
+@pytest.mark.parametrize(
+    ("kind", "request_line"),
+    [
+        *(("openai", f"POST {path}") for path in ("/sleep", "//sleep/", "/%73leep", "/collective_rpc", "/props")),
+        *(
+            ("openai", f"POST {path}")
+            for path in ("/v1/load_lora_adapter", "/v1//unload_lora_adapter;x", "/new_switch")
+        ),
+        *(("openai", f"POST /v1/{up}/sleep") for up in ("..", "%2e%2e", "%252e%252e", "x/..%2f..", "..;")),
+        ("triton", "POST /v2/repository/models/m/unload"),
+        ("triton", "POST /v2/systemsharedmemory/region/r/register"),
+        ("triton", "POST /v2/logging"),
+        ("triton", "POST /v2/models/m/trace/setting"),
+        ("qdrant", "POST /snapshots"),
+        ("qdrant", "DELETE /cluster/peer/1"),
+        ("qdrant", "PUT /collections/c/snapshots/recover"),
+        ("http", "GET /a/../../b"),
+    ],
+)
+async def test_operator_routes_and_climbing_paths_are_refused(kind, request_line):
+    method, path = request_line.split()
+    rig = Rig(one_stage(kind, 100, fallback=["skip"]), answers())
+    got = await rig.call("/p/s" + path, {}, method=method)
+    assert (got.status, got.outcome, got.header("connection"), rig.seen) == (403, "rejected", "close", [])
+    assert b"allow" in got.body and rig.in_flight == 0
+
+
+async def test_allow_opens_only_what_it_lists():
+    rig = Rig(one_stage("openai", 100, upstream={"allow": ["/sleep", "/v1/*"]}), answers())
+    paths = ("/sleep?level=1", "/v1/load_lora_adapter", "/wake_up", "/v1/../wake_up")
+    assert [(await rig.call("/p/s" + path, {})).status for path in paths] == [200, 200, 403, 403]
+
+
+@pytest.mark.parametrize(
+    ("kind", "request_line"),
+    [
+        ("openai", "GET /v1/models"),
+        ("openai", "POST /tokenize"),
+        ("triton", "GET /v2/models/m/ready"),
+        ("qdrant", "GET "),
+        ("qdrant", "PUT /collections/c/points"),
+        ("qdrant", "POST /collections/c/points/batch"),
+    ],
+)
+async def test_a_side_call_has_its_own_limit_no_fallback_and_no_part_in_the_figures(kind, request_line):
+    method, _, path = request_line.partition(" ")
+    rig = Rig(one_stage(kind, 100, fallback=["skip"], limits={"side_call_ms": 5000}), answers(after=900))
+    assert (await rig.call("/p/s" + path, method=method, run="r", left=0)).json == {"ok": True}
+    rig.upstream.handler = hangs
+    got = await rig.call("/p/s" + path, method=method)
+    assert (got.status, got.took) == (504, approx(5000)) and b"side_call_ms" in got.body
+    assert (rig.metric("stage_duration_seconds_count"), rig.metric("calls_total")) == (0, 0)
+    assert (len(rig.log.of("side_call")), rig.metric("side_calls_total"), len(rig.stacks.runs["p"])) == (2, 2, 0)

@@ -1,0 +1,81 @@
+import pytest
+
+from tests.support.rig import GENERATE, Rig, one_stage
+from tests.support.upstreams import CHAT, STREAM, answers, breaks, chunk, hangs, streams
+
+SORRY = [{"static": {"text": "Sorry."}}]
+POINTS = "/p/s/collections/c/points"
+
+
+@pytest.mark.parametrize("handler", [hangs, breaks, answers(status=500), streams(then=hangs)])
+@pytest.mark.parametrize("body", [CHAT, STREAM])
+async def test_static_text_covers_every_failure_in_the_shape_asked_for(handler, body):
+    rig = Rig(one_stage("openai", 150, fallback=SORRY), handler)
+    got = await rig.call(GENERATE, body)
+    assert (got.status, got.outcome, got.text, got.finishes) == (200, "static", "Sorry.", ["stop"])
+    assert got.took <= 150 and rig.last_line["error"] and rig.last_line["decisions"][-1]["action"] == "static"
+    assert rig.in_flight == 0
+
+
+@pytest.mark.parametrize("status", [400, 404, 429])
+async def test_an_upstreams_4xx_is_its_answer(status):
+    got = await Rig(one_stage("http", 150, fallback=["skip"]), answers({"no": 1}, status=status)).call("/p/s/x")
+    assert (got.status, got.outcome, got.json) == (status, "ok", {"no": 1})
+
+
+async def test_with_no_fallback_an_upstreams_5xx_reaches_the_caller():
+    got = await Rig(one_stage("triton", 150), answers({"error": "full"}, status=503)).call("/p/s/v2/models/m/infer", {})
+    assert (got.status, got.outcome, got.json) == (503, "error", {"error": "full"})
+
+
+async def test_nothing_stands_in_for_a_stream_that_has_begun():
+    rig = Rig(one_stage("openai", 500, fallback=SORRY), streams(chunk({"content": "Hel"}), then=breaks))
+    got = await rig.call(GENERATE, STREAM)
+    assert (got.text, got.events[-1]["error"]["code"]) == ("Hel", "upstream_broke_off")
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "result"),
+    [
+        ("/query", {}, {"points": []}),
+        ("/search", {}, []),
+        ("/query/groups", {}, {"groups": []}),
+        ("/query/batch", {"searches": [{}, {}]}, [{"points": []}] * 2),
+        ("/scroll", {}, {"points": [], "next_page_offset": None}),
+    ],
+)
+async def test_skipping_qdrant_finds_no_points(route, body, result):
+    got = await Rig(one_stage("qdrant", 100, fallback=["skip"]), hangs).call(POINTS + route, body)
+    assert (got.status, got.outcome, got.json["result"]) == (200, "skipped", result)
+
+
+async def test_skipping_a_reranker_keeps_the_input_order():
+    rig = Rig(one_stage("openai", 100, optional=True), hangs)
+    got = await rig.call("/p/s/v1/rerank", {"query": "q", "documents": ["a", "b", "c"], "top_n": 2})
+    assert [(each["index"], each["document"]["text"]) for each in got.json["results"]] == [(0, "a"), (1, "b")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [("qdrant", POINTS + "/count"), ("openai", "/p/s/v1/embeddings"), ("triton", "/p/s/v2/models/m/infer")],
+)
+async def test_where_nothing_is_neutral_skip_is_a_timeout(kind, path):
+    got = await Rig(one_stage(kind, 100, fallback=["skip"]), hangs).call(path, {})
+    assert (got.status, got.header("x-budget-decisions")) == (504, "no_fallback")
+
+
+async def test_a_step_with_no_answer_for_the_route_yields_to_the_next():
+    rig = Rig(one_stage("openai", 100, fallback=[*SORRY, {"static": {"json": {"data": []}}}]), hangs)
+    assert (await rig.call("/p/s/v1/embeddings", {})).json == {"data": []}
+
+
+async def test_a_planned_error_status_takes_the_clients_error_shape():
+    rig = Rig(one_stage("openai", 100, fallback=[{"static": {"text": "Busy.", "status": 503}}]), hangs)
+    got = await rig.call(GENERATE, STREAM)
+    assert (got.status, got.outcome, got.json["error"]["message"]) == (503, "static", "Busy.")
+    assert got.header("x-should-retry") == "false"
+
+
+async def test_with_no_time_left_the_shape_is_still_the_one_asked_for():
+    got = await Rig(one_stage("openai", 100, fallback=SORRY), hangs).call(GENERATE, STREAM, left=0)
+    assert (got.text, got.events[-1]) == ("Sorry.", "[DONE]")

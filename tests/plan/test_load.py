@@ -1,0 +1,144 @@
+import pytest
+
+from gateway.plan.load import load
+from gateway.plan.problems import PlanError
+
+PLAN = """version: 1
+upstreams:
+  llm: {kind: openai, urls: ["http://vllm:8000"]}
+pipelines:
+  chat:
+    budget_ms: 3000
+    stages:
+      - name: answer
+        upstream: llm
+        budget_ms: 2000
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def reader(contents, **environment):
+        path = tmp_path / "plan.yaml"
+        path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+        return load(path, environment)
+
+    return reader
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "\ufeff" + PLAN.replace("\n", "\r\n"),
+        PLAN.replace("\n", "\r"),
+        PLAN.encode("utf-16"),
+        PLAN.encode("utf-16-be"),
+        f"---\n{PLAN}...\n",
+        PLAN.rstrip(),
+        PLAN.replace("version: 1\n", ""),
+        PLAN.replace("3000", '"3000"').replace("2000", "'2000'"),
+        PLAN.replace("3000", "3s").replace("2000", "2000ms"),
+        PLAN.replace("3000", "3,000").replace("2000", "2.0 S"),
+        PLAN.replace("openai", "OpenAI") + "        until: END\n        optional: No\n",
+        PLAN.replace('["http://vllm:8000"]', '"vllm:8000/"'),
+        PLAN + "        owner:\n",
+        "x-base: &base {upstream: llm, budget_ms: 1}\n" + PLAN.replace("upstream: llm\n", "<<: *base\n"),
+        PLAN.replace('"http://vllm:8000"', "${URL}").replace("2000", "${UNSET:-2s}") + "# ${ALSO_UNSET}\n",
+    ],
+)
+def test_a_plan_as_people_save_and_type_it_reads_like_a_clean_one(read, contents):
+    assert read(contents, URL="http://vllm:8000").plan.model_dump() == read(PLAN).plan.model_dump()
+
+
+def test_text_stays_text_and_static_json_keeps_its_types(read):
+    more = "        model: 3.10\n        owner: no\n        fallback: {static: {json: {a: 1, b: '1', c: [true, null, no]}}}\n"
+    (stage,) = read(PLAN + more).plan.pipelines["chat"].stages
+    assert (stage.model, stage.owner) == ("3.10", "no")
+    assert stage.fallback[0].static.document == {"a": 1, "b": "1", "c": [True, None, "no"]}
+
+
+def test_a_variable_cannot_change_the_plans_structure(read):
+    plan = read(PLAN + "        owner: ${WHO}\n", WHO="a: b\n  #c").plan
+    assert plan.pipelines["chat"].stages[0].owner == "a: b\n  #c"
+
+
+BOMB = "x-0: &0 [a, a]\n" + "".join(f"x-{n + 1}: &{n + 1} [{', '.join([f'*{n}'] * 9)}]\n" for n in range(20))
+
+
+@pytest.mark.parametrize(
+    ("contents", "line", "words"),
+    [
+        (PLAN.replace("2000", "3500"), 6, ["3000 ms", "3500 ms", "Cut 500 ms"]),
+        (PLAN.replace("upstream: llm", "upstream: lmm"), 9, ["lmm", "Did you mean 'llm'?"]),
+        (PLAN.replace("openai", "opnai"), 3, ["Did you mean 'openai'?"]),
+        (PLAN.replace("urls", "url"), 3, ["Did you mean 'urls'?"]),
+        (PLAN + "        optoinal: true\n", 11, ["Did you mean 'optional'?"]),
+        (PLAN + "        borrow: true\n", 11, ["belongs under pipelines"]),
+        (PLAN + "        hedge: {}\n", 11, ["'hedge' is not known"]),
+        (PLAN + "        budget_ms: 300\n", 11, ["already set on line 10"]),
+        (PLAN + "        min_ms: 2500\n", 11, ["above"]),
+        (PLAN + "        max_ms: 100\n", 11, ["below"]),
+        (PLAN + "        after: [answer]\n", 11, ["not listed before it"]),
+        (PLAN + "        fallback: [skpi]\n", 11, ["Did you mean 'skip'?"]),
+        (PLAN + "        fallback: [{static: {}}]\n", 11, ["`json` or `text`"]),
+        (PLAN + "      - {name: answer, budget_ms: 1}\n", 11, ["already has a stage"]),
+        (PLAN + "\tmode: observe\n", 11, ["tabs"]),
+        (PLAN.replace("2000", "soon"), 10, ["not a time", "1.5s"]),
+        (PLAN.replace("2000", "0"), 10, ["above 0"]),
+        (PLAN.replace("        budget_ms: 2000\n", ""), 8, ["no budget_ms", "observe"]),
+        (PLAN.replace("http://vllm:8000", "${NOT_SET}"), 3, ["NOT_SET"]),
+        (PLAN.replace("http://", "grpc://"), 3, ["not an HTTP URL"]),
+        (PLAN.replace("version: 1", "version: 2"), 1, ["version 1"]),
+        (PLAN.replace("answer", "réponse").encode("latin-1"), 8, ["UTF-8"]),
+        ("", 1, ["empty"]),
+        ("# nothing yet\n", 1, ["empty"]),
+        ("- a\n", 1, ["mapping"]),
+        (BOMB, 6, ["expands"]),
+        ("a: &a [*a]\n", 1, ["alias"]),
+        ("a: " + "[" * 5000, 1, ["nest"]),
+        ("#" * (2 << 20), None, ["1 MB"]),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) else "",
+)
+def test_a_mistake_gets_its_line_cause_and_fix(read, contents, line, words):
+    with pytest.raises(PlanError) as raised:
+        read(contents)
+    (problem,) = raised.value.problems
+    assert problem.line == line and problem.fix and all(word in str(problem) for word in words)
+
+
+@pytest.mark.parametrize(
+    "upstream",
+    [
+        'urls: ["http://me:s3cret@vllm"]',
+        'urls: [a], headers: {Key: "s3cret\\nx"}',
+        'urls: [a], headers: {Key: "s3cret}',
+    ],
+)
+def test_no_message_repeats_a_secret(read, upstream):
+    with pytest.raises(PlanError) as raised:
+        read(PLAN.replace('urls: ["http://vllm:8000"]', upstream))
+    assert "s3cret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        (PLAN + "        stream_ms: 9s\n", "`stream_ms` has no effect"),
+        (PLAN + "        first_token_ms: 2s\n", "never gets more than 2000 ms"),
+        (PLAN + "        max_ms: 9s\n", "never gets more than 3000 ms"),
+        (PLAN + "        idempotent: true\n", "knows which of its routes"),
+        (PLAN + "        partial: false\n        tokens: {min: 5}\n", "nothing is capped"),
+        (PLAN + "        optional: true\n        min_ms: 5\n", "nothing is kept"),
+        (PLAN + "        fallback: [{static: {json: 1}}, skip]\n", "never reached"),
+        (PLAN + "      - {name: render, budget_ms: 5, fallback: [skip]}\n", "never called"),
+        (PLAN.replace("openai", "triton") + "        optional: true\n", "static"),
+        (PLAN.replace("upstreams:\n", "upstreams:\n  spare: {kind: http, urls: a}\n"), "No stage calls"),
+        (PLAN.replace("3000", "2000\n    borrow: true"), "no buffer"),
+        (PLAN.replace("3000", "1000\n    mode: observe"), "adds up to 2000 ms"),
+    ],
+    ids=lambda value: value if "\n" not in value else "",
+)
+def test_a_setting_that_cannot_act_gets_a_warning(read, contents, words):
+    (warning,) = read(contents).warnings
+    assert words in str(warning) and warning.line

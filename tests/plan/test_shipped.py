@@ -1,0 +1,47 @@
+"""The files in config/, and the plans in the docs."""
+
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from gateway.plan import schema
+from gateway.plan.load import load
+
+ROOT = Path(__file__).parents[2]
+SCHEMA_FILE = ROOT / "config" / "plan.schema.json"
+PLANS = sorted([*ROOT.glob("config/*.yaml"), *ROOT.glob("examples/*/*.yaml")])
+
+
+def test_the_schema_file_is_current():
+    assert SCHEMA_FILE.read_text() == schema.json_schema(), "Run `make schema`."
+
+
+@pytest.mark.parametrize("path", PLANS, ids=lambda path: path.name)
+def test_a_shipped_plan_loads_with_no_warning_and_satisfies_the_schema(path):
+    assert load(path, {}).warnings == []
+    jsonschema.validate(yaml.safe_load(path.read_text()), json.loads(SCHEMA_FILE.read_text()))
+
+
+def test_the_schema_flags_a_misspelt_key():
+    plan = {"pipelines": {"p": {"budget_ms": 1, "stages": [{"name": "s", "budgt_ms": 1}]}}}
+    with pytest.raises(jsonschema.ValidationError, match="budgt_ms"):
+        jsonschema.validate(plan, json.loads(SCHEMA_FILE.read_text()))
+
+
+def test_every_whole_plan_in_the_docs_loads(tmp_path):
+    pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    plans = [block for block in re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL) if "pipelines:" in block]
+    assert plans
+    for text in plans:
+        (tmp_path / "plan.yaml").write_text(text)
+        assert load(tmp_path / "plan.yaml", {"LLM_KEY": "key"}).warnings == []
+
+
+def test_the_docs_name_every_key():
+    page = (ROOT / "docs" / "plan.md").read_text()
+    keys = {key for block in schema.Block.__subclasses__() for key in block.keys()}  # noqa: SIM118
+    assert [key for key in keys if not re.search(rf"[`.]{key}`", page)] == []

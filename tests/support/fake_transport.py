@@ -1,0 +1,92 @@
+"""Stands in for gateway.transport under virtual time. A handler scripts the upstream through a Seen."""
+
+import asyncio
+import json
+
+from gateway.core import headers as h
+from gateway.core.clock import now
+from gateway.core.failures import Failure, UpstreamFailed
+from gateway.core.reply import Reply
+
+
+class Seen:
+    """One request as the upstream saw it, and the means to answer it."""
+
+    def __init__(self, call):
+        self.call, self.url, self.at = call, call.url, now()
+        self.told_ms = (call.deadline_at - now()) * 1000
+        self.body = b"" if call.body is None else call.body.raw
+        self.aborted_at = None
+        self.head = asyncio.get_running_loop().create_future()
+        self._chunks = asyncio.Queue()
+        self._failure = None
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    def header(self, name):
+        value = h.first(self.call.headers, name.encode())
+        return value and value.decode()
+
+    def begin(self, content_type="text/event-stream", status=200, **headers):
+        fields = {"content-type": content_type} | {name.replace("_", "-"): value for name, value in headers.items()}
+        self.head.set_result((status, [(name.encode(), str(value).encode()) for name, value in fields.items()]))
+
+    def write(self, chunk):
+        self._chunks.put_nowait(chunk)
+
+    def event(self, data):
+        self.write(f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n".encode())
+
+    def send(self, body, status=200, content_type="application/json", **headers):
+        raw = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.begin(content_type, status, content_length=len(raw), **headers)
+        self.write(raw)
+
+    def drop(self):
+        failure = UpstreamFailed("upstream_broke_off", "The upstream broke off its answer.")
+        self.write(failure) if self.head.done() else self.head.set_exception(failure)
+
+    async def serve(self, handler):
+        if self.call.body is None:
+            self.body = b"".join([chunk async for chunk in self.call.upload.flow()])
+        await handler(self)
+        self.write(b"")
+
+    async def read(self):
+        chunk = self._failure or await self._chunks.get()
+        if isinstance(chunk, Failure):
+            raise chunk
+        return chunk
+
+    def abort(self, failure):
+        if self.stop():
+            self._failure = failure
+            self.write(failure)
+
+    def stop(self):
+        if self.task.done() or self.aborted_at is not None:
+            return False
+        self.aborted_at = now()
+        return self.task.cancel()
+
+
+class FakeTransport:
+    def __init__(self, handler):
+        self.handler = handler
+        self.seen = []
+
+    async def __call__(self, call):
+        seen = Seen(call)
+        self.seen.append(seen)
+        seen.task = asyncio.create_task(seen.serve(self.handler))
+        seen.task.add_done_callback(lambda task: task.cancelled() or task.result())
+        try:
+            status, headers = await seen.head
+        except BaseException:
+            seen.stop()
+            raise
+        reply = Reply(status, headers, stream=seen)
+        reply.on_close(lambda _: seen.stop())
+        return reply

@@ -1,0 +1,155 @@
+"""The whole data plane, called as ASGI, in front of the fake transport."""
+
+import asyncio
+import json
+from dataclasses import dataclass, field
+
+from gateway.core.clock import now
+from gateway.plan.schema import Plan
+from gateway.server.asgi import HANG_UP
+from gateway.server.proxy import Proxy
+from gateway.stack import Stacks
+from gateway.telemetry.recorder import Recorder
+from tests.support.fake_transport import FakeTransport
+from tests.support.virtual_time import pause
+
+GENERATE = "/p/s/v1/chat/completions"
+
+
+def one_stage(kind, budget_ms, *, upstream=None, pipeline=None, limits=None, **stage):
+    """Pipeline `p`, whose only stage `s` calls upstream `u`."""
+    stages = [{"name": "s", "upstream": "u", "budget_ms": budget_ms, **stage}]
+    return {
+        "upstreams": {"u": {"kind": kind, "urls": ["http://u"], **(upstream or {})}},
+        "pipelines": {"p": {"budget_ms": budget_ms, "stages": stages, **(pipeline or {})}},
+        "limits": limits,
+    }
+
+
+def five_stages(**pipeline):
+    stages = [
+        {"name": "intent", "budget_ms": 80, "max_ms": 160},
+        {"name": "retrieval", "budget_ms": 150},
+        {"name": "generation", "budget_ms": 2000, "min_ms": 600, "max_ms": 2400},
+        {"name": "safety", "budget_ms": 120, "owner": "trust"},
+        {"name": "extraction", "budget_ms": 150, "optional": True},
+    ]
+    chat = {"budget_ms": 3000, "stages": [stage | {"upstream": "u"} for stage in stages], **pipeline}
+    return {"upstreams": {"u": {"kind": "http", "urls": ["http://u"]}}, "pipelines": {"chat": chat}}
+
+
+@dataclass
+class Got:
+    """A response as the caller saw it. Times are in ms from the request."""
+
+    status: int = 0
+    fields: list = field(default_factory=list)
+    body: bytes = b""
+    arrivals: list = field(default_factory=list)
+    took: float = 0
+    whole: bool = False
+
+    def header(self, name):
+        return next((value.decode() for key, value in self.fields if key == name.encode()), None)
+
+    @property
+    def outcome(self):
+        return self.header("x-budget-outcome")
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    @property
+    def events(self):
+        lines = [line[5:].strip() for line in self.body.split(b"\n") if line.startswith(b"data:")]
+        return ["[DONE]" if line == b"[DONE]" else json.loads(line) for line in lines]
+
+    @property
+    def _choices(self):
+        documents = self.events if "event-stream" in self.header("content-type") else [self.json]
+        return [choice for each in documents if each != "[DONE]" for choice in each.get("choices", [])]
+
+    @property
+    def text(self):
+        parts = (choice.get("delta") or choice.get("message") or choice for choice in self._choices)
+        return "".join(part.get("content") or part.get("text") or "" for part in parts)
+
+    @property
+    def words(self):
+        return len(self.text.split())
+
+    @property
+    def finishes(self):
+        return [choice["finish_reason"] for choice in self._choices if choice.get("finish_reason")]
+
+
+class Lines:
+    dropped = 0
+
+    def __init__(self):
+        self.raw = []
+
+    def info(self, line):
+        self.raw.append(line)
+
+    def of(self, event):
+        return [line for line in map(json.loads, self.raw) if line["event"] == event]
+
+
+class Rig:
+    def __init__(self, plan, handler):
+        plan = Plan.model_validate(plan)
+        self.upstream, self.log = FakeTransport(handler), Lines()
+        self.seen = self.upstream.seen
+        self.recorder = Recorder(plan, self.log)
+        self.stacks = Stacks(plan, self.upstream, self.recorder.run_ended)
+        self._proxy = Proxy(self.stacks, self.recorder)
+
+    @property
+    def last_line(self):
+        return self.log.of("call")[-1]
+
+    @property
+    def in_flight(self):
+        return self.metric("in_flight") + sum(replica.in_flight for replica in self.stacks.paces)
+
+    def metric(self, name, **labels):
+        samples = (sample for family in self.recorder.metrics.registry.collect() for sample in family.samples)
+        return sum(s.value for s in samples if s.name == f"gateway_{name}" and labels.items() <= s.labels.items())
+
+    async def call(
+        self, path, body=b"", *, method="POST", left=None, run=None, headers=(), leave_after=None, read_ms=0
+    ):
+        """`body` is JSON, bytes, or a tuple of chunks and pauses in ms, which is sent chunked."""
+        raw = body if isinstance(body, bytes | tuple) else json.dumps(body).encode()
+        framing = {"transfer-encoding": "chunked"} if isinstance(raw, tuple) else {"content-length": len(raw)}
+        fields = {"content-type": "application/json", **framing, "x-remaining-budget-ms": left, "x-budget-id": run}
+        fields = [(k.encode(), str(v).encode()) for k, v in (fields | dict(headers)).items() if v is not None]
+        path, _, query = path.partition("?")
+        scope = {"method": method, "path": path, "raw_path": path.encode(), "query_string": query.encode()}
+        scope |= {"http_version": "1.1", "headers": fields, HANG_UP: lambda: None}
+        got, began, parts = Got(), now(), list(raw) if isinstance(raw, tuple) else [raw]
+
+        async def receive():
+            while parts:
+                if isinstance(part := parts.pop(0), bytes):
+                    return {"type": "http.request", "body": part, "more_body": bool(parts)}
+                await pause(part)
+            await (asyncio.Future() if leave_after is None else pause(leave_after - (now() - began) * 1000))
+            return {"type": "http.disconnect"}
+
+        async def send(message):
+            if message["type"] == "http.response.start":
+                got.status, got.fields = message["status"], message["headers"]
+                return
+            if message.get("body"):
+                got.body += message["body"]
+                got.arrivals.append((now() - began) * 1000)
+            got.whole = not message.get("more_body")
+            if read_ms and not got.whole:
+                await pause(read_ms)
+
+        await asyncio.create_task(self._proxy(scope, receive, send))
+        got.took = (now() - began) * 1000
+        return got

@@ -1,0 +1,27 @@
+"""An event loop whose clock jumps to the next timer, so minutes of traffic take milliseconds."""
+
+import asyncio
+import selectors
+
+
+class _JumpingSelector(selectors.SelectSelector):
+    now = 5_000.0  # far from zero, so that a duration mistaken for an instant fails
+
+    def select(self, timeout=None):
+        if timeout is None or self.now > 1e6:
+            raise RuntimeError("Every task is waiting, and no timer will wake one.")
+        self.now += timeout
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        self._jumping = _JumpingSelector()
+        super().__init__(self._jumping)
+
+    def time(self):
+        return self._jumping.now
+
+
+async def pause(ms):
+    await asyncio.sleep(ms / 1000)
