@@ -12,8 +12,6 @@ from gateway.plan.schedule import StageTime
 from gateway.store.runs import Runs
 
 MAX_ID_BYTES = 200
-# Timers fire up to a millisecond late, and the answer must have left by the allowance's end.
-_TIME_TO_ANSWER_S = 0.002
 _DECIMAL = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -29,10 +27,15 @@ def budget(inner: Service, time: StageTime, runs: Runs, *, until_first_token: bo
         if not run_id:
             trace.budget_id = runs.make_up_id(trace)
             call = call._replace(headers=h.replaced(call.headers, h.BUDGET_ID, trace.budget_id.encode()))
-        deadline_at = trace.started_at + trace.allowance_s - min(_TIME_TO_ANSWER_S, trace.allowance_s / 10)
+        deadline_at = trace.started_at + trace.allowance_s - _time_to_answer_s(trace.allowance_s)
         return await inner(call._replace(deadline_at=deadline_at))
 
     return budgeted
+
+
+def _time_to_answer_s(allowance_s: float) -> float:
+    """Timers fire late, and the answer must have left by the allowance's end. A short stage can spare less."""
+    return min(0.004, 0.001 + allowance_s / 100, allowance_s / 10)
 
 
 def _allow(trace: Trace, time: StageTime, *, knows_remaining: bool) -> None:

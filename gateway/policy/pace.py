@@ -9,6 +9,7 @@ from gateway.policy.samples import MEMORY_S, Samples, Workload, heavier
 MAX_MODELS = 64  # for each replica: callers choose the names, and llama-server accepts any
 
 _GENEROUS = 1.03  # the cut enforces the deadline, so a cap that is too low is the only mistake
+_MOST_FOR_DOUBT = 0.2
 _CAUTIOUS = 0.9  # with no cut, a cap that is too high loses the whole answer
 _FEWEST_TELLING_TOKENS = 8
 _LEAST_TRUST = 1 / 8
@@ -55,7 +56,14 @@ class Pace:
         first_token_s = self._first_token.fast(now, work) if self._first_token else guess.first_token_s
         if per_token_s is None:
             return None
-        return 1 + math.ceil(_GENEROUS * (left_s - (first_token_s or 0)) / per_token_s)
+        return 1 + math.ceil(self._generosity(now, work) * (left_s - (first_token_s or 0)) / per_token_s)
+
+    def _generosity(self, now: float, work: Workload) -> float:
+        """A pace that varies, or has hardly been seen, may well beat its own record."""
+        if not self._per_token:
+            return _GENEROUS
+        spread = self._per_token.spread(now, _decoding(work))
+        return _GENEROUS + (_MOST_FOR_DOUBT if spread is None else min(spread, _MOST_FOR_DOUBT))
 
     def cautious_cap(self, now: float, left_s: float, work: Workload, guess: Guess) -> int | None:
         """For an answer that comes whole or not at all."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 MEMORY_S = 60.0  # every estimate ages, or one slow minute would shorten answers for ever
 _KEPT = 16
+_FEWEST_FOR_SPREAD = 3
 _PROMPT_OVERHEAD_BYTES = 256  # even an empty prompt takes time
 
 
@@ -62,6 +63,12 @@ class Samples:
             return None
         best = next(sample for sample in cell.rising if sample.at >= now - MEMORY_S)
         return best.value * min(work.load / best.work.load, 1) * min(work.size / best.work.size, 1)
+
+    def spread(self, now: float, work: Workload) -> float | None:
+        """How much slower the slowest recent sample is than the fastest; None if there are too few to say."""
+        cell = self._nearest(work, since=now - MEMORY_S)
+        values = [sample.value for sample in cell.recent if sample.at >= now - MEMORY_S] if cell else []
+        return max(values) / min(values) - 1 if len(values) >= _FEWEST_FOR_SPREAD else None
 
     def slow(self, now: float, work: Workload) -> float | None:
         """What nine in ten recent calls would have met. An old sample is better than none."""

@@ -23,7 +23,7 @@ async def test_a_call_gets_its_allowance_and_passes_on_the_rest(stage, left, all
     rig = Rig(five_stages(), answers(after=10))
     got = await rig.call(f"/chat/{stage}/x", left=left)
     assert rig.last_line["allowance_ms"] == allowance
-    assert allowance - 3 <= rig.seen[0].told_ms <= allowance
+    assert allowance - 4.01 <= rig.seen[0].told_ms <= allowance
     assert int(got.header("x-remaining-budget-ms")) == approx(remaining - 10, abs=1)
 
 

@@ -51,7 +51,8 @@ def test_a_plan_as_people_save_and_type_it_reads_like_a_clean_one(read, contents
 
 
 def test_text_stays_text_and_static_json_keeps_its_types(read):
-    more = "        model: 3.10\n        owner: no\n        fallback: {static: {json: {a: 1, b: '1', c: [true, null, no]}}}\n"
+    more = "        model: 3.10\n        owner: no\n"
+    more += "        fallback: {static: {json: {a: 1, b: '1', c: [true, null, no]}}}\n"
     (stage,) = read(PLAN + more).plan.pipelines["chat"].stages
     assert (stage.model, stage.owner) == ("3.10", "no")
     assert stage.fallback[0].static.document == {"a": 1, "b": "1", "c": [True, None, "no"]}

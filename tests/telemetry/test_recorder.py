@@ -17,9 +17,22 @@ async def test_a_call_line_has_the_stored_formats_fields():
     line = rig.last_line
     assert datetime.fromisoformat(line.pop("ts")).tzinfo is not None
     assert line == {
-        **{"v": 1, "event": "call", "pipeline": "chat", "stage": "safety", "budget_id": "r", "linked": True},
-        **{"budget_ms": 3000, "remaining_in_ms": 1000, "allowance_ms": 120, "elapsed_ms": 30, "remaining_out_ms": 970},
-        **{"outcome": "ok", "status": 200, "owner": "trust", "request_bytes": 2, "decisions": []},
+        "v": 1,
+        "event": "call",
+        "pipeline": "chat",
+        "stage": "safety",
+        "budget_id": "r",
+        "linked": True,
+        "budget_ms": 3000,
+        "remaining_in_ms": 1000,
+        "allowance_ms": 120,
+        "elapsed_ms": 30,
+        "remaining_out_ms": 970,
+        "outcome": "ok",
+        "status": 200,
+        "owner": "trust",
+        "request_bytes": 2,
+        "decisions": [],
         "attempts": [{"upstream": "u", "replica": "http://u", "start_ms": 0, "elapsed_ms": 30, "status": 200}],
     }
 

@@ -6,7 +6,7 @@ from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.upstreams import CHAT, STREAM, TOOLS, Llm, answers, chunk, streams
 
 GUESS = {"ms_per_token": 10, "ttft_ms": 30}
-CAP = 60  # 568 ms at 10 ms a token, and a little more, since the cut enforces the deadline
+CAP = 60  # 566 ms at 10 ms a token, and a little more, since the cut enforces the deadline
 LIMITS = ("max_tokens", "max_completion_tokens", "n_predict", "max_output_tokens")
 
 
@@ -75,8 +75,8 @@ async def test_only_the_gateways_own_cap_makes_an_answer_partial(body):
 
 async def test_with_no_guess_and_no_measurement_it_cuts_but_does_not_cap():
     rig = Rig(one_stage("openai", 600), Llm())
-    first, _ = await rig.call(GENERATE, CHAT), await rig.call(GENERATE, CHAT)
-    assert (first.outcome, limits_of(rig.seen[0]), limits_of(rig.seen[1])) == ("partial", {}, {"max_tokens": CAP})
+    first, *_ = [await rig.call(GENERATE, CHAT) for _ in range(3)]
+    assert (first.outcome, limits_of(rig.seen[0]), limits_of(rig.seen[2])) == ("partial", {}, {"max_tokens": CAP})
 
 
 async def test_tokens_min_is_the_lowest_cap():

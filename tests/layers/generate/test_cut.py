@@ -18,7 +18,7 @@ async def test_a_stream_flows_and_ends_validly_at_the_deadline():
     rig = rig_for(Llm(per_token=40))
     got = await rig.call(GENERATE, STREAM)
     assert (got.words, got.finishes, got.events[-1], got.whole) == (15, ["length"], "[DONE]", True)
-    assert got.arrivals[:3] == approx([30, 70, 110]) and 597 <= got.took <= 600
+    assert got.arrivals[:3] == approx([30, 70, 110]) and 595 <= got.took <= 600
     assert got.events[-2]["id"] == "c1" and got.events[-2]["x_budget"] == {"cut": "deadline_exceeded"}
     assert rig.seen[0].aborted_at is not None and rig.in_flight == 0
     assert (got.outcome, rig.last_line["outcome"], rig.last_line["ms_per_token"]) == ("ok", "partial", 40)

@@ -1,4 +1,4 @@
-"""The share of the tokens that had time which are delivered, over minutes of seeded traffic."""
+"""The share of the tokens that had time which are delivered, over minutes of seeded traffic. -s prints it."""
 
 import asyncio
 from random import Random
@@ -22,7 +22,9 @@ async def test_nearly_all_are_delivered_while_the_pace_triples_and_recovers(body
         results = await open_loop(offsets, lambda *_: rig.call(GENERATE, body))
         had_time = 1 + (BUDGET_MS - model.ttft - 0.01) // model.per_token
         assert all(got.took <= BUDGET_MS and got.finishes == ["length"] for got in results)
-        assert sum(got.words for got in results) / (len(results) * had_time) >= 0.95
+        share = sum(got.words for got in results) / (len(results) * had_time)
+        print(f"\n{phase_s} s at {model.per_token} ms a token: {share:.1%}")
+        assert share >= 0.95
 
 
 @pytest.mark.parametrize("seed", [1, 2])
@@ -37,7 +39,9 @@ async def test_capping_costs_almost_nothing_under_bursts_and_mixed_prompts(seed)
         return sum(got.words for got in results)
 
     # With `tokens: false` every answer runs to its deadline, which is all that had time.
-    assert await delivered(True) / await delivered(False) >= 0.97
+    share = await delivered(True) / await delivered(False)
+    print(f"\nbursts and mixed prompts: {share:.1%}")
+    assert share >= 0.97
 
 
 async def test_pace_is_kept_by_replica_and_model():
@@ -45,15 +49,15 @@ async def test_pace_is_kept_by_replica_and_model():
         await Llm(per_token=(10 if "//a" in seen.url else 40) * (2 if seen.json["model"] == "big" else 1))(seen)
 
     rig = Rig(one_stage("openai", 830, upstream={"urls": ["http://a", "http://b"]}), uneven)
-    for model in ("small", "big", "small", "big"):
+    for model in ("small", "big") * 3:
         await asyncio.gather(*(rig.call(GENERATE, CHAT | {"model": model}) for _ in range(2)))
-    caps = {(seen.url[7], seen.json["model"]): seen.json["max_tokens"] for seen in rig.seen[4:]}
-    assert caps == {("a", "small"): 84, ("b", "small"): 22, ("a", "big"): 43, ("b", "big"): 12}
+    caps = {(seen.url[7], seen.json["model"]): seen.json["max_tokens"] for seen in rig.seen[8:]}
+    assert caps == {("a", "small"): 83, ("b", "small"): 22, ("a", "big"): 42, ("b", "big"): 14}
 
 
 async def test_a_longer_prompt_gets_a_lower_cap():
     rig = Rig(one_stage("openai", 1000), Llm(ms_per_prompt_byte=0.05))
-    for size in (10, 10_000, 10, 10_000):
+    for size in (10, 10_000) * 2:
         await rig.call(GENERATE, CHAT | {"padding": "x" * size})
     short, long = (seen.json["max_tokens"] for seen in rig.seen[2:])
     assert short - long == pytest.approx(51, abs=2)

@@ -8,7 +8,7 @@ from tests.support.upstreams import answers, breaks, hangs, streams
 GENERATE = "/p/s/v2/models/m/generate"
 STREAMING = {"text_input": "Hi", "parameters": {"stream": True, "max_tokens": 900}}
 WORD = {"model_name": "m", "model_version": "1", "text_output": " word"}
-CAP = 51
+CAP = 50
 
 
 def rig_for(handler, **stage):

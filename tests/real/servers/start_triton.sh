@@ -1,0 +1,15 @@
+#!/bin/sh
+# usage: DIR=... PORT=... start_triton.sh; triton_models/ lies beside this file
+PY="$DIR/triton/bin/python"
+SITE=$("$PY" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+VER=$("$PY" -c 'import sysconfig; print(sysconfig.get_python_version())')
+T="$SITE/pytriton/tritonserver"
+# The backend looks for its stub next to itself; the wheel ships one per Python version.
+ln -sf "$T/python_backend_stubs/$VER/triton_python_backend_stub" "$T/backends/python/"
+export LD_LIBRARY_PATH=$("$PY" -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')
+# The stub finds its packages through python3 on PATH. With NumPy 2, outputs come back empty.
+export PATH="$DIR/triton/bin:$PATH"
+P=${PORT:-18020}
+exec "$T/bin/tritonserver" --model-repository "$(cd "$(dirname "$0")" && pwd)/triton_models" \
+  --backend-directory "$T/backends" --http-address 127.0.0.1 --http-port "$P" \
+  --allow-grpc false --allow-metrics false "$@"
