@@ -5,6 +5,7 @@ Scalars stay text until the schema says what they are. YAML's own guesses would 
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -91,6 +92,10 @@ def _syntax_problem(path: Path, text: str, error: yaml.YAMLError) -> Problem:
     indent = lines[line - 1].removesuffix(lines[line - 1].lstrip())
     if indent.strip(" "):
         return Problem(str(path), line, f"{cause}.", "Indent with plain spaces, not tabs or no-break spaces.")
+    if lines[line - 1].startswith("```"):
+        return Problem(str(path), line, "This is a Markdown fence, not YAML.", "Remove it, and the closing one.")
+    if pasted := [number for number, each in enumerate(lines[:line], 1) if re.match("[^#]*[:-]\xa0", each)]:
+        return Problem(str(path), pasted[0], "YAML does not take a no-break space for a space.", "Type a plain one.")
     return Problem(str(path), line, f"{cause}.", "Check the indentation, brackets and quotes here and just above.")
 
 

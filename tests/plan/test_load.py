@@ -84,6 +84,8 @@ BOMB = "x-0: &0 [a, a]\n" + "".join(f"x-{n + 1}: &{n + 1} [{', '.join([f'*{n}'] 
         (PLAN + "        fallback: [{static: {}}]\n", 11, ["`json` or `text`"]),
         (PLAN + "      - {name: answer, budget_ms: 1}\n", 11, ["already has a stage"]),
         (PLAN + "\tmode: observe\n", 11, ["tabs"]),
+        (f"```yaml\n{PLAN}```\n", 1, ["Markdown"]),
+        (PLAN.replace("version: 1", "version:\xa01"), 1, ["no-break space"]),
         (PLAN.replace("2000", "soon"), 10, ["not a time", "1.5s"]),
         (PLAN.replace("2000", "0"), 10, ["above 0"]),
         (PLAN.replace("        budget_ms: 2000\n", ""), 8, ["no budget_ms", "observe"]),
