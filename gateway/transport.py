@@ -147,9 +147,30 @@ class _Response(aiohttp.ClientResponse):
         super().close()
 
 
+def _silence(closed: asyncio.Future[None]) -> None:
+    """asyncio prints an exception that nobody has looked at."""
+    if not closed.cancelled():
+        closed.exception()
+
+
 class _Body:
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
+        self._closed: asyncio.Future[None] | None = None
+        # When a chunk's framing is invalid, aiohttp closes the connection but never tells the body's reader.
+        if response.connection is not None and response.connection.protocol is not None:
+            self._closed = response.connection.protocol.closed
+        if self._closed is None:
+            self._connection_lost()
+        else:
+            self._closed.remove_done_callback(_silence)
+            self._closed.add_done_callback(_silence)
+            self._closed.add_done_callback(self._connection_lost)
+
+    def _connection_lost(self, _: object = None) -> None:
+        content = self._response.content
+        if not content.is_eof() and content.exception() is None:
+            content.set_exception(aiohttp.ClientPayloadError())
 
     async def read(self) -> bytes:
         try:
@@ -163,6 +184,8 @@ class _Body:
             self._response.close()
 
     def close(self, outcome: Outcome) -> None:
+        if self._closed is not None:
+            self._closed.remove_done_callback(self._connection_lost)
         if self._response.content.is_eof():
             return
         if outcome is Outcome.OK:

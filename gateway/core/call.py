@@ -30,6 +30,7 @@ class Call(NamedTuple):
     upload: Upload
     trace: Trace
     body: Body | None = None  # None if it flows through `upload` instead
+    outline: Document | None = None  # of a generation request too large to parse; never to be sent
     deadline_at: float = math.inf
     repeatable: bool = False
     replica: Replica | None = None

@@ -68,6 +68,10 @@ class Rejected(Failure):
         super().__init__(status, code, cause, Fault.CALLER, sent=False)
 
 
+def upload_stalled(received_bytes: int) -> TimedOut:
+    return TimedOut("upload_stalled", f"The request's body stalled after {received_bytes} bytes.", Fault.CALLER)
+
+
 def outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, Failure):
         return error.outcome

@@ -27,6 +27,11 @@ class Upload:
             await self._growth()
         return None
 
+    async def all_chunks(self) -> list[bytes]:
+        while not self.complete:
+            await self._growth()
+        return self._chunks
+
     async def flow(self) -> AsyncIterator[bytes]:
         """Every chunk from the start, each as soon as it is here."""
         sent = 0

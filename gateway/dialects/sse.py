@@ -1,11 +1,14 @@
 """Server-sent events (WHATWG HTML 9.2), split on bytes because JSON may hold U+2028 unescaped."""
 
+import re
+
 from gateway.core.body import dump, parse
 from gateway.core.failures import UpstreamFailed
 
 MAX_EVENT_BYTES = 8 << 20
 
 _BOM = b"\xef\xbb\xbf"
+_ERROR_FIELD = re.compile(rb"^(error:|event: ?error$)", re.MULTILINE)
 
 
 class Splitter:
@@ -35,10 +38,12 @@ class Splitter:
         return events
 
     def finish(self) -> list[bytes]:
-        """At the stream's end: a last event that lacks only its blank line."""
+        """At the stream's end: a last event that lacks only its blank line. Raises Failure for half of one."""
         rest = bytes(self._rest).rstrip(b"\n")
         data = data_of(rest)
-        return [rest] if data == b"[DONE]" or (data is not None and parse(data) is not None) else []
+        if data is not None and data != b"[DONE]" and parse(data) is None:
+            raise UpstreamFailed("upstream_broke_off", "The upstream's stream ended in the middle of an event.")
+        return [rest] if rest else []
 
     def _with_lf_line_ends(self, chunk: bytes) -> bytes:
         second_half_of_crlf = self._after_cr and chunk.startswith(b"\n")
@@ -57,6 +62,10 @@ def data_of(event: bytes) -> bytes | None:
         return event[6:] or None
     fields = (line.partition(b":") for line in event.split(b"\n"))
     return b"\n".join(value.removeprefix(b" ") for name, _, value in fields if name == b"data") or None
+
+
+def is_error(event: bytes) -> bool:
+    return not event.startswith(b"data") and _ERROR_FIELD.search(event) is not None
 
 
 def encode(data: object, name: str | None = None) -> bytes:

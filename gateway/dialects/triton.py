@@ -35,6 +35,8 @@ class Triton(Dialect):
     def is_repeatable(self, call: Call) -> bool:
         if not _INFERENCE.fullmatch(call.route):
             return super().is_repeatable(call)
+        if h.is_compressed(call.headers):  # it may be part of a sequence
+            return False
         return call.body is not None and b"shared_memory_region" not in call.body.raw and not self.affinity(call)
 
     def affinity(self, call: Call) -> bytes | None:

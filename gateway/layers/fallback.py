@@ -40,14 +40,13 @@ def stand_in(call: Call, dialect: Dialect, chain: list[Step]) -> tuple[Step, Rep
 
 def _static(call: Call, dialect: Dialect, static: Static) -> Reply | None:
     is_error = static.status >= 400
+    request = None if is_error else dialect.generation(call)
     if static.text is None:
-        request = None if is_error else dialect.generation(call)
         reply = json_reply(static.document) if request is None else request.reply_with(static.document)
     elif is_error:
         reply = dialect.error(call.route, static.status, "static_fallback", static.text)
-    elif (wrapped := dialect.text_answer(call, static.text)) is None:
-        return None
     else:
-        reply = wrapped
-    reply.status = static.status
+        reply = dialect.text_answer(call, static.text)
+    if reply is not None:
+        reply.status = static.status
     return reply

@@ -19,7 +19,7 @@ def observe(inner: Service, dialect: Dialect, chain: list[Step], patience: Patie
         elif is_late:
             lost = Outcome.PARTIAL if trace.cuttable_at < call.deadline_at else Outcome.TIMEOUT
             why = f"it took {trace.elapsed_s * 1000:.0f} ms of an allowance of {trace.allowance_s * 1000:.0f} ms"
-        elif trace.outcome is Outcome.ERROR and trace.status >= 500:
+        elif trace.outcome is Outcome.ERROR:
             lost, why = Outcome.ERROR, "the upstream failed"
         else:
             trace.would = trace.outcome

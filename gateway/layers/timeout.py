@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gateway.core.call import Call, Service
 from gateway.core.clock import now
-from gateway.core.failures import Failure, Fault, TimedOut
+from gateway.core.failures import Failure, Fault, TimedOut, upload_stalled
 from gateway.core.reply import Reply
 
 _LEAST_USEFUL_S = 0.001  # the upstream would be told that it has 0 ms
@@ -63,6 +63,8 @@ class _Watchdog:
         return min(end, (quiet_since + patience.idle_s, "idle_ms"))
 
     def failure(self) -> TimedOut:
+        if not self._call.upload.complete:
+            return upload_stalled(self._call.upload.size)
         patience, limit = self._patience, self.next_limit()[1]
         causes = {
             "deadline": "The upstream did not " + ("begin" if patience.until_first_token else "finish") + " in time.",

@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
+from gateway.policy.default_limit import DefaultLimit
 from gateway.policy.samples import MEMORY_S, Samples, Workload, heavier
 
 MAX_MODELS = 64  # for each replica: callers choose the names, and llama-server accepts any
@@ -35,8 +36,9 @@ class Pace:
         self._wholes: deque[_Whole] = deque(maxlen=16)
         self._trust = 1.0
         self._cannot_stream_until = -math.inf
+        self._failed_assemblies = 0
         self.tokens_per_piece = 1.0  # from answers whose usage the server counted
-        self.own_default: int | None = None  # a limit that the server applies when the request has none
+        self.default_limit = DefaultLimit()
 
     @property
     def has_streamed(self) -> bool:
@@ -53,17 +55,16 @@ class Pace:
     def generous_cap(self, now: float, left_s: float, work: Workload, guess: Guess) -> int | None:
         """For an answer that can be cut. None when nothing recent is known."""
         per_token_s = self._per_token.fast(now, _decoding(work)) if self._per_token else guess.s_per_token
-        first_token_s = self._first_token.fast(now, work) if self._first_token else guess.first_token_s
         if per_token_s is None:
             return None
-        return 1 + math.ceil(self._generosity(now, work) * (left_s - (first_token_s or 0)) / per_token_s)
-
-    def _generosity(self, now: float, work: Workload) -> float:
-        """A pace that varies, or has hardly been seen, may well beat its own record."""
-        if not self._per_token:
-            return _GENEROUS
+        first_token_s = self._first_token.fast(now, work) or (0.0 if self._first_token else guess.first_token_s or 0.0)
+        if self._first_token.spread(now, work) is None:
+            # One slow start, on a cold model or a prompt that was not cached, must not shorten the next answer.
+            first_token_s = min(first_token_s, guess.first_token_s or 0.0)
+        # A pace that varies may well beat its own record.
         spread = self._per_token.spread(now, _decoding(work))
-        return _GENEROUS + (_MOST_FOR_DOUBT if spread is None else min(spread, _MOST_FOR_DOUBT))
+        doubt = _MOST_FOR_DOUBT * bool(self._per_token) if spread is None else min(spread, _MOST_FOR_DOUBT)
+        return 1 + math.ceil((_GENEROUS + doubt) * (left_s - first_token_s) / per_token_s)
 
     def cautious_cap(self, now: float, left_s: float, work: Workload, guess: Guess) -> int | None:
         """For an answer that comes whole or not at all."""
@@ -88,7 +89,7 @@ class Pace:
         paces = sorted(
             # A first-token guess may be wrong, so it explains at most half of what was measured.
             max(whole.duration_s - first_token_s, whole.duration_s / 2)
-            / whole.tokens
+            / max(whole.tokens - 1, 1)
             * heavier(_decoding(work), _decoding(whole.work))
             for whole in fresh
             if whole.tokens >= enough
@@ -114,16 +115,16 @@ class Pace:
         self._trust = 1.0
         self._wholes.append(_Whole(now, work, tokens, duration_s))
 
-    def saw_unlimited(self, tokens: int, *, hit_limit: bool) -> None:
-        """The answer to a request with no limit. A cap above the server's own would lengthen the next."""
-        if hit_limit:
-            self.own_default = tokens
-        elif self.own_default is not None and tokens > self.own_default:
-            self.own_default = None
-
     def saw_nothing_in_time(self) -> None:
         """Such a call leaves no sample, so without this a cap that is too high would never come down."""
         self._trust = max(self._trust / 2, _LEAST_TRUST)
+        self.default_limit.forget()
+
+    def saw_assembly(self, now: float, *, worked: bool) -> None:
+        """One odd stream says little about a server, and would cost every caller the cut."""
+        self._failed_assemblies = 0 if worked else self._failed_assemblies + 1
+        if self._failed_assemblies >= 2:
+            self.saw_no_stream(now)
 
     def saw_no_stream(self, now: float) -> None:
         self._cannot_stream_until = now + _STREAMING_RETRY_S

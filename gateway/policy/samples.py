@@ -68,7 +68,7 @@ class Samples:
         """How much slower the slowest recent sample is than the fastest; None if there are too few to say."""
         cell = self._nearest(work, since=now - MEMORY_S)
         values = [sample.value for sample in cell.recent if sample.at >= now - MEMORY_S] if cell else []
-        return max(values) / min(values) - 1 if len(values) >= _FEWEST_FOR_SPREAD else None
+        return max(values) / max(min(values), 1e-6) - 1 if len(values) >= _FEWEST_FOR_SPREAD else None
 
     def slow(self, now: float, work: Workload) -> float | None:
         """What nine in ten recent calls would have met. An old sample is better than none."""

@@ -31,10 +31,15 @@ def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.H
         headers += [(h.BUDGET_ID, trace.budget_id.encode()), (h.REMAINING, b"%d" % max(left_ms, 0))]
     if trace.decisions:
         headers.append((h.DECISIONS, ", ".join(decision.action for decision in trace.decisions).encode()))
-    # The OpenAI SDK would spend the rest of the budget, and more, on two further tries.
-    if reply.outcome is Outcome.TIMEOUT or (reply.outcome is Outcome.STATIC and reply.status >= 400):
+    if reply.status >= 400 and _is_final(reply.outcome, trace):
         headers = h.replaced(headers, _SHOULD_RETRY, b"false")
     upstream_ms = sum(attempt.duration_s(now) for attempt in trace.attempts) * 1000
     gateway_ms = max((now - trace.started_at) * 1000 - upstream_ms, 0)
     headers.append((b"server-timing", b"queue;dur=0, upstream;dur=%.1f, gateway;dur=%.1f" % (upstream_ms, gateway_ms)))
     return headers
+
+
+def _is_final(outcome: Outcome, trace: Trace) -> bool:
+    """Otherwise the SDKs would spend the rest of the budget, and more, on two further tries."""
+    was_resent = any(decision.action == "resend" for decision in trace.decisions)
+    return outcome in (Outcome.TIMEOUT, Outcome.STATIC) or (outcome is Outcome.ERROR and was_resent)

@@ -58,3 +58,10 @@ async def test_a_stage_needs_no_budget():
     rig = Rig(plan, answers(after=20))
     await rig.call("/p/s/x")
     assert (rig.last_line["allowance_ms"], rig.metric("stage_duration_seconds_count")) == (150, 1)
+
+
+@pytest.mark.parametrize("ending", [[], [{"error": {"message": "No."}}, "[DONE]"]])
+async def test_a_stream_that_fails_is_logged_as_an_error(ending):
+    rig = Rig(observed(fallback=SORRY), streams(chunk({"content": "a"}), *ending))
+    assert (await rig.call(GENERATE, STREAM)).whole
+    assert (rig.last_line["outcome"], rig.last_line["would"]) == ("error", "error")

@@ -46,10 +46,12 @@ async def test_a_200_whose_body_stalls_is_a_timeout():
 
 
 @pytest.mark.parametrize("content_type", ["application/json", "audio/wav"])
-async def test_a_stalled_upload_is_a_timeout(content_type):
-    rig = Rig(one_stage("http", 200), hangs)
+@pytest.mark.parametrize("budget_ms", [8, 200])
+async def test_a_stalled_upload_is_a_timeout(content_type, budget_ms):
+    rig = Rig(one_stage("http", budget_ms), hangs)
     got = await rig.call("/p/s/x", (b"{", 3_600_000, b"}"), headers={"content-type": content_type})
-    assert (got.status, got.header("connection")) == (504, "close") and got.arrivals[0] <= 200
+    assert (got.status, got.json["code"], got.header("connection")) == (504, "upload_stalled", "close")
+    assert got.arrivals[0] <= budget_ms
 
 
 async def test_a_slow_upload_is_charged_to_the_allowance():

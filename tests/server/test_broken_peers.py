@@ -10,7 +10,7 @@ from gateway.server import connection
 from gateway.server.hosting import listen, url_of
 from tests.support.loopback import running, until
 from tests.support.rig import GENERATE, one_stage
-from tests.support.upstreams import CHAT, STREAM, Llm, answers, breaks, hangs, streams
+from tests.support.upstreams import CHAT, STREAM, Llm, answers, breaks, chunk, hangs, streams
 
 pytestmark = pytest.mark.sockets
 
@@ -25,7 +25,8 @@ async def test_a_caller_that_leaves_in_any_phase_cancels_the_upstream_call(handl
     raw = json.dumps(body).encode()
     async with running(OPENAI, handler) as rig:
         client = await rig.connect()
-        client.send(f"POST {GENERATE}", f"Content-Length: {len(raw) + missing_bytes}", body=raw)
+        path = "/p/s/v1/audio/transcriptions" if missing_bytes else GENERATE
+        client.send(f"POST {path}", f"Content-Length: {len(raw) + missing_bytes}", body=raw)
         await until(lambda: rig.seen)
         if isinstance(handler, Llm) and body is STREAM:
             await client.event()
@@ -113,6 +114,7 @@ async def test_a_caller_that_stops_reading_an_unlimited_stream_is_dropped(monkey
         while True:
             peer.write(b"x" * (1 << 16))
             await peer.writer.drain()
+            await asyncio.sleep(0)
 
     monkeypatch.setattr(connection, "WRITE_STALL_S", 0.1)
     async with running(one_stage("http", 50_000, until="first_token"), floods) as rig:
@@ -138,3 +140,29 @@ async def test_stopping_fails_readiness_lets_a_call_finish_and_logs_its_run():
         released.set()
         assert (await client.response()).status == 200
     assert len(rig.log.of("run")) == 1
+
+
+async def test_invalid_chunk_framing_is_an_error_at_once():
+    async def garbles(peer):
+        peer.begin()
+        peer.event(chunk({"content": "Hi"}))
+        await begun.wait()
+        peer.writer.write(b"HTTP/1.1 500 Oops\r\n\r\n")
+        await hangs(peer)
+
+    begun = asyncio.Event()
+    async with running(OPENAI, garbles) as rig:
+        client, raw = await rig.connect(), json.dumps(STREAM).encode()
+        client.send(f"POST {GENERATE}", f"Content-Length: {len(raw)}", body=raw)
+        await client.event()
+        begun.set()
+        assert (await client.response()).events[-1]["error"]["code"] == "upstream_broke_off"
+
+
+async def test_an_error_after_a_resend_is_not_to_be_retried():
+    async with running(OPENAI, answers()) as rig:
+        client = await rig.connect()
+        await client.call("POST /p/s/v1/embeddings", body={})
+        rig.upstream.handler = breaks
+        got = await client.call("POST /p/s/v1/embeddings", body={})
+    assert (got.status, got.header("x-budget-decisions"), got.header("x-should-retry")) == (502, "resend", "false")

@@ -31,14 +31,18 @@ class Peer:
 
     def head(self, status, fields):
         lines = [f"HTTP/1.1 {status} X", *(f"{name}: {value}" for name, value in fields), "", ""]
-        self.writer.write("\r\n".join(lines).encode())
+        self._put("\r\n".join(lines).encode())
+
+    def _put(self, raw):
+        if not self.writer.is_closing():
+            self.writer.write(raw)
 
     def begin(self, content_type="text/event-stream"):
         self.chunked = True
         self.head(200, [("content-type", content_type), ("transfer-encoding", "chunked")])
 
     def write(self, chunk):
-        self.writer.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        self._put(b"%x\r\n%b\r\n" % (len(chunk), chunk))
 
     def event(self, data):
         self.write(f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n".encode())
@@ -46,7 +50,7 @@ class Peer:
     def send(self, body, status=200, fields=(("content-type", "application/json"),)):
         raw = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.head(status, [*fields, ("content-length", len(raw))])
-        self.writer.write(b"" if self.method == "HEAD" else raw)
+        self._put(b"" if self.method == "HEAD" else raw)
 
     def drop(self):
         self.chunked = False

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from gateway.core.body import Document, parse
+from gateway.core.failures import UpstreamFailed
 from gateway.dialects import sse
 
 # On every ending that the gateway writes, so a caller can tell it from the server's own.
@@ -29,15 +30,24 @@ class Answer(ABC):
         self.garbled = False  # some event could not be read, so `whole` might lack something
         self.error: Document | None = None
 
-    def read(self, data: bytes) -> None:
+    def read(self, raw_event: bytes) -> bool:
+        """False for a ping. Raises Failure for an error in a form that client libraries would not notice."""
+        data = sse.data_of(raw_event)
         if data == b"[DONE]":
+            self.garbled |= not self.finished  # nothing says why it stopped
             self.finished = self.ended = True
-            return
-        event = parse(data)
-        if event is None:
-            self.garbled = True
-        else:
+        elif data is not None and (event := parse(data)) is not None:
             self.feed(event)
+        elif data is not None:
+            self.garbled = True
+        if self.error is None and sse.is_error(raw_event):
+            raise UpstreamFailed("upstream_error", "The upstream reported an error in its stream.")
+        return data is not None
+
+    @property
+    def longest(self) -> int:
+        """About how many tokens the longest choice has."""
+        return (self.counted_tokens if self.choices == 1 else None) or -(-self.pieces // self.choices)
 
     def feed(self, event: Document) -> None:
         try:
@@ -50,6 +60,11 @@ class Answer(ABC):
 
     def _count(self, text: str) -> None:
         self.pieces += len(str.split(text)) or 1
+
+    @property
+    def may_end_here(self) -> bool:
+        """Whether the body's end would be the answer's. Of a stream in an unknown form, nothing else can be said."""
+        return self.finished or self.ends_with_body or (self.garbled and not self.pieces)
 
     @property
     def has_text(self) -> bool:

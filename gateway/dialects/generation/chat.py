@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from gateway.core.body import Document
+from gateway.core.body import Document, parse
 from gateway.dialects import sse
 from gateway.dialects.generation.answer import NOTE_KEY, Answer, present, whole_number
 from gateway.dialects.generation.request import Generation
@@ -79,6 +79,8 @@ class ChoicesAnswer(Answer):
                 choice.fields[key] = value
         if reason := part.get("finish_reason"):
             self.hit_limit |= reason == "length"
+            # vLLM up to 0.30 says `tool_calls` even of a call that a limit has cut short.
+            self.garbled |= not all(map(_has_whole_arguments, choice.tool_calls.values()))
             self._last_finished = index
             self.finished = not self._unfinished()
         return choice
@@ -99,11 +101,16 @@ class ChoicesAnswer(Answer):
                     _extend_tool_calls(choice.tool_calls, value)
             else:
                 self.pieces += key == "audio"
+                # How the fragments of an unknown field add up is unknown too.
+                self.garbled |= key in choice.message and key != "role"
                 choice.message[key] = value
 
     def _unfinished(self) -> list[int]:
         indexes = sorted({*range(self.choices), *self._choices})
         return [i for i in indexes if i not in self._choices or "finish_reason" not in self._choices[i].fields]
+
+    def reached(self, cap: int) -> bool:
+        return self.longest >= cap if self._unfinished() else super().reached(cap)
 
     def _texts(self) -> list[str]:
         return ["".join(choice.texts["content"]) for choice in self._choices.values()]
@@ -145,9 +152,16 @@ class ChoicesAnswer(Answer):
         return sse.encode(error_document(status, code, message))
 
 
+def _has_whole_arguments(call: Document) -> bool:
+    arguments = call["function"]["arguments"]
+    return not arguments or parse(arguments.encode()) is not None
+
+
 def _extend_tool_calls(calls: dict[int, Document], fragments: list[Document]) -> None:
     for position, fragment in enumerate(fragments):
         call = calls.setdefault(int(fragment.get("index", position)), {})
+        if fragment.get("id") and call.get("id", fragment["id"]) != fragment["id"]:
+            raise ValueError("two tool calls share an index")
         call.update({key: value for key, value in fragment.items() if value and key not in ("index", "function")})
         _extend_function(call.setdefault("function", {}), fragment.get("function") or {})
 

@@ -32,7 +32,8 @@ class Generation(ABC):
     no_tools: ClassVar[object] = "none"
 
     def __init__(self, call: Call) -> None:
-        document = call.document
+        document = call.outline or call.document
+        self._is_editable = call.outline is None
         self.readable = document is not None and isinstance(document.get("stream"), bool | None)
         self.document: Document = document if document is not None and self.readable else {}
         self.prompt_bytes = call.upload.declared_size or call.upload.size
@@ -41,13 +42,18 @@ class Generation(ABC):
         self.streamed = self.document.get("stream") is True
 
     @property
+    def knows_shape(self) -> bool:
+        """Whether it is known that the caller expects a stream, or that it does not."""
+        return self.readable
+
+    @property
     def is_plain_text(self) -> bool:
         """False if the answer is of no use unless whole: JSON, a forced tool call, or unknown."""
         return self.readable and not self._is_structured()
 
     @property
     def can_cap(self) -> bool:
-        return self.is_plain_text and not self.has_tools
+        return self._is_editable and self.is_plain_text and not self.has_tools
 
     @property
     def has_tools(self) -> bool:
@@ -60,10 +66,11 @@ class Generation(ABC):
     @property
     def can_assemble(self) -> bool:
         """Whether the stream of this request holds all that its unstreamed answer would."""
-        return self.is_plain_text and not any(
+        asks_for_more = any(
             (key in _NOT_IN_STREAMS or key.startswith("return_")) and value is not None and value is not False
             for key, value in self.document.items()
         )
+        return self._is_editable and self.is_plain_text and not asks_for_more
 
     @property
     def own_limit(self) -> int | None:
@@ -91,13 +98,15 @@ class Generation(ABC):
         return document | {"stream": True}
 
     def without_tool_calls(self) -> Document | None:
-        """None if it could call no tool anyway."""
-        if not self.document.get("tools") or self.document.get("tool_choice") == self.no_tools:
+        """None if it could call no tool anyway, or cannot be edited."""
+        if not (self._is_editable and self.document.get("tools")) or self.document.get("tool_choice") == self.no_tools:
             return None
         return self.document | {"tool_choice": self.no_tools}
 
-    def reply_with(self, whole: Any) -> Reply:
+    def reply_with(self, whole: Any) -> Reply | None:
         """A ready-made answer, streamed if that is what the caller asked for."""
+        if not self.knows_shape:  # a client that expects events reads plain JSON as an empty answer
+            return None
         if not self.streamed:
             return json_reply(whole)
         answer = self.new_answer()

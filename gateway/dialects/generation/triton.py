@@ -10,8 +10,8 @@ from gateway.dialects.generation.request import Generation
 
 _SAMPLING = "sampling_parameters"  # the vLLM back end's: a JSON string that replaces `parameters`
 _CONSTRAINED = re.compile("guided|structured_outputs|response_format|json_schema")
-# More of these than there are tokens, for any usual tokeniser.
-_SMALLER_THAN_TOKENS = re.compile(r"[A-Za-z]{1,4}|\S|\n")
+# More of these than there are tokens, for any usual tokeniser. Outside ASCII, a token may be one byte.
+_SMALLER_THAN_TOKENS = re.compile(rb"[A-Za-z]{1,4}|\S|\n")
 _BYTES_PER_TOKEN = 4
 
 
@@ -55,9 +55,10 @@ class GenerateAnswer(Answer):
             return self.hit_limit
         if self.counted_tokens is not None:
             return self.counted_tokens >= cap
-        if len(self._parts) > 1:
-            return self.pieces >= 0.75 * cap  # some tokens share an event
-        return len(_SMALLER_THAN_TOKENS.findall("".join(self._parts))) >= cap
+        text = "".join(self._parts)
+        if len(self._parts) > 1:  # some tokens share an event, above all the bytes of one character
+            return self.pieces + len(text.encode()) - len(text) >= 0.75 * cap
+        return len(_SMALLER_THAN_TOKENS.findall(text.encode())) >= cap
 
     def _ending(self, note: Document, tokens: int) -> list[Document]:
         head: Document = {key: self._last[key] for key in ("id", "model_name", "model_version") if key in self._last}
@@ -86,6 +87,10 @@ class Generate(Generation):
             self.readable &= sampling is not None
             self._places = {_SAMPLING: sampling or {}, **self._places}
         self.readable &= isinstance(parameters, dict | None)
+
+    @property
+    def knows_shape(self) -> bool:
+        return True
 
     @property
     def streams_each_token(self) -> bool:

@@ -36,6 +36,7 @@ class Job:
         self.pace = paces[call.replica].of(request.model)
         self.work = Workload(call.replica.in_flight, request.prompt_bytes)
         self.sent_at = now()
+        self.is_near_context_end = False
 
     @property
     def may_cut(self) -> bool:
@@ -56,14 +57,14 @@ class Job:
         if cap is None:
             return None
         cap = max(cap, self.fitting.fewest_tokens, request.lowest_cap)
-        if request.own_limit is None and pace.own_default is not None and pace.own_default <= cap:
+        if request.own_limit is None and pace.default_limit.forbids(now(), cap, can_cut=sees_tokens):
             return None
-        return cap
+        return cap if request.capped(cap) is not None else None
 
-    def binding(self, cap: int | None) -> int | None:
-        """The cap, unless the caller's own limit would end the answer first."""
+    def stopped_at(self, cap: int, answer: Answer) -> bool:
+        """A request may state a lower limit in another field too, which this server may or may not read."""
         own_limit = self.request.own_limit
-        return cap if cap is not None and (own_limit is None or cap < own_limit) else None
+        return answer.reached(cap) and (own_limit is None or own_limit > cap or answer.longest > own_limit)
 
     def new_meter(self, answer: Answer) -> Meter:
         return Meter(self.pace, self.work, self.sent_at, answer.choices)
@@ -88,5 +89,13 @@ class Job:
         return answer
 
     def _learn_default(self, answer: Answer, cap: int | None) -> None:
-        if cap is None and self.request.own_limit is None and answer.choices == 1 and answer.counted_tokens:
-            self.pace.saw_unlimited(answer.counted_tokens, hit_limit=answer.hit_limit)
+        default_limit = self.pace.default_limit
+        if not self.request.can_cap or self.request.own_limit is not None or self.is_near_context_end:
+            return
+        if cap is not None:
+            if answer.hit_limit or not answer.finished:
+                default_limit.saw_cap_used()
+        elif answer.hit_limit:
+            default_limit.saw_stop_at_limit(now(), answer.longest)
+        elif answer.pieces:
+            default_limit.saw_no_limit(now(), answer.longest, had_more=not answer.finished)

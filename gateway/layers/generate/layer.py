@@ -12,7 +12,7 @@ from gateway.core.reply import Reply
 from gateway.dialects.generation.request import Generation
 from gateway.dialects.http import Dialect
 from gateway.layers.generate.fitting import Fitting, Job
-from gateway.layers.generate.relay import Relay, no_text_within_cap
+from gateway.layers.generate.relay import CannotAssemble, Relay, no_text_within_cap
 from gateway.policy.pace import Paces
 
 _REFUSALS = (400, 422)
@@ -23,11 +23,9 @@ def generate(inner: Service, dialect: Dialect, fitting: Fitting, paces: Mapping[
         request = dialect.generation(call)
         if request is None:
             return await inner(call)
-        if not request.readable:
-            return await inner(call._replace(hides_first_token=True))
         job = Job(call, request, fitting, paces)
         try:
-            return await _fitted(inner, job)
+            return await (_assembled if job.may_assemble else _capped)(inner, job)
         except TimedOut as failure:
             if failure.fault is Fault.UPSTREAM and call.trace.first_token_at is None and request.can_cap:
                 job.pace.saw_nothing_in_time()
@@ -36,40 +34,49 @@ def generate(inner: Service, dialect: Dialect, fitting: Fitting, paces: Mapping[
     return generated
 
 
-async def _fitted(inner: Service, job: Job) -> Reply:
-    request, trace, assembles = job.request, job.call.trace, job.may_assemble
-    cap = job.cap(sees_tokens=assembles or request.streams_each_token)
-    if cap is not None and request.capped(cap) is None:
-        cap = None
-    reply = await _attempt(inner, job, cap, assembles=assembles)
+async def _assembled(inner: Service, job: Job) -> Reply:
+    """Streams on the caller's behalf, unless the server turns out not to allow it."""
+    trace, pace = job.call.trace, job.pace
+    try:
+        reply = await _capped(inner, job, assembles=True)
+    except CannotAssemble:
+        pace.saw_assembly(now(), worked=False)
+        trace.decide("unstream", "the upstream's stream could not be assembled faithfully")
+        return await _capped(inner, job)
+    if reply.status not in _REFUSALS or (pace.has_streamed and b"stream" not in reply.body.lower()):
+        return reply
 
-    if cap is not None and reply is not None and reply.status in _REFUSALS:
-        # Usually prompt plus cap exceeds the context. The wording differs in every release.
-        reply.close(Outcome.ERROR)
-        trace.decide("uncap", f"the upstream answered {reply.status} to the capped request")
-        trace.token_cap = None
-        reply = await _attempt(inner, job, None, assembles=assembles)
-
-    if reply is not None:
-        may_be_the_stream = assembles and (not job.pace.has_streamed or b"stream" in reply.body.lower())
-        if not (reply.status in _REFUSALS and may_be_the_stream):
-            return reply
-        reply.close(Outcome.ERROR)
-    trace.decide("unstream", "the upstream refused to stream" if reply else "the upstream's stream could not be read")
-    trace.token_cap = trace.first_token_at = None
-    reply = await _attempt(inner, job, None, assembles=False)
-    assert reply is not None
-    if reply.status == 200:
-        job.pace.saw_no_stream(now())
+    reply.close(Outcome.ERROR)
+    trace.decide("unstream", f"the upstream answered {reply.status} to the streamed request")
+    was_the_stream = False
+    try:
+        reply = await _capped(inner, job)
+        was_the_stream = reply.status == 200
+    except TimedOut as failure:
+        was_the_stream = failure.sent
+        raise
+    finally:
+        if was_the_stream and not pace.has_streamed:
+            pace.saw_no_stream(now())
     return reply
 
 
-async def _attempt(inner: Service, job: Job, cap: int | None, *, assembles: bool) -> Reply | None:
-    """None if a stream that was to be assembled could not be read."""
-    job.sent_at, trace = now(), job.call.trace
-    call, cap = _edited(job.call, job.request, cap, assembles=assembles), job.binding(cap)
+async def _capped(inner: Service, job: Job, *, assembles: bool = False) -> Reply:
+    cap = job.cap(sees_tokens=assembles or job.request.streams_each_token)
+    reply = await _attempt(inner, job, cap, assembles=assembles)
+    if cap is None or reply.status not in _REFUSALS:
+        return reply
+    # Usually prompt plus cap exceeds the context. The wording differs in every release.
+    reply.close(Outcome.ERROR)
+    job.call.trace.decide("uncap", f"the upstream answered {reply.status} to the capped request")
+    job.is_near_context_end = True
+    return await _attempt(inner, job, None, assembles=assembles)
+
+
+async def _attempt(inner: Service, job: Job, cap: int | None, *, assembles: bool) -> Reply:
+    call, trace = _edited(job.call, job.request, cap, assembles=assembles), job.call.trace
+    job.sent_at, trace.token_cap, trace.first_token_at = now(), cap, None
     if cap is not None:
-        trace.token_cap = cap
         trace.decide("cap", f"{cap} tokens fit in the {(call.deadline_at - now()) * 1000:.0f} ms left")
     reply = await inner(call)
     try:
@@ -92,7 +99,7 @@ def _edited(call: Call, request: Generation, cap: int | None, *, assembles: bool
         call = call.with_document(document)
     return call._replace(
         headers=h.replaced(call.headers, b"accept-encoding", b"identity"),
-        reads_tokens=assembles or request.streamed,
+        reads_tokens=assembles or request.streamed or not request.readable,
         hides_first_token=not (assembles or request.streams_each_token),
     )
 
@@ -105,7 +112,7 @@ def _judged(job: Job, reply: Reply, cap: int | None) -> Reply:
     if answer is None:
         if job.request.mentions_a_limit(reply.body):
             reply.outcome = Outcome.PARTIAL
-    elif answer.reached(cap):
+    elif job.stopped_at(cap, answer):
         if not answer.has_text:
             raise no_text_within_cap(cap)
         if answer.restate_as_capped():

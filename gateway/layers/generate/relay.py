@@ -16,6 +16,10 @@ from gateway.layers.generate.fitting import Job
 _CLOSING_WAIT_S = 0.25
 
 
+class CannotAssemble(Exception):
+    """Some event could not be read, so an assembled answer might differ from the server's own."""
+
+
 def no_text_within_cap(cap: int) -> TimedOut:
     return TimedOut("no_answer_text", f"The {cap} tokens that had time held no answer text, only reasoning.")
 
@@ -50,19 +54,19 @@ class Relay:
         self._reply.on_close(self._upstream.close)
         return self._reply
 
-    async def assembled(self) -> Reply | None:
-        """For a caller that does not: the answer in one piece, or None if some event could not be read."""
+    async def assembled(self) -> Reply:
+        """For a caller that does not: the answer in one piece."""
+        answer = self._answer
         while not self._over:
             await self._advance()
             self._unsent.clear()
-            if self._answer.garbled:
-                self._upstream.close(Outcome.ERROR)
-                return None
-        if self._answer.error is not None:
+            if answer.garbled and answer.error is None:
+                raise CannotAssemble
+        if answer.error is not None:
             return self._error_as_status()
-        whole = self._answer.whole()
-        if self._reply.outcome is Outcome.OK and NOTE_KEY in whole:  # this server's streams lack something
-            self._job.pace.saw_no_stream(now())
+        whole = answer.whole()
+        if answer.ended and self._reply.outcome is Outcome.OK:
+            self._job.pace.saw_assembly(now(), worked=NOTE_KEY not in whole)  # it has a note if usage was lacking
         return self._as_json(200, whole)
 
     async def read(self) -> bytes:
@@ -107,6 +111,7 @@ class Relay:
             else:
                 async with asyncio.timeout_at(self._finished_at + _CLOSING_WAIT_S):
                     chunk = await self._source.read()
+            events = self._splitter.feed(chunk) if chunk else self._splitter.finish()
         except (Failure, TimeoutError) as error:
             if answer.finished:
                 self._complete(Outcome.CANCELLED)
@@ -115,18 +120,16 @@ class Relay:
             else:
                 raise
             return
-        self._take_in(self._splitter.feed(chunk) if chunk else self._splitter.finish())
+        self._take_in(events)
         if not (chunk or self._over):
-            if not (answer.finished or answer.ends_with_body or (answer.garbled and not answer.pieces)):
+            if not answer.may_end_here:
                 raise UpstreamFailed("upstream_broke_off", "The upstream's stream ended before its answer did.")
             self._complete(Outcome.OK)
 
     def _take_in(self, events: list[bytes]) -> None:
         answer, pieces_before = self._answer, self._answer.pieces
         for event in events:
-            data = sse.data_of(event)
-            if data is not None:
-                answer.read(data)
+            if answer.read(event):
                 self._unsent += self._unless_capped(event + b"\n\n")
             elif answer.pieces and event.strip():
                 self._unsent += event + b"\n\n"
@@ -156,7 +159,7 @@ class Relay:
         return event
 
     def _is_capped(self) -> bool:
-        if self._cap is None or not self._answer.reached(self._cap):
+        if self._cap is None or not self._job.stopped_at(self._cap, self._answer):
             return False
         if not self._answer.has_text:
             raise no_text_within_cap(self._cap)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from gateway.core.call import Call, Replica, Service
 from gateway.core.clock import now
 from gateway.core.failures import Failure
+from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply, Stream
 from gateway.dialects import sse
 from gateway.dialects.http import Dialect
@@ -16,15 +17,15 @@ from gateway.policy.pace import Paces
 def measure_generation(inner: Service, dialect: Dialect, fitting: Fitting, paces: Mapping[Replica, Paces]) -> Service:
     async def measured(call: Call) -> Reply:
         request = dialect.generation(call)
-        if request is None or not request.readable:
+        if request is None:
             return await inner(call)
         job = Job(call, request, fitting, paces)
-        cap = job.binding(job.cap(sees_tokens=request.streams_each_token))
+        cap = job.cap(sees_tokens=request.streams_each_token)
         if cap is not None:
             call.trace.decide("would_cap", f"about {cap} tokens fit in the allowance")
         reply = await inner(call._replace(reads_tokens=True))
         if reply.stream is not None and reply.has_readable_events:
-            tap = reply.stream = _Tap(job, reply.stream)
+            tap = reply.stream = _Tap(job, reply, reply.stream)
             reply.on_close(lambda _: tap.learn())
             return reply
         answer = job.learn_from_whole(reply, None)
@@ -37,8 +38,9 @@ def measure_generation(inner: Service, dialect: Dialect, fitting: Fitting, paces
 
 
 class _Tap:
-    def __init__(self, job: Job, source: Stream) -> None:
+    def __init__(self, job: Job, reply: Reply, source: Stream) -> None:
         self._job = job
+        self._reply = reply
         self._source = source
         self._answer = job.request.new_answer()
         self._meter = job.new_meter(self._answer)
@@ -48,9 +50,14 @@ class _Tap:
         chunk = await self._source.read()
         if self._splitter is not None:
             try:
-                self._measure(self._splitter.feed(chunk))
-            except Failure:  # an event too large to read is still not ours to refuse
-                self._splitter = None
+                self._measure(self._splitter.feed(chunk) if chunk else self._splitter.finish())
+            except Failure as failure:
+                self._note_error(failure.code)
+            else:
+                if self._answer.error is not None:
+                    self._note_error("upstream_error")
+                elif not (chunk or self._answer.may_end_here):
+                    self._note_error("upstream_broke_off")
         return chunk
 
     def abort(self, failure: Failure) -> None:
@@ -59,10 +66,13 @@ class _Tap:
     def learn(self) -> None:
         self._job.learn_from_stream(self._answer, self._meter, None)
 
+    def _note_error(self, code: str) -> None:
+        self._splitter, self._reply.outcome, self._job.call.trace.error = None, Outcome.ERROR, code
+
     def _measure(self, events: list[bytes]) -> None:
         answer, trace, pieces_before = self._answer, self._job.call.trace, self._answer.pieces
-        for data in filter(None, map(sse.data_of, events)):
-            answer.read(data)
+        for event in events:
+            answer.read(event)
         if answer.pieces == pieces_before:
             return
         self._meter.saw(now(), answer.pieces, self._job.replica.in_flight)

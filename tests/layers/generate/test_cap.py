@@ -75,8 +75,8 @@ async def test_only_the_gateways_own_cap_makes_an_answer_partial(body):
 
 async def test_with_no_guess_and_no_measurement_it_cuts_but_does_not_cap():
     rig = Rig(one_stage("openai", 600), Llm())
-    first, *_ = [await rig.call(GENERATE, CHAT) for _ in range(3)]
-    assert (first.outcome, limits_of(rig.seen[0]), limits_of(rig.seen[2])) == ("partial", {}, {"max_tokens": CAP})
+    first, *_ = [await rig.call(GENERATE, CHAT) for _ in range(4)]
+    assert (first.outcome, limits_of(rig.seen[0]), limits_of(rig.seen[3])) == ("partial", {}, {"max_tokens": CAP})
 
 
 async def test_tokens_min_is_the_lowest_cap():
@@ -103,12 +103,41 @@ async def test_a_request_that_is_bad_in_itself_gets_the_servers_own_refusal():
     rig = guessing(answers({"error": {"message": "Too long."}}, status=400))
     got = await rig.call(GENERATE, CHAT)
     assert (got.status, got.outcome, got.json) == (400, "ok", {"error": {"message": "Too long."}})
-    assert rig.seen[-1].json == CHAT and len(rig.seen) == 3 and rig.in_flight == 0
+    assert rig.seen[-1].json == CHAT and rig.in_flight == 0
+    rig.upstream.handler = Llm(length=3)
+    await rig.call(GENERATE, CHAT)
+    assert rig.seen[-1].json["stream"], "one caller's mistake must not cost the others their cut"
 
 
-async def test_a_servers_own_lower_default_is_not_raised_once_seen():
-    rig = Rig(one_stage("openai", 600), Llm(default_limit=20))
-    assert [(await rig.call(GENERATE, CHAT)).words for _ in range(3)] == [20] * 3
+@pytest.mark.parametrize("body", [CHAT, STREAM])
+@pytest.mark.parametrize(("tokens", "first"), [(True, 20), (GUESS, 57)])
+async def test_a_servers_own_lower_default_is_found_and_then_not_raised(body, tokens, first):
+    rig = guessing(Llm(default_limit=20), tokens=tokens)
+    assert [(await rig.call(GENERATE, body)).words for _ in range(6)] == [first] + [20] * 5
+
+
+async def test_the_end_of_the_context_is_not_taken_for_the_servers_default():
+    rig = guessing(Llm(can_stream=False))
+    await rig.call(GENERATE, CHAT)
+    rig.upstream.handler = Llm(can_stream=False, context=8, default_limit=8)
+    assert [(await rig.call(GENERATE, CHAT)).words for _ in range(2)] == [8, 8]
+    rig.upstream.handler = Llm(can_stream=False)
+    assert (await rig.call(GENERATE, CHAT)).outcome == "partial"
+
+
+async def test_a_cap_that_binds_is_reported_though_the_request_has_a_lower_limit_that_the_server_ignores():
+    rig = guessing(Llm(per_token=5))
+    ignored = await rig.call(GENERATE, CHAT | {"n_predict": 20, "max_tokens": 900})
+    honoured = await rig.call(GENERATE, STREAM | {"max_completion_tokens": 20, "max_tokens": 900})
+    assert (ignored.words, ignored.outcome, honoured.words, rig.last_line["outcome"]) == (CAP, "partial", 20, "ok")
+
+
+async def test_one_slow_first_token_does_not_shorten_the_next_answer():
+    model = Llm(ttft=500, length=50)
+    rig = guessing(model)
+    await rig.call(GENERATE, CHAT)
+    model.ttft = 30
+    assert (await rig.call(GENERATE, CHAT)).words == 50
 
 
 @pytest.mark.parametrize("body", [CHAT, STREAM])
@@ -126,21 +155,16 @@ async def test_a_server_that_does_not_stream_is_capped_cautiously_from_its_whole
     assert "stream" not in rig.seen[-1].json
 
 
-async def test_a_server_that_refuses_to_stream_is_not_asked_again():
+@pytest.mark.parametrize(("length", "outcome"), [(3, "ok"), (1000, "partial")])
+async def test_a_server_that_refuses_to_stream_is_capped_and_not_asked_again(length, outcome):
     async def no_streams(seen):
-        await (answers({"error": "unsupported"}, status=422) if "stream" in seen.json else Llm(length=3))(seen)
+        await (answers({"error": "unsupported"}, status=422) if "stream" in seen.json else Llm(length=length))(seen)
 
     rig = guessing(no_streams)
-    assert [(await rig.call(GENERATE, CHAT)).words for _ in range(2)] == [3, 3] and len(rig.seen) == 4
+    assert [(await rig.call(GENERATE, CHAT)).outcome for _ in range(2)] == [outcome] * 2 and len(rig.seen) == 4
 
 
 @pytest.mark.parametrize("raw", [b"", b"[1]", b'{"model": ', b"\xff\xfe", b'{"stream": "yes"}', b"[" * 5000])
 async def test_a_body_that_cannot_be_read_is_forwarded_untouched(raw):
     rig = guessing(answers(), fallback=["skip"])
     assert (await rig.call(GENERATE, raw)).json == {"ok": True} and rig.seen[0].body == raw
-
-
-async def test_a_body_over_a_megabyte_is_forwarded_untouched_and_says_so():
-    rig, body = guessing(answers()), CHAT | {"image": "x" * (1 << 20)}
-    got = await rig.call(GENERATE, body)
-    assert rig.seen[0].json == body and got.header("x-budget-decisions") == "unread"

@@ -119,10 +119,47 @@ async def test_a_last_event_with_no_blank_line_counts():
     assert got.events[-2:] == [chunk({}, "stop"), "[DONE]"]
 
 
-async def test_a_stream_that_cannot_be_assembled_is_asked_for_again_unstreamed():
-    rig = rig_for(lambda seen: (streams(HELLO, "odd") if "stream" in seen.json else Llm(length=3))(seen))
-    got = await rig.call(GENERATE, CHAT)
-    assert (got.words, got.outcome, rig.seen[1].json, rig.in_flight) == (3, "ok", CHAT, 0)
+def calling(call_id, arguments):
+    return chunk({"tool_calls": [{"index": 0, "id": call_id, "function": {"name": "look_up", "arguments": arguments}}]})
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [HELLO, "odd"],
+        [HELLO, "[DONE]"],
+        [CALLING, chunk({}, "tool_calls"), USAGE, "[DONE]"],
+        [calling("a", "{}"), calling("b", ""), chunk({}, "tool_calls"), USAGE, "[DONE]"],
+        [chunk({"thinking": "one"}), chunk({"thinking": " two"}), HELLO, chunk({}, "stop"), USAGE, "[DONE]"],
+    ],
+)
+async def test_a_stream_that_cannot_be_assembled_faithfully_is_asked_for_again_unstreamed(events):
+    rig = rig_for(lambda seen: (streams(*events) if "stream" in seen.json else Llm(length=3))(seen))
+    for _ in range(3):
+        got = await rig.call(GENERATE, CHAT)
+        assert (got.words, got.outcome, rig.seen[-1].json, rig.in_flight) == (3, "ok", CHAT, 0)
+    assert len(rig.seen) == 5
+
+
+async def test_a_tool_call_is_assembled_from_its_fragments():
+    rest = chunk({"tool_calls": [{"index": 0, "function": {"arguments": '": 1}'}}]})
+    got = await rig_for(streams(CALLING, rest, chunk({}, "tool_calls"), USAGE, "[DONE]")).call(GENERATE, CHAT)
+    calls = [{"id": "t", "function": {"name": "look_up", "arguments": '{"a": 1}'}}]
+    assert got.json["choices"][0]["message"] == {"role": "assistant", "content": None, "tool_calls": calls}
+
+
+@pytest.mark.parametrize("error", [b'error: {"code": 500}\n\n', b'event: error\ndata: {"message": "No."}\n\n'])
+async def test_an_error_that_clients_would_overlook_is_made_one_that_they_raise_on(error):
+    rig = rig_for(streams(HELLO, error, "[DONE]"))
+    assert (await rig.call(GENERATE, STREAM)).events[-1]["error"]["code"] == "upstream_error"
+    assert (await rig.call(GENERATE, CHAT)).status == 502
+
+
+async def test_usage_that_misses_the_deadline_does_not_end_streaming():
+    rig = rig_for(streams(HELLO, chunk({}, "stop"), then=hangs))
+    for _ in range(3):
+        await rig.call(GENERATE, CHAT)
+    assert all(seen.json["stream"] for seen in rig.seen)
 
 
 @pytest.mark.parametrize("extra", [{"logprobs": True}, {"echo": True}, {"return_token_ids": True}])

@@ -49,15 +49,15 @@ async def test_pace_is_kept_by_replica_and_model():
         await Llm(per_token=(10 if "//a" in seen.url else 40) * (2 if seen.json["model"] == "big" else 1))(seen)
 
     rig = Rig(one_stage("openai", 830, upstream={"urls": ["http://a", "http://b"]}), uneven)
-    for model in ("small", "big") * 3:
+    for model in ("small", "big") * 4:
         await asyncio.gather(*(rig.call(GENERATE, CHAT | {"model": model}) for _ in range(2)))
-    caps = {(seen.url[7], seen.json["model"]): seen.json["max_tokens"] for seen in rig.seen[8:]}
-    assert caps == {("a", "small"): 83, ("b", "small"): 22, ("a", "big"): 42, ("b", "big"): 14}
+    caps = {(seen.url[7], seen.json["model"]): seen.json["max_tokens"] for seen in rig.seen[12:]}
+    assert caps == {("a", "small"): 83, ("b", "small"): 22, ("a", "big"): 42, ("b", "big"): 12}
 
 
 async def test_a_longer_prompt_gets_a_lower_cap():
     rig = Rig(one_stage("openai", 1000), Llm(ms_per_prompt_byte=0.05))
-    for size in (10, 10_000) * 2:
+    for size in (10, 10_000) * 4:
         await rig.call(GENERATE, CHAT | {"padding": "x" * size})
-    short, long = (seen.json["max_tokens"] for seen in rig.seen[2:])
+    short, long = (seen.json["max_tokens"] for seen in rig.seen[6:])
     assert short - long == pytest.approx(51, abs=2)

@@ -33,8 +33,9 @@ async def test_the_limit_is_lowered_where_each_back_end_reads_it(stated, sent):
     assert (rig.seen[0].json, got.json, got.outcome) == ({"text_input": "Hi"} | sent, WORD, "ok")
 
 
-async def test_an_answer_that_fills_the_cap_is_partial():
-    got = await rig_for(answers(WORD | {"text_output": "Hi" + " word" * CAP})).call(GENERATE, {"max_tokens": 900})
+@pytest.mark.parametrize("text", [" word" * CAP, "灯" * (CAP // 3 + 1)])
+async def test_an_answer_that_may_have_filled_the_cap_is_partial(text):
+    got = await rig_for(answers(WORD | {"text_output": text})).call(GENERATE, {"max_tokens": 900})
     assert got.outcome == "partial"
 
 
@@ -46,9 +47,10 @@ async def test_a_stream_ends_with_its_body_or_is_cut_with_a_reason():
     assert (cut.events[-1]["finish_reason"], rig.last_line["outcome"]) == ("length", "partial")
 
 
-async def test_a_broken_stream_ends_with_an_error_string():
-    got = await rig_for(streams(WORD, then=breaks)).call(GENERATE + "_stream", STREAMING)
-    assert "broke off" in got.events[-1]["error"]
+@pytest.mark.parametrize("handler", [streams(WORD, then=breaks), streams(WORD, b'data: {"text_out')])
+async def test_a_broken_stream_ends_with_an_error_string(handler):
+    got = await rig_for(handler).call(GENERATE + "_stream", STREAMING)
+    assert "p/s" in got.events[-1]["error"]
 
 
 async def test_static_text_fits_both_routes():
