@@ -28,9 +28,11 @@ pipelines:
         min_ms: 200
         until: first_token # speech starts while the rest is still being written
         idle_ms: 1s
+        stream_ms: 30s
         fallback:
           - static: {text: "Sorry, could you say that again?"}
 
+      # The run ends with the first sound. Send later sentences without the id: each then gets this budget.
       - name: speak
         upstream: text-to-speech
         budget_ms: 170

@@ -1,5 +1,7 @@
 """The `gateway` command. Each subcommand imports what it needs, so that `check` and `--help` start fast."""
 
+import io
+import sys
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -87,4 +89,6 @@ def demo(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name in the plan may not fit the terminal's encoding
     app(prog_name="gateway")

@@ -1,5 +1,6 @@
 """`gateway check`: where a plan's time goes."""
 
+import os
 from pathlib import Path
 
 import typer
@@ -16,7 +17,7 @@ from gateway.plan.schema import Pipeline, Stage
 def run(plan_file: Path, *, live: bool) -> None:
     plan, warnings = load_or_fail(plan_file)
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    if not console.is_terminal:
+    if not (console.is_terminal or os.environ.get("COLUMNS")):
         console.width = 200
     for name, pipeline in plan.pipelines.items():
         _show(console, name, pipeline)

@@ -103,13 +103,12 @@ def _read_log(log_file: Path, runs: int) -> list[Line]:
 
 
 def _stay(generation_url: str, admin_url: str, log_file: Path) -> None:
-    body = json.dumps({"model": MODEL, "messages": [{"role": "user", "content": "Hello"}]})
-    print("\nThe gateway is still running. Try a call that has only 700 ms left:\n")
+    body = json.dumps({"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "min_tokens": 200})
+    print("\nThe gateway is still running. Ask for a long answer with only 700 ms left:\n")
     print(f"  curl -i {generation_url}/v1/chat/completions -H 'X-Remaining-Budget-Ms: 700' \\")
     print(f"    -H 'Content-Type: application/json' -d '{body}'\n")
-    print(
-        f"Metrics: {admin_url}/metrics\nStatus:  {admin_url}/status\nLog:     {log_file}\nCtrl-C stops it.", flush=True
-    )
+    print(f"Metrics: {admin_url}/metrics\nStatus:  {admin_url}/status\nLog:     {log_file}")
+    print("Ctrl-C stops it and deletes the log.", flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             time.sleep(3600)

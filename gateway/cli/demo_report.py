@@ -14,19 +14,20 @@ from gateway.plan.schema import Pipeline
 from gateway.store.run import Result
 from gateway.telemetry.waterfall import Line
 
-_WATERFALL_WIDTH = 40
+_WIDEST_BARS, _BESIDE_THE_BARS = 40, 39
 
 
 def show(console: Console, pipeline: Pipeline, direct: list[Asked], fronted: list[Asked], log: list[Line]) -> None:
     console.print(_comparison(pipeline.budget_ms, direct, fronted))
     console.print(_budget_use(pipeline, [line for line in log if line["event"] == "call"]))
     if runs := [line for line in log if line["event"] == "run"]:
-        console.print(_waterfall(max(runs, key=_interest), "#" if console.options.ascii_only else "█"))
+        width = max(min(console.width - _BESIDE_THE_BARS, _WIDEST_BARS), 10)
+        console.print(_waterfall(max(runs, key=_interest), width, "#" if console.options.ascii_only else "█"))
     console.print("The servers are simulated: the figures show how the gateway behaves, not how fast a model is.")
 
 
 def _table(title: str, *headings: str, left: Iterable[int] = (0,)) -> Table:
-    table = Table(title=f"\n{title}", title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, min_width=60)
+    table = Table(title=f"\n{title}", title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, min_width=48)
     for position, heading in enumerate(headings):
         table.add_column(heading, justify="left" if position in left else "right")
     return table
@@ -58,7 +59,7 @@ def _figures(budget_ms: float, runs: list[Asked]) -> dict[str, str]:
 
 
 def _budget_use(pipeline: Pipeline, calls: list[Line]) -> Table:
-    title = "Budget use by stage (over 100% is borrowed from the buffer)"
+    title = "Budget use by stage (over 100% is borrowed)"
     table = _table(title, "stage", "budget", "p50", "p95", "outcomes", left=(0, 4))
     for stage in pipeline.stages:
         own = [call for call in calls if call["stage"] == stage.name]
@@ -79,13 +80,13 @@ def _interest(run: Line) -> tuple[bool, int, float]:
     return run["on_time"] and run["result"] != Result.FAILED, rescues, run["elapsed_ms"]
 
 
-def _waterfall(run: Line, block: str) -> Table:
+def _waterfall(run: Line, width: int, block: str) -> Table:
     title = f"The waterfall of {run['budget_id']}: {run['elapsed_ms']:,.0f} ms, {run['result']}"
-    axis = "0" + f"{run['budget_ms']:,.0f} ms".rjust(_WATERFALL_WIDTH - 1)
+    axis = "0" + f"{run['budget_ms']:,.0f} ms".rjust(width - 1)
     table = _table(title, "stage", axis, "took", "outcome", left=(0, 1, 3))
-    cells_per_ms = _WATERFALL_WIDTH / max(run["budget_ms"], run["elapsed_ms"])
+    cells_per_ms = width / max(run["budget_ms"], run["elapsed_ms"])
     for stage in run["stages"]:
-        start = min(round(stage["start_ms"] * cells_per_ms), _WATERFALL_WIDTH - 1)
+        start = min(round(stage["start_ms"] * cells_per_ms), width - 1)
         end = max(round((stage["start_ms"] + stage["elapsed_ms"]) * cells_per_ms), start + 1)
         bar = Text(" " * start + block * (end - start), "green" if stage["outcome"] == "ok" else "yellow")
         table.add_row(stage["stage"], bar, f"{stage['elapsed_ms']:,.0f} ms", stage["outcome"])

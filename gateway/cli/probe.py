@@ -6,12 +6,13 @@ from typing import NamedTuple
 import httpx
 
 from gateway.cli.common import run_async
-from gateway.core.body import MAX_PARSED_BYTES, parse
+from gateway.core.body import MAX_PARSED_BYTES, Document, parse
 from gateway.core.clock import now
 from gateway.dialects import DIALECTS
 from gateway.plan.schema import Plan, Upstream
 
 _PATIENCE_S = 5.0
+_TELLING_KEYS = {"openai": "data", "qdrant": "version"}  # in the answer of the kind's health route
 
 
 class Probe(NamedTuple):
@@ -43,16 +44,16 @@ async def _probe(client: httpx.AsyncClient, plan: Plan, name: str, url: str) -> 
             asyncio.timeout(_PATIENCE_S),
             client.stream("GET", dialect.locate(url, dialect.health_path), headers=headers) as response,
         ):
-            models = await _models(response) if upstream.kind == "openai" else []
+            document = await _document(response) if upstream.kind in _TELLING_KEYS else {}
     except TimeoutError:
         return Probe(name, url, False, f"no answer within {_PATIENCE_S:g} s.")
     except httpx.ConnectError as error:
         return Probe(name, url, False, f"cannot connect ({error}). Check the URL, and that the server is running.")
     except (httpx.HTTPError, httpx.InvalidURL):
         return Probe(name, url, False, "it does not speak HTTP/1.1. Is this a gRPC port?")
-    works, advice = _judge(upstream, response.status_code)
+    works, advice = _judge(upstream, response.status_code, document)
     finding = f"{dialect.health_path} answered {response.status_code} in {(now() - started_at) * 1000:.0f} ms.{advice}"
-    if models:
+    if models := _models(document):
         finding += f" Models: {', '.join(models)}."
         stages = (stage for pipeline in plan.pipelines.values() for stage in pipeline.stages)
         for model in sorted({stage.model for stage in stages if stage.upstream == name and stage.model} - {*models}):
@@ -60,23 +61,28 @@ async def _probe(client: httpx.AsyncClient, plan: Plan, name: str, url: str) -> 
     return Probe(name, url, works, finding)
 
 
-def _judge(upstream: Upstream, status: int) -> tuple[bool, str]:
+def _judge(upstream: Upstream, status: int, document: Document) -> tuple[bool, str]:
     if upstream.kind == "http":  # it has no known route, so any answer shows that it is there
         return status < 500, ""
     if status in (401, 403):
         if upstream.headers:
             return False, " It refuses the credentials under `headers`."
         return True, " It wants credentials: callers must send theirs, or set `headers`."
-    if status == 404:
+    lacks_its_key = upstream.kind in _TELLING_KEYS and _TELLING_KEYS[upstream.kind] not in document
+    if status == 404 or (status == 200 and lacks_its_key):
         return False, f" Check that it is of kind {upstream.kind}, and the URL's path."
     return status == 200, "" if status == 200 else " It is not ready."
 
 
-async def _models(response: httpx.Response) -> list[str]:
+async def _document(response: httpx.Response) -> Document:
     body = b""
     async for chunk in response.aiter_bytes():
         if len(body := body + chunk) > MAX_PARSED_BYTES:
-            return []
-    listed = (parse(body) or {}).get("data")
+            return {}
+    return parse(body) or {}
+
+
+def _models(document: Document) -> list[str]:
+    listed = document.get("data")
     names = [each.get("id") for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
     return [name for name in names if isinstance(name, str) and name.isprintable()]

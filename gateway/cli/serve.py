@@ -29,7 +29,8 @@ def run(plan_file: Path, address: tuple[str, int], admin_address: tuple[str, int
         for stage in pipeline.stages:
             if stage.upstream is not None:
                 mode = " (observe)" if pipeline.observes(stage) else ""
-                say(f"  {url_of(data)}/{name}/{stage.name} -> {stage.upstream}{mode}")
+                version = "/v1" if plan.upstreams[stage.upstream].kind == "openai" else ""
+                say(f"  {url_of(data)}/{name}/{stage.name}{version} -> {stage.upstream}{mode}")
     try:
         run_async(_serve(plan, data, admin, log))
     finally:

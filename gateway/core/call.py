@@ -11,6 +11,8 @@ from gateway.core.reply import Reply
 from gateway.core.trace import Trace
 from gateway.core.upload import Upload
 
+LEAST_USEFUL_S = 0.001  # with less, the upstream would be told that it has 0 ms, so it is not called
+
 
 @dataclass(slots=True, eq=False)
 class Replica:

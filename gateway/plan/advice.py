@@ -1,5 +1,6 @@
 """Warnings: settings that are valid but cannot do what their author meant."""
 
+import re
 from collections.abc import Iterator
 
 from gateway.plan.problems import Finding, Location, show_ms
@@ -8,8 +9,12 @@ from gateway.plan.schedule import Schedule, schedule
 from gateway.plan.schema import Pipeline, Plan, Stage
 
 _GENERATION_KEYS = ("tokens", "partial")
+_STREAM_KEYS = (*_GENERATION_KEYS, "until", "first_token_ms", "idle_ms")
 _ENFORCING_KEYS = ("model", "last_call_ms", "idle_ms", "stream_ms")
 _RESERVATION_KEYS = ("name", "budget_ms", "min_ms", "after", "optional", "owner", "mode")
+_ROUTE_AT_END = re.compile(
+    r"/v1/(chat/completions|completions|embeddings|responses|messages)$|/v2/models/.*|/collections.*"
+)
 _REMOVE = "Remove it."
 
 Note = tuple[str, str, str]  # the key, why it cannot act, the fix
@@ -23,6 +28,10 @@ def warnings(plan: Plan) -> Iterator[Finding]:
             yield Finding(at, f"No stage calls upstream {name!r}.", "Name it in a stage, or remove it.")
         if len(set(upstream.urls)) < len(upstream.urls):
             yield Finding((*at, "urls"), f"Upstream {name!r} lists a URL twice.", "List each replica once.")
+        for url in upstream.urls if upstream.kind != "http" else []:
+            if route := _ROUTE_AT_END.search(url, url.index("//") + 2):
+                cause = f"A URL of upstream {name!r} ends in the route {route[0]}, and callers add their own."
+                yield Finding((*at, "urls"), cause, f"Write {url.removesuffix(route[0])}.")
         if upstream.kind == "http" and any(".." not in pattern for pattern in upstream.allow):
             yield Finding((*at, "allow"), "`allow` has no effect: kind http has no operator routes.", _REMOVE)
     for name, pipeline in plan.pipelines.items():
@@ -46,6 +55,9 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
             kind = plan.upstreams[stage.upstream].kind
             notes = [*_for_kind(stage, kind), *_for_mode(stage, pipeline), *_for_times(stage, times)]
             yield from _fallbacks(stage, kind, at)
+            if stage.last_call_ms and stage.last_call_ms >= pipeline.budget_ms:
+                cause = f"With this last_call_ms, stage {stage.name!r} can never call a tool: no run has more time."
+                yield Finding((*at, "last_call_ms"), cause, "Lower it.")
         if stage.optional and stage.min_ms:
             notes.append(("min_ms", "nothing is kept for an optional stage", _REMOVE))
         for key, why, fix in notes:
@@ -110,10 +122,11 @@ def _fallbacks(stage: Stage, kind: str, at: Location) -> Iterator[Finding]:
             answered = True
         elif kind == "qdrant":
             yield Finding(here, "`static.text` has no effect: Qdrant has no text answers.", "Use `json` or `skip`.")
-    has_text = any(step and step.static.text is not None for step in stage.fallback)
-    if kind == "triton" and None in stage.chain and not (answered or has_text):
+    # Only the route shows whether a Triton stage generates text, so go by the keys that it sets.
+    generates = any(key in stage.model_fields_set for key in _STREAM_KEYS)
+    if kind == "triton" and stage.chain and not (answered or generates):
         yield Finding(
             (*at, "fallback" if stage.fallback else "optional"),
-            f"Stage {stage.name!r} cannot be skipped: Triton's infer has no neutral answer, so the caller gets a 504.",
-            "Add a fallback {static: {json: ...}} with the outputs that the application reads.",
+            f"Stage {stage.name!r} has no fallback for Triton's infer, which `skip` and `static.text` cannot answer.",
+            "Add {static: {json: ...}} with the outputs that the application reads; for generate, write `tokens: {}`.",
         )

@@ -62,6 +62,8 @@ def _finding(details: ErrorDetails) -> Finding:
         return Finding(location, f"{subject} cannot be {given!r}.", fix)
     if kind == "too_short":
         return Finding(location, f"{subject} is empty.", "Give it at least one entry.")
+    if key == "static" and kind == "model_type":
+        return Finding(location, "`static` needs `text` or `json`.", 'Write {static: {text: "..."}}.')
     if expected := _EXPECTED.get(kind.partition("_")[0]):
         return Finding(location, f"{subject} has the wrong kind of value.", f"Make it {expected}.")
     return Finding(location, f"{subject} is out of range.", details["msg"].replace("Input", "It") + ".")
@@ -71,6 +73,8 @@ def _unknown_key(location: Location, key: str) -> Finding:
     cause = f"The key {key[:80]!r} is not known here."
     if re.fullmatch(r"\d{3}(ms)?", key):
         return Finding(location, cause, "Inside braces a comma ends a value: write 2000, not 2,000.")
+    if location[-2:-1] == ("static",) and not key.isidentifier():
+        return Finding(location, cause, "Inside braces a comma ends a value: put the text in quotes.")
     if ":" in key:
         return Finding(
             location, f"The key {key.partition(':')[0]!r} runs into its value.", "Put a space after the colon."

@@ -25,11 +25,15 @@ def overspending(name: str, pipeline: Pipeline) -> Iterator[Finding]:
     times = schedule(pipeline)
     if times.buffer_ms < 0:
         largest = max(times.longest_chain, key=lambda stage: times.stages[stage].budget_ms or 0)
+        meant_seconds = (
+            pipeline.budget_ms <= 60 and pipeline.budget_ms * 10 < times.chain_ms <= pipeline.budget_ms * 1000
+        )
+        hint = f"Did you mean {pipeline.budget_ms:g}s? " if meant_seconds else ""
         yield Finding(
             ("pipelines", name, "budget_ms"),
             f"Pipeline {name!r} has {show_ms(pipeline.budget_ms)}, but its longest chain "
             f"({' > '.join(times.longest_chain)}) adds up to {show_ms(times.chain_ms)}.",
-            f"Cut {show_ms(-times.buffer_ms)} (the largest stage is {largest!r}), raise its budget_ms, "
+            f"{hint}Cut {show_ms(-times.buffer_ms)} (the largest stage is {largest!r}), raise its budget_ms, "
             "or mark stages that run side by side with `after`.",
         )
 

@@ -22,7 +22,7 @@ MAX_DEPTH = 40
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_START = "Start from one of the plans in config/."
+_START = "Start from the plan in the README, or one in the project's config folder."
 
 
 class Unquoted(str):

@@ -57,15 +57,30 @@ def _url(text: str) -> str:
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")
         host = parts.hostname or ""
-        valid = parts.scheme in ("http", "https") and re.fullmatch(r"[\w.:%-]+", host) and parts.port != 0
+        valid = (
+            parts.scheme in ("http", "https")
+            and re.fullmatch(r"[\w.:%-]+", host)
+            and parts.port != 0
+            and text.count("://") < 2
+        )
         host.encode("idna")
     except ValueError:
         valid = False
     if not valid or parts.netloc.endswith(":"):
-        raise Mistake("holds something that is not an HTTP URL.", "Write it like http://vllm:8000.")
+        raise Mistake("holds something that is not an HTTP URL.", _url_fix(text))
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise Mistake("holds a URL with credentials, a query or a fragment.", "Put credentials under `headers`.")
     return f"{parts.scheme}://{parts.netloc}{quote(parts.path.rstrip('/'), safe='/%:@+=,;')}"
+
+
+def _url_fix(text: str) -> str:
+    if text.startswith("$"):
+        return "Write a variable with braces: ${NAME}."
+    if text.startswith(("\u201c", "\u2018")):
+        return "Use straight quotes, not curly ones."
+    if text.count("://") > 1:
+        return "Write several as a list: [http://a:8000, http://b:8000]."
+    return "Write it like http://vllm:8000."
 
 
 def _header_name(text: str) -> str:

@@ -132,7 +132,8 @@ class Pace:
     def snapshot(self, now: float) -> tuple[float | None, float | None]:
         """First-token time and time per token, in seconds, for a short prompt on an idle replica."""
         idle = Workload(1, 0)
-        return self._first_token.fast(now, idle), self._per_token.fast(now, idle)
+        per_token_s = self._per_token.fast(now, idle) or self._per_token_of_wholes(now, idle, 0.0)
+        return self._first_token.fast(now, idle), per_token_s
 
 
 def _decoding(work: Workload) -> Workload:

@@ -25,7 +25,7 @@ def gateway(*arguments, **environment):
         capture_output=True,
         text=True,
         timeout=120,
-        env=environment | {"PYTHONUTF8": "1"},
+        env={"PYTHONUTF8": "1"} | environment,
     )
     assert "Traceback" not in done.stderr
     return done
@@ -42,6 +42,11 @@ def test_check_prints_shares_chain_and_buffer():
     assert done.returncode == 0 and re.search(r"generation +llm +2000 ms +66\.7%", done.stdout)
     assert "intent > retrieval > generation > safety > extraction = 2500 ms" in done.stdout
     assert "Buffer: 500 ms" in done.stdout
+
+
+def test_check_survives_a_terminal_that_cannot_show_a_name(tmp_path):
+    (path := tmp_path / "plan.yaml").write_text(PLAN_FILE.read_text().replace("trust", "日本"), encoding="utf-8")
+    assert gateway("check", path, PYTHONIOENCODING="ascii").returncode == 0
 
 
 @pytest.mark.parametrize("command", ["check", "serve"])

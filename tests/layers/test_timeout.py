@@ -87,12 +87,13 @@ async def test_a_caller_that_reads_slowly_is_not_an_idle_upstream():
 
 
 @pytest.mark.parametrize("body", [CHAT, STREAM])
-async def test_until_first_token_charges_only_that_wait(body):
+async def test_until_first_token_limits_only_that_wait(body):
     model = Llm(length=100)
     rig = Rig(one_stage("openai", 200, until="first_token", tokens={"ms_per_token": 10}), model)
     got = await rig.call(GENERATE, body)
     assert (got.words, got.outcome, "max_tokens" in rig.seen[0].json) == (100, "ok", False)
-    assert (rig.last_line["elapsed_ms"], rig.last_line["total_ms"]) == (30, 1020)
+    charged = (30, 1020) if body is STREAM else (1020, None)
+    assert (rig.last_line["elapsed_ms"], rig.last_line.get("total_ms")) == charged
     model.ttft = 400
     assert (await rig.call(GENERATE, body)).status == 504
 

@@ -44,6 +44,10 @@ class Answer(ABC):
             raise UpstreamFailed("upstream_error", "The upstream reported an error in its stream.")
         return data is not None
 
+    def tokens(self, cap: int | None) -> int:
+        """The server's count, or else an estimate that errs low, since a pace is learned from it."""
+        return self.pieces if self.counted_tokens is None else self.counted_tokens
+
     @property
     def longest(self) -> int:
         """About how many tokens the longest choice has."""

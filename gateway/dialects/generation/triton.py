@@ -1,5 +1,6 @@
 """Triton's `generate` and `generate_stream`. Each back end keeps its token limit somewhere else."""
 
+import math
 import re
 
 from gateway.core.body import Document, dump, parse
@@ -12,7 +13,7 @@ _SAMPLING = "sampling_parameters"  # the vLLM back end's: a JSON string that rep
 _CONSTRAINED = re.compile("guided|structured_outputs|response_format|json_schema")
 # More of these than there are tokens, for any usual tokeniser. Outside ASCII, a token may be one byte.
 _SMALLER_THAN_TOKENS = re.compile(rb"[A-Za-z]{1,4}|\S|\n")
-_BYTES_PER_TOKEN = 4
+_USUAL_BYTES_PER_TOKEN, _MOST_BYTES_PER_TOKEN = 4, 6
 
 
 def _listed(value: object) -> list[object]:
@@ -38,7 +39,7 @@ class GenerateAnswer(Answer):
         if text:
             self._parts.append(text)
             # A whole answer comes as one event, and not every language puts spaces between words.
-            self.pieces += max(len(text.split()), len(text.encode()) // _BYTES_PER_TOKEN if len(text) > 32 else 1)
+            self.pieces += max(len(text.split()), len(text.encode()) // _MOST_BYTES_PER_TOKEN if len(text) > 32 else 1)
         self._last = event
         if counts := [whole_number(count) or 0 for count in _listed(event.get("num_output_tokens"))]:
             self.counted_tokens = (self.counted_tokens or 0) + max(counts)
@@ -48,6 +49,13 @@ class GenerateAnswer(Answer):
 
     def _texts(self) -> list[str]:
         return ["".join(self._parts)]
+
+    def tokens(self, cap: int | None) -> int:
+        if cap is None or self.counted_tokens is not None:
+            return super().tokens(cap)
+        size = len("".join(self._parts).encode())
+        fills_the_cap = size >= 0.9 * cap * _USUAL_BYTES_PER_TOKEN
+        return cap if fills_the_cap else min(max(self.pieces, math.ceil(size / _MOST_BYTES_PER_TOKEN)), cap)
 
     def reached(self, cap: int) -> bool:
         """Unless asked, Triton does not say why it stopped. In doubt, the answer counts as shortened."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gateway.core import headers as h
 from gateway.core.body import MAX_PARSED_BYTES, parse
-from gateway.core.call import Call, Replica
+from gateway.core.call import LEAST_USEFUL_S, Call, Replica
 from gateway.core.clock import now
 from gateway.core.reply import Reply
 from gateway.dialects.generation.answer import Answer
@@ -49,11 +49,11 @@ class Job:
         return self.fitting.may_edit and not request.streamed and request.can_assemble and self.pace.may_stream(now())
 
     def cap(self, *, sees_tokens: bool) -> int | None:
-        request, pace = self.request, self.pace
-        if not (self.fitting.may_cap and request.can_cap):
+        request, pace, left_s = self.request, self.pace, self.call.deadline_at - now()
+        if not (self.fitting.may_cap and request.can_cap) or left_s < LEAST_USEFUL_S:
             return None
         estimate = pace.generous_cap if sees_tokens and not pace.is_in_doubt else pace.cautious_cap
-        cap = estimate(now(), self.call.deadline_at - now(), self.work, self.fitting.guess)
+        cap = estimate(now(), left_s, self.work, self.fitting.guess)
         if cap is None:
             return None
         cap = max(cap, self.fitting.fewest_tokens, request.lowest_cap)
@@ -74,6 +74,7 @@ class Job:
         trace.s_per_token = meter.finish(answer.counted_tokens)
         trace.tokens = meter.tokens if answer.counted_tokens is None else answer.counted_tokens
         if not self.request.streams_each_token and self.request.streamed and answer.finished:
+            trace.tokens = answer.tokens(cap)
             self.pace.saw_whole(now(), self.work, trace.tokens, now() - self.sent_at, capped=cap is not None)
         self._learn_default(answer, cap)
 
@@ -82,7 +83,7 @@ class Job:
         readable = reply.stream is None and len(reply.body) <= MAX_PARSED_BYTES and not h.is_compressed(reply.headers)
         answer = self.request.answer_in(parse(reply.body)) if readable and reply.status == 200 else None
         if answer is not None:
-            tokens = self.call.trace.tokens = answer.pieces if answer.counted_tokens is None else answer.counted_tokens
+            tokens = self.call.trace.tokens = answer.tokens(cap)
             capped = cap is not None and answer.reached(cap)
             self.pace.saw_whole(now(), self.work, tokens // answer.choices, now() - self.sent_at, capped=capped)
             self._learn_default(answer, cap)

@@ -37,6 +37,7 @@ def generate(inner: Service, dialect: Dialect, fitting: Fitting, paces: Mapping[
 async def _assembled(inner: Service, job: Job) -> Reply:
     """Streams on the caller's behalf, unless the server turns out not to allow it."""
     trace, pace = job.call.trace, job.pace
+    trace.until_first_token = False  # this caller sees nothing until the end, so all of the wait is charged
     try:
         reply = await _capped(inner, job, assembles=True)
     except CannotAssemble:
@@ -77,7 +78,7 @@ async def _attempt(inner: Service, job: Job, cap: int | None, *, assembles: bool
     call, trace = _edited(job.call, job.request, cap, assembles=assembles), job.call.trace
     job.sent_at, trace.token_cap, trace.first_token_at = now(), cap, None
     if cap is not None:
-        trace.decide("cap", f"{cap} tokens fit in the {(call.deadline_at - now()) * 1000:.0f} ms left")
+        trace.decide("cap", f"a limit of {cap} tokens, with {(call.deadline_at - now()) * 1000:.0f} ms left")
     reply = await inner(call)
     try:
         if not (call.reads_tokens and reply.has_readable_events):

@@ -22,7 +22,7 @@ def measure_generation(inner: Service, dialect: Dialect, fitting: Fitting, paces
         job = Job(call, request, fitting, paces)
         cap = job.cap(sees_tokens=request.streams_each_token)
         if cap is not None:
-            call.trace.decide("would_cap", f"about {cap} tokens fit in the allowance")
+            call.trace.decide("would_cap", f"a limit of {cap} tokens")
         reply = await inner(call._replace(reads_tokens=True))
         if reply.stream is not None and reply.has_readable_events:
             tap = reply.stream = _Tap(job, reply, reply.stream)

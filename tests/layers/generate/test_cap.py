@@ -168,3 +168,8 @@ async def test_a_server_that_refuses_to_stream_is_capped_and_not_asked_again(len
 async def test_a_body_that_cannot_be_read_is_forwarded_untouched(raw):
     rig = guessing(answers(), fallback=["skip"])
     assert (await rig.call(GENERATE, raw)).json == {"ok": True} and rig.seen[0].body == raw
+
+
+async def test_with_no_time_left_no_cap_is_reported():
+    got = await guessing(Llm()).call(GENERATE, CHAT, left=0)
+    assert (got.status, got.header("x-budget-decisions")) == (504, None)

@@ -57,3 +57,15 @@ async def test_static_text_fits_both_routes():
     rig = rig_for(hangs, fallback=[{"static": {"text": "Sorry."}}])
     assert (await rig.call(GENERATE, {})).json["text_output"] == "Sorry."
     assert json.loads((await rig.call(GENERATE + "_stream", STREAMING)).body[6:])["text_output"] == "Sorry."
+
+
+@pytest.mark.parametrize("token", [" word", " lighthouse", " the", "灯"])
+async def test_generate_settles_on_a_cap_that_fits_although_no_token_is_counted(token):
+    async def writer(seen):
+        count = seen.json["max_tokens"]
+        await answers(WORD | {"text_output": token * count}, after=20 * count)(seen)
+
+    rig = rig_for(writer)
+    results = [await rig.call(GENERATE, {"max_tokens": 900}) for _ in range(12)]
+    assert {got.outcome for got in results[2:]} == {"partial"}
+    assert rig.seen[-1].json["max_tokens"] >= (24 if token.isascii() else 12)  # 29 had time

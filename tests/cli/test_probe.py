@@ -1,0 +1,29 @@
+import asyncio
+
+import pytest
+
+from gateway.cli.probe import probe_all
+from gateway.plan.schema import Plan
+from tests.support.loopback import running
+from tests.support.rig import one_stage
+from tests.support.upstreams import answers
+
+
+@pytest.mark.sockets
+@pytest.mark.parametrize(
+    ("kind", "handler", "headers", "works"),
+    [
+        ("qdrant", answers({"version": "1.19.0"}), {}, True),
+        ("qdrant", answers(b"<html>"), {}, False),
+        ("openai", answers({"version": "1"}), {}, False),
+        ("openai", answers(status=401), {}, True),
+        ("openai", answers(status=401), {"Authorization": "wrong"}, False),
+        ("triton", answers(status=400), {}, False),
+        ("http", answers(status=404), {}, True),
+    ],
+)
+async def test_a_replica_passes_only_if_it_is_ready_and_of_its_kind(kind, handler, headers, works):
+    async with running(one_stage("http", 50_000), handler) as rig:
+        plan = Plan.model_validate(one_stage(kind, 100, upstream={"urls": f"{rig.url}/p/s", "headers": headers}))
+        (probe,) = await asyncio.to_thread(probe_all, plan)
+    assert probe.works is works
