@@ -68,13 +68,20 @@ def _on_failure(pipeline: Pipeline, stage: Stage) -> str:
         return "-"
     if pipeline.observes(stage):
         return "passes it on"
-    return ", ".join("skip" if step is None else "static" for step in stage.chain) or "fails closed"
+    return (
+        ", ".join(step if isinstance(step, str) else step.upstream or "static" for step in stage.chain)
+        or "fails closed"
+    )
 
 
 def _notes(pipeline: Pipeline, stage: Stage) -> str:
     notes = [
         "optional" if stage.optional else "",
         "until first token" if stage.until == "first_token" else "",
+        "hedged" if stage.hedge else "",
+        "retried" if stage.retry else "",
+        f"cached {stage.cache.ttl_s:g} s" if stage.cache and stage.cache.ttl_s else "coalesced" * bool(stage.caching),
+        "" if stage.breaker else "no breaker",
         "" if stage.partial else "whole answers only",
         stage.mode if stage.mode not in (None, pipeline.mode) else "",
         "" if stage.after is None else f"after {' and '.join(stage.after) or 'nothing'}",

@@ -42,7 +42,7 @@ async def _probe(client: httpx.AsyncClient, plan: Plan, name: str, url: str) -> 
     try:
         async with (
             asyncio.timeout(_PATIENCE_S),
-            client.stream("GET", dialect.locate(url, dialect.health_path), headers=headers) as response,
+            client.stream("GET", dialect.locate(url, dialect.identity_path), headers=headers) as response,
         ):
             document = await _document(response) if upstream.kind in _TELLING_KEYS else {}
     except TimeoutError:
@@ -52,7 +52,9 @@ async def _probe(client: httpx.AsyncClient, plan: Plan, name: str, url: str) -> 
     except (httpx.HTTPError, httpx.InvalidURL):
         return Probe(name, url, False, "it does not speak HTTP/1.1. Is this a gRPC port?")
     works, advice = _judge(upstream, response.status_code, document)
-    finding = f"{dialect.health_path} answered {response.status_code} in {(now() - started_at) * 1000:.0f} ms.{advice}"
+    finding = (
+        f"{dialect.identity_path} answered {response.status_code} in {(now() - started_at) * 1000:.0f} ms.{advice}"
+    )
     if models := _models(document):
         finding += f" Models: {', '.join(models)}."
         stages = (stage for pipeline in plan.pipelines.values() for stage in pipeline.stages)

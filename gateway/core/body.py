@@ -44,6 +44,10 @@ class Body:
         self._parsed = opaque or document is not None
 
     @property
+    def is_json(self) -> bool:
+        return parse(b'{"": %b}' % self.raw) is not None
+
+    @property
     def document(self) -> Document | None:
         if not self._parsed:
             self._document, self._parsed = _parse_editable(self.raw), True

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gateway.core import headers as h
 from gateway.core.body import Body, Document, dump
 from gateway.core.reply import Reply
-from gateway.core.trace import Trace
+from gateway.core.trace import Output, Trace, nothing
 from gateway.core.upload import Upload
 
 LEAST_USEFUL_S = 0.001  # with less, the upstream would be told that it has 0 ms, so it is not called
@@ -19,6 +19,19 @@ class Replica:
     upstream: str
     url: str
     in_flight: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Leg:
+    """One branch of a call that may be racing others."""
+
+    role: str = "first"
+    on_begin: Callable[[], None] = nothing  # at its first token, which may come long before its reply
+    on_relapse: Callable[[], None] = nothing  # what had begun has broken, and is being tried again
+    was_overtaken: bool = False  # set just before it is cancelled, which otherwise looks like the caller leaving
+
+    def as_role(self, role: str) -> "Leg":
+        return Leg(role, self.on_begin, self.on_relapse)
 
 
 class Call(NamedTuple):
@@ -35,6 +48,11 @@ class Call(NamedTuple):
     outline: Document | None = None  # of a generation request too large to parse; never to be sent
     deadline_at: float = math.inf
     repeatable: bool = False
+    sequence: bytes | None = None  # calls with the same one share state on a server
+    cache_key: bytes | None = None
+    may_divert: bool = False  # a fallback chain stands ready, so a slow upstream may be passed over
+    leg: Leg = Leg()  # the default is shared, and only a race writes to its own
+    output: Output | None = None
     replica: Replica | None = None
     url: str = ""
     reads_tokens: bool = False  # a layer above will read the reply's events and report progress

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, ClassVar
 
 from gateway.core.outcome import Outcome
-from gateway.core.trace import Trace
+from gateway.core.trace import Output, Trace
 
 if TYPE_CHECKING:
     from gateway.core.reply import Reply
@@ -29,6 +29,7 @@ class Failure(Exception):
         self.fault = fault
         self.sent = sent
         self.answer: Reply | None = None  # the upstream's own error, which the caller prefers to ours
+        self.output: Output | None = None
 
     def describe(self, trace: Trace, now: float) -> str:
         """The message for the caller, with the stage and the numbers."""
@@ -59,6 +60,14 @@ class UpstreamFailed(Failure):
     def __init__(self, code: str, cause: str, *, sent: bool = True, answer: Reply | None = None) -> None:
         super().__init__(answer.status if answer else 502, code, cause, Fault.UPSTREAM, sent=sent)
         self.answer = answer
+
+
+class Shed(Failure):
+    outcome = Outcome.SHED
+
+    def __init__(self, code: str, cause: str, retry_after_s: float) -> None:
+        super().__init__(503, code, cause, Fault.GATEWAY, sent=False)
+        self.retry_after_s = retry_after_s
 
 
 class Rejected(Failure):

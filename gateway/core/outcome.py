@@ -6,12 +6,15 @@ from enum import StrEnum
 class Outcome(StrEnum):
     OK = "ok"
     PARTIAL = "partial"
+    FALLBACK = "fallback"
+    CACHED = "cached"
     STATIC = "static"
     SKIPPED = "skipped"
     TIMEOUT = "timeout"
+    SHED = "shed"
     ERROR = "error"
     REJECTED = "rejected"
     CANCELLED = "cancelled"
 
 
-UNANSWERED = frozenset({Outcome.TIMEOUT, Outcome.ERROR, Outcome.REJECTED, Outcome.CANCELLED})
+UNANSWERED = frozenset({Outcome.TIMEOUT, Outcome.SHED, Outcome.ERROR, Outcome.REJECTED, Outcome.CANCELLED})

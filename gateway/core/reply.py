@@ -7,6 +7,7 @@ from gateway.core import headers as h
 from gateway.core.body import dump
 from gateway.core.failures import Failure
 from gateway.core.outcome import Outcome
+from gateway.core.trace import Output, nothing
 
 EVENT_STREAM = b"text/event-stream"
 # A longer reply flows to the caller as it arrives, so one call cannot hold much memory.
@@ -24,7 +25,18 @@ class Stream(Protocol):
 class Reply:
     """`body` is what has arrived so far. `stream`, if there is one, gives the rest."""
 
-    __slots__ = ("_closed_as", "_on_close", "body", "headers", "outcome", "progress", "status", "stream")
+    __slots__ = (
+        "_closed_as",
+        "_on_close",
+        "body",
+        "headers",
+        "outcome",
+        "output",
+        "progress",
+        "stand_in",
+        "status",
+        "stream",
+    )
 
     def __init__(
         self,
@@ -39,10 +51,17 @@ class Reply:
         self.body = body
         self.stream = stream
         self.outcome = outcome  # a stream may still change it
+        self.stand_in: Outcome | None = None  # set if it comes from a fallback upstream
+        self.output: Output | None = None
         # Its reader calls this on real output. Only the reader can tell a token from a ping.
-        self.progress: Callable[[], None] = _nothing
+        self.progress: Callable[[], None] = nothing
         self._on_close: list[Callable[[Outcome], None]] = []
         self._closed_as: Outcome | None = None
+
+    @property
+    def reported_outcome(self) -> Outcome:
+        is_answer = self.outcome in (Outcome.OK, Outcome.PARTIAL)
+        return self.stand_in if is_answer and self.stand_in is not None else self.outcome
 
     @property
     def has_readable_events(self) -> bool:
@@ -65,7 +84,3 @@ class Reply:
 
 def json_reply(value: object, status: int = 200, media_type: bytes = b"application/json") -> Reply:
     return Reply(status, [(h.CONTENT_TYPE, media_type)], dump(value))
-
-
-def _nothing() -> None:
-    pass

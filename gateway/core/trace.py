@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gateway.core.outcome import Outcome
 
@@ -17,6 +17,7 @@ class Decision(NamedTuple):
 class Attempt:
     upstream: str
     replica: str
+    role: str  # first, hedge, retry or fallback
     started_at: float
     ended_at: float | None = None
     status: int | None = None
@@ -24,6 +25,31 @@ class Attempt:
 
     def duration_s(self, now: float) -> float:
         return (now if self.ended_at is None else self.ended_at) - self.started_at
+
+
+def nothing(*_: object) -> None:
+    pass
+
+
+@dataclass(slots=True, eq=False)
+class Output:
+    """What one attempt has produced. Attempts may race, so each has its own and the trace takes the winner's."""
+
+    on_begin: Callable[[], None] = nothing
+    on_pace: Callable[[float], None] = nothing
+    first_token_at: float | None = None  # or the first byte of another stream
+    has_tokens: bool = False  # they are seen one by one
+    is_whole_text: bool = False  # generated, but seen only when whole, so its time mostly measures its length
+    longest_gap_s: float = 0.0
+    tokens: int | None = None
+    token_cap: int | None = None
+    s_per_token: float | None = None
+    whole: dict[str, Any] | None = None  # a finished stream in its unstreamed form, if the cache wants it
+
+    def begin(self, now: float) -> None:
+        if self.first_token_at is None:
+            self.first_token_at = now
+            self.on_begin()
 
 
 @dataclass(slots=True, eq=False)
@@ -46,10 +72,8 @@ class Trace:
     request_bytes: int = 0
     attempts: list[Attempt] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
-    first_token_at: float | None = None
-    tokens: int | None = None
-    token_cap: int | None = None
-    s_per_token: float | None = None
+    output: Output = field(default_factory=Output)
+    shortened: bool = False
     apologised: bool = False  # a fixed text stood in for the answer
     cuttable_at: float = math.inf  # observe mode: from when enforcing could have ended the answer validly
     would: Outcome | None = None  # observe mode: the outcome that enforcing would have given
@@ -67,6 +91,10 @@ class Trace:
         self.outcome, self.ended_at = outcome, now
         while self.on_finish:
             self.on_finish.pop()()
+
+    @property
+    def first_token_at(self) -> float | None:
+        return self.output.first_token_at
 
     @property
     def is_timed(self) -> bool:

@@ -1,7 +1,10 @@
 """A request body as it arrives. It is kept, so that reading it never hides the caller leaving."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
+
+from gateway.core.clock import now
 
 
 class Upload:
@@ -9,6 +12,7 @@ class Upload:
         self.declared_size = declared_size  # None when chunked
         self.size = 0
         self.complete = declared_size == 0
+        self.last_grew_at = -math.inf
         self._chunks: list[bytes] = []
         self._grew = asyncio.Event()
 
@@ -16,7 +20,7 @@ class Upload:
         if chunk:
             self._chunks.append(chunk)
             self.size += len(chunk)
-        self.complete = last
+        self.complete, self.last_grew_at = last, now()
         self._grew.set()
 
     async def whole(self, limit: int) -> bytes | None:

@@ -22,7 +22,9 @@ class Role(Enum):
 
 
 class Dialect:
-    health_path = "/"
+    identity_path = "/"  # its answer shows that the server is of this kind
+    health_path: str | None = None
+    has_sequences = False
 
     def role(self, method: str, route: str) -> Role:
         return Role.STAGE
@@ -42,8 +44,12 @@ class Dialect:
         """Whether the upstream may safely receive the call twice."""
         return call.method in SAFE_METHODS
 
-    def affinity(self, call: Call) -> bytes | None:
-        """Calls with the same key share state on a server, so they must reach the same replica."""
+    def is_cacheable(self, call: Call) -> bool:
+        """Whether a repeatable call would get the same answer again."""
+        return True
+
+    def sequence(self, call: Call, raw: bytes) -> bytes | None:
+        """Calls with the same one share state on a server. Of a large body, `raw` holds only both ends."""
         return None
 
     def with_model(self, call: Call, model: str) -> Call | None:

@@ -46,7 +46,8 @@ def _unversioned(route: str) -> str:
 
 
 class OpenAI(Dialect):
-    health_path = "/v1/models"
+    identity_path = "/v1/models"
+    health_path = "/health"  # vLLM still lists its models after its engine has died
 
     def role(self, method: str, route: str) -> Role:
         # Each vLLM release adds operator routes, and its API key guards only /v1 and /v2.

@@ -12,6 +12,7 @@ _READING_POST = re.compile(
     r"|/scroll|/count|/search/matrix/(pairs|offsets))?)"
 )
 _ONE_POINT = re.compile(rf"{_COLLECTION}/points/[^/]+")
+_RANDOM_SAMPLE = re.compile(rb'"sample"\s*:\s*"random"')
 _STATUS = re.compile(r"/(|healthz|livez|readyz|metrics|aliases|cluster)")
 _RESHAPES_THE_CLUSTER = re.compile(rf"{_COLLECTION}/(cluster|shards.*|snapshots/(upload|recover))", re.IGNORECASE)
 _NO_POINTS: dict[str, object] = {
@@ -22,6 +23,8 @@ _NO_POINTS: dict[str, object] = {
 
 
 class Qdrant(Dialect):
+    health_path = "/readyz"
+
     def role(self, method: str, route: str) -> Role:
         is_read = method in SAFE_METHODS
         if (method == "POST" and _READING_POST.fullmatch(route)) or (method == "GET" and _ONE_POINT.fullmatch(route)):
@@ -35,6 +38,9 @@ class Qdrant(Dialect):
 
     def is_repeatable(self, call: Call) -> bool:
         return super().is_repeatable(call) or self.role(call.method, call.route) is Role.STAGE
+
+    def is_cacheable(self, call: Call) -> bool:
+        return call.body is not None and not _RANDOM_SAMPLE.search(call.body.raw)
 
     def with_model(self, call: Call, model: str) -> Call | None:
         return None

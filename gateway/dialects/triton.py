@@ -1,10 +1,11 @@
 """Triton Inference Server: KServe v2 over HTTP, and the generate extension."""
 
 import re
+import zlib
 from urllib.parse import quote
 
 from gateway.core import headers as h
-from gateway.core.body import Document, parse
+from gateway.core.body import MAX_PARSED_BYTES
 from gateway.core.call import Call
 from gateway.core.reply import Reply, json_reply
 from gateway.dialects.generation.request import Generation
@@ -15,11 +16,13 @@ _MODEL = r"/v2/models/(?P<model>[^/]+)(/versions/[^/]+)?"
 _MODEL_PREFIX = re.compile(rf"{_MODEL}(?=/|$)")
 _INFERENCE = re.compile(rf"{_MODEL}/(?P<verb>infer|generate|generate_stream)")
 _STATUS = re.compile(rf"/|/v2|/v2/health/\w+|{_MODEL}(/(ready|config|stats))?")
-_JSON_LENGTH = b"inference-header-content-length"
+_SEQUENCE_ID = re.compile(rb'"sequence_id"\s*:\s*(\d{1,20}|"[^"]{0,256}")')
+_GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 
 
 class Triton(Dialect):
-    health_path = "/v2/health/ready"
+    identity_path = health_path = "/v2/health/ready"
+    has_sequences = True
 
     def role(self, method: str, route: str) -> Role:
         if _INFERENCE.fullmatch(route):
@@ -35,16 +38,14 @@ class Triton(Dialect):
     def is_repeatable(self, call: Call) -> bool:
         if not _INFERENCE.fullmatch(call.route):
             return super().is_repeatable(call)
-        if h.is_compressed(call.headers):  # it may be part of a sequence
-            return False
-        return call.body is not None and b"shared_memory_region" not in call.body.raw and not self.affinity(call)
+        raw = b"" if call.body is None else _inflated(call, call.body.raw)
+        is_all_known = 0 < len(raw) <= MAX_PARSED_BYTES
+        return is_all_known and b"shared_memory_region" not in raw and call.sequence is None
 
-    def affinity(self, call: Call) -> bytes | None:
-        if call.body is None or b"sequence_id" not in call.body.raw:
-            return None
-        parameters = (_json_part(call, call.body.raw) or {}).get("parameters")
-        sequence = parameters.get("sequence_id") if isinstance(parameters, dict) else None
-        return repr(sequence).encode() if sequence else None
+    def sequence(self, call: Call, raw: bytes) -> bytes | None:
+        # Searched for, not parsed: binary tensors follow the JSON, and a large body is not all here.
+        found = _SEQUENCE_ID.search(_inflated(call, raw))
+        return found[1] if found and found[1] not in (b"0", b'""') else None
 
     def with_model(self, call: Call, model: str) -> Call | None:
         named = _MODEL_PREFIX.match(call.route)
@@ -70,9 +71,11 @@ class Triton(Dialect):
         return json_reply({"error": message}, status)
 
 
-def _json_part(call: Call, raw: bytes) -> Document | None:
-    """Binary tensors follow the JSON, whose length a header gives."""
-    length = h.first(call.headers, _JSON_LENGTH)
-    if length is None:
-        return call.document
-    return parse(raw[: int(length)]) if length.isdigit() and len(length) < 12 else None
+def _inflated(call: Call, raw: bytes) -> bytes:
+    """As much of a compressed body as may be read on the event loop."""
+    if not h.is_compressed(call.headers):
+        return raw
+    try:
+        return zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(raw, MAX_PARSED_BYTES + 1)
+    except zlib.error:
+        return b""

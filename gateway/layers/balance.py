@@ -1,47 +1,122 @@
-"""Sends each attempt to the least busy replica, with that upstream's own credentials."""
+"""Sends each attempt to the replica likely to answer soonest, and learns from how it goes."""
 
-import zlib
-from collections.abc import Mapping
-
-from gateway.core import headers as h
 from gateway.core.call import Call, Replica, Service
-from gateway.core.outcome import Outcome
+from gateway.core.clock import now
+from gateway.core.failures import UpstreamFailed
 from gateway.core.reply import Reply
+from gateway.core.trace import Output
 from gateway.dialects.http import Dialect
+from gateway.layers.judging import clock_start, judged
+from gateway.layers.timing import Timing, Wait
+from gateway.policy.choice import Choice, Speed
+from gateway.policy.pool import Pool
+from gateway.policy.verdict import ERRORS, TIMEOUTS, Standard, Verdict
+
+_PENALISED = (*ERRORS, *TIMEOUTS)
 
 
-def balance(inner: Service, dialect: Dialect, replicas: list[Replica], headers: Mapping[str, str]) -> Service:
-    own_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-    own_names = {name for name, _ in own_headers}
-    turn = 0
+def balance(inner: Service, dialect: Dialect, pool: Pool, timing: Timing, standard: Standard) -> Service:
+    choice = Choice(pool)
 
-    def choose(call: Call) -> Replica:
-        nonlocal turn
-        if len(replicas) == 1:
+    def untried(call: Call, replicas: list[Replica]) -> list[Replica]:
+        tried = {(attempt.upstream, attempt.replica) for attempt in call.trace.attempts}
+        return [replica for replica in replicas if (replica.upstream, replica.url) not in tried]
+
+    def choose(call: Call, replicas: list[Replica]) -> Replica:
+        if len(pool.replicas) == 1:
             return replicas[0]
-        if (key := dialect.affinity(call)) is not None:
-            return replicas[zlib.crc32(key) % len(replicas)]
-        turn = (turn + 1) % len(replicas)
-        return min(replicas[turn:] + replicas[:turn], key=lambda replica: replica.in_flight)
+        if call.sequence is not None:
+            if pool.has_lost_home(call.sequence):
+                call.trace.decide("sequence_moved", "its replica is down, and its state is not on the next")
+            return pool.home_of(call.sequence)
+        request = dialect.generation(call)
+        prompt = b"" if request is None else request.prompt_start()
+        candidates = pool.ramped(replicas, now())
+        replica, is_warm = choice.among(candidates, now(), generates=request is not None, prompt=prompt)
+        if is_warm:
+            call.trace.decide("warm_prefix", f"{replica.url} has seen the start of this prompt")
+        return replica
 
-    async def balanced(call: Call) -> Reply:
-        replica = choose(call)
-        url = dialect.locate(replica.url, call.path)
-        sent_headers = h.without(call.headers, own_names) + own_headers
+    async def attempt(call: Call, replica: Replica) -> Reply:
+        meter = _Meter(call, choice.speed_of(replica), timing)
 
-        def release(_: Outcome | None = None) -> None:
-            replica.in_flight -= 1
+        def report(verdict: Verdict) -> None:
+            meter.end(verdict, standard)
+            if pool.report(replica, verdict, now()):
+                call.trace.decide("eject", f"{replica.url} keeps failing")
 
-        replica.in_flight += 1
-        try:
-            reply = await inner(call._replace(replica=replica, url=url, headers=sent_headers))
-        except BaseException:
-            release()
-            raise
-        if reply.stream is None:
-            release()
-        else:
-            reply.on_close(release)
+        reply = await judged(inner, call._replace(replica=replica, output=meter.output), standard, report)
+        if reply.status < 400:
+            meter.answered()
         return reply
 
+    async def balanced(call: Call) -> Reply:
+        usable = pool.usable()
+        replicas = untried(call, usable) or usable
+        while True:
+            replica = choose(call, replicas)
+            try:
+                return await attempt(call, replica)
+            except UpstreamFailed as failure:
+                # A request that never left is safe to send elsewhere, whatever the plan says about retries.
+                replicas = [other for other in untried(call, pool.replicas) if other is not replica]
+                if failure.sent or call.sequence is not None or not replicas:
+                    raise
+                replicas = [other for other in replicas if other in usable] or replicas
+                call.trace.decide("failover", f"{replica.url} could not be reached")
+
     return balanced
+
+
+def share(inner: Service, pool: Pool, *, only_usable: bool) -> Service:
+    """For side calls and observe mode: the replica with the fewest calls, and nothing learned."""
+
+    async def shared(call: Call) -> Reply:
+        replicas = pool.usable() if only_usable else pool.replicas
+        if call.sequence is not None:
+            return await inner(call._replace(replica=pool.home_of(call.sequence)))
+        replica = min(replicas, key=lambda each: (each.in_flight, pool.standings[each].last_used_at))
+        return await inner(call._replace(replica=replica))
+
+    return shared
+
+
+class _Meter:
+    """Takes one attempt's samples as soon as each is known, not at the end of a long answer."""
+
+    def __init__(self, call: Call, speed: Speed, timing: Timing) -> None:
+        self._call, self._speed, self._timing = call, speed, timing
+        self._wait = timing.wait_of(call)
+        self._sent_at = now()
+        self._is_sampled = False
+        self.output = Output(on_begin=self._began, on_pace=self._paced)
+
+    def _waited_s(self) -> float:
+        return now() - clock_start(self._call, self._sent_at)
+
+    def _began(self) -> None:
+        self.answered()
+        self._call.leg.on_begin()
+
+    def _paced(self, s_per_token: float) -> None:
+        self._speed.per_token.add(now(), s_per_token)
+        self._timing.per_token.saw(now(), s_per_token)
+
+    def answered(self) -> None:
+        if self._is_sampled:
+            return
+        self._is_sampled, waited_s = True, self._waited_s()
+        if self._wait is Wait.PLAIN or self.output.has_tokens:
+            self._speed.wait.add(now(), waited_s)
+        elif self.output.tokens:  # all of a text mostly measures its length
+            self._speed.per_token.add(now(), waited_s / self.output.tokens)
+        if self._wait in (Wait.PLAIN, Wait.WHOLE_TEXT) or self.output.has_tokens:
+            self._timing.of(self._wait).saw(now(), waited_s)
+        else:
+            self._timing.of(self._wait).saw_at_most(now(), waited_s)
+
+    def end(self, verdict: Verdict, standard: Standard) -> None:
+        if verdict in _PENALISED:  # or a replica that fails fast would attract every call
+            self._speed.wait.at_least(now(), 2 * standard.budget_s)
+        elif verdict is not Verdict.GOOD and not self._is_sampled and self._wait in (Wait.PLAIN, Wait.FIRST_TOKEN):
+            self._speed.wait.at_least(now(), self._waited_s())

@@ -12,6 +12,7 @@ from gateway.core.reply import Reply
 from gateway.dialects import paths
 from gateway.dialects.http import Dialect
 
+_END_BYTES = 1 << 16
 # With no time left, a fallback still needs the body to answer in the shape that was asked for.
 _NO_TIME_S = 0.002
 _WAIT_WITH_NO_TIME_S = 0.025
@@ -37,8 +38,27 @@ async def _read(call: Call, dialect: Dialect) -> Call:
     if upload.declared_size is None and not dialect.wants_whole_body(call):
         return call
     if (raw := await upload.whole(MAX_PARSED_BYTES)) is not None:
-        return call._replace(body=Body(raw, opaque=is_compressed))
+        return call._replace(body=Body(raw, opaque=is_compressed), sequence=dialect.sequence(call, raw))
     call.trace.decide("unread", "a body over 1 MB is forwarded as it is")
+    if dialect.has_sequences:
+        chunks = await upload.all_chunks()
+        call = call._replace(sequence=dialect.sequence(call, _start(chunks) + (b"" if is_compressed else _end(chunks))))
     if is_compressed or call.trace.observed or dialect.generation(call) is None:
         return call
     return call._replace(outline=outline(await upload.all_chunks()))
+
+
+def _start(chunks: list[bytes]) -> bytes:
+    kept = bytearray()
+    for chunk in chunks:
+        if len(kept) < _END_BYTES:
+            kept += chunk[:_END_BYTES]
+    return bytes(kept)
+
+
+def _end(chunks: list[bytes]) -> bytes:
+    kept = b""
+    for chunk in reversed(chunks):
+        if len(kept) < _END_BYTES:
+            kept = chunk[-_END_BYTES:] + kept
+    return kept

@@ -3,13 +3,11 @@
 from gateway.core.call import Call, Service
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
-from gateway.dialects.http import Dialect
-from gateway.layers.fallback import stand_in
+from gateway.layers.stand_ins import StandIn
 from gateway.layers.timeout import Patience
-from gateway.plan.schema import Step
 
 
-def observe(inner: Service, dialect: Dialect, chain: list[Step], patience: Patience) -> Service:
+def observe(inner: Service, chain: list[StandIn], has_other_upstream: bool, patience: Patience) -> Service:
     def judge(call: Call) -> None:
         trace = call.trace
         first_token_s = 0.0 if trace.first_token_at is None else trace.first_token_at - trace.started_at
@@ -26,8 +24,11 @@ def observe(inner: Service, dialect: Dialect, chain: list[Step], patience: Patie
             return
         # A stream that had begun in time is past any fallback.
         had_begun = trace.first_token_at is not None and first_token_s <= min(patience.first_token_s, trace.allowance_s)
-        found = None if lost is Outcome.PARTIAL or had_begun else stand_in(call, dialect, chain)
-        trace.would = lost if found is None else found[1].outcome
+        answers = (step.outcome for step in chain if step.answer(call) is not None)
+        if lost is Outcome.PARTIAL or had_begun:
+            trace.would = lost
+        else:
+            trace.would = Outcome.FALLBACK if has_other_upstream and call.repeatable else next(answers, lost)
         trace.decide("would", f"{trace.would}: {why}")
 
     async def observed(call: Call) -> Reply:

@@ -3,10 +3,10 @@
 from gateway.core import headers as h
 from gateway.core.call import Call, Service
 from gateway.core.clock import now
-from gateway.core.failures import Failure, UpstreamFailed, outcome_of
-from gateway.core.outcome import Outcome
+from gateway.core.failures import Failure, Fault, UpstreamFailed, outcome_of
+from gateway.core.outcome import UNANSWERED, Outcome
 from gateway.core.reply import EVENT_STREAM, MAX_HELD_BYTES, Reply, Stream
-from gateway.core.trace import Attempt, Trace
+from gateway.core.trace import Attempt, Output
 
 _STREAM_TYPES = (
     EVENT_STREAM,
@@ -21,11 +21,13 @@ _STREAM_TYPES = (
 def receive(inner: Service) -> Service:
     async def received(call: Call) -> Reply:
         assert call.replica is not None
-        attempt = Attempt(call.replica.upstream, call.replica.url, now())
+        attempt = Attempt(call.replica.upstream, call.replica.url, call.leg.role, now())
         call.trace.attempts.append(attempt)
 
-        def end(_: Outcome) -> None:
+        def end(outcome: Outcome) -> None:
             attempt.ended_at = now()
+            if attempt.status == 200 and outcome in UNANSWERED:
+                attempt.error = attempt.error or str(outcome)
 
         reply = None
         try:
@@ -34,7 +36,7 @@ def receive(inner: Service) -> Service:
             reply.on_close(end)
             await _hold(call, reply)
         except BaseException as error:
-            attempt.error = error.code if isinstance(error, Failure) else None
+            attempt.error = error.code if isinstance(error, Failure) else "cancelled"
             (end if reply is None else reply.close)(outcome_of(error))
             if isinstance(error, Failure) and not error.sent and error.outcome is Outcome.TIMEOUT:
                 call.trace.attempts.remove(attempt)
@@ -42,10 +44,18 @@ def receive(inner: Service) -> Service:
         if reply.status >= 500:
             reply.close(Outcome.ERROR)
             answer = reply if reply.stream is None else None
-            raise UpstreamFailed("upstream_error", f"The upstream answered {reply.status}.", answer=answer)
+            failure = UpstreamFailed("upstream_error", f"The upstream answered {reply.status}.", answer=answer)
+            if _is_broken_json(call):  # llama-server and Triton answer that with a 500
+                failure.fault = Fault.CALLER
+            raise failure
         return reply
 
     return received
+
+
+def _is_broken_json(call: Call) -> bool:
+    claims_json = h.media_type(call.headers).endswith(b"json") and not h.is_compressed(call.headers)
+    return claims_json and call.body is not None and bool(call.body.raw) and not call.body.is_json
 
 
 async def _hold(call: Call, reply: Reply) -> None:
@@ -53,7 +63,7 @@ async def _hold(call: Call, reply: Reply) -> None:
         return
     flows = reply.status < 400 and _is_a_stream(call, reply)
     if flows and call.trace.observed:  # even its head is not held back
-        reply.stream = _Timed(reply.stream, call.trace)
+        reply.stream = _Timed(reply.stream, call.trace.output)
         return
     chunks, size = [], 0
     while size <= (0 if flows else MAX_HELD_BYTES):
@@ -65,8 +75,8 @@ async def _hold(call: Call, reply: Reply) -> None:
         chunks.append(chunk)
         size += len(chunk)
     reply.body = b"".join(chunks)
-    if flows and size:
-        call.trace.first_token_at = now()
+    if flows and size and call.output is not None:
+        call.output.begin(now())
 
 
 def _is_a_stream(call: Call, reply: Reply) -> bool:
@@ -82,13 +92,13 @@ def _is_a_stream(call: Call, reply: Reply) -> bool:
 class _Timed:
     """Notes when a stream's first byte comes."""
 
-    def __init__(self, stream: Stream, trace: Trace) -> None:
-        self._stream, self._trace = stream, trace
+    def __init__(self, stream: Stream, output: Output) -> None:
+        self._stream, self._output = stream, output
 
     async def read(self) -> bytes:
         chunk = await self._stream.read()
-        if chunk and self._trace.first_token_at is None:
-            self._trace.first_token_at = now()
+        if chunk:
+            self._output.begin(now())
         return chunk
 
     def abort(self, failure: Failure) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from gateway.plan.problems import Finding, Location, show_ms
 from gateway.plan.rules import overspending
 from gateway.plan.schedule import Schedule, schedule
-from gateway.plan.schema import Pipeline, Plan, Stage
+from gateway.plan.schema import Pipeline, Plan, Stage, Upstream
 
 _GENERATION_KEYS = ("tokens", "partial")
 _STREAM_KEYS = (*_GENERATION_KEYS, "until", "first_token_ms", "idle_ms")
-_ENFORCING_KEYS = ("model", "last_call_ms", "idle_ms", "stream_ms")
+_ENFORCING_KEYS = ("model", "last_call_ms", "idle_ms", "stream_ms", "hedge", "retry", "breaker", "cache")
 _RESERVATION_KEYS = ("name", "budget_ms", "min_ms", "after", "optional", "owner", "mode")
 _ROUTE_AT_END = re.compile(
     r"/v1/(chat/completions|completions|embeddings|responses|messages)$|/v2/models/.*|/collections.*"
@@ -21,17 +21,19 @@ Note = tuple[str, str, str]  # the key, why it cannot act, the fix
 
 
 def warnings(plan: Plan) -> Iterator[Finding]:
-    used = {stage.upstream for pipeline in plan.pipelines.values() for stage in pipeline.stages}
+    used = {name for pipeline in plan.pipelines.values() for stage in pipeline.stages for name in stage.upstreams}
     for name, upstream in plan.upstreams.items():
         at: Location = ("upstreams", name)
         if name not in used:
             yield Finding(at, f"No stage calls upstream {name!r}.", "Name it in a stage, or remove it.")
-        if len(set(upstream.urls)) < len(upstream.urls):
+        if len({url.removesuffix("/v1") for url in upstream.urls}) < len(upstream.urls):
             yield Finding((*at, "urls"), f"Upstream {name!r} lists a URL twice.", "List each replica once.")
         for url in upstream.urls if upstream.kind != "http" else []:
             if route := _ROUTE_AT_END.search(url, url.index("//") + 2):
                 cause = f"A URL of upstream {name!r} ends in the route {route[0]}, and callers add their own."
                 yield Finding((*at, "urls"), cause, f"Write {url.removesuffix(route[0])}.")
+        for key, why, fix in _for_replicas(upstream):
+            yield Finding((*at, key), f"`{key}` has no effect on upstream {name!r}: {why}.", fix)
         if upstream.kind == "http" and any(".." not in pattern for pattern in upstream.allow):
             yield Finding((*at, "allow"), "`allow` has no effect: kind http has no operator routes.", _REMOVE)
     for name, pipeline in plan.pipelines.items():
@@ -53,7 +55,12 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
             ]
         else:
             kind = plan.upstreams[stage.upstream].kind
-            notes = [*_for_kind(stage, kind), *_for_mode(stage, pipeline), *_for_times(stage, times)]
+            notes = [
+                *_for_kind(stage, kind),
+                *_for_mode(stage, pipeline),
+                *_for_times(stage, times),
+                *_for_repeats(stage, kind),
+            ]
             yield from _fallbacks(stage, kind, at)
             if stage.last_call_ms and stage.last_call_ms >= pipeline.budget_ms:
                 cause = f"With this last_call_ms, stage {stage.name!r} can never call a tool: no run has more time."
@@ -61,7 +68,7 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
         if stage.optional and stage.min_ms:
             notes.append(("min_ms", "nothing is kept for an optional stage", _REMOVE))
         for key, why, fix in notes:
-            yield Finding((*at, key), f"`{key}` has no effect on stage {stage.name!r}: {why}.", fix)
+            yield Finding((*at, *key.split(".")), f"`{key}` has no effect on stage {stage.name!r}: {why}.", fix)
 
 
 def _set_keys(stage: Stage) -> list[str]:
@@ -78,6 +85,36 @@ def _for_kind(stage: Stage, kind: str) -> Iterator[Note]:
             yield key, f"kind {kind} knows which of its routes are safe to repeat", _REMOVE
         elif key in ("model", "until", "idle_ms") and kind == "qdrant":
             yield key, "Qdrant has neither models nor streams", _REMOVE
+
+
+def _for_replicas(upstream: Upstream) -> Iterator[Note]:
+    if upstream.keep_warm_s and not upstream.warm_up:
+        yield "keep_warm_s", "there are no warm_up requests to send", "Add `warm_up`."
+    if "ramp_s" in upstream.model_fields_set and len(upstream.urls) == 1:
+        yield "ramp_s", "a single replica takes every call", _REMOVE
+    if (
+        upstream.kind == "http"
+        and upstream.health
+        and "health" in upstream.model_fields_set
+        and not upstream.health.path
+    ):
+        yield "health", "kind http has no health route of its own", "Give it a `path`."
+
+
+def _for_repeats(stage: Stage, kind: str) -> Iterator[Note]:
+    if kind == "http" and "idempotent" not in stage.model_fields_set:
+        fix = "Set `idempotent` to true or to the safe paths; or to false if GETs are all that you need."
+        for key, is_on in (("hedge", stage.hedge), ("retry", stage.retry), ("cache", stage.caching)):
+            if is_on:
+                yield key, "on kind http it acts only on GET, since no POST is known to be safe to repeat", fix
+    if stage.hedge and stage.hedge.after_ms and "quantile" in stage.hedge.model_fields_set:
+        yield "hedge.quantile", "after_ms fixes the delay", _REMOVE
+    if stage.retry and stage.retry.attempts == 1:
+        yield "retry", "attempts counts the first one too", "Raise it to 2."
+    if stage.cache and "stale_s" in stage.cache.model_fields_set and "cache" not in stage.fallback:
+        yield "cache.stale_s", "only the cache fallback uses stale answers", "Add `cache` to its `fallback`."
+    if "cache" in stage.fallback and stage.cache and not stage.cache.stale_s:
+        yield "fallback", "with a stale_s of 0 the cache step never has an answer", "Raise stale_s."
 
 
 def _for_mode(stage: Stage, pipeline: Pipeline) -> Iterator[Note]:
@@ -106,6 +143,8 @@ def _for_times(stage: Stage, times: Schedule) -> Iterator[Note]:
         yield "max_ms", most, "Lower it."
     if stage.first_token_ms and stage.first_token_ms >= min(time.max_ms, reachable_ms):
         yield "first_token_ms", most, "Lower it."
+    if stage.hedge and stage.hedge.after_ms and stage.hedge.after_ms >= min(time.max_ms, reachable_ms):
+        yield "hedge.after_ms", most, "Lower it."
     if stage.idle_ms and stage.until == "end" and stage.idle_ms >= min(time.max_ms, reachable_ms):
         yield "idle_ms", most, "Lower it."
 
@@ -116,15 +155,21 @@ def _fallbacks(stage: Stage, kind: str, at: Location) -> Iterator[Finding]:
         here = (*at, "fallback", position)
         if answered:
             yield Finding(here, "This fallback step is never reached: an earlier one always answers.", _REMOVE)
-        elif step is None:
-            answered = kind == "http"
+        elif step == "cache" and "skip" in stage.fallback[:position] and kind != "triton":
+            yield Finding(here, "`cache` is not reached wherever `skip` has an answer.", "Put `cache` first.")
+        elif isinstance(step, str):
+            answered = step == "skip" and kind == "http"
+        elif step.static is None:
+            if step.upstream == stage.upstream and step.model in (None, stage.model):
+                yield Finding(here, "This step asks the same upstream for the same model.", "Use `retry` for that.")
         elif step.static.text is None or step.static.status >= 400 or kind == "http":
             answered = True
         elif kind == "qdrant":
             yield Finding(here, "`static.text` has no effect: Qdrant has no text answers.", "Use `json` or `skip`.")
     # Only the route shows whether a Triton stage generates text, so go by the keys that it sets.
     generates = any(key in stage.model_fields_set for key in _STREAM_KEYS)
-    if kind == "triton" and stage.chain and not (answered or generates):
+    has_useless_step = any(step == "skip" or (not isinstance(step, str) and step.static) for step in stage.chain)
+    if kind == "triton" and has_useless_step and not (answered or generates):
         yield Finding(
             (*at, "fallback" if stage.fallback else "optional"),
             f"Stage {stage.name!r} has no fallback for Triton's infer, which `skip` and `static.text` cannot answer.",

@@ -6,18 +6,25 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from gateway.plan import schema
+from gateway.plan import mechanisms, schema
+from gateway.plan.block import Block
 from gateway.plan.problems import Finding, Location, Mistake, suggest
 
-_BLOCKS: dict[str, type[schema.Block]] = {
+_BLOCKS: dict[str, type[Block]] = {
     "": schema.Plan,
     "limits": schema.Limits,
     "upstreams": schema.Upstream,
     "pipelines": schema.Pipeline,
     "stages": schema.Stage,
-    "tokens": schema.Tokens,
-    "fallback": schema.StaticStep,
-    "static": schema.Static,
+    "health": mechanisms.Health,
+    "warm_up": mechanisms.WarmUp,
+    "tokens": mechanisms.Tokens,
+    "hedge": mechanisms.Hedge,
+    "retry": mechanisms.Retry,
+    "breaker": mechanisms.Breaker,
+    "cache": mechanisms.Cache,
+    "fallback": mechanisms.BlockStep,
+    "static": mechanisms.Static,
 }
 _EXPECTED = {
     "bool": "true or false",
@@ -27,6 +34,16 @@ _EXPECTED = {
     "list": "a list, with `- ` before each item",
     "dict": "a mapping of `key: value` lines",
     "model": "a mapping of `key: value` lines",
+}
+_EXAMPLES = {
+    "static": '{static: {text: "..."}}',
+    "health": "{path: /healthz}",
+    "warm_up": "[{path: /v1/models}]",
+    "tokens": "{ms_per_token: 20}",
+    "hedge": "{} or {after_ms: 50}",
+    "retry": "{attempts: 3}",
+    "breaker": "{open_s: 10}",
+    "cache": "{ttl_s: 60}",
 }
 _OTHER_WORDS = {"timeout": "budget_ms", "timeout_ms": "budget_ms", "type": "kind", "base_url": "urls"}
 
@@ -62,8 +79,10 @@ def _finding(details: ErrorDetails) -> Finding:
         return Finding(location, f"{subject} cannot be {given!r}.", fix)
     if kind == "too_short":
         return Finding(location, f"{subject} is empty.", "Give it at least one entry.")
-    if key == "static" and kind == "model_type":
-        return Finding(location, "`static` needs `text` or `json`.", 'Write {static: {text: "..."}}.')
+    if key in _EXAMPLES and kind == "model_type":
+        return Finding(
+            location, f"{subject} is a block of keys, not a single value.", f"Write it like {_EXAMPLES[key]}."
+        )
     if expected := _EXPECTED.get(kind.partition("_")[0]):
         return Finding(location, f"{subject} has the wrong kind of value.", f"Make it {expected}.")
     return Finding(location, f"{subject} is out of range.", details["msg"].replace("Input", "It") + ".")
@@ -86,7 +105,7 @@ def _unknown_key(location: Location, key: str) -> Finding:
     return Finding(location, cause, suggest(_OTHER_WORDS.get(key, key), known))
 
 
-def _block_at(location: Location) -> type[schema.Block]:
+def _block_at(location: Location) -> type[Block]:
     # The second step is a name of the user's choosing, which might be `stages`.
     keys = [step for step in (*location[:1], *location[2:]) if isinstance(step, str)]
     return _BLOCKS[keys[-1] if keys else ""]

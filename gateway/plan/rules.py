@@ -46,6 +46,18 @@ def _references(plan: Plan, stage: Stage, earlier: dict[str, Stage], at: Locatio
     if stage.upstream is not None and stage.upstream not in plan.upstreams:
         fix = suggest(stage.upstream, plan.upstreams) if plan.upstreams else "Define it under `upstreams`."
         yield Finding((*at, "upstream"), f"There is no upstream {stage.upstream!r}.", fix)
+    if "cache" in stage.fallback and "cache" in stage.model_fields_set and stage.cache is None:
+        cause = f"Stage {stage.name!r} has `cache: false`, but its `cache` fallback would store answers."
+        yield Finding((*at, "cache"), cause, "Remove one of the two.")
+    for position, step in enumerate(stage.fallback):
+        if isinstance(step, str) or step.upstream is None:
+            continue
+        here, own = (*at, "fallback", position, "upstream"), plan.upstreams.get(stage.upstream or "")
+        if (other := plan.upstreams.get(step.upstream)) is None:
+            yield Finding(here, f"There is no upstream {step.upstream!r}.", suggest(step.upstream, plan.upstreams))
+        elif own is not None and other.kind != own.kind:
+            cause = f"Upstream {step.upstream!r} is of kind {other.kind}, and this stage's calls are for {own.kind}."
+            yield Finding(here, cause, "Fall back on an upstream of the same kind.")
     for position, awaited in enumerate(stage.after or []):
         if awaited not in earlier:
             yield Finding(

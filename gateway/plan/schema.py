@@ -1,21 +1,24 @@
 """The plan's keys. Only keys that act are here, so none is ever accepted and ignored."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
-from gateway.plan.problems import Mistake, suggest
+from gateway.plan.block import Block, as_flag, on_or_off
+from gateway.plan.mechanisms import BlockStep, Breaker, Cache, Health, Hedge, Retry, Step, Tokens, WarmUp
+from gateway.plan.problems import Mistake
 from gateway.plan.values import (
     Count,
     Flag,
     HeaderName,
     HeaderValue,
-    Json,
     Milliseconds,
     Name,
     Number,
     PathPattern,
+    Seconds,
+    SomeSeconds,
     Url,
     any_case,
     one_or_many,
@@ -29,29 +32,6 @@ Names = Annotated[list[str], BeforeValidator(one_or_many, list[str] | str)]
 Patterns = Annotated[list[PathPattern], BeforeValidator(one_or_many, list[str] | str)]
 
 
-def _as_flag(value: object) -> bool | None:
-    try:
-        return TypeAdapter(bool).validate_python(value)
-    except ValueError:
-        return None
-
-
-class Block(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_is_absent(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        known = cls.keys()
-        return {key: value for key, value in data.items() if value is not None or key not in known}
-
-    @classmethod
-    def keys(cls) -> list[str]:
-        return [field.alias or name for name, field in cls.model_fields.items()]
-
-
 class Upstream(Block):
     """A service that stages call."""
 
@@ -63,52 +43,14 @@ class Upstream(Block):
     """Set on every request to it, in place of the caller's."""
     allow: Patterns = []
     """Path patterns to forward although they are operator routes."""
-
-
-class Tokens(Block):
-    """How generation is fitted to its allowance."""
-
-    ms_per_token: Milliseconds | None = None
-    """A first guess, replaced by measurements."""
-    ttft_ms: Milliseconds | None = None
-    """A first guess at the time to the first token."""
-    min: Count = Field(default=1, ge=1)
-    """The shortest answer worth asking for: no cap is lower."""
-
-
-class Static(Block):
-    """A fixed answer."""
-
-    document: Json = Field(None, alias="json")
-    """Sent as it is."""
-    text: str | None = None
-    """Wrapped in the shape that the caller asked for."""
-    status: Count = Field(200, ge=200, le=599)
-    """The answer's HTTP status."""
-
-    @model_validator(mode="after")
-    def _has_one_body(self) -> Self:
-        if (self.document is None) == (self.text is None):
-            raise Mistake("needs either `json` or `text`.", "Give exactly one of the two.")
-        return self
-
-
-class StaticStep(Block):
-    static: Static
-
-
-def _step(value: object) -> object:
-    if any_case(value) == "skip":
-        return None
-    if not isinstance(value, dict):
-        fix = "Write {static: {text: ...}} or {static: {json: ...}}."
-        word = str(any_case(value))
-        raise Mistake(f"has no step {word[:40]!r}.", fix if word == "static" else suggest(word, ["skip", "static"]))
-    return value
-
-
-# None is `skip`. A real union would report each mistake once for every member.
-Step = Annotated[StaticStep | None, BeforeValidator(_step, StaticStep | Literal["skip"])]
+    health: Annotated[Health | None, BeforeValidator(on_or_off, Health | bool)] = Health()
+    """Active checks of each replica; false turns them off."""
+    warm_up: Annotated[list[WarmUp], BeforeValidator(one_or_many, list[WarmUp] | WarmUp)] = []
+    """Requests for a new or recovered replica, before it gets calls."""
+    ramp_s: Seconds = 15
+    """How long a recovered replica takes to get its full share again."""
+    keep_warm_s: SomeSeconds | None = None
+    """Send the warm-up requests to a replica that has been idle for this long."""
 
 
 class Stage(Block):
@@ -142,7 +84,7 @@ class Stage(Block):
     """The longest wait between tokens. Default: 30 s with until: first_token, otherwise none."""
     stream_ms: Milliseconds | None = None
     """With until: first_token, the longest that a stream may go on after its first token."""
-    tokens: Tokens | None = Tokens()
+    tokens: Annotated[Tokens | None, BeforeValidator(on_or_off, Tokens | bool)] = Tokens()
     """Guesses for the token cap; false leaves token limits and streaming as the caller set them."""
     partial: Flag = True
     """With false, an answer is never shortened: it comes whole or the fallback chain runs."""
@@ -150,24 +92,36 @@ class Stage(Block):
     """With less than this left of the run, tool_choice becomes none, so that the model answers now."""
     idempotent: Patterns = []
     """For kind http: true, or the path patterns whose requests may be sent again."""
+    hedge: Annotated[Hedge | None, BeforeValidator(on_or_off, Hedge | bool)] = None
+    """Send a second copy of a call that is taking unusually long."""
+    retry: Annotated[Retry | None, BeforeValidator(on_or_off, Retry | bool)] = None
+    """Try a failed call again."""
+    breaker: Annotated[Breaker | None, BeforeValidator(on_or_off, Breaker | bool)] = Breaker()
+    """Stop calling an upstream that is failing or slow; false turns it off."""
+    cache: Annotated[Cache | None, BeforeValidator(on_or_off, Cache | bool)] = None
+    """Store answers. Naming the cache fallback also switches it on."""
     fallback: Annotated[list[Step], BeforeValidator(one_or_many, list[Step] | Step)] = []
     """Tried in order when the upstream fails or time runs out. With none, the stage fails closed."""
-
-    @field_validator("tokens", mode="before", json_schema_input_type=Tokens | bool)
-    @classmethod
-    def _tokens_on_or_off(cls, value: object) -> object:
-        flag = _as_flag(value)
-        return value if flag is None else {} if flag else None
 
     @field_validator("idempotent", mode="before", json_schema_input_type=list[str] | str | bool)
     @classmethod
     def _every_path_or_none(cls, value: object) -> object:
-        flag = _as_flag(value)
+        flag = as_flag(value)
         return value if flag is None else ["*"] if flag else []
 
     @property
     def chain(self) -> list[Step]:
-        return [*self.fallback, None] if self.optional and None not in self.fallback else self.fallback
+        return [*self.fallback, "skip"] if self.optional and "skip" not in self.fallback else self.fallback
+
+    @property
+    def caching(self) -> Cache | None:
+        return self.cache or (Cache() if "cache" in self.fallback else None)
+
+    @property
+    def upstreams(self) -> list[str]:
+        """Its own, and those that it falls back on."""
+        others = (step.upstream for step in self.fallback if isinstance(step, BlockStep))
+        return [name for name in (self.upstream, *others) if name is not None]
 
 
 class Pipeline(Block):
@@ -191,6 +145,8 @@ class Limits(Block):
 
     max_body_mb: Number = Field(default=64, gt=0, le=4096)
     """A larger request gets 413."""
+    cache_mb: Number = Field(default=64, gt=0, le=65_536)
+    """The most memory that stored answers may take, for all stages together."""
     side_call_ms: Milliseconds = 60_000
     """The time limit for model lists, health checks, metadata and writes."""
 

@@ -16,6 +16,7 @@ MAX_MS = 24 * 3600 * 1000
 _MS_PER_UNIT = {
     **dict.fromkeys(["", "ms", "msec", "msecs", "millisecond", "milliseconds"], 1),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1000),
+    **dict.fromkeys(["h", "hour", "hours"], 3_600_000),
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60_000),
 }
 _DURATION = re.compile(r"([-+]?[\d._]+(?:e[-+]?\d+)?)\s*([a-z]*)")
@@ -41,6 +42,26 @@ def _milliseconds(value: object) -> float:
     if not 0.001 <= milliseconds <= MAX_MS:
         raise Mistake(f"is {str(value)[:40]}.", "A time must be above 0 and at most 24 hours.")
     return round(milliseconds, 6)
+
+
+def _seconds(value: object) -> float:
+    text = str(value).strip()
+    if re.fullmatch(r"0+(\.0*)?\s*[a-zA-Z]*", text):
+        return 0.0
+    try:
+        return _milliseconds(text if text[-1:].isalpha() else f"{text}s") / 1000
+    except Mistake:
+        raise Mistake(f"is {text[:40]!r}.", "Write seconds, from 0 to 24 hours, like 30, 30s or 5min.") from None
+
+
+def _above_zero(value: float) -> float:
+    if value <= 0:
+        raise Mistake("is 0.", "Give it a time above 0.")
+    return value
+
+
+def _target(text: str) -> str:
+    return quote(text if text.startswith("/") else f"/{text}", safe="/%:@+=,;?&")
 
 
 def _name(text: str) -> str:
@@ -136,6 +157,9 @@ def _or_text(json_type: str) -> WithJsonSchema:
 
 
 Milliseconds = Annotated[float, BeforeValidator(_milliseconds), _or_text("number")]
+Seconds = Annotated[float, BeforeValidator(_seconds), _or_text("number")]
+SomeSeconds = Annotated[Seconds, AfterValidator(_above_zero)]
+Target = Annotated[str, AfterValidator(_target)]
 Number = Annotated[float, _or_text("number")]
 Count = Annotated[int, _or_text("integer")]
 Flag = Annotated[bool, _or_text("boolean")]

@@ -1,5 +1,7 @@
 """Turns the arrivals of one streamed answer into samples of its replica's pace."""
 
+from collections.abc import Callable
+
 from gateway.policy.pace import Pace
 from gateway.policy.samples import Workload
 
@@ -9,7 +11,10 @@ _EARLY_SAMPLE_ARRIVALS = 12
 
 
 class Meter:
-    def __init__(self, pace: Pace, work: Workload, sent_at: float, choices: int) -> None:
+    def __init__(
+        self, pace: Pace, work: Workload, sent_at: float, choices: int, on_pace: Callable[[float], None]
+    ) -> None:
+        self._on_pace = on_pace
         self._pace = pace
         self._work = work
         self._sent_at = sent_at
@@ -49,4 +54,5 @@ class Meter:
             return None
         s_per_token = (self._last_at - self._first_at) / later_tokens
         self._pace.saw_tokens(self._last_at, self._work, s_per_token)
+        self._on_pace(s_per_token)
         return s_per_token

@@ -12,7 +12,7 @@ from gateway.core.call import Replica
 from gateway.core.clock import now, to_ms
 from gateway.plan.schedule import schedule
 from gateway.plan.schema import Pipeline
-from gateway.stack import Stacks
+from gateway.stack import Endpoint, Stacks
 from gateway.telemetry.recorder import Recorder
 
 
@@ -46,19 +46,22 @@ def admin_app(stacks: Stacks, recorder: Recorder, is_ready: Callable[[], bool]) 
             "uptime_s": round(now() - started_at, 1),
             "ready": is_ready(),
             "pipelines": {
-                name: _pipeline(pipeline) | {"runs_remembered": len(stacks.runs[name])}
+                name: _pipeline(pipeline, stacks.endpoints[name]) | {"runs_remembered": len(stacks.runs[name])}
                 for name, pipeline in plan.pipelines.items()
             },
             "upstreams": {
-                name: {"kind": plan.upstreams[name].kind, "replicas": [_replica(stacks, each) for each in replicas]}
-                for name, replicas in stacks.replicas.items()
+                name: {
+                    "kind": plan.upstreams[name].kind,
+                    "replicas": [_replica(stacks, each) for each in pool.replicas],
+                }
+                for name, pool in stacks.pools.items()
             },
         }
 
     return app
 
 
-def _pipeline(pipeline: Pipeline) -> dict[str, Any]:
+def _pipeline(pipeline: Pipeline, endpoints: dict[str, Endpoint]) -> dict[str, Any]:
     times = schedule(pipeline)
     stages = [
         {
@@ -71,6 +74,10 @@ def _pipeline(pipeline: Pipeline) -> dict[str, Any]:
             "budget_ms": stage.budget_ms,
             "min_ms": stage.budget_ms and times.stages[stage.name].min_ms,
             "max_ms": stage.budget_ms and times.stages[stage.name].max_ms,
+            "breakers": [
+                {"upstream": upstream, "open": breaker.open_for is not None, "cause": breaker.open_for}
+                for upstream, breaker in (endpoints[stage.name].breakers if stage.name in endpoints else [])
+            ],
         }
         for stage in pipeline.stages
     ]
@@ -86,4 +93,5 @@ def _replica(stacks: Stacks, replica: Replica) -> dict[str, Any]:
                 "first_token_ms": first_token_s and to_ms(first_token_s),
                 "ms_per_token": per_token_s and to_ms(per_token_s),
             }
-    return {"url": replica.url, "in_flight": replica.in_flight, "models": models}
+    state = stacks.pools[replica.upstream].standings[replica].state
+    return {"url": replica.url, "state": state, "in_flight": replica.in_flight, "models": models}

@@ -80,8 +80,10 @@ class _Exchange:
         self._check(call)
         with self._caller:
             reply = self._reply = await endpoint.service(call)
+            self._trace.output = reply.output or self._trace.output
             await self._answer(reply)
-        return reply.outcome
+        self._trace.shortened = reply.outcome is Outcome.PARTIAL
+        return reply.reported_outcome
 
     def _check(self, call: Call) -> None:
         if (h.first(self._scope["headers"], b"upgrade") or b"").lower() == b"websocket":

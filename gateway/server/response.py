@@ -1,7 +1,9 @@
 """The head of what the caller gets: the upstream's own headers, and what the gateway did."""
 
+import math
+
 from gateway.core import headers as h
-from gateway.core.failures import Failure
+from gateway.core.failures import Failure, Shed
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.trace import Trace
@@ -16,6 +18,8 @@ _SHOULD_RETRY = b"x-should-retry"
 def reply_for(failure: Failure, dialect: Dialect, route: str, trace: Trace, now: float) -> Reply:
     reply = failure.answer or dialect.error(route, failure.status, failure.code, failure.describe(trace, now))
     reply.outcome = failure.outcome
+    if isinstance(failure, Shed):
+        reply.headers.append((b"retry-after", b"%d" % max(math.ceil(failure.retry_after_s), 1)))
     return reply
 
 
@@ -25,7 +29,7 @@ def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.H
         headers = h.without(headers, (h.CONTENT_LENGTH,))
     elif reply.stream is None and (method != "HEAD" or reply.body):
         headers = h.replaced(headers, h.CONTENT_LENGTH, b"%d" % len(reply.body))
-    headers.append((h.OUTCOME, reply.outcome.encode()))
+    headers.append((h.OUTCOME, reply.reported_outcome.encode()))
     if trace.budget_id:
         left_ms = (trace.started_at + trace.remaining_s - now) * 1000
         headers += [(h.BUDGET_ID, trace.budget_id.encode()), (h.REMAINING, b"%d" % max(left_ms, 0))]
@@ -33,7 +37,7 @@ def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.H
         headers.append((h.DECISIONS, ", ".join(decision.action for decision in trace.decisions).encode()))
     if reply.status >= 400 and _is_final(reply.outcome, trace):
         headers = h.replaced(headers, _SHOULD_RETRY, b"false")
-    upstream_ms = sum(attempt.duration_s(now) for attempt in trace.attempts) * 1000
+    upstream_ms = _time_upstream_s(trace, now) * 1000
     gateway_ms = max((now - trace.started_at) * 1000 - upstream_ms, 0)
     headers.append((b"server-timing", b"queue;dur=0, upstream;dur=%.1f, gateway;dur=%.1f" % (upstream_ms, gateway_ms)))
     return headers
@@ -41,5 +45,15 @@ def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.H
 
 def _is_final(outcome: Outcome, trace: Trace) -> bool:
     """Otherwise the SDKs would spend the rest of the budget, and more, on two further tries."""
-    was_resent = any(decision.action == "resend" for decision in trace.decisions)
-    return outcome in (Outcome.TIMEOUT, Outcome.STATIC) or (outcome is Outcome.ERROR and was_resent)
+    was_repeated = any(decision.action in ("resend", "retry", "hedge", "fallback") for decision in trace.decisions)
+    return was_repeated or outcome in (Outcome.TIMEOUT, Outcome.SHED, Outcome.STATIC)
+
+
+def _time_upstream_s(trace: Trace, now: float) -> float:
+    """With attempts that overlap counted once."""
+    total_s, counted_until = 0.0, trace.started_at
+    for attempt in trace.attempts:
+        ended_at = attempt.started_at + attempt.duration_s(now)
+        total_s += max(ended_at - max(attempt.started_at, counted_until), 0)
+        counted_until = max(counted_until, ended_at)
+    return total_s

@@ -22,7 +22,8 @@ class Result(StrEnum):
 def result_of(trace: Trace) -> Result:
     if trace.outcome in UNANSWERED or trace.status >= 400 or trace.apologised:
         return Result.FAILED
-    return Result.WHOLE if trace.outcome is Outcome.OK else Result.SHORTENED
+    is_fresh_from_cache = trace.outcome is Outcome.CACHED and trace.error is None
+    return Result.WHOLE if trace.outcome is Outcome.OK or is_fresh_from_cache else Result.SHORTENED
 
 
 @dataclass(slots=True, eq=False)

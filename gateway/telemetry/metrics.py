@@ -46,6 +46,11 @@ class Metrics:
         self._linked = self._counter("linked_calls", "Calls that carried a run's id.", _STAGE)
         self._side_calls = self._counter("side_calls", "Model lists, health checks and writes.", (*_STAGE, "outcome"))
         self._decisions = self._counter("decisions", "What the gateway did to calls.", (*_STAGE, "action"))
+        self._by_action = {
+            "hedge": self._counter("hedges", "Second copies sent.", _STAGE),
+            "hedge_won": self._counter("hedges_won", "Second copies that answered first.", _STAGE),
+            "retry": self._counter("retries", "Attempts after a failure.", _STAGE),
+        }
         self._tokens = self._counter("tokens", "Generated tokens.", _STAGE)
         self._runs = self._counter("runs", "Linked runs.", ("pipeline", "result", "on_time"))
         self._unrouted = self._counter("unrouted_calls", "Calls that named no stage of the plan.", ())
@@ -78,12 +83,14 @@ class Metrics:
             self._linked.labels(*stage).inc()
         if trace.first_token_at is not None:
             self._first_token.labels(*stage).observe(trace.first_token_at - trace.started_at)
-        if trace.s_per_token is not None:
-            self._per_token.labels(*stage).observe(trace.s_per_token)
-        if trace.tokens is not None and trace.tokens > 0:
-            self._tokens.labels(*stage).inc(trace.tokens)
+        if trace.output.s_per_token is not None:
+            self._per_token.labels(*stage).observe(trace.output.s_per_token)
+        if trace.output.tokens is not None and trace.output.tokens > 0:
+            self._tokens.labels(*stage).inc(trace.output.tokens)
         for decision in trace.decisions:
             self._decisions.labels(*stage, decision.action).inc()
+            if decision.action in self._by_action:
+                self._by_action[decision.action].labels(*stage).inc()
 
     def run_ended(self, run: Run) -> None:
         self._run_duration.labels(run.pipeline).observe(run.elapsed_s)
@@ -103,7 +110,7 @@ class Metrics:
             self._stage_budgets_s[labels] = stage.budget_ms / 1000
             self._stage_budget.labels(*labels).set(stage.budget_ms / 1000)
         if stage.upstream is not None:
-            for metric in (self._duration, self._in_flight, self._linked):
+            for metric in (self._duration, self._in_flight, self._linked, *self._by_action.values()):
                 metric.labels(*labels)
             if stage.budget_ms is not None:
                 self._utilization.labels(*labels)

@@ -1,6 +1,6 @@
 """The one place that turns a finished call or run into metrics and a log line."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Protocol
 
 from prometheus_client.core import CounterMetricFamily
@@ -25,11 +25,7 @@ class Recorder:
     def __init__(self, plan: Plan, sink: LineSink) -> None:
         self.metrics = Metrics(plan)
         self._log = json_logger(sink)
-        self.export_count("log_lines_dropped", "Waterfall lines that could not be written.", lambda: sink.dropped)
-
-    def export_count(self, name: str, about: str, read: Callable[[], int]) -> None:
-        """A counter that is kept elsewhere and read at each scrape."""
-        self.metrics.registry.register(_Count(f"gateway_{name}", about, read))
+        self.metrics.registry.register(_DroppedLines(sink))
 
     def call_began(self, trace: Trace) -> None:
         self.metrics.call_began(trace)
@@ -43,9 +39,9 @@ class Recorder:
         self._log.info(**run_line(run))
 
 
-class _Count(Collector):
-    def __init__(self, name: str, about: str, read: Callable[[], int]) -> None:
-        self._name, self._about, self._read = name, about, read
+class _DroppedLines(Collector):
+    def __init__(self, sink: LineSink) -> None:
+        self._sink = sink
 
     def collect(self) -> Iterator[CounterMetricFamily]:
-        yield CounterMetricFamily(self._name, self._about, self._read())
+        yield CounterMetricFamily("gateway_log_lines_dropped", "Lines that could not be written.", self._sink.dropped)

@@ -29,14 +29,15 @@ def call_line(trace: Trace) -> Line:
     line |= {"elapsed_ms": to_ms(trace.elapsed_s), "outcome": trace.outcome, "status": trace.status}
     details = {
         "error": trace.error,
+        "shortened": trace.shortened or None,
         "mode": "observe" if trace.observed else None,
         "would": trace.would,
         "owner": trace.owner,
         "total_ms": to_ms(trace.ended_at - trace.started_at) if trace.until_first_token else None,
         "first_token_ms": trace.first_token_at and to_ms(trace.first_token_at - trace.started_at),
-        "ms_per_token": trace.s_per_token and to_ms(trace.s_per_token),
-        "tokens": trace.tokens,
-        "token_cap": trace.token_cap,
+        "ms_per_token": trace.output.s_per_token and to_ms(trace.output.s_per_token),
+        "tokens": trace.output.tokens,
+        "token_cap": trace.output.token_cap,
         "request_bytes": trace.request_bytes,
         "attempts": [_attempt(attempt, trace.started_at, trace.ended_at) for attempt in trace.attempts],
         "decisions": [decision._asdict() for decision in trace.decisions],
@@ -78,7 +79,7 @@ def _event(trace: Trace) -> str:
 
 def _attempt(attempt: Attempt, started_at: float, ended_at: float) -> Line:
     times = {"start_ms": to_ms(attempt.started_at - started_at), "elapsed_ms": to_ms(attempt.duration_s(ended_at))}
-    where = {"upstream": attempt.upstream, "replica": attempt.replica}
+    where = {"upstream": attempt.upstream, "replica": attempt.replica, "role": attempt.role}
     return where | times | _known({"status": attempt.status, "error": attempt.error})
 
 

@@ -58,6 +58,12 @@ def test_text_stays_text_and_static_json_keeps_its_types(read):
     assert stage.fallback[0].static.document == {"a": 1, "b": "1", "c": [True, None, "no"]}
 
 
+@pytest.mark.parametrize(("typed", "seconds"), [("0", 0), ("0.5", 0.5), ("'30'", 30), ("250ms", 0.25), ("2 min", 120)])
+def test_seconds_are_read_with_or_without_a_unit(read, typed, seconds):
+    (stage,) = read(PLAN + f"        cache: {{ttl_s: {typed}}}\n").plan.pipelines["chat"].stages
+    assert stage.cache.ttl_s == seconds
+
+
 def test_a_variable_cannot_change_the_plans_structure(read):
     plan = read(PLAN + "        owner: ${WHO}\n", WHO="a: b\n  #c").plan
     assert plan.pipelines["chat"].stages[0].owner == "a: b\n  #c"
@@ -75,7 +81,7 @@ BOMB = "x-0: &0 [a, a]\n" + "".join(f"x-{n + 1}: &{n + 1} [{', '.join([f'*{n}'] 
         (PLAN.replace("urls", "url"), 3, ["Did you mean 'urls'?"]),
         (PLAN + "        optoinal: true\n", 11, ["Did you mean 'optional'?"]),
         (PLAN + "        borrow: true\n", 11, ["belongs under pipelines"]),
-        (PLAN + "        hedge: {}\n", 11, ["'hedge' is not known"]),
+        (PLAN + "        batch: {}\n", 11, ["'batch' is not known"]),
         (PLAN + "        budget_ms: 300\n", 11, ["already set on line 10"]),
         (PLAN + "        min_ms: 2500\n", 11, ["above"]),
         (PLAN + "        max_ms: 100\n", 11, ["below"]),
@@ -92,6 +98,20 @@ BOMB = "x-0: &0 [a, a]\n" + "".join(f"x-{n + 1}: &{n + 1} [{', '.join([f'*{n}'] 
         (PLAN.replace("http://vllm:8000", "$LLM"), 3, ["${NAME}"]),
         (PLAN.replace("http://vllm:8000", "http://a/,http://b/"), 3, ["as a list"]),
         (PLAN.replace('"http://vllm:8000"', "\u201chttp://vllm\u201d"), 3, ["straight quotes"]),
+        (PLAN + "        fallback: [{upstream: lm}]\n", 11, ["Did you mean 'llm'?"]),
+        (PLAN + "        fallback: [{model: small}]\n", 11, ["`upstream`"]),
+        (PLAN + "        fallback: [small-llm]\n", 11, ["{upstream: NAME}"]),
+        (PLAN + "        hedge: {quantile: 95}\n", 11, ["quantile", "less than 1"]),
+        (PLAN + "        retry: {atempts: 2}\n", 11, ["Did you mean 'attempts'?"]),
+        (PLAN + "        breaker: {open_s: 0}\n", 11, ["above 0"]),
+        (PLAN + "        cache: {ttl_s: long}\n", 11, ["seconds"]),
+        (
+            PLAN.replace("s:\n  llm", "s:\n  v: {kind: http, urls: v}\n  llm") + "        fallback: {upstream: v}\n",
+            12,
+            ["same kind"],
+        ),
+        (PLAN + "        retry: 3\n", 11, ["{attempts: 3}"]),
+        (PLAN + "        cache: false\n        fallback: [cache]\n", 11, ["would store answers"]),
         (PLAN.replace("2000", "soon"), 10, ["not a time", "1.5s"]),
         (PLAN.replace("2000", "0"), 10, ["above 0"]),
         (PLAN.replace("        budget_ms: 2000\n", ""), 8, ["no budget_ms", "observe"]),
@@ -144,6 +164,12 @@ def test_no_message_repeats_a_secret(read, upstream):
         (PLAN.replace("openai", "triton") + "        optional: true\n", "static"),
         (PLAN.replace("openai", "triton") + "        fallback: [{static: {text: a}}]\n", "cannot answer"),
         (PLAN.replace(":8000", ":8000/v1/chat/completions"), "Write http://vllm:8000."),
+        (PLAN.replace("openai", "http") + "        hedge: {}\n", "only on GET"),
+        (PLAN + "        hedge: {after_ms: 5s}\n", "never gets more"),
+        (PLAN + "        retry: {attempts: 1}\n", "counts the first"),
+        (PLAN + "        cache: {stale_s: 9}\n", "only the cache fallback"),
+        (PLAN.replace("kind:", "keep_warm_s: 9, kind:"), "no warm_up"),
+        (PLAN + "        fallback: [skip, cache]\n", "Put `cache` first"),
         (PLAN + "        last_call_ms: 9s\n", "never call a tool"),
         (PLAN.replace("upstreams:\n", "upstreams:\n  spare: {kind: http, urls: a}\n"), "No stage calls"),
         (PLAN.replace("3000", "2000\n    borrow: true"), "no buffer"),

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from gateway.plan import schema
+from gateway.plan.block import Block
 from gateway.plan.load import load
 
 ROOT = Path(__file__).parents[2]
@@ -43,5 +44,5 @@ def test_every_whole_plan_in_the_docs_loads(tmp_path):
 
 def test_the_docs_name_every_key():
     page = (ROOT / "docs" / "plan.md").read_text()
-    keys = {key for block in schema.Block.__subclasses__() for key in block.keys()}  # noqa: SIM118
+    keys = {key for block in Block.__subclasses__() for key in block.keys()}  # noqa: SIM118
     assert [key for key in keys if not re.search(rf"[`.]{key}`", page)] == []

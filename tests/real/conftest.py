@@ -18,6 +18,8 @@ from gateway.server.hosting import listen
 
 RECIPES = Path(__file__).parent / "servers"
 INSTALLED = Path(os.environ.get("REAL_SERVERS_DIR") or Path(__file__).parents[2] / ".servers").resolve()
+LLAMA = [INSTALLED / "llama/bin/llama-server", "-m", INSTALLED / "smol-q8.gguf", "-a", "smol", "--offline"]
+LLAMA += ["--host", "127.0.0.1", "--port", "{port}", "-t", 1, "-tb", 1, "-np", 4, "-c", 8192, "--metrics"]
 
 
 def free_port():
@@ -38,7 +40,7 @@ def server(folder, health_path, command, **environment):
         while not _is_healthy(url + health_path):
             assert process.poll() is None and time.monotonic() < give_up_at, output.read_text()[-3000:]
             time.sleep(0.2)
-        yield url
+        yield SimpleNamespace(url=url, process=process)
     finally:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -60,33 +62,39 @@ def llm(request, tmp_path_factory):
         command = ["sh", RECIPES / "start_vllm.sh", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
         running_metric = "vllm:num_requests_running"
     else:
-        command = [INSTALLED / "llama/bin/llama-server", "-m", INSTALLED / "smol-q8.gguf", "-a", "smol", "--offline"]
-        command += ["--host", "127.0.0.1", "--port", "{port}", "-t", 1, "-tb", 1, "-np", 4, "-c", 8192, "--metrics"]
+        command = LLAMA
         running_metric = "llamacpp:requests_processing"
-    with server(tmp_path_factory.mktemp("llm"), "/health", command) as url:
+    with server(tmp_path_factory.mktemp("llm"), "/health", command) as running:
+        url = running.url
         warm_up = {"model": "smol", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
         httpx.post(f"{url}/v1/chat/completions", json=warm_up, trust_env=False, timeout=120).raise_for_status()
         yield SimpleNamespace(name=request.param, url=url, running_metric=running_metric)
 
 
+@pytest.fixture
+def llama_pair(tmp_path_factory):
+    with contextlib.ExitStack() as cleanup:
+        yield [cleanup.enter_context(server(tmp_path_factory.mktemp("replica"), "/health", LLAMA)) for _ in range(2)]
+
+
 @pytest.fixture(scope="session")
 def triton_url(tmp_path_factory):
-    with server(tmp_path_factory.mktemp("triton"), "/v2/health/ready", ["sh", RECIPES / "start_triton.sh"]) as url:
-        yield url
+    with server(tmp_path_factory.mktemp("triton"), "/v2/health/ready", ["sh", RECIPES / "start_triton.sh"]) as running:
+        yield running.url
 
 
 @pytest.fixture(scope="session")
 def chroma_url(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chroma")
     command = [INSTALLED / "chroma/bin/chroma", "run", "--host", "127.0.0.1", "--port", "{port}", "--path", folder]
-    with server(folder, "/api/v2/heartbeat", command, ANONYMIZED_TELEMETRY="False") as url:
-        yield url
+    with server(folder, "/api/v2/heartbeat", command, ANONYMIZED_TELEMETRY="False") as running:
+        yield running.url
 
 
 @pytest.fixture
 def qdrant_url(tmp_path):
-    with server(tmp_path, "/", [sys.executable, RECIPES / "qdrant_front.py", "{port}"]) as url:
-        yield url
+    with server(tmp_path, "/", [sys.executable, RECIPES / "qdrant_front.py", "{port}"]) as running:
+        yield running.url
 
 
 class Served:
@@ -95,7 +103,7 @@ class Served:
 
     def logged(self, event, count):
         """Waits for at least `count` lines."""
-        for _ in range(400):
+        for _ in range(2400):
             lines = map(json.loads, self._log_file.read_bytes().split(b"\n")[:-1])
             if len(found := [line for line in lines if line["event"] == event]) >= count:
                 return found

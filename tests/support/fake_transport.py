@@ -16,7 +16,7 @@ class Seen:
         self.call, self.url, self.at = call, call.url, now()
         self.told_ms = (call.deadline_at - now()) * 1000
         self.body = b"" if call.body is None else call.body.raw
-        self.aborted_at = None
+        self.aborted_at, self.was_refused = None, False
         self.head = asyncio.get_running_loop().create_future()
         self._chunks = asyncio.Queue()
         self._failure = None
@@ -47,6 +47,10 @@ class Seen:
     def drop(self):
         failure = UpstreamFailed("upstream_broke_off", "The upstream broke off its answer.")
         self.write(failure) if self.head.done() else self.head.set_exception(failure)
+
+    def refuse(self):
+        self.was_refused = True
+        self.head.set_exception(UpstreamFailed("upstream_unreachable", "No connection.", sent=False))
 
     async def serve(self, handler):
         if self.call.body is None:
@@ -83,8 +87,9 @@ class FakeTransport:
         seen.task = asyncio.create_task(seen.serve(self.handler))
         seen.task.add_done_callback(lambda task: task.cancelled() or task.result())
         try:
-            status, headers = await seen.head
+            status, headers = await asyncio.shield(seen.head)
         except BaseException:
+            seen.head.add_done_callback(lambda head: head.exception())
             seen.stop()
             raise
         reply = Reply(status, headers, stream=seen)

@@ -140,6 +140,8 @@ async def running(plan, handler):
     upstream, log, clients = Upstream(handler), Lines(), []
     listener, data, admin = (listen("127.0.0.1", 0) for _ in range(3))
     plan = json.loads(json.dumps(plan).replace('"http://u"', json.dumps(url_of(listener))))
+    for each in plan["upstreams"].values():
+        each.setdefault("health", False)  # so that the upstream sees only the test's own requests
     gateway = Gateway(Plan.model_validate(plan), data, admin, log)
     address = data.getsockname()
 

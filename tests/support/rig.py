@@ -3,11 +3,13 @@
 import asyncio
 import json
 from dataclasses import dataclass, field
+from random import Random
 
 from gateway.core.clock import now
 from gateway.plan.schema import Plan
 from gateway.server.asgi import HANG_UP
 from gateway.server.proxy import Proxy
+from gateway.server.state import StateMetrics
 from gateway.stack import Stacks
 from gateway.telemetry.recorder import Recorder
 from tests.support.fake_transport import FakeTransport
@@ -103,7 +105,8 @@ class Rig:
         self.upstream, self.log = FakeTransport(handler), Lines()
         self.seen = self.upstream.seen
         self.recorder = Recorder(plan, self.log)
-        self.stacks = Stacks(plan, self.upstream, self.recorder.run_ended)
+        self.stacks = Stacks(plan, self.upstream, self.recorder.run_ended, Random(1))
+        self.recorder.metrics.registry.register(StateMetrics(self.stacks))
         self._proxy = Proxy(self.stacks, self.recorder)
 
     @property

@@ -27,6 +27,10 @@ async def breaks(seen):
     seen.drop()
 
 
+async def unreachable(seen):
+    seen.refuse()
+
+
 def chunk(delta, finish=None, index=0):
     choice = {"index": index, "delta": delta, "finish_reason": finish}
     return {"id": "c1", "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": [choice]}

@@ -33,7 +33,9 @@ async def test_a_call_line_has_the_stored_formats_fields():
         "owner": "trust",
         "request_bytes": 2,
         "decisions": [],
-        "attempts": [{"upstream": "u", "replica": "http://u", "start_ms": 0, "elapsed_ms": 30, "status": 200}],
+        "attempts": [
+            {"upstream": "u", "replica": "http://u", "role": "first", "start_ms": 0, "elapsed_ms": 30, "status": 200}
+        ],
     }
 
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from gateway.core import headers as h
-from gateway.core.body import Document
+from gateway.core.body import Document, dump
 from gateway.core.call import Call
 from gateway.core.reply import EVENT_STREAM, Reply, json_reply
 from gateway.dialects.generation.answer import MALFORMED, Answer, present, whole_number
@@ -23,7 +23,14 @@ _NOT_IN_STREAMS = frozenset(
     {"logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids", "n_probs", "echo", "best_of", "audio"}
     | {"use_beam_search", "kv_transfer_params", "ec_transfer_params", "verbose", "response_fields", "stream_options"}
 )
+_PROMPT_KEYS = ("model", "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt", "text_input")
+_SHORTEST_CACHED_PREFIX_BYTES = 1024
 _STOPPED_AT_A_LIMIT = re.compile(rb'reason": ?"(length|max_tokens|max_output_tokens)"')
+
+
+def _asks_for_more_than_a_stream_has(document: Document) -> bool:
+    asked = (key for key, value in document.items() if value is not None and value is not False)
+    return any(key in _NOT_IN_STREAMS or key.startswith("return_") for key in asked)
 
 
 class Generation(ABC):
@@ -66,11 +73,22 @@ class Generation(ABC):
     @property
     def can_assemble(self) -> bool:
         """Whether the stream of this request holds all that its unstreamed answer would."""
-        asks_for_more = any(
-            (key in _NOT_IN_STREAMS or key.startswith("return_")) and value is not None and value is not False
-            for key, value in self.document.items()
-        )
-        return self._is_editable and self.is_plain_text and not asks_for_more
+        return self._is_editable and self.is_plain_text and not _asks_for_more_than_a_stream_has(self.document)
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self.document.get("temperature") == 0 or self.document.get("seed") is not None
+
+    def without_streaming(self) -> Document | None:
+        """What it asks, whichever way the answer comes; None if the two ways would give different answers."""
+        question = {key: value for key, value in self.document.items() if key not in ("stream", "stream_options")}
+        return question if self.readable and not _asks_for_more_than_a_stream_has(question) else None
+
+    def prompt_start(self) -> bytes:
+        """In about the order that a model reads it, which is what a prefix cache goes by."""
+        if self.prompt_bytes < _SHORTEST_CACHED_PREFIX_BYTES:
+            return b""
+        return b"".join(dump(self.document[key]) for key in _PROMPT_KEYS if self.document.get(key))
 
     @property
     def own_limit(self) -> int | None:

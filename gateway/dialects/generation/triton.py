@@ -117,6 +117,9 @@ class Generate(Generation):
         keys = ("min_tokens", "min_length", "sampling_param_min_tokens")
         return max(whole_number(place.get(key)) or 1 for place in self._places.values() for key in keys)
 
+    def without_streaming(self) -> Document | None:
+        return None
+
     def without_tool_calls(self) -> Document | None:
         return None
 

@@ -28,7 +28,8 @@ class Fitting(NamedTuple):
 
 class Job:
     def __init__(self, call: Call, request: Generation, fitting: Fitting, paces: Mapping[Replica, Paces]) -> None:
-        assert call.replica is not None
+        assert call.replica is not None and call.output is not None
+        self.output = call.output
         self.call = call
         self.request = request
         self.fitting = fitting
@@ -67,15 +68,15 @@ class Job:
         return answer.reached(cap) and (own_limit is None or own_limit > cap or answer.longest > own_limit)
 
     def new_meter(self, answer: Answer) -> Meter:
-        return Meter(self.pace, self.work, self.sent_at, answer.choices)
+        return Meter(self.pace, self.work, self.sent_at, answer.choices, self.output.on_pace)
 
     def learn_from_stream(self, answer: Answer, meter: Meter, cap: int | None) -> None:
-        trace = self.call.trace
-        trace.s_per_token = meter.finish(answer.counted_tokens)
-        trace.tokens = meter.tokens if answer.counted_tokens is None else answer.counted_tokens
+        output = self.output
+        output.s_per_token = meter.finish(answer.counted_tokens)
+        output.tokens = meter.tokens if answer.counted_tokens is None else answer.counted_tokens
         if not self.request.streams_each_token and self.request.streamed and answer.finished:
-            trace.tokens = answer.tokens(cap)
-            self.pace.saw_whole(now(), self.work, trace.tokens, now() - self.sent_at, capped=cap is not None)
+            output.tokens = answer.tokens(cap)
+            self.pace.saw_whole(now(), self.work, output.tokens, now() - self.sent_at, capped=cap is not None)
         self._learn_default(answer, cap)
 
     def learn_from_whole(self, reply: Reply, cap: int | None) -> Answer | None:
@@ -83,7 +84,7 @@ class Job:
         readable = reply.stream is None and len(reply.body) <= MAX_PARSED_BYTES and not h.is_compressed(reply.headers)
         answer = self.request.answer_in(parse(reply.body)) if readable and reply.status == 200 else None
         if answer is not None:
-            tokens = self.call.trace.tokens = answer.tokens(cap)
+            tokens = self.output.tokens = answer.tokens(cap)
             capped = cap is not None and answer.reached(cap)
             self.pace.saw_whole(now(), self.work, tokens // answer.choices, now() - self.sent_at, capped=capped)
             self._learn_default(answer, cap)

@@ -27,7 +27,7 @@ def generate(inner: Service, dialect: Dialect, fitting: Fitting, paces: Mapping[
         try:
             return await (_assembled if job.may_assemble else _capped)(inner, job)
         except TimedOut as failure:
-            if failure.fault is Fault.UPSTREAM and call.trace.first_token_at is None and request.can_cap:
+            if failure.fault is Fault.UPSTREAM and not job.output.has_tokens and request.can_cap:
                 job.pace.saw_nothing_in_time()
             raise
 
@@ -76,7 +76,8 @@ async def _capped(inner: Service, job: Job, *, assembles: bool = False) -> Reply
 
 async def _attempt(inner: Service, job: Job, cap: int | None, *, assembles: bool) -> Reply:
     call, trace = _edited(job.call, job.request, cap, assembles=assembles), job.call.trace
-    job.sent_at, trace.token_cap, trace.first_token_at = now(), cap, None
+    job.sent_at, job.output.token_cap = now(), cap
+    job.output.is_whole_text = call.hides_first_token
     if cap is not None:
         trace.decide("cap", f"a limit of {cap} tokens, with {(call.deadline_at - now()) * 1000:.0f} ms left")
     reply = await inner(call)

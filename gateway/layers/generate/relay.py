@@ -39,6 +39,7 @@ class Relay:
         self._unsent = bytearray()
         self._finished_at: float | None = None
         self._over = False
+        self._silent_s = 0.0
         upstream.on_close(lambda _: job.learn_from_stream(self._answer, self._meter, cap))
 
     async def begun(self) -> Reply:
@@ -78,6 +79,8 @@ class Relay:
             self._unsent += self._answer.error_event(failure.status, failure.code, message)
             self._trace.error = failure.code
             self._end(failure.outcome, failure.outcome)
+        if self._answer.error is not None:
+            self._trace.error = "upstream_error"
         return self._take()
 
     def abort(self, failure: Failure) -> None:
@@ -99,18 +102,14 @@ class Relay:
         reply = self._as_json(self._answer.error_status, self._answer.error)
         if reply.status >= 500:
             raise UpstreamFailed("upstream_error", "The upstream sent an error event.", answer=reply)
-        reply.outcome, self._trace.error = Outcome.OK, None
+        reply.outcome = Outcome.OK
         return reply
 
     async def _advance(self) -> None:
         """Take in the next bytes. Raises Failure if the answer is lost."""
         answer = self._answer
         try:
-            if self._finished_at is None:
-                chunk = await self._source.read()
-            else:
-                async with asyncio.timeout_at(self._finished_at + _CLOSING_WAIT_S):
-                    chunk = await self._source.read()
+            chunk = await self._next_chunk()
             events = self._splitter.feed(chunk) if chunk else self._splitter.finish()
         except (Failure, TimeoutError) as error:
             if answer.finished:
@@ -126,6 +125,19 @@ class Relay:
                 raise UpstreamFailed("upstream_broke_off", "The upstream's stream ended before its answer did.")
             self._complete(Outcome.OK)
 
+    async def _next_chunk(self) -> bytes:
+        if self._finished_at is not None:
+            async with asyncio.timeout_at(self._finished_at + _CLOSING_WAIT_S):
+                return await self._source.read()
+        asked_at, output = now(), self._job.output
+        try:
+            return await self._source.read()
+        finally:
+            # Only time spent waiting for the upstream is its silence, not time spent waiting for the caller.
+            if self._answer.pieces:
+                self._silent_s += now() - asked_at
+                output.longest_gap_s = max(output.longest_gap_s, self._silent_s)
+
     def _take_in(self, events: list[bytes]) -> None:
         answer, pieces_before = self._answer, self._answer.pieces
         for event in events:
@@ -136,13 +148,14 @@ class Relay:
             if answer.ended or answer.error is not None:
                 break
         if answer.pieces > pieces_before:
+            self._silent_s = 0.0
             self._meter.saw(now(), answer.pieces, self._job.replica.in_flight)
             if not pieces_before:
-                self._trace.first_token_at = now()
+                self._job.output.has_tokens = not self._job.request.streamed or self._job.request.streams_each_token
+                self._job.output.begin(now())
         if answer.pieces > pieces_before or answer.garbled:
             self._upstream.progress()
         if answer.error is not None:
-            self._trace.error = "upstream_error"
             self._end(Outcome.ERROR, Outcome.ERROR)
         elif answer.ended:
             self._complete(Outcome.OK)
@@ -169,12 +182,14 @@ class Relay:
         outcome = Outcome.PARTIAL if self._is_capped() else Outcome.OK
         if self._answer.finished and not self._answer.ended:
             self._unsent += self._answer.closing
+        if self._job.call.cache_key and self._job.request.without_streaming() and not self._answer.garbled:
+            self._job.output.whole = self._answer.whole()
         self._end(outcome, upstream_outcome)
 
     def _cut(self, failure: TimedOut) -> None:
         self._end(Outcome.PARTIAL, Outcome.TIMEOUT)  # first, so that the ending is not taken for the server's
         self._trace.decide("cut", failure.cause)
-        self._unsent += self._answer.cut(failure.code, self._trace.tokens or 0)
+        self._unsent += self._answer.cut(failure.code, self._job.output.tokens or 0)
 
     def _end(self, outcome: Outcome, upstream_outcome: Outcome) -> None:
         self._over, self._reply.outcome = True, outcome

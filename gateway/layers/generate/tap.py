@@ -76,7 +76,7 @@ class _Tap:
         if answer.pieces == pieces_before:
             return
         self._meter.saw(now(), answer.pieces, self._job.replica.in_flight)
-        trace.first_token_at = trace.first_token_at or now()
+        self._job.output.begin(now())
         if now() < self._job.call.deadline_at:
             if answer.has_tool_call:
                 trace.cuttable_at = math.inf

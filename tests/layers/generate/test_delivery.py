@@ -1,6 +1,5 @@
 """The share of the tokens that had time which are delivered, over minutes of seeded traffic. -s prints it."""
 
-import asyncio
 from random import Random
 
 import pytest
@@ -48,10 +47,14 @@ async def test_pace_is_kept_by_replica_and_model():
     async def uneven(seen):
         await Llm(per_token=(10 if "//a" in seen.url else 40) * (2 if seen.json["model"] == "big" else 1))(seen)
 
-    rig = Rig(one_stage("openai", 830, upstream={"urls": ["http://a", "http://b"]}), uneven)
-    for model in ("small", "big") * 4:
-        await asyncio.gather(*(rig.call(GENERATE, CHAT | {"model": model}) for _ in range(2)))
-    caps = {(seen.url[7], seen.json["model"]): seen.json["max_tokens"] for seen in rig.seen[12:]}
+    plan = one_stage("openai", 830, upstream={"urls": ["http://a", "http://b"]})
+    rig, caps = Rig(plan, uneven), {}
+    for replica, standing in rig.stacks.pools["u"].standings.items():
+        for each in rig.stacks.pools["u"].standings.values():
+            each.is_ejected = each is not standing
+        for model in ("small", "big") * 4:
+            await rig.call(GENERATE, CHAT | {"model": model})
+            caps[replica.url[-1], model] = rig.seen[-1].json.get("max_tokens")
     assert caps == {("a", "small"): 83, ("b", "small"): 22, ("a", "big"): 42, ("b", "big"): 12}
 
 

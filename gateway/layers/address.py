@@ -1,0 +1,47 @@
+"""Points an attempt at its replica, with that upstream's own credentials and no other's."""
+
+from collections.abc import Mapping
+
+from gateway.core import headers as h
+from gateway.core.call import Call, Service
+from gateway.core.clock import now
+from gateway.core.failures import Failure
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply
+from gateway.core.trace import Output
+from gateway.dialects.http import Dialect
+from gateway.policy.pool import Pool
+
+
+def address(inner: Service, dialect: Dialect, pool: Pool, headers: Mapping[str, str]) -> Service:
+    own_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+    own_names = {name for name, _ in own_headers}
+
+    async def addressed(call: Call) -> Reply:
+        replica = call.replica
+        assert replica is not None
+        output = call.trace.output = call.output or Output()
+        url = dialect.locate(replica.url, call.path)
+        sent_headers = h.without(call.headers, own_names) + own_headers
+
+        def release(_: Outcome | None = None) -> None:
+            replica.in_flight -= 1
+
+        replica.in_flight += 1
+        if not call.trace.is_side_call:
+            pool.standings[replica].last_used_at = now()
+        try:
+            reply = await inner(call._replace(url=url, headers=sent_headers, output=output))
+        except BaseException as error:
+            release()
+            if isinstance(error, Failure):
+                error.output = output
+            raise
+        reply.output = output
+        if reply.stream is None:
+            release()
+        else:
+            reply.on_close(release)
+        return reply
+
+    return addressed

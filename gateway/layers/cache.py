@@ -1,0 +1,107 @@
+"""Answers a repeated call from memory, and keeps whole answers for the `cache` fallback."""
+
+import hashlib
+import re
+
+from gateway.core import headers as h
+from gateway.core.body import MAX_PARSED_BYTES, dump, parse
+from gateway.core.call import Call, Service
+from gateway.core.clock import now
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply
+from gateway.dialects.http import Dialect
+from gateway.store.cache import Cache, Entry
+
+# Any header might be a credential or name a tenant, so the key leaves out only those known to differ by call.
+_PER_CALL = re.compile(
+    rb"x-(remaining-budget-ms|budget-.*|stainless-.*|b3-.*|datadog-.*|request-id|correlation-id|amzn-trace-id"
+    rb"|envoy-(expected-rq-timeout-ms|attempt-count))|trace(parent|state)|b3|sentry-trace|uber-trace-id"
+    rb"|content-(length|md5|digest)|digest|cache-control|pragma|date|via|user-agent"
+)
+_NOT_STORED = frozenset({*h.BODY_FINGERPRINTS, b"date", b"age", b"server-timing", b"x-request-id"})
+_JSON = [(h.CONTENT_TYPE, b"application/json")]
+
+
+class Shelf:
+    """One stage's part of the cache."""
+
+    def __init__(self, store: Cache, dialect: Dialect, stage: str, ttl_s: float, stale_s: float) -> None:
+        self._store, self._dialect, self._stage = store, dialect, stage
+        self.ttl_s, self._stale_s = ttl_s, stale_s
+
+    def key_of(self, call: Call) -> bytes | None:
+        """None for a call whose answer must not be reused."""
+        if call.body is None or not call.repeatable or not self._dialect.is_cacheable(call):
+            return None
+        if call.method == "HEAD" or _forbids(call.headers, b"no-store"):
+            return None
+        request = self._dialect.generation(call)
+        question = request and request.without_streaming()
+        kept = (_without_own_baggage(name, value) for name, value in call.headers if not _PER_CALL.fullmatch(name))
+        headers = [pair for pair in kept if pair != (b"baggage", b"")]
+        if request is not None:
+            headers = h.without(headers, (b"accept", b"accept-encoding"))
+        head = (self._stage, call.method, call.path, call.query, sorted(headers, key=lambda pair: pair[0]))
+        digest = hashlib.blake2b(repr(head).encode(), digest_size=32)
+        digest.update(dump(question) if question else call.body.raw)
+        return digest.digest()
+
+    def answer(self, call: Call, *, fresh: bool) -> Reply | None:
+        entry = call.cache_key and self._store.get(call.cache_key)
+        if not entry or (fresh and now() - entry.stored_at >= self.ttl_s):
+            return None
+        reply: Reply | None = Reply(entry.status, list(entry.headers), entry.body)
+        request = self._dialect.generation(call)
+        if request is not None and request.streamed and h.media_type(entry.headers).endswith(b"json"):
+            whole = parse(entry.body) if len(entry.body) <= MAX_PARSED_BYTES else None
+            reply = request.reply_with(whole) if request.answer_in(whole) else None
+        if reply is not None:
+            reply.headers.append((b"age", b"%d" % (now() - entry.stored_at)))
+            reply.outcome = Outcome.CACHED
+        return reply
+
+    def keep(self, call: Call, reply: Reply) -> None:
+        """If it is the upstream's own, whole answer to the request as the caller made it."""
+        is_own = reply.outcome is Outcome.OK and reply.stand_in is None and 200 <= reply.status < 300
+        was_hurried = any(decision.action == "last_call" for decision in call.trace.decisions)
+        if call.cache_key is None or not is_own or was_hurried or not is_shareable(reply):
+            return
+        if reply.stream is None:
+            headers, body = h.without(reply.headers, _NOT_STORED), reply.body
+        elif reply.output is not None and reply.output.whole is not None:
+            headers, body = _JSON, dump(reply.output.whole)
+        else:
+            return
+        self._store.put(call.cache_key, Entry(reply.status, headers, body, now(), now() + self.ttl_s + self._stale_s))
+
+
+def cache(inner: Service, shelf: Shelf) -> Service:
+    async def cached(call: Call) -> Reply:
+        call = call._replace(cache_key=shelf.key_of(call))
+        wants_new = _forbids(call.headers, b"no-cache") or _forbids(call.headers, b"max-age=0")
+        if shelf.ttl_s and not wants_new and (reply := shelf.answer(call, fresh=True)):
+            call.trace.decide("cache_hit", "the stored answer is fresh")
+            return reply
+        answer = await inner(call)
+        if answer.stream is None:
+            shelf.keep(call, answer)
+        else:
+            answer.on_close(lambda outcome: shelf.keep(call, answer) if outcome is Outcome.OK else None)
+        return answer
+
+    return cached
+
+
+def is_shareable(reply: Reply) -> bool:
+    return h.first(reply.headers, b"set-cookie") is None and not _forbids(reply.headers, b"no-store")
+
+
+def _without_own_baggage(name: bytes, value: bytes) -> tuple[bytes, bytes]:
+    if name != b"baggage":
+        return name, value
+    members = (member.strip() for member in value.split(b","))
+    return name, b",".join(member for member in members if not member.startswith((b"budget.", b"sentry-")))
+
+
+def _forbids(headers: h.Headers, directive: bytes) -> bool:
+    return directive in (h.first(headers, b"cache-control") or b"").lower()

@@ -1,0 +1,102 @@
+"""Lets identical calls that overlap share one upstream call. No single caller owns it, so none can cancel it."""
+
+import asyncio
+
+from gateway.core.call import LEAST_USEFUL_S, Call, Leg, Service
+from gateway.core.clock import now
+from gateway.core.failures import Failure, Fault, TimedOut
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply
+from gateway.dialects.http import Dialect
+from gateway.layers.cache import is_shareable
+
+
+class _Flight:
+    def __init__(self, inner: Service, call: Call) -> None:
+        self.leader, self.started_at = call, now()
+        self._waiters: list[Leg] = []
+        self._has_begun = False
+        self._leg = Leg(call.leg.role, self._began)
+        self.task = asyncio.ensure_future(inner(call._replace(leg=self._leg)))
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._waiters) and not self.task.done()
+
+    def has_time_for(self, call: Call) -> bool:
+        """A call that follows a more hurried one would share a timeout that it need not have had."""
+        return self.leader.deadline_at - self.started_at >= 0.9 * (call.deadline_at - now())
+
+    def _began(self) -> None:
+        self._has_begun = True
+        for leg in list(self._waiters):
+            leg.on_begin()
+
+    async def wait(self, call: Call) -> Reply:
+        self._waiters.append(call.leg)
+        if self._has_begun:
+            call.leg.on_begin()
+        try:
+            # At its own deadline the shared call ends by itself, and may still have a cut answer to give.
+            leaves_first = call.deadline_at < self.leader.deadline_at
+            await asyncio.wait([self.task], timeout=call.deadline_at - now() if leaves_first else None)
+        except BaseException:
+            if call is self.leader:
+                self.task.add_done_callback(_close_unread)
+            raise
+        finally:
+            self._waiters.remove(call.leg)
+            if not self._waiters:
+                self._leg.was_overtaken = call.leg.was_overtaken
+                self.task.cancel()
+        if not self.task.done():
+            raise TimedOut("deadline_exceeded", "The upstream did not finish in time.", Fault.CALLER)
+        return self.task.result()
+
+
+def _close_unread(task: asyncio.Future[Reply]) -> None:
+    if not task.cancelled() and task.exception() is None:
+        task.result().close(Outcome.CANCELLED)
+
+
+def coalesce(inner: Service, dialect: Dialect, *, reuses_answers: bool) -> Service:
+    flights: dict[bytes, _Flight] = {}
+
+    async def lead(call: Call, key: bytes) -> Reply:
+        flight = flights[key] = _Flight(inner, call)
+        flight.task.add_done_callback(lambda _: flights.pop(key) if flights.get(key) is flight else None)
+        return await flight.wait(call)
+
+    async def follow(call: Call, flight: _Flight) -> Reply | None:
+        """None if the shared call gave nothing that this one can use, and it has time to do better."""
+        call.trace.decide("coalesce", "an identical call was already under way")
+        try:
+            reply = await flight.wait(call)
+        except Failure as failure:
+            # An error that it has no time to outlast says more than the timeout that would follow.
+            needed_s = now() - flight.started_at if failure.outcome is Outcome.ERROR else 0
+            if call.deadline_at - now() < max(needed_s, LEAST_USEFUL_S):
+                raise
+            return None
+        could_say_more = reply.outcome is Outcome.PARTIAL and call.deadline_at - now() > now() - flight.started_at
+        if reply.stream is not None or could_say_more or not is_shareable(reply):
+            return None
+        return Reply(reply.status, list(reply.headers), reply.body, outcome=reply.outcome)
+
+    async def coalesced(call: Call) -> Reply:
+        key, request = call.cache_key, dialect.generation(call)
+        # Callers who sample expect different texts, unless the plan already serves them stored ones.
+        is_alone = request is not None and (request.streamed or not (reuses_answers or request.is_deterministic))
+        if key is None or is_alone or any(decision.action == "last_call" for decision in call.trace.decisions):
+            return await inner(call)
+        for _ in range(2):  # after one failure a waiter leads a new call; after two, each goes alone
+            flight = flights.get(key)
+            if flight is None or not flight.is_open or not flight.has_time_for(call):
+                return await lead(call, key)
+            if request is not None and call.deadline_at < flight.leader.deadline_at:  # it would lose its cut
+                break
+            if (reply := await follow(call, flight)) is not None:
+                return reply
+        return await inner(call)
+
+    return coalesced

@@ -1,0 +1,58 @@
+"""Follows a call to its end, whichever way that comes, and reports exactly one verdict."""
+
+from collections.abc import Callable
+
+from gateway.core.call import Call, Leg, Service
+from gateway.core.clock import now
+from gateway.core.failures import Failure
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply
+from gateway.core.trace import Output
+from gateway.policy.verdict import Standard, Verdict
+
+_CREDENTIALS = (b"authorization", b"api-key", b"x-api-key", b"cookie")
+
+
+def clock_start(call: Call, sent_at: float) -> float:
+    """While the caller is still uploading, the wait is not the upstream's."""
+    return max(sent_at, call.upload.last_grew_at)
+
+
+async def judged(
+    inner: Service, call: Call, standard: Standard, report: Callable[[Verdict], None], *, at_first_token: bool = False
+) -> Reply:
+    """`at_first_token` is for a verdict that others are waiting for, since a stream may last minutes."""
+    sent_at, leg, is_reported = now(), call.leg, False
+
+    def report_once(verdict: Verdict) -> None:
+        nonlocal is_reported
+        if not is_reported:
+            is_reported = True
+            report(verdict)
+
+    def began() -> None:
+        report_once(Verdict.SLOW if now() - clock_start(call, sent_at) > standard.first_token_s else Verdict.GOOD)
+        leg.on_begin()
+
+    try:
+        reply = await inner(call._replace(leg=Leg(leg.role, began, leg.on_relapse)) if at_first_token else call)
+    except Failure as failure:
+        report_once(standard.of_failure(failure, call.deadline_at - clock_start(call, sent_at)))
+        raise
+    except BaseException:
+        is_slow = leg.was_overtaken and standard.is_fair(call.deadline_at - clock_start(call, sent_at))
+        report_once(Verdict.SLOW if is_slow else Verdict.IGNORED)
+        raise
+    output = reply.output or Output()
+    waited_s = (output.first_token_at or now()) - clock_start(call, sent_at)
+
+    def ended(outcome: Outcome) -> None:
+        # A caller with its own key may only have used up its own quota.
+        is_own_quota = reply.status == 429 and any(name in _CREDENTIALS for name, _ in call.headers)
+        report_once(Verdict.IGNORED if is_own_quota else standard.of_answer(reply.status, outcome, output, waited_s))
+
+    if reply.stream is None:
+        ended(reply.outcome)
+    else:
+        reply.on_close(ended)
+    return reply

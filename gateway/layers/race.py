@@ -1,0 +1,130 @@
+"""Runs copies of one call side by side. The first success wins, and nothing is left of the others."""
+
+import asyncio
+import math
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Self
+
+from gateway.core.call import Call, Leg, Service
+from gateway.core.clock import now
+from gateway.core.failures import Failure, UpstreamFailed
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply
+
+_BUSY_OR_BROKEN = (424, 429)
+
+
+@dataclass(slots=True, eq=False)
+class Runner:
+    leg: Leg
+    started_at: float
+    task: asyncio.Task[Reply] = field(init=False)
+    ready_at: float | None = None  # its first token, or its whole answer
+    lost_at: float | None = None
+    failure: Failure | None = None
+
+
+class Race:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._running: list[Runner] = []
+        self._news = asyncio.Event()
+        self._prize: Reply | None = None
+        self._consolation: Reply | None = None  # the caller's answer, unless a copy does better
+        self.runners: list[Runner] = []
+        self.winner: Runner | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running)
+
+    def start(self, service: Service, call: Call, role: str | None = None) -> Runner:
+        """With no role, it is the call itself; with one, it is a copy that only a good answer justifies."""
+        runner = Runner(Leg(role or call.leg.role, lambda: self._began(runner), lambda: self._relapsed(runner)), now())
+        runner.task = asyncio.create_task(_run(service, call._replace(leg=runner.leg), is_copy=role is not None))
+        runner.task.add_done_callback(lambda _: self._news.set())
+        self.runners.append(runner)
+        self._running.append(runner)
+        return runner
+
+    async def until(self, at: float = math.inf) -> Reply | None:
+        """The winner's reply. None once all have failed, or at `at` if none has begun to write by then."""
+        timer = asyncio.get_running_loop().call_at(at, self._news.set) if at < math.inf else None
+        try:
+            while (reply := self._collect()) is None and self._running:
+                if now() >= at - 0.001 and not any(runner.ready_at for runner in self._running):
+                    break
+                self._news.clear()
+                await self._news.wait()
+                if timer is not None and now() < at - 0.001:  # it may have been the timer, a little early
+                    timer.cancel()
+                    timer = asyncio.get_running_loop().call_at(at, self._news.set)
+            return reply
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def _collect(self) -> Reply | None:
+        for runner in [runner for runner in self._running if runner.task.done()]:
+            self._running.remove(runner)
+            try:
+                reply = runner.task.result()
+            except Failure as failure:
+                runner.failure = failure
+                continue
+            if self._running and reply.status in _BUSY_OR_BROKEN and reply.stream is None:
+                self._consolation = reply
+                continue
+            self.winner, runner.ready_at, self._prize = runner, runner.ready_at or now(), reply
+            self._drop_all_but(runner)
+            return reply
+        return None if self._running else self._consolation
+
+    def _began(self, runner: Runner) -> None:
+        """An answer that the gateway assembles returns only at its end, but it has won at its first token."""
+        if runner in self._running and runner.ready_at is None:
+            runner.ready_at = now()
+            self._drop_all_but(runner)
+            self._call.leg.on_begin()
+
+    def _relapsed(self, runner: Runner) -> None:
+        runner.ready_at = None
+        self._news.set()
+
+    def _drop_all_but(self, kept: Runner | None) -> None:
+        for runner in self._running:
+            if runner is not kept:
+                runner.lost_at = now()
+                runner.leg.was_overtaken = kept is not None and kept.started_at > runner.started_at
+                runner.task.cancel()
+                runner.task.add_done_callback(_discard)
+        self._running = [runner for runner in self._running if runner is kept]
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _type: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
+        self._drop_all_but(None)
+        try:
+            if unfinished := [runner.task for runner in self.runners if not runner.task.done()]:
+                await asyncio.wait(unfinished)
+        except BaseException as interruption:
+            error = interruption
+            raise
+        finally:
+            if error is not None and self._prize is not None:
+                self._prize.close(Outcome.CANCELLED)
+
+
+async def _run(service: Service, call: Call, *, is_copy: bool) -> Reply:
+    reply = await service(call)
+    if is_copy and reply.status >= 400:
+        reply.close(Outcome.CANCELLED)
+        raise UpstreamFailed("upstream_refused", f"The upstream answered {reply.status}.")
+    return reply
+
+
+def _discard(task: asyncio.Task[Reply]) -> None:
+    if not task.cancelled() and task.exception() is None:
+        task.result().close(Outcome.CANCELLED)

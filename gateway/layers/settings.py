@@ -1,0 +1,41 @@
+"""A stage's keys, as the layers take them: in seconds, with every default filled in."""
+
+import math
+
+from gateway.layers.generate import Fitting
+from gateway.layers.timeout import Patience
+from gateway.plan.mechanisms import Tokens
+from gateway.plan.schema import Stage
+from gateway.policy.pace import Guess
+from gateway.policy.verdict import Standard
+
+_DEFAULT_IDLE_MS = 30_000  # with `until: first_token`, nothing else would end a stream that stalls
+_TIMER_SLACK_S = 0.002  # a gap that idle_ms ended may measure a little less than idle_ms
+
+
+def standard_of(stage: Stage) -> Standard:
+    budget_s, patience = (stage.budget_ms or math.inf) / 1000, patience_of(stage)
+    if patience.until_first_token:
+        return Standard(budget_s, min(budget_s, patience.first_token_s), patience.idle_s - _TIMER_SLACK_S)
+    # With no limits of its own, an answer is slow if one silence takes half of the budget.
+    first_token_s = patience.first_token_s if stage.first_token_ms else budget_s / 2
+    return Standard(budget_s, first_token_s, patience.idle_s - _TIMER_SLACK_S if stage.idle_ms else budget_s / 2)
+
+
+def patience_of(stage: Stage) -> Patience:
+    until_first_token = stage.until == "first_token"
+    idle_ms = stage.idle_ms or (_DEFAULT_IDLE_MS if until_first_token else None)
+    limits_s = ((limit_ms or math.inf) / 1000 for limit_ms in (stage.first_token_ms, idle_ms, stage.stream_ms))
+    return Patience(until_first_token, *limits_s)
+
+
+def fitting_of(stage: Stage) -> Fitting:
+    tokens, covers_whole_answer = stage.tokens or Tokens(), stage.until == "end"
+    return Fitting(
+        guess=Guess(tokens.ms_per_token and tokens.ms_per_token / 1000, tokens.ttft_ms and tokens.ttft_ms / 1000),
+        fewest_tokens=tokens.min,
+        may_edit=stage.tokens is not None,
+        may_cap=stage.tokens is not None and stage.partial and covers_whole_answer,
+        may_cut=stage.partial,
+        holds_streams=not stage.partial and bool(stage.chain) and covers_whole_answer,
+    )

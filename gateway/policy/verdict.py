@@ -1,0 +1,62 @@
+"""The one classification of how a call went, shared by the balancer, ejection and the breaker."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gateway.core.failures import Failure, Fault
+from gateway.core.outcome import Outcome
+from gateway.core.trace import Output
+
+# Some time is always spent before sending, so asking for all of the budget would excuse every timeout.
+_FAIR_SHARE = 0.8
+_OVERLOAD_STATUSES = (429, 503)
+_FAILED_DEPENDENCY = 424  # how TEI reports that its model failed
+
+
+class Verdict(Enum):
+    GOOD = auto()
+    SLOW = auto()  # it answered late, or stalled, or its fallback overtook it
+    LATE = auto()  # nothing came in a fair allowance
+    LATE_OR_LONG = auto()  # the same, but the answer may just have been too long for it
+    FAILED = auto()
+    OVERLOADED = auto()
+    IGNORED = auto()  # it says nothing about the upstream
+
+
+ERRORS = (Verdict.FAILED, Verdict.OVERLOADED)
+TIMEOUTS = (Verdict.LATE, Verdict.LATE_OR_LONG)
+
+
+class Standard(NamedTuple):
+    """What a stage expects of an upstream."""
+
+    budget_s: float
+    first_token_s: float
+    token_gap_s: float
+
+    def is_fair(self, allowed_s: float) -> bool:
+        return allowed_s >= _FAIR_SHARE * self.budget_s
+
+    def of_answer(self, status: int, outcome: Outcome, output: Output, waited_s: float) -> Verdict:
+        """`waited_s` is to its first token or byte, or to all of it if it came in one piece."""
+        if outcome is Outcome.ERROR or status == _FAILED_DEPENDENCY:
+            return Verdict.FAILED
+        if status >= 400:
+            return Verdict.OVERLOADED if status in _OVERLOAD_STATUSES else Verdict.IGNORED
+        # A capped answer takes all of its budget by design, so its total time says nothing.
+        limit_s = self.first_token_s if output.has_tokens else self.budget_s
+        is_slow = (waited_s > limit_s and not output.is_whole_text) or output.longest_gap_s >= self.token_gap_s
+        return Verdict.SLOW if is_slow else Verdict.GOOD
+
+    def of_failure(self, failure: Failure, allowed_s: float) -> Verdict:
+        if failure.fault is not Fault.UPSTREAM:
+            return Verdict.IGNORED
+        if failure.outcome is Outcome.ERROR:
+            return Verdict.OVERLOADED if failure.status in _OVERLOAD_STATUSES else Verdict.FAILED
+        if failure.code in ("first_token_exceeded", "idle_exceeded"):
+            return Verdict.SLOW
+        if failure.output is not None and failure.output.has_tokens:  # it was writing; the answer was too long
+            return Verdict.SLOW if failure.output.longest_gap_s >= self.token_gap_s else Verdict.IGNORED
+        if failure.code != "deadline_exceeded" or not self.is_fair(allowed_s):
+            return Verdict.IGNORED
+        return Verdict.LATE_OR_LONG if failure.output and failure.output.is_whole_text else Verdict.LATE

@@ -1,0 +1,64 @@
+"""Metrics that are read from the stacks at each scrape, rather than counted call by call."""
+
+from collections.abc import Iterable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gateway.stack import Stacks
+
+Rows = Iterable[tuple[tuple[str, ...], float]]
+
+_STAGE = ["pipeline", "stage"]
+_BREAKER = [*_STAGE, "upstream"]
+_REPLICA = ["upstream", "replica"]
+
+
+class StateMetrics(Collector):
+    def __init__(self, stacks: Stacks) -> None:
+        self._stacks = stacks
+
+    def collect(self) -> Iterator[Metric]:
+        stacks = self._stacks
+        stages = {(name, stage): each for name, by_name in stacks.endpoints.items() for stage, each in by_name.items()}
+        breakers = [((*key, upstream), state) for key, each in stages.items() for upstream, state in each.breakers]
+        hedged = [(key, each.hedging.values()) for key, each in stages.items() if each.hedging]
+        replicas = [
+            ((name, replica.url), replica, standing)
+            for name, pool in stacks.pools.items()
+            for replica, standing in pool.standings.items()
+        ]
+        is_open = ((key, state.open_for is not None) for key, state in breakers)
+        yield _gauge("breaker_open", "1 while an upstream is held to be failing or slow.", _BREAKER, is_open)
+        yield _counter(
+            "breaker_trips", "Times that it opened.", _BREAKER, ((key, each.trips) for key, each in breakers)
+        )
+        stood_down = ((key, any(policy.has_stood_down for policy in policies)) for key, policies in hedged)
+        yield _gauge("hedging_stood_down", "1 while hedges have stopped winning.", _STAGE, stood_down)
+        ready = ((key, standing.state == "ready") for key, _, standing in replicas)
+        yield _gauge("replica_ready", "1 unless it is down, ejected or warming up.", _REPLICA, ready)
+        busy = ((key, replica.in_flight) for key, replica, _ in replicas)
+        yield _gauge("replica_in_flight", "Requests under way.", _REPLICA, busy)
+        ejections = ((key, standing.ejections) for key, _, standing in replicas)
+        yield _counter("replica_ejections", "Times that it was taken out for failing.", _REPLICA, ejections)
+        yield _gauge("cache_bytes", "Memory taken by stored answers.", [], [((), stacks.cache.size_bytes)])
+        evicted = (((name,), runs.evicted) for name, runs in stacks.runs.items())
+        yield _counter("runs_evicted", "Runs forgotten early because the table was full.", ["pipeline"], evicted)
+
+
+def _gauge(name: str, about: str, labels: list[str], rows: Rows) -> Metric:
+    return _filled(GaugeMetricFamily(f"gateway_{name}", about, labels=labels), rows)
+
+
+def _counter(name: str, about: str, labels: list[str], rows: Rows) -> Metric:
+    return _filled(CounterMetricFamily(f"gateway_{name}", about, labels=labels), rows)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metric:
+    # A stage may reach one upstream twice, for two models, and a series must appear only once.
+    highest: dict[tuple[str, ...], float] = {}
+    for key, value in rows:
+        highest[key] = max(value, highest.get(key, 0))
+    for key, value in highest.items():
+        family.add_metric(key, float(value))
+    return family
