@@ -6,9 +6,14 @@ version: 1
 upstreams:
   intent:     {kind: triton, urls: ["${INTENT_URL:-http://127.0.0.1:8711}"]}
   vectors:    {kind: qdrant, urls: ["${RETRIEVAL_URL:-http://127.0.0.1:8712}"]}
-  llm:        {kind: openai, urls: ["${GENERATION_URL:-http://127.0.0.1:8713}"]}
   safety:     {kind: triton, urls: ["${SAFETY_URL:-http://127.0.0.1:8714}"]}
   extraction: {kind: triton, urls: ["${EXTRACTION_URL:-http://127.0.0.1:8715}"]}
+  small-llm:  {kind: openai, urls: ["${SMALL_GENERATION_URL:-http://127.0.0.1:8717}"]}
+  llm:
+    kind: openai
+    urls: # two replicas: calls go to the one that is writing faster
+      - ${GENERATION_URL:-http://127.0.0.1:8713}
+      - ${SECOND_GENERATION_URL:-http://127.0.0.1:8716}
 
 pipelines:
   chat:
@@ -20,6 +25,7 @@ pipelines:
         upstream: intent
         budget_ms: 80
         max_ms: 160 # a straggler here should not spend the buffer that generation can turn into words
+        hedge: {}   # a call that is slower than 95% of the others gets a second copy
         fallback:
           # Triton has no neutral answer, so name the one that the application can go on with.
           - static:
@@ -31,13 +37,17 @@ pipelines:
         upstream: vectors
         budget_ms: 150
         max_ms: 300
-        fallback: [skip] # no points: the model answers without context
+        hedge: {}
+        fallback: [cache, skip] # the last answer to the same query, or else no points at all
 
       - name: generation
         upstream: llm
         budget_ms: 2000
         min_ms: 600 # when a run is late, earlier stages still leave it time for a short answer
+        hedge: {}   # copies race only to the first token, but each repeats the work of reading the prompt
+        retry: {}
         fallback:
+          - upstream: small-llm
           - static: {text: "Sorry, that took too long. Please try again."}
 
       # No fallback: an answer that was not checked must not be shown, so this stage fails closed.
@@ -45,12 +55,15 @@ pipelines:
         upstream: safety
         budget_ms: 120
         owner: trust
+        hedge: {}
+        retry: {}
 
       # Optional: nothing is kept for it when a run is late.
       - name: extraction
         upstream: extraction
         budget_ms: 150
         optional: true
+        hedge: {}
         fallback:
           - static:
               json:

@@ -24,6 +24,8 @@ pipelines:
         budget_ms: 22
         min_ms: 15
         owner: risk
+        hedge: {quantile: 0.9, max_extra: 0.15}
+        breaker: {window_s: 2, open_s: 2} # notice trouble, and its end, sooner than the defaults do
         fallback:
           # A score that the rules send to review. X-Budget-Outcome says `static`, so it cannot pass for a real one.
           - static:

@@ -13,10 +13,13 @@ pipelines:
     budget_ms: 150
     borrow: true
     stages:
-      # With no candidates there is nothing to show, so this stage fails closed.
+      # With no candidates there is nothing to show, so if no earlier answer is stored, this stage fails.
       - name: candidates
         upstream: vectors
         budget_ms: 40
+        hedge: {}
+        cache: {ttl_s: 5, stale_s: 10min}
+        fallback: [cache]
 
       # The shopper's features do not depend on the candidates, so the two are fetched side by side.
       - name: features

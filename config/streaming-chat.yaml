@@ -6,7 +6,14 @@ version: 1
 upstreams:
   embedder: {kind: openai, urls: ["${EMBEDDER_URL:-http://embedder:8000}"]}
   vectors:  {kind: qdrant, urls: ["${QDRANT_URL:-http://qdrant:6333}"]}
-  llm:      {kind: openai, urls: ["${LLM_URL:-http://vllm:8000}"]}
+  llm:
+    kind: openai
+    urls: ["${LLM_URL:-http://vllm-a:8000}", "${SECOND_LLM_URL:-http://vllm-b:8000}"]
+    # A cold replica's first answer takes seconds, so it gets this request before any user's.
+    warm_up:
+      - path: /v1/chat/completions
+        json: {model: "${MODEL:-chat}", messages: [{role: user, content: Hello}], max_tokens: 8}
+    keep_warm_s: 4min
 
 pipelines:
   stream:
@@ -27,6 +34,7 @@ pipelines:
         budget_ms: 550
         min_ms: 350
         until: first_token # the allowance covers only this wait, and nothing is capped
+        retry: {}          # on the other replica, as long as no token has been sent
         idle_ms: 2s        # a stream that stalls for this long is ended validly, with the text so far
         stream_ms: 60s     # and so is one that goes on for this long
         fallback:

@@ -21,12 +21,14 @@ pipelines:
         budget_ms: 400
         max_ms: 500
         partial: false
+        cache: {ttl_s: 10min} # customers ask the same things
         fallback: [skip] # an empty completion: the application searches for the customer's own words
 
       - name: retrieval
         upstream: vectors
         budget_ms: 200
-        fallback: [skip]
+        hedge: {}
+        fallback: [cache, skip]
 
       - name: rerank
         upstream: reranker
@@ -40,6 +42,7 @@ pipelines:
         budget_ms: 350
         owner: commerce
         idempotent: ["/orders/search"] # a read, although it is a POST
+        retry: {}
         fallback:
           - static: {json: {orders: [], available: false}}
 
@@ -50,4 +53,5 @@ pipelines:
         min_ms: 900
         tokens: {min: 24} # a shorter answer helps nobody, so never cap below this
         fallback:
+          - {upstream: small-llm, model: small} # at once, if 24 tokens of the large model would not fit
           - static: {text: "Sorry, I could not answer in time. Please ask again."}

@@ -67,10 +67,10 @@ def check(
 @app.command(epilog="Example: gateway mock, then gateway serve config/agent-chat.yaml")
 def mock(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _port("The first of five ports in a row; 0 takes any free ones.", 65531)] = 8711,
+    port: Annotated[int, _port("The first of seven ports in a row; 0 takes any free ones.", 65529)] = 8711,
     seed: Annotated[int, typer.Option(help="Seeds the stragglers and answer lengths.")] = 1,
 ) -> None:
-    """Serve simulated intent, retrieval, generation, safety and extraction servers."""
+    """Serve simulated intent, retrieval, generation, safety and extraction servers, and two more for generation."""
     from gateway.cli.mock import run
 
     run(host, port, seed)

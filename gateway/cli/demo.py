@@ -38,12 +38,13 @@ def run(seconds: float, seed: int, *, keep: bool) -> None:
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gateway-demo-")))
         log_file = folder / "waterfall.jsonl"
-        console.print(f"Sending {seconds:g} s of bursty traffic through five [bold]simulated[/] servers.")
+        console.print(f"Sending {seconds:g} s of bursty traffic through [bold]simulated[/] servers.")
+        console.print("They have stragglers, and one LLM replica is 3x slower for 10 s of each minute.")
         try:
             direct_urls, gateway_url, admin_url = _start(cleanup, log_file, seed, keep=keep)
         except DidNotStart as error:
             fail(f"A server of the demo did not start: {error}")
-        gateway_urls = {stage: f"{gateway_url}/{name}/{stage}" for stage in direct_urls}
+        gateway_urls = {stage: f"{gateway_url}/{name}/{stage}" for stage in (each.name for each in pipeline.stages)}
         offsets = bursty_arrivals(_RUNS_A_SECOND, seconds, _BURSTINESS, Random(seed))
         with Progress(console=console) as progress:
             bar = progress.add_task("Runs", total=2 * len(offsets))
@@ -79,7 +80,9 @@ async def _drive(arms: list[dict[str, str]], offsets: list[float], tick: Callabl
 
         async def drive(urls: Mapping[str, str]) -> list[Asked]:
             async def one(number: int, due_at: float) -> Asked:
-                asked = await ask(session, urls, f"run-{number + 1}", due_at)
+                # Without the gateway, the replicas take turns.
+                turn = {"generation": urls["second_generation"]} if number % 2 and "second_generation" in urls else {}
+                asked = await ask(session, {**urls, **turn}, f"run-{number + 1}", due_at)
                 tick()
                 return asked
 

@@ -20,6 +20,7 @@ _WIDEST_BARS, _BESIDE_THE_BARS = 40, 39
 def show(console: Console, pipeline: Pipeline, direct: list[Asked], fronted: list[Asked], log: list[Line]) -> None:
     console.print(_comparison(pipeline.budget_ms, direct, fronted))
     console.print(_budget_use(pipeline, [line for line in log if line["event"] == "call"]))
+    console.print(_rescues(log))
     if runs := [line for line in log if line["event"] == "run"]:
         width = max(min(console.width - _BESIDE_THE_BARS, _WIDEST_BARS), 10)
         console.print(_waterfall(max(runs, key=_interest), width, "#" if console.options.ascii_only else "█"))
@@ -51,6 +52,7 @@ def _figures(budget_ms: float, runs: list[Asked]) -> dict[str, str]:
     results = Counter(run.result for run in runs)
     return {
         "answered on time": f"{len(on_time) / len(runs):.1%}",
+        "whole and on time": f"{sum(run.result is Result.WHOLE for run in on_time) / len(runs):.1%}",
         **{str(result): f"{results[result] / len(runs):.1%}" for result in Result},
         "p50": f"{_percentile((run.elapsed_s for run in runs), 0.5) * 1000:,.0f} ms",
         "p99": f"{_percentile((run.elapsed_s for run in runs), 0.99) * 1000:,.0f} ms",
@@ -69,6 +71,14 @@ def _budget_use(pipeline: Pipeline, calls: list[Line]) -> Table:
             counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes)
             table.add_row(stage.name, f"{stage.budget_ms:,.0f} ms", *map(_use, uses), counts)
     return table
+
+
+def _rescues(log: list[Line]) -> str:
+    actions = Counter(decision["action"] for line in log for decision in line.get("decisions", []))
+    return (
+        f"Hedges: {actions['hedge']} sent, {actions['hedge_won']} won. Retries: {actions['retry']}.\n"
+        f"Calls to the small model: {actions['fallback']}. Breaker trips: {actions['breaker_opened']}."
+    )
 
 
 def _use(share: float) -> Text:

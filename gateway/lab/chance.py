@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from random import Random
 
+from cachetools import LRUCache
 from fastapi import Request
 
 
@@ -21,11 +22,21 @@ class Latency:
 
 
 class Chance:
-    def __init__(self, seed: str) -> None:
-        self._seed = seed
-        self._shared = Random(seed)
+    """Requests with the same X-Request-Id meet the same luck, so that two set-ups can be compared."""
 
-    def of(self, request: Request) -> Random:
-        """Requests with the same X-Request-Id meet the same luck, so that two set-ups can be compared."""
+    def __init__(self, seed: int, server: str) -> None:
+        self._seed, self._server = seed, server
+        self._shared = Random(f"{seed}/{server}")
+        self._times_seen: LRUCache[str, int] = LRUCache(10_000)
+
+    def of_answer(self, request: Request) -> Random:
+        """The same on every server: a question needs as long an answer wherever it goes."""
         request_id = request.headers.get("x-request-id")
         return self._shared if request_id is None else Random(f"{self._seed}/{request_id}")
+
+    def of_timing(self, request: Request) -> Random:
+        """New each time that the request is sent again."""
+        if (request_id := request.headers.get("x-request-id")) is None:
+            return self._shared
+        times = self._times_seen[request_id] = self._times_seen.get(request_id, 0) + 1
+        return Random(f"{self._seed}/{self._server}/{request_id}/{times}")

@@ -33,10 +33,13 @@ class Engine:
     ms_per_token: float
     slowdown_per_call: float  # continuous batching: each further sequence makes every step a little longer
     median_tokens: int
+    slow_spell_s: tuple[float, float] = (0, 0)  # in each minute from its first call, it is three times slower
     running: int = 0
+    first_call_at: float | None = None
 
     async def write(self, wait_s: float, count: int) -> AsyncGenerator[str]:
         self.running += 1
+        self.first_call_at = self.first_call_at or now()
         try:
             due_at = now() + wait_s * self._slowdown()
             for position in range(count):
@@ -47,7 +50,8 @@ class Engine:
             self.running -= 1
 
     def _slowdown(self) -> float:
-        return 1 + self.slowdown_per_call * (self.running - 1)
+        is_unwell = self.slow_spell_s[0] <= (now() - (self.first_call_at or 0)) % 60 < self.slow_spell_s[1]
+        return (3 if is_unwell else 1) * (1 + self.slowdown_per_call * (self.running - 1))
 
 
 class _Asked(BaseModel):
@@ -123,10 +127,10 @@ def llm_app(engine: Engine, chance: Chance) -> FastAPI:
             return _refusal("; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()))
         if not (asked.messages if chat else asked.prompt):
             return _refusal(f"`{'messages' if chat else 'prompt'}` is required.")
-        luck = chance.of(request)
+        luck = chance.of_answer(request)
         length = min(math.ceil(luck.lognormvariate(math.log(engine.median_tokens), 0.6)), _LONGEST_ANSWER)
         completion = _Completion(asked, length, chat=chat)
-        words = engine.write(engine.first_token.draw_s(luck), completion.count)
+        words = engine.write(engine.first_token.draw_s(chance.of_timing(request)), completion.count)
         if asked.stream:
             return StreamingResponse(completion.events(words), media_type="text/event-stream")
         text = ""

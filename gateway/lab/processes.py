@@ -37,8 +37,8 @@ class Child:
         raise DidNotStart(self.said.strip() or "It printed nothing.")
 
     def server_urls(self) -> dict[str, str]:
-        """What `gateway mock` printed, by stage."""
-        self.wait_for(r"EXTRACTION_URL=\S+\n")
+        """What `gateway mock` printed, by name."""
+        self.wait_for(r"SMALL_GENERATION_URL=\S+\n")
         return {name.lower(): url for name, url in re.findall(r"(\w+)_URL=(\S+)", self.said)}
 
     def gateway_urls(self) -> tuple[str, str]:

@@ -44,7 +44,7 @@ def qdrant_app(latency: Latency, chance: Chance) -> FastAPI:
         limit = asked.get("limit", 10) if asked is not None else None
         if asked is None or not isinstance(limit, int) or limit < 1:
             return JSONResponse({"status": {"error": "Format error in JSON body"}, "time": 0.0}, 400)
-        luck = chance.of(request)
+        luck = chance.of_timing(request)
         took_s = latency.draw_s(luck)
         await asyncio.sleep(took_s)
         found = luck.sample(range(len(_PASSAGES)), min(limit, len(_PASSAGES)))

@@ -1,5 +1,6 @@
-"""The five simulated servers behind the agent-chat plan."""
+"""The simulated servers behind the agent-chat plan."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -17,12 +18,15 @@ _EXTRACTION = Model("extraction", "ENTITIES", "BYTES", lambda luck: luck.sample(
 
 
 def simulated_servers(seed: int) -> dict[str, FastAPI]:
-    """By stage, in the order of their ports."""
-    engine = Engine(Latency(140, 0.02, (600, 2400)), ms_per_token=16, slowdown_per_call=0.04, median_tokens=48)
+    """By name, in the order of their ports."""
+    large = Engine(Latency(140, 0.02, (600, 2400)), ms_per_token=16, slowdown_per_call=0.04, median_tokens=48)
+    small = Engine(Latency(50, 0, (0, 0)), ms_per_token=6, slowdown_per_call=0.02, median_tokens=30)
     return {
-        "intent": triton_app(_INTENT, Latency(24, 0.03, (150, 900)), Chance(f"{seed}/intent")),
-        "retrieval": qdrant_app(Latency(45, 0.05, (200, 2000)), Chance(f"{seed}/retrieval")),
-        "generation": llm_app(engine, Chance(f"{seed}/generation")),
-        "safety": triton_app(_SAFETY, Latency(38, 0.02, (80, 700)), Chance(f"{seed}/safety")),
-        "extraction": triton_app(_EXTRACTION, Latency(50, 0.04, (150, 1500)), Chance(f"{seed}/extraction")),
+        "intent": triton_app(_INTENT, Latency(24, 0.03, (150, 900)), Chance(seed, "intent")),
+        "retrieval": qdrant_app(Latency(45, 0.05, (200, 2000)), Chance(seed, "retrieval")),
+        "generation": llm_app(large, Chance(seed, "generation")),
+        "safety": triton_app(_SAFETY, Latency(38, 0.02, (80, 700)), Chance(seed, "safety")),
+        "extraction": triton_app(_EXTRACTION, Latency(50, 0.04, (150, 1500)), Chance(seed, "extraction")),
+        "second_generation": llm_app(replace(large, slow_spell_s=(6, 16)), Chance(seed, "second_generation")),
+        "small_generation": llm_app(small, Chance(seed, "small_generation")),
     }

@@ -14,6 +14,7 @@ from gateway.store.run import Result
 
 T = TypeVar("T")
 
+_TOPICS = 40  # people ask the same things again, which gives the cache something to offer
 _QUESTION = "Where is my order?"
 
 
@@ -67,7 +68,7 @@ async def ask(session: aiohttp.ClientSession, urls: Mapping[str, str], run_id: s
 
     try:
         await infer("intent", _QUESTION)
-        query = {"query": [0.1, 0.7, 0.2], "limit": 3, "with_payload": True}
+        query = {"query": [Random(run_id).randrange(_TOPICS), 1], "limit": 3, "with_payload": True}
         found = await call("retrieval", "/collections/docs/points/query", query)
         context = " ".join(point["payload"]["text"] for point in found["result"]["points"])
         messages = [{"role": "system", "content": context}, {"role": "user", "content": _QUESTION}]

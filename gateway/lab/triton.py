@@ -56,7 +56,7 @@ def triton_app(model: Model, latency: Latency, chance: Chance) -> FastAPI:
             return refusal
         if asked is None or not isinstance(asked.get("inputs"), list):
             return JSONResponse({"error": "The request must be a JSON object with `inputs`."}, 400)
-        luck = chance.of(request)
+        luck = chance.of_timing(request)
         await asyncio.sleep(latency.draw_s(luck))  # like the real one, it finishes work whose caller has left
         return _answer(model, model.predict(luck), binary=_wants_binary(asked))
 
