@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from gateway.core.outcome import Outcome
@@ -89,6 +89,8 @@ class Trace:
 
     def finish(self, outcome: Outcome, now: float) -> None:
         self.outcome, self.ended_at = outcome, now
+        # Runs keep finished traces. Through these they would keep each whole call, and lengthen every collection.
+        self.output = replace(self.output, on_begin=nothing, on_pace=nothing, whole=None)
         while self.on_finish:
             self.on_finish.pop()()
 

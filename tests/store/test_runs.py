@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import weakref
 
 from gateway.store import runs
 from tests.support.rig import Rig, five_stages, one_stage
@@ -83,3 +85,14 @@ async def test_a_full_table_logs_and_forgets_its_oldest_run(monkeypatch):
     assert (len(table), table.evicted) == (3, 2)
     await pause(5000)
     assert sorted(run["budget_id"] for run in rig.log.of("run")) == [f"r{number}" for number in range(5)]
+
+
+async def test_a_remembered_call_does_not_keep_its_request_alive():
+    rig = Rig(one_stage("openai", 300, hedge={}, cache={}, fallback=["skip"]), Llm())
+    for run in (None, "r"):
+        await rig.call("/p/s/v1/chat/completions", CHAT, run=run)
+    uploads = [weakref.ref(seen.call.upload) for seen in rig.seen]
+    rig.seen.clear()
+    await pause(1)
+    gc.collect()
+    assert [upload() for upload in uploads] == [None, None]
