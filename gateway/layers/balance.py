@@ -4,7 +4,7 @@ from gateway.core.call import Call, Replica, Service
 from gateway.core.clock import now
 from gateway.core.failures import UpstreamFailed
 from gateway.core.reply import Reply
-from gateway.core.trace import Output
+from gateway.core.trace import Output, nothing
 from gateway.dialects.http import Dialect
 from gateway.layers.judging import clock_start, judged
 from gateway.layers.timing import Timing, Wait
@@ -116,6 +116,7 @@ class _Meter:
             self._timing.of(self._wait).saw_at_most(now(), waited_s)
 
     def end(self, verdict: Verdict, standard: Standard) -> None:
+        self.output.on_begin = self.output.on_pace = nothing  # they point back here
         if verdict in _PENALISED:  # or a replica that fails fast would attract every call
             self._speed.wait.at_least(now(), 2 * standard.budget_s)
         elif verdict is not Verdict.GOOD and not self._is_sampled and self._wait in (Wait.PLAIN, Wait.FIRST_TOKEN):

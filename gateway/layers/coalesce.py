@@ -7,6 +7,7 @@ from gateway.core.clock import now
 from gateway.core.failures import Failure, Fault, TimedOut
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
+from gateway.core.trace import nothing
 from gateway.dialects.http import Dialect
 from gateway.layers.cache import is_shareable
 
@@ -17,7 +18,13 @@ class _Flight:
         self._waiters: list[Leg] = []
         self._has_begun = False
         self._leg = Leg(call.leg.role, self._began)
-        self.task = asyncio.ensure_future(inner(call._replace(leg=self._leg)))
+        self.is_stream = False
+        self.task = asyncio.create_task(self._fetch(inner, call._replace(leg=self._leg)))
+
+    async def _fetch(self, inner: Service, call: Call) -> Reply:
+        reply = await inner(call)
+        self.is_stream = reply.stream is not None  # noted now, since the leader may use it up before the others wake
+        return reply
 
     @property
     def is_open(self) -> bool:
@@ -48,6 +55,7 @@ class _Flight:
             self._waiters.remove(call.leg)
             if not self._waiters:
                 self._leg.was_overtaken = call.leg.was_overtaken
+                self._leg.on_begin = nothing  # it points back here
                 self.task.cancel()
         if not self.task.done():
             raise TimedOut("deadline_exceeded", "The upstream did not finish in time.", Fault.CALLER)
@@ -79,7 +87,7 @@ def coalesce(inner: Service, dialect: Dialect, *, reuses_answers: bool) -> Servi
                 raise
             return None
         could_say_more = reply.outcome is Outcome.PARTIAL and call.deadline_at - now() > now() - flight.started_at
-        if reply.stream is not None or could_say_more or not is_shareable(reply):
+        if flight.is_stream or could_say_more or not is_shareable(reply):
             return None
         return Reply(reply.status, list(reply.headers), reply.body, outcome=reply.outcome)
 

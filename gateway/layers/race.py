@@ -11,6 +11,7 @@ from gateway.core.clock import now
 from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
+from gateway.core.trace import nothing
 
 _BUSY_OR_BROKEN = (424, 429)
 
@@ -115,6 +116,14 @@ class Race:
         finally:
             if error is not None and self._prize is not None:
                 self._prize.close(Outcome.CANCELLED)
+            self._untie()
+
+    def _untie(self) -> None:
+        """Reference cycles would wait for a full collection, whose pause makes other calls late."""
+        for runner in self.runners:
+            runner.leg.on_begin = runner.leg.on_relapse = nothing
+            runner.failure = None
+            del runner.task
 
 
 async def _run(service: Service, call: Call, *, is_copy: bool) -> Reply:

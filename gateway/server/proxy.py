@@ -55,6 +55,7 @@ class _Exchange:
         finally:
             if self._reply is not None:
                 self._reply.close(outcome)
+                self._reply.stream = None  # it may point back, and a cycle waits for a full collection
             trace.request_bytes = self._upload.declared_size or self._upload.size
             trace.finish(outcome, now())
             self._proxy.recorder.call_ended(trace)

@@ -5,7 +5,7 @@ from pytest import approx
 
 from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.traffic import by_host, with_spare
-from tests.support.upstreams import CHAT, STREAM, TOOLS, Llm, answers, breaks, hangs
+from tests.support.upstreams import CHAT, STREAM, TOOLS, Llm, answers, breaks, hangs, streams
 from tests.support.virtual_time import pause
 
 QUERY = "/p/s/collections/c/points/query"
@@ -148,3 +148,9 @@ async def test_generation_is_shared_only_when_it_would_come_out_the_same(extra, 
 async def test_waiters_try_again_after_an_error_only_if_there_is_time(after, statuses):
     rig = caching(lambda seen: (answers(after=after, status=500 if len(rig.seen) == 1 else 200))(seen), cache={})
     assert [got.status for got in await asyncio.gather(*(rig.call(QUERY, {}) for _ in range(5)))] == statuses
+
+
+async def test_a_stream_is_never_shared():
+    rig = caching(streams(b"data: 1\n\n", b"data: 2\n\n", gap=0), cache={})
+    results = await asyncio.gather(*(rig.call(QUERY, {}) for _ in range(3)))
+    assert [got.events for got in results] == [[1, 2]] * 3
