@@ -62,6 +62,9 @@ class Call(NamedTuple):
     def document(self) -> Document | None:
         return None if self.body is None else self.body.document
 
+    def has_time(self, now: float) -> bool:
+        return self.deadline_at - now >= LEAST_USEFUL_S
+
     def with_body(self, body: Body) -> "Call":
         return self._replace(body=body, headers=h.without(self.headers, h.BODY_FINGERPRINTS))
 

@@ -87,6 +87,9 @@ class Trace:
     def decide(self, action: str, reason: str) -> None:
         self.decisions.append(Decision(action, reason))
 
+    def has_decided(self, *actions: str) -> bool:
+        return any(decision.action in actions for decision in self.decisions)
+
     def finish(self, outcome: Outcome, now: float) -> None:
         self.outcome, self.ended_at = outcome, now
         # Runs keep finished traces. Through these they would keep each whole call, and lengthen every collection.

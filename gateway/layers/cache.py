@@ -63,7 +63,7 @@ class Shelf:
     def keep(self, call: Call, reply: Reply) -> None:
         """If it is the upstream's own, whole answer to the request as the caller made it."""
         is_own = reply.outcome is Outcome.OK and reply.stand_in is None and 200 <= reply.status < 300
-        was_hurried = any(decision.action == "last_call" for decision in call.trace.decisions)
+        was_hurried = call.trace.has_decided("last_call")
         if call.cache_key is None or not is_own or was_hurried or not is_shareable(reply):
             return
         if reply.stream is None:

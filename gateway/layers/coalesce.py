@@ -10,6 +10,7 @@ from gateway.core.reply import Reply
 from gateway.core.trace import nothing
 from gateway.dialects.http import Dialect
 from gateway.layers.cache import is_shareable
+from gateway.layers.race import close_unread
 
 
 class _Flight:
@@ -49,7 +50,7 @@ class _Flight:
             await asyncio.wait([self.task], timeout=call.deadline_at - now() if leaves_first else None)
         except BaseException:
             if call is self.leader:
-                self.task.add_done_callback(_close_unread)
+                self.task.add_done_callback(close_unread)
             raise
         finally:
             self._waiters.remove(call.leg)
@@ -60,11 +61,6 @@ class _Flight:
         if not self.task.done():
             raise TimedOut("deadline_exceeded", "The upstream did not finish in time.", Fault.CALLER)
         return self.task.result()
-
-
-def _close_unread(task: asyncio.Future[Reply]) -> None:
-    if not task.cancelled() and task.exception() is None:
-        task.result().close(Outcome.CANCELLED)
 
 
 def coalesce(inner: Service, dialect: Dialect, *, reuses_answers: bool) -> Service:
@@ -95,7 +91,7 @@ def coalesce(inner: Service, dialect: Dialect, *, reuses_answers: bool) -> Servi
         key, request = call.cache_key, dialect.generation(call)
         # Callers who sample expect different texts, unless the plan already serves them stored ones.
         is_alone = request is not None and (request.streamed or not (reuses_answers or request.is_deterministic))
-        if key is None or is_alone or any(decision.action == "last_call" for decision in call.trace.decisions):
+        if key is None or is_alone or call.trace.has_decided("last_call"):
             return await inner(call)
         for _ in range(2):  # after one failure a waiter leads a new call; after two, each goes alone
             flight = flights.get(key)

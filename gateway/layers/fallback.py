@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gateway.core.call import LEAST_USEFUL_S, Call, Service
+from gateway.core.call import Call, Service
 from gateway.core.clock import now
 from gateway.core.failures import Failure, Fault, TimedOut
 from gateway.core.outcome import Outcome
@@ -44,8 +44,7 @@ class _Cover:
 
     async def reply(self) -> Reply:
         call, race = self._call, self._race
-        has_time = call.deadline_at - now() >= LEAST_USEFUL_S
-        if has_time and (shortfall := self._primary.timing.shortfall(call)):
+        if call.has_time(now()) and (shortfall := self._primary.timing.shortfall(call)):
             self._diversion = TimedOut("too_little_time", shortfall, Fault.CALLER, sent=False)
         else:
             self._own = race.start(self._primary.service, call._replace(may_divert=True))
@@ -73,7 +72,7 @@ class _Cover:
 
     def _deserves_a_try(self) -> bool:
         """The primary was passed over, and the chain has nothing better than an apology or an error."""
-        if not self._may_send or self._call.deadline_at - now() < LEAST_USEFUL_S:
+        if not (self._may_send and self._call.has_time(now())):
             return False
         if self._failure.code == "breaker_slow":  # most of its answers still come in time
             return True
@@ -94,7 +93,8 @@ class _Cover:
             elif (answer := step.answer(self._call)) is not None:
                 if (reply := await self._until(math.inf)) is not None or (step.is_apology and not apologises):
                     return reply
-                self._note(step.action, self._failure.cause)
+                self._call.trace.error = self._failure.code
+                self._call.trace.decide(step.action, self._failure.cause)
                 answer.outcome, self._call.trace.apologised = step.outcome, step.is_apology
                 answer.output = Output()  # what a failed attempt wrote was not delivered
                 return answer
@@ -119,13 +119,9 @@ class _Cover:
                 need.saw_too_short(min(now() - runner.started_at, need.slow_s() or 0))
         return self._race.is_running
 
-    def _note(self, action: str, reason: str) -> None:
-        self._call.trace.error = self._failure.code
-        self._call.trace.decide(action, reason)
-
     def _start(self, lane: Lane) -> None:
         call = self._call
-        if call.deadline_at - now() < LEAST_USEFUL_S:
+        if not call.has_time(now()):
             return
         if call.sequence is not None or not self._may_send:
             call.trace.decide("pass_over", f"{lane.upstream}: the call is not safe to repeat")

@@ -99,7 +99,7 @@ class Race:
                 runner.lost_at = now()
                 runner.leg.was_overtaken = kept is not None and kept.started_at > runner.started_at
                 runner.task.cancel()
-                runner.task.add_done_callback(_discard)
+                runner.task.add_done_callback(close_unread)
         self._running = [runner for runner in self._running if runner is kept]
 
     async def __aenter__(self) -> Self:
@@ -134,6 +134,7 @@ async def _run(service: Service, call: Call, *, is_copy: bool) -> Reply:
     return reply
 
 
-def _discard(task: asyncio.Task[Reply]) -> None:
+def close_unread(task: asyncio.Task[Reply]) -> None:
+    """A done-callback for a task whose reply nobody is waiting for any more."""
     if not task.cancelled() and task.exception() is None:
         task.result().close(Outcome.CANCELLED)

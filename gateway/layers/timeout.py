@@ -4,7 +4,7 @@ import asyncio
 import math
 from typing import NamedTuple
 
-from gateway.core.call import LEAST_USEFUL_S, Call, Service
+from gateway.core.call import Call, Service
 from gateway.core.clock import now
 from gateway.core.failures import Failure, Fault, TimedOut, upload_stalled
 from gateway.core.reply import Reply
@@ -22,7 +22,7 @@ class Patience(NamedTuple):
 def timeout(inner: Service, patience: Patience) -> Service:
     async def timed(call: Call) -> Reply:
         sent_at = now()
-        if call.deadline_at - sent_at < LEAST_USEFUL_S:
+        if not call.has_time(sent_at):
             raise TimedOut(
                 "no_time_left", "No time was left, so the upstream was not called.", Fault.CALLER, sent=False
             )

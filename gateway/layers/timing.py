@@ -36,7 +36,9 @@ class Timing:
 
     def need_s(self, call: Call) -> float | None:
         """The least time in which a useful answer is likely; None while that is not known."""
-        wait = self.wait_of(call)
+        return self._need_s(self.wait_of(call))
+
+    def _need_s(self, wait: Wait) -> float | None:
         typical_s = self.of(wait).typical_s(now())
         if typical_s is None or wait in (Wait.PLAIN, Wait.WHOLE_TEXT) or not self._fitting.may_cap:
             return typical_s
@@ -44,8 +46,9 @@ class Timing:
 
     def shortfall(self, call: Call) -> str | None:
         """Why the call is not worth sending, if it is not."""
-        need_s, left_s = self.need_s(call), call.deadline_at - now()
-        wait, fits = self.wait_of(call), need_s is None or need_s <= left_s
+        wait = self.wait_of(call)
+        need_s, left_s = self._need_s(wait), call.deadline_at - now()
+        fits = need_s is None or need_s <= left_s
         if wait is not Wait.PLAIN:
             self.per_token.refuses(now(), fits=fits)  # so that a faster pace ends the diversion too
         if not self.of(wait).refuses(now(), fits=fits) or need_s is None:

@@ -45,7 +45,7 @@ def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.H
 
 def _is_final(outcome: Outcome, trace: Trace) -> bool:
     """Otherwise the SDKs would spend the rest of the budget, and more, on two further tries."""
-    was_repeated = any(decision.action in ("resend", "retry", "hedge", "fallback") for decision in trace.decisions)
+    was_repeated = trace.has_decided("resend", "retry", "hedge", "fallback")
     return was_repeated or outcome in (Outcome.TIMEOUT, Outcome.SHED, Outcome.STATIC)
 
 
