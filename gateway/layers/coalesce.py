@@ -18,7 +18,7 @@ class _Flight:
         self.leader, self.started_at = call, now()
         self._waiters: list[Leg] = []
         self._has_begun = False
-        self._leg = Leg(call.leg.role, self._began)
+        self._leg = Leg(call.leg.role, self._began, self._relapsed)
         self.is_stream = False
         self.task = asyncio.create_task(self._fetch(inner, call._replace(leg=self._leg)))
 
@@ -40,6 +40,11 @@ class _Flight:
         for leg in list(self._waiters):
             leg.on_begin()
 
+    def _relapsed(self) -> None:
+        self._has_begun = False
+        for leg in list(self._waiters):
+            leg.on_relapse()
+
     async def wait(self, call: Call) -> Reply:
         self._waiters.append(call.leg)
         if self._has_begun:
@@ -56,7 +61,7 @@ class _Flight:
             self._waiters.remove(call.leg)
             if not self._waiters:
                 self._leg.was_overtaken = call.leg.was_overtaken
-                self._leg.on_begin = nothing  # it points back here
+                self._leg.on_begin = self._leg.on_relapse = nothing  # they point back here
                 self.task.cancel()
         if not self.task.done():
             raise TimedOut("deadline_exceeded", "The upstream did not finish in time.", Fault.CALLER)

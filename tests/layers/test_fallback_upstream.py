@@ -157,10 +157,11 @@ async def test_a_primary_that_needs_most_of_its_budget_is_not_duplicated():
     assert hosts(rig.seen)["spare"] <= 15
 
 
+@pytest.mark.parametrize("cache", [False, {"ttl_s": 60}])
 @pytest.mark.parametrize("retry", [False, True])
-async def test_a_primary_that_begins_and_then_breaks_does_not_shut_the_fallback_out(retry):
+async def test_a_primary_that_begins_and_then_breaks_does_not_shut_the_fallback_out(retry, cache):
     tries = [streams(chunk({"content": "Hel"}), gap=10 if retry else 510, then=breaks), hangs]
-    rig = generating(lambda seen: tries.pop(0)(seen), Llm(length=5), retry=retry)
+    rig = generating(lambda seen: tries.pop(0)(seen), Llm(length=5), retry=retry, cache=cache)
     got = await rig.call(GENERATE, CHAT)
     assert (got.outcome, got.words) == ("fallback", 5)
 
