@@ -20,6 +20,7 @@ pipelines:
     budget_ms: 3000
     # The stages add up to 2,500 ms. While a run is on schedule, any stage may dip into the other 500.
     borrow: true
+    targets: {p50_ms: 1500, p95_ms: 2800, p99_ms: 3000} # for dashboards and alerts
     stages:
       - name: intent
         upstream: intent

@@ -1,12 +1,15 @@
 """The `gateway` command. Each subcommand imports what it needs, so that `check` and `--help` start fast."""
 
 import io
+import os
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from gateway.core.version import VERSION
+from gateway.telemetry.tracing import drop_unknown_propagators
 
 app = typer.Typer(
     help="Make a latency budget hold across the model servers of an AI pipeline. Start with `gateway demo`.",
@@ -25,7 +28,7 @@ def _port(about: str, highest: int = 65535) -> object:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(version("latency-budget-gateway"))
+        print(VERSION)
         raise typer.Exit
 
 
@@ -41,7 +44,7 @@ def serve(
     plan: PlanFile,
     host: Annotated[str, typer.Option(help="The address that applications call.")] = "127.0.0.1",
     port: Annotated[int, _port("Its port.")] = 8700,
-    admin_host: Annotated[str, typer.Option(help="The address for health, metrics and status.")] = "127.0.0.1",
+    admin_host: Annotated[str, typer.Option(help="The address for the live page, health and metrics.")] = "127.0.0.1",
     admin_port: Annotated[int, _port("Its port.")] = 8701,
     log_file: Annotated[
         Path | None, typer.Option(help="Append the waterfall log here, not to standard output.")
@@ -76,6 +79,19 @@ def mock(
     run(host, port, seed)
 
 
+@app.command(epilog="Example: gateway traffic --rate 10")
+def traffic(
+    url: Annotated[str, typer.Argument(help="A gateway that serves config/agent-chat.yaml.")] = "http://127.0.0.1:8700",
+    rate: Annotated[float, typer.Option(min=0.01, max=200, help="Runs a second, on average.")] = 4,
+    seconds: Annotated[float | None, typer.Option(min=1, help="Stop after this long.", show_default="never")] = None,
+    seed: Annotated[int, typer.Option(help="Seeds the arrivals.")] = 1,
+) -> None:
+    """Send the demo's five-stage runs to a running gateway, to fill the live page and the dashboards."""
+    from gateway.cli.traffic import run
+
+    run(url, rate, seconds, seed)
+
+
 @app.command(epilog="Example: gateway demo --keep")
 def demo(
     seconds: Annotated[float, typer.Option(min=1, max=600, help="How long traffic arrives.")] = 25,
@@ -91,4 +107,6 @@ def demo(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name in the plan may not fit the terminal's encoding
+    for name in drop_unknown_propagators(os.environ):
+        print(f"Warning: OTEL_PROPAGATORS names {name!r}, which is not installed; it is left out.", file=sys.stderr)
     app(prog_name="gateway")

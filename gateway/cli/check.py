@@ -60,7 +60,9 @@ def _show(console: Console, name: str, pipeline: Pipeline) -> None:
     console.print(table, soft_wrap=False)
     if times.chain_ms:
         console.print(f"Longest chain: {' > '.join(times.longest_chain)} = {show_ms(times.chain_ms)}")
-    console.print(f"Buffer: {show_ms(times.buffer_ms)} ({times.buffer_ms / pipeline.budget_ms:.1%})\n")
+    console.print(f"Buffer: {show_ms(times.buffer_ms)} ({times.buffer_ms / pipeline.budget_ms:.1%})")
+    percentiles = (f"{name} {show_ms(target_ms)}" for name, target_ms in pipeline.targets.percentiles_ms.items())
+    console.print(f"Targets: {', '.join([*percentiles, f'{pipeline.targets.on_time * 100:g}% answered on time'])}\n")
 
 
 def _on_failure(pipeline: Pipeline, stage: Stage) -> str:

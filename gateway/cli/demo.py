@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from random import Random
 
-import aiohttp
 from rich.console import Console
 from rich.progress import Progress
 
@@ -20,14 +19,13 @@ from gateway.cli.common import fail, run_async
 from gateway.lab.llm import MODEL
 from gateway.lab.processes import DidNotStart, child
 from gateway.lab.servers import PLAN_FILE
-from gateway.lab.traffic import Asked, ask, bursty_arrivals, open_loop
+from gateway.lab.traffic import Asked, ask, bursty_arrivals, new_session, open_loop
 from gateway.plan.load import load
 from gateway.server.hosting import CannotListen, listen
 from gateway.telemetry.waterfall import Line
 
 _RUNS_A_SECOND = 6
 _BURSTINESS = 0.3
-_LONGEST_CALL_S = 20
 _LOG_WAIT_S = 5
 
 
@@ -75,8 +73,7 @@ def _is_free(port: int) -> bool:
 
 
 async def _drive(arms: list[dict[str, str]], offsets: list[float], tick: Callable[[], None]) -> list[list[Asked]]:
-    connector, patience = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=_LONGEST_CALL_S)
-    async with aiohttp.ClientSession(connector=connector, timeout=patience) as session:
+    async with new_session() as session:
 
         async def drive(urls: Mapping[str, str]) -> list[Asked]:
             async def one(number: int, due_at: float) -> Asked:
@@ -110,7 +107,7 @@ def _stay(generation_url: str, admin_url: str, log_file: Path) -> None:
     print("\nThe gateway is still running. Ask for a long answer with only 700 ms left:\n")
     print(f"  curl -i {generation_url}/v1/chat/completions -H 'X-Remaining-Budget-Ms: 700' \\")
     print(f"    -H 'Content-Type: application/json' -d '{body}'\n")
-    print(f"Metrics: {admin_url}/metrics\nStatus:  {admin_url}/status\nLog:     {log_file}")
+    print(f"Live page: {admin_url}/\nMetrics:   {admin_url}/metrics\nLog:       {log_file}")
     print("Ctrl-C stops it and deletes the log.", flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         while True:

@@ -1,6 +1,5 @@
 """What the demo prints: both arms side by side, budget use by stage, and one run's waterfall."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 
@@ -9,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gateway.core.percentile import percentile
 from gateway.lab.traffic import Asked
 from gateway.plan.schema import Pipeline
 from gateway.store.run import Result
@@ -34,11 +34,6 @@ def _table(title: str, *headings: str, left: Iterable[int] = (0,)) -> Table:
     return table
 
 
-def _percentile(values: Iterable[float], share: float) -> float:
-    ordered = sorted(values)
-    return ordered[math.ceil(share * len(ordered)) - 1]
-
-
 def _comparison(budget_ms: float, direct: list[Asked], fronted: list[Asked]) -> Table:
     table = _table(f"{len(direct)} runs each, against a budget of {budget_ms:,.0f} ms", "", "direct", "gateway")
     columns = [_figures(budget_ms, arm) for arm in (direct, fronted)]
@@ -54,8 +49,8 @@ def _figures(budget_ms: float, runs: list[Asked]) -> dict[str, str]:
         "answered on time": f"{len(on_time) / len(runs):.1%}",
         "whole and on time": f"{sum(run.result is Result.WHOLE for run in on_time) / len(runs):.1%}",
         **{str(result): f"{results[result] / len(runs):.1%}" for result in Result},
-        "p50": f"{_percentile((run.elapsed_s for run in runs), 0.5) * 1000:,.0f} ms",
-        "p99": f"{_percentile((run.elapsed_s for run in runs), 0.99) * 1000:,.0f} ms",
+        "p50": f"{percentile((run.elapsed_s for run in runs), 0.5) * 1000:,.0f} ms",
+        "p99": f"{percentile((run.elapsed_s for run in runs), 0.99) * 1000:,.0f} ms",
         "tokens delivered on time": f"{sum(run.tokens for run in on_time):,}",
     }
 
@@ -66,7 +61,7 @@ def _budget_use(pipeline: Pipeline, calls: list[Line]) -> Table:
     for stage in pipeline.stages:
         own = [call for call in calls if call["stage"] == stage.name]
         if own and stage.budget_ms:
-            uses = [_percentile((call["elapsed_ms"] for call in own), share) / stage.budget_ms for share in (0.5, 0.95)]
+            uses = [percentile((call["elapsed_ms"] for call in own), share) / stage.budget_ms for share in (0.5, 0.95)]
             outcomes = Counter(call["outcome"] for call in own).most_common()
             counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes)
             table.add_row(stage.name, f"{stage.budget_ms:,.0f} ms", *map(_use, uses), counts)

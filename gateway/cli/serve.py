@@ -1,14 +1,21 @@
 """`gateway serve`."""
 
+import contextlib
 import gc
+import os
 import socket
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gateway.cli.common import fail, listen_or_fail, load_or_fail, run_async, say
 from gateway.plan.schema import Plan
 from gateway.server.hosting import on_stop_signal, url_of
 from gateway.server.run import Gateway
 from gateway.telemetry.log import LogWriter
+from gateway.telemetry.tracing import CannotTrace, destination
+
+if TYPE_CHECKING:  # OpenTelemetry is an extra
+    from gateway.telemetry.tracing.spans import Spans
 
 
 def run(plan_file: Path, address: tuple[str, int], admin_address: tuple[str, int], log_file: Path | None) -> None:
@@ -31,14 +38,30 @@ def run(plan_file: Path, address: tuple[str, int], admin_address: tuple[str, int
                 mode = " (observe)" if pipeline.observes(stage) else ""
                 version = "/v1" if plan.upstreams[stage.upstream].kind == "openai" else ""
                 say(f"  {url_of(data)}/{name}/{stage.name}{version} -> {stage.upstream}{mode}")
+    with contextlib.closing(log), contextlib.ExitStack() as cleanup:
+        run_async(_serve(plan, data, admin, log, _start_tracing(plan, cleanup)))
+
+
+def _start_tracing(plan: Plan, cleanup: contextlib.ExitStack) -> "Spans | None":
+    """Only ever warns: a platform may set these variables for every program, and calls matter more than spans."""
     try:
-        run_async(_serve(plan, data, admin, log))
-    finally:
-        log.close()
+        if (collector := destination(os.environ)) is None:
+            return None
+        from gateway.telemetry.tracing.export import exporting
+
+        spans = cleanup.enter_context(exporting(plan, collector))
+    except ImportError:
+        say("Warning: no traces. They need the extra `otel`: pip install '.[otel]'.")
+    except (CannotTrace, ValueError, OSError) as error:
+        say(f"Warning: no traces. {error}")
+    else:
+        say(f"Traces go to {collector.host} over {collector.protocol}.")
+        return spans
+    return None
 
 
-async def _serve(plan: Plan, data: socket.socket, admin: socket.socket, log: LogWriter) -> None:
-    gateway = Gateway(plan, data, admin, log)
+async def _serve(plan: Plan, data: socket.socket, admin: socket.socket, log: LogWriter, spans: "Spans | None") -> None:
+    gateway = Gateway(plan, data, admin, log, spans)
     on_stop_signal(gateway.stop)
     # Otherwise each full collection walks everything loaded so far, and deadlines run late.
     gc.collect()

@@ -37,11 +37,13 @@ class Output:
 
     on_begin: Callable[[], None] = nothing
     on_pace: Callable[[float], None] = nothing
+    attempt: Attempt | None = None  # the latest, if an edit was refused and the request sent again
     first_token_at: float | None = None  # or the first byte of another stream
     has_tokens: bool = False  # they are seen one by one
     is_whole_text: bool = False  # generated, but seen only when whole, so its time mostly measures its length
     longest_gap_s: float = 0.0
     tokens: int | None = None
+    prompt_tokens: int | None = None  # the server's own count
     token_cap: int | None = None
     s_per_token: float | None = None
     whole: dict[str, Any] | None = None  # a finished stream in its unstreamed form, if the cache wants it
@@ -64,12 +66,15 @@ class Trace:
 
     budget_id: str = ""
     linked: bool = False
+    run_started_at: float | None = None  # tells apart the runs of an id that is used again
+    trace_id: str | None = None  # OpenTelemetry's, if this call's spans are kept
     budget_s: float = 0.0  # the pipeline's
     remaining_s: float = 0.0  # on arrival
     allowance_s: float = 0.0
     until_first_token: bool = False
 
     request_bytes: int = 0
+    read_at: float | None = None  # from when nothing of the request was awaited any more
     attempts: list[Attempt] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     output: Output = field(default_factory=Output)
@@ -100,6 +105,11 @@ class Trace:
     @property
     def first_token_at(self) -> float | None:
         return self.output.first_token_at
+
+    @property
+    def queue_s(self) -> float | None:
+        """How long a request that had been read waited to be sent; None if it never was."""
+        return None if self.read_at is None or not self.attempts else self.attempts[0].started_at - self.read_at
 
     @property
     def is_timed(self) -> bool:

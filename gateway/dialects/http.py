@@ -57,6 +57,14 @@ class Dialect:
         document = call.document
         return call.with_document(document | {"model": model}) if document and "model" in document else None
 
+    def model(self, call: Call) -> str | None:
+        name = (call.outline or call.document or {}).get("model")
+        return name[:200] if isinstance(name, str) else None
+
+    def operation(self, call: Call) -> str | None:
+        """Its name in OpenTelemetry's GenAI conventions, if it has one."""
+        return None
+
     def generation(self, call: Call) -> Generation | None:
         """None unless the route generates text."""
         return None

@@ -19,6 +19,7 @@ _GENERATION: dict[str, type[Generation]] = {
     "/responses": Responses,
     "/messages": Messages,
 }
+_OPERATIONS = dict.fromkeys(_GENERATION, "chat") | {"/completions": "text_completion", "/embeddings": "embeddings"}
 _API = r"/(chat/completions|completions|responses|messages|embeddings|models|audio/\w+)(/.*)?"
 _BARE_API = re.compile(_API)
 
@@ -86,6 +87,9 @@ class OpenAI(Dialect):
         if call.document is not None and _STATELESS.fullmatch(call.route):
             return call.with_document(call.document | {"model": model})
         return super().with_model(call, model)
+
+    def operation(self, call: Call) -> str | None:
+        return _OPERATIONS.get(_unversioned(call.route))
 
     def generation(self, call: Call) -> Generation | None:
         api = _GENERATION.get(_unversioned(call.route))

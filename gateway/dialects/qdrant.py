@@ -45,6 +45,12 @@ class Qdrant(Dialect):
     def with_model(self, call: Call, model: str) -> Call | None:
         return None
 
+    def model(self, call: Call) -> str | None:
+        return None
+
+    def operation(self, call: Call) -> str | None:
+        return "retrieval"
+
     def neutral_answer(self, call: Call) -> Reply | None:
         result = _no_points(call)
         return None if result is None else json_reply({"result": result, "status": "ok", "time": 0.0})

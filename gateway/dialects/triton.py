@@ -55,6 +55,13 @@ class Triton(Dialect):
         route = f"/v2/models/{model}{call.route[named.end() :]}"
         return call._replace(path=quote(route), route=route)
 
+    def model(self, call: Call) -> str | None:
+        named = _MODEL_PREFIX.match(call.route)
+        return None if named is None else named["model"][:200]
+
+    def operation(self, call: Call) -> str | None:
+        return None if self.generation(call) is None else "text_completion"
+
     def generation(self, call: Call) -> Generation | None:
         found = _INFERENCE.fullmatch(call.route)
         return Generate(call, found["model"]) if found and found["verb"] != "infer" and call.method == "POST" else None

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from random import Random
+from typing import NamedTuple
 
 from cachetools import LRUCache
 from fastapi import Request
@@ -14,11 +15,15 @@ class Latency:
     straggler_share: float
     straggler_ms: tuple[float, float]
 
-    def draw_s(self, luck: Random) -> float:
-        delay_ms = luck.lognormvariate(math.log(self.median_ms), 0.3)
-        if luck.random() < self.straggler_share:
-            delay_ms += luck.uniform(*self.straggler_ms)
-        return delay_ms / 1000
+    def draw(self, luck: Random) -> "Delay":
+        work_ms = luck.lognormvariate(math.log(self.median_ms), 0.3)
+        queue_ms = luck.uniform(*self.straggler_ms) if luck.random() < self.straggler_share else 0
+        return Delay(queue_ms / 1000, work_ms / 1000)
+
+
+class Delay(NamedTuple):
+    queue_s: float  # a straggler's extra time, which the server reports as waiting
+    work_s: float
 
 
 class Chance:

@@ -1,11 +1,9 @@
-"""A simulated vLLM server: answers of varied length, written more slowly the busier it is."""
+"""A simulated vLLM server: its routes, and answers of varied length."""
 
-import asyncio
 import math
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -13,45 +11,15 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, Field, ValidationError
 
 from gateway.core.body import Document, dump
-from gateway.core.clock import now, unix_time
+from gateway.core.clock import unix_time
 from gateway.dialects import sse
-from gateway.lab.chance import Chance, Latency
+from gateway.lab.chance import Chance
+from gateway.lab.engine import Engine, Speed
+from gateway.lab.server_metrics import VllmMetrics, expose
 
 MODEL = "simulated"
 
-_TEXT = (
-    "This answer comes from a simulated server, which writes one word at a time and slows down under load, "
-    "so that you can watch a budget hold without a GPU."
-)
-_WORDS = _TEXT.split()
 _LONGEST_ANSWER = 400
-
-
-@dataclass
-class Engine:
-    first_token: Latency
-    ms_per_token: float
-    slowdown_per_call: float  # continuous batching: each further sequence makes every step a little longer
-    median_tokens: int
-    slow_spell_s: tuple[float, float] = (0, 0)  # in each minute from its first call, it is three times slower
-    running: int = 0
-    first_call_at: float | None = None
-
-    async def write(self, wait_s: float, count: int) -> AsyncGenerator[str]:
-        self.running += 1
-        self.first_call_at = self.first_call_at or now()
-        try:
-            due_at = now() + wait_s * self._slowdown()
-            for position in range(count):
-                await asyncio.sleep(due_at - now())
-                yield " " * bool(position) + _WORDS[position % len(_WORDS)]
-                due_at += self.ms_per_token / 1000 * self._slowdown()
-        finally:
-            self.running -= 1
-
-    def _slowdown(self) -> float:
-        is_unwell = self.slow_spell_s[0] <= (now() - (self.first_call_at or 0)) % 60 < self.slow_spell_s[1]
-        return (3 if is_unwell else 1) * (1 + self.slowdown_per_call * (self.running - 1))
 
 
 class _Asked(BaseModel):
@@ -106,8 +74,10 @@ def _refusal(message: str) -> Response:
     return JSONResponse({"error": {"message": message, "type": "BadRequestError", "param": None, "code": 400}}, 400)
 
 
-def llm_app(engine: Engine, chance: Chance) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def llm_app(speed: Speed, median_tokens: int, chance: Chance) -> FastAPI:
+    app, metrics = FastAPI(openapi_url=None), VllmMetrics(MODEL)
+    engine = Engine(speed, metrics)
+    expose(app, metrics.registry)
 
     @app.get("/health")
     async def health() -> Response:
@@ -128,9 +98,9 @@ def llm_app(engine: Engine, chance: Chance) -> FastAPI:
         if not (asked.messages if chat else asked.prompt):
             return _refusal(f"`{'messages' if chat else 'prompt'}` is required.")
         luck = chance.of_answer(request)
-        length = min(math.ceil(luck.lognormvariate(math.log(engine.median_tokens), 0.6)), _LONGEST_ANSWER)
+        length = min(math.ceil(luck.lognormvariate(math.log(median_tokens), 0.6)), _LONGEST_ANSWER)
         completion = _Completion(asked, length, chat=chat)
-        words = engine.write(engine.first_token.draw_s(chance.of_timing(request)), completion.count)
+        words = engine.write(dump(asked.messages or asked.prompt), completion.count, chance.of_timing(request))
         if asked.stream:
             return StreamingResponse(completion.events(words), media_type="text/event-stream")
         text = ""

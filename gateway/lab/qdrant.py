@@ -45,7 +45,7 @@ def qdrant_app(latency: Latency, chance: Chance) -> FastAPI:
         if asked is None or not isinstance(limit, int) or limit < 1:
             return JSONResponse({"status": {"error": "Format error in JSON body"}, "time": 0.0}, 400)
         luck = chance.of_timing(request)
-        took_s = latency.draw_s(luck)
+        took_s = sum(latency.draw(luck))
         await asyncio.sleep(took_s)
         found = luck.sample(range(len(_PASSAGES)), min(limit, len(_PASSAGES)))
         points: list[Document] = [

@@ -14,6 +14,9 @@ from gateway.store.run import Result
 
 T = TypeVar("T")
 
+STAGES = ("intent", "retrieval", "generation", "safety", "extraction")
+
+_LONGEST_CALL_S = 20
 _TOPICS = 40  # people ask the same things again, which gives the cache something to offer
 _QUESTION = "Where is my order?"
 
@@ -43,6 +46,11 @@ async def open_loop(offsets: list[float], act: Callable[[int, float], Awaitable[
         return await act(number, due_at)
 
     return await asyncio.gather(*(when_due(number, started_at + offset) for number, offset in enumerate(offsets)))
+
+
+def new_session() -> aiohttp.ClientSession:
+    patience = aiohttp.ClientTimeout(total=_LONGEST_CALL_S)
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=patience)
 
 
 class _NoAnswer(Exception):

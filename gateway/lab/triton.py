@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 
 from gateway.core.body import Document, dump, parse
 from gateway.lab.chance import Chance, Latency
+from gateway.lab.server_metrics import TritonMetrics, expose
 
 _JSON_LENGTH = "inference-header-content-length"
 
@@ -23,7 +24,8 @@ class Model(NamedTuple):
 
 
 def triton_app(model: Model, latency: Latency, chance: Chance) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app, metrics = FastAPI(openapi_url=None), TritonMetrics(model.name)
+    expose(app, metrics.registry)
 
     def unknown(name: str) -> Response | None:
         return None if name == model.name else JSONResponse({"error": f"Request for unknown model: '{name}'"}, 404)
@@ -57,7 +59,13 @@ def triton_app(model: Model, latency: Latency, chance: Chance) -> FastAPI:
         if asked is None or not isinstance(asked.get("inputs"), list):
             return JSONResponse({"error": "The request must be a JSON object with `inputs`."}, 400)
         luck = chance.of_timing(request)
-        await asyncio.sleep(latency.draw_s(luck))  # like the real one, it finishes work whose caller has left
+        delay = latency.draw(luck)
+        # Like the real one, it finishes work whose caller has left.
+        metrics.pending += 1
+        await asyncio.sleep(delay.queue_s)
+        metrics.pending -= 1
+        await asyncio.sleep(delay.work_s)
+        metrics.answered(*delay)
         return _answer(model, model.predict(luck), binary=_wants_binary(asked))
 
     return app

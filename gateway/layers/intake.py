@@ -27,6 +27,7 @@ def intake(inner: Service, dialect: Dialect, idempotent: list[str]) -> Service:
                 call = await _read(call, dialect)
         except TimeoutError:
             raise upload_stalled(call.upload.size) from None
+        trace.read_at = now()
         repeatable = call.body is not None and (dialect.is_repeatable(call) or paths.matches(call.route, idempotent))
         return await inner(call._replace(repeatable=repeatable))
 

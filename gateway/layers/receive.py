@@ -23,6 +23,8 @@ def receive(inner: Service) -> Service:
         assert call.replica is not None
         attempt = Attempt(call.replica.upstream, call.replica.url, call.leg.role, now())
         call.trace.attempts.append(attempt)
+        if call.output is not None:
+            call.output.attempt = attempt
 
         def end(outcome: Outcome) -> None:
             attempt.ended_at = now()

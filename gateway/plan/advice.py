@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 from gateway.plan.problems import Finding, Location, show_ms
 from gateway.plan.rules import overspending
@@ -43,6 +44,7 @@ def warnings(plan: Plan) -> Iterator[Finding]:
 def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
     times = schedule(pipeline)
     yield from overspending(name, pipeline)
+    yield from _targets(pipeline, ("pipelines", name, "targets"))
     if pipeline.borrow and (times.buffer_ms <= 0 or all(stage.max_ms for stage in pipeline.stages)):
         why = "the stages leave no buffer" if times.buffer_ms <= 0 else "every stage has its own max_ms"
         yield Finding(("pipelines", name, "borrow"), f"`borrow` has no effect: {why}.", _REMOVE)
@@ -69,6 +71,18 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
             notes.append(("min_ms", "nothing is kept for an optional stage", _REMOVE))
         for key, why, fix in notes:
             yield Finding((*at, *key.split(".")), f"`{key}` has no effect on stage {stage.name!r}: {why}.", fix)
+
+
+def _targets(pipeline: Pipeline, at: Location) -> Iterator[Finding]:
+    targets_ms = pipeline.targets.percentiles_ms
+    for (lower, lower_ms), (higher, higher_ms) in pairwise(targets_ms.items()):
+        if lower_ms > higher_ms:
+            cause = f"The {lower} target ({show_ms(lower_ms)}) is above the {higher} target ({show_ms(higher_ms)})."
+            yield Finding((*at, f"{lower}_ms"), cause, "Swap them, or lower it.")
+    for name, target_ms in targets_ms.items():
+        if target_ms > pipeline.budget_ms and not any(map(pipeline.observes, pipeline.stages)):
+            cause = f"The {name} target ({show_ms(target_ms)}) is above the budget, which ends every call sooner."
+            yield Finding((*at, f"{name}_ms"), cause, f"Lower it to {show_ms(pipeline.budget_ms)} or less.")
 
 
 def _set_keys(stage: Stage) -> list[str]:

@@ -15,6 +15,7 @@ _BLOCKS: dict[str, type[Block]] = {
     "limits": schema.Limits,
     "upstreams": schema.Upstream,
     "pipelines": schema.Pipeline,
+    "targets": schema.Targets,
     "stages": schema.Stage,
     "health": mechanisms.Health,
     "warm_up": mechanisms.WarmUp,
@@ -37,6 +38,7 @@ _EXPECTED = {
 }
 _EXAMPLES = {
     "static": '{static: {text: "..."}}',
+    "targets": "{p50_ms: 1500, p99_ms: 3000}",
     "health": "{path: /healthz}",
     "warm_up": "[{path: /v1/models}]",
     "tokens": "{ms_per_token: 20}",

@@ -16,6 +16,7 @@ from gateway.plan.values import (
     Milliseconds,
     Name,
     Number,
+    Objective,
     PathPattern,
     Seconds,
     SomeSeconds,
@@ -73,7 +74,7 @@ class Stage(Block):
     mode: Mode | None = None
     """Overrides the pipeline's mode."""
     owner: str | None = None
-    """Who answers for its latency; shown by check, /status and the log."""
+    """Who answers for its latency; shown by check, /status, the log and alerts."""
     model: str | None = None
     """Replaces the model that the request names."""
     until: Until = "end"
@@ -124,6 +125,24 @@ class Stage(Block):
         return [name for name in (self.upstream, *others) if name is not None]
 
 
+class Targets(Block):
+    """What dashboards and alerts hold a pipeline's runs to. They change no call."""
+
+    p50_ms: Milliseconds | None = None
+    """Half of the runs should end within this."""
+    p95_ms: Milliseconds | None = None
+    """95% of the runs should end within this."""
+    p99_ms: Milliseconds | None = None
+    """99% of the runs should end within this."""
+    on_time: Objective = 0.99
+    """The share of runs that should be answered within the budget."""
+
+    @property
+    def percentiles_ms(self) -> dict[str, float]:
+        stated = {"p50": self.p50_ms, "p95": self.p95_ms, "p99": self.p99_ms}
+        return {name: target_ms for name, target_ms in stated.items() if target_ms is not None}
+
+
 class Pipeline(Block):
     """The stages that one request crosses."""
 
@@ -135,6 +154,8 @@ class Pipeline(Block):
     """observe changes and cuts nothing, and logs what enforce would have done."""
     borrow: Flag = False
     """Each stage's max_ms defaults to its budget plus the buffer."""
+    targets: Targets = Targets()
+    """What dashboards and alerts hold its runs to."""
 
     def observes(self, stage: Stage) -> bool:
         return (stage.mode or self.mode) == "observe"

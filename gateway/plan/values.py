@@ -60,6 +60,18 @@ def _above_zero(value: float) -> float:
     return value
 
 
+def _objective(value: object) -> float:
+    text = str(value).strip()
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    share = number / 100 if text.endswith("%") or number > 1 else number
+    if not 0.5 <= share < 1:
+        raise Mistake(f"is {text[:40]!r}.", "Write a share from 50% to just under 100%, like 99.5% or 0.995.")
+    return round(share, 9)
+
+
 def _target(text: str) -> str:
     return quote(text if text.startswith("/") else f"/{text}", safe="/%:@+=,;?&")
 
@@ -159,6 +171,7 @@ def _or_text(json_type: str) -> WithJsonSchema:
 Milliseconds = Annotated[float, BeforeValidator(_milliseconds), _or_text("number")]
 Seconds = Annotated[float, BeforeValidator(_seconds), _or_text("number")]
 SomeSeconds = Annotated[Seconds, AfterValidator(_above_zero)]
+Objective = Annotated[float, BeforeValidator(_objective), _or_text("number")]
 Target = Annotated[str, AfterValidator(_target)]
 Number = Annotated[float, _or_text("number")]
 Count = Annotated[int, _or_text("integer")]

@@ -68,7 +68,7 @@ class Host(uvicorn.Server):
         yield  # each server would take the signals from the one before it
 
 
-def on_stop_signal(callback: Callable[[], None]) -> None:
+def on_stop_signal(callback: Callable[[], object]) -> None:
     loop = asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
         if sys.platform == "win32":

@@ -77,7 +77,7 @@ class _Exchange:
     async def _forward(self) -> Outcome:
         endpoint, call = route(self._proxy.stacks, self._scope, self._upload, self._trace)
         self._dialect, self._route = endpoint.dialect, call.route
-        self._proxy.recorder.call_began(self._trace)
+        self._proxy.recorder.call_began(call)
         self._check(call)
         with self._caller:
             reply = self._reply = await endpoint.service(call)

@@ -37,9 +37,10 @@ def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.H
         headers.append((h.DECISIONS, ", ".join(decision.action for decision in trace.decisions).encode()))
     if reply.status >= 400 and _is_final(reply.outcome, trace):
         headers = h.replaced(headers, _SHOULD_RETRY, b"false")
-    upstream_ms = _time_upstream_s(trace, now) * 1000
-    gateway_ms = max((now - trace.started_at) * 1000 - upstream_ms, 0)
-    headers.append((b"server-timing", b"queue;dur=0, upstream;dur=%.1f, gateway;dur=%.1f" % (upstream_ms, gateway_ms)))
+    queue_ms, upstream_ms = (trace.queue_s or 0) * 1000, _time_upstream_s(trace, now) * 1000
+    gateway_ms = max((now - trace.started_at) * 1000 - queue_ms - upstream_ms, 0)
+    timing = b"queue;dur=%.1f, upstream;dur=%.1f, gateway;dur=%.1f" % (queue_ms, upstream_ms, gateway_ms)
+    headers.append((b"server-timing", timing))
     return headers
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from random import Random
+from typing import TYPE_CHECKING
 
 from gateway.plan.schema import Plan
 from gateway.server.admin import admin_app
@@ -11,14 +12,27 @@ from gateway.server.hosting import Host
 from gateway.server.proxy import Proxy
 from gateway.server.state import StateMetrics
 from gateway.stack import Stacks
+from gateway.telemetry.loop_lag import watch_loop_lag
 from gateway.telemetry.recorder import LineSink, Recorder
 from gateway.transport import Transport
 
+if TYPE_CHECKING:  # OpenTelemetry is an extra
+    from gateway.telemetry.tracing.spans import Spans
+
 
 class Gateway:
-    def __init__(self, plan: Plan, listener: socket.socket, admin_listener: socket.socket, log: LineSink) -> None:
-        self._transport, recorder = Transport(), Recorder(plan, log)
-        self._stacks = stacks = Stacks(plan, self._transport, recorder.run_ended, Random())
+    def __init__(
+        self,
+        plan: Plan,
+        listener: socket.socket,
+        admin_listener: socket.socket,
+        log: LineSink,
+        spans: "Spans | None" = None,
+    ) -> None:
+        self._transport = Transport()
+        self._recorder = recorder = Recorder(plan, log, spans)
+        send = self._transport if spans is None else spans.around(self._transport)
+        self._stacks = stacks = Stacks(plan, send, recorder.run_ended, Random())
         recorder.metrics.registry.register(StateMetrics(stacks))
         # The upstream's own Date passes through.
         self._data = Host(Proxy(stacks, recorder), listener, http=Connection, date_header=False)
@@ -34,13 +48,17 @@ class Gateway:
         """Until `stop`, and then until the calls under way have ended."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._admin.run_until_stopped())
-            upkeep = tasks.create_task(self._stacks.look_after_replicas())
+            chores = [
+                tasks.create_task(self._stacks.look_after_replicas()),
+                tasks.create_task(watch_loop_lag(self._recorder.metrics.loop_lag)),
+            ]
             try:
                 await self._data.run_until_stopped()
             finally:
                 self._admin.stop()
-                upkeep.cancel()
-                await asyncio.wait([upkeep])
+                for chore in chores:
+                    chore.cancel()
+                await asyncio.wait(chores)
                 for runs in self._stacks.runs.values():
                     runs.close()
                 await self._transport.close()

@@ -1,16 +1,18 @@
-"""Metrics that are read from the stacks at each scrape, rather than counted call by call."""
+"""Metrics that are read from the plan and the stacks at each scrape, rather than counted call by call."""
 
 from collections.abc import Iterable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gateway.core.version import VERSION
+from gateway.plan.schema import Plan
 from gateway.stack import Stacks
 
 Rows = Iterable[tuple[tuple[str, ...], float]]
 
 _STAGE = ["pipeline", "stage"]
-_BREAKER = [*_STAGE, "upstream"]
+_LANE = [*_STAGE, "upstream"]
 _REPLICA = ["upstream", "replica"]
 
 
@@ -19,6 +21,11 @@ class StateMetrics(Collector):
         self._stacks = stacks
 
     def collect(self) -> Iterator[Metric]:
+        yield _gauge("build_info", "The gateway's version.", ["version"], [((VERSION,), 1)])
+        yield from _planned(self._stacks.plan)
+        yield from self._current()
+
+    def _current(self) -> Iterator[Metric]:
         stacks = self._stacks
         stages = {(name, stage): each for name, by_name in stacks.endpoints.items() for stage, each in by_name.items()}
         breakers = [((*key, upstream), state) for key, each in stages.items() for upstream, state in each.breakers]
@@ -29,10 +36,8 @@ class StateMetrics(Collector):
             for replica, standing in pool.standings.items()
         ]
         is_open = ((key, state.open_for is not None) for key, state in breakers)
-        yield _gauge("breaker_open", "1 while an upstream is held to be failing or slow.", _BREAKER, is_open)
-        yield _counter(
-            "breaker_trips", "Times that it opened.", _BREAKER, ((key, each.trips) for key, each in breakers)
-        )
+        yield _gauge("breaker_open", "1 while an upstream is held to be failing or slow.", _LANE, is_open)
+        yield _counter("breaker_trips", "Times that it opened.", _LANE, ((key, each.trips) for key, each in breakers))
         stood_down = ((key, any(policy.has_stood_down for policy in policies)) for key, policies in hedged)
         yield _gauge("hedging_stood_down", "1 while hedges have stopped winning.", _STAGE, stood_down)
         ready = ((key, standing.state == "ready") for key, _, standing in replicas)
@@ -44,6 +49,32 @@ class StateMetrics(Collector):
         yield _gauge("cache_bytes", "Memory taken by stored answers.", [], [((), stacks.cache.size_bytes)])
         evicted = (((name,), runs.evicted) for name, runs in stacks.runs.items())
         yield _counter("runs_evicted", "Runs forgotten early because the table was full.", ["pipeline"], evicted)
+
+
+def _planned(plan: Plan) -> Iterator[Metric]:
+    """So that dashboards and alerts need to know nothing of the plan."""
+    pipelines = plan.pipelines.items()
+    stages = [(name, stage) for name, pipeline in pipelines for stage in pipeline.stages]
+    budgets = (((name,), pipeline.budget_ms / 1000) for name, pipeline in pipelines)
+    yield _gauge("pipeline_budget_seconds", "A pipeline's budget_ms.", ["pipeline"], budgets)
+    targets = (
+        ((name, percentile), target_ms / 1000)
+        for name, pipeline in pipelines
+        for percentile, target_ms in pipeline.targets.percentiles_ms.items()
+    )
+    yield _gauge("pipeline_target_seconds", "A pipeline's targets.", ["pipeline", "percentile"], targets)
+    shares = (((name,), pipeline.targets.on_time) for name, pipeline in pipelines)
+    yield _gauge("pipeline_on_time_target_ratio", "The share of runs to answer on time.", ["pipeline"], shares)
+    stage_budgets = (((name, stage.name), stage.budget_ms / 1000) for name, stage in stages if stage.budget_ms)
+    yield _gauge("stage_budget_seconds", "A stage's budget_ms.", _STAGE, stage_budgets)
+    owners = (((name, stage.name, stage.owner or ""), 1) for name, stage in stages if stage.upstream)
+    yield _gauge("stage_info", "Each stage that can be called, and its owner.", [*_STAGE, "owner"], owners)
+    uses = (
+        ((name, stage.name, upstream, plan.upstreams[upstream].kind), 1)
+        for name, stage in stages
+        for upstream in stage.upstreams
+    )
+    yield _gauge("stage_upstream_info", "Each upstream that a stage calls or falls back on.", [*_LANE, "kind"], uses)
 
 
 def _gauge(name: str, about: str, labels: list[str], rows: Rows) -> Metric:

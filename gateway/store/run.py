@@ -11,6 +11,7 @@ from gateway.core.trace import Trace
 
 QUIET_S = 1.0
 MAX_LISTED_CALLS = 256
+_SERVERS_OWN_4XX = (408, 424, 429)  # too slow, broken, too busy
 
 
 class Result(StrEnum):
@@ -24,6 +25,12 @@ def result_of(trace: Trace) -> Result:
         return Result.FAILED
     is_fresh_from_cache = trace.outcome is Outcome.CACHED and trace.error is None
     return Result.WHOLE if trace.outcome is Outcome.OK or is_fresh_from_cache else Result.SHORTENED
+
+
+def service_of(trace: Trace) -> Result | None:
+    """As `result_of`, but None if the caller left or made a bad request, for which nobody should be paged."""
+    is_bad_request = trace.outcome is Outcome.OK and trace.status >= 400 and trace.status not in _SERVERS_OWN_4XX
+    return None if is_bad_request or trace.outcome in (Outcome.CANCELLED, Outcome.REJECTED) else result_of(trace)
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +48,7 @@ class Run:
     elapsed_s: float = 0.0
     result: Result = Result.WHOLE
     reached_last_stage: bool = False
+    _was_let_down: bool = False
     _in_flight: int = 0
     _timer: asyncio.Handle | None = None
 
@@ -48,7 +56,13 @@ class Run:
     def on_time(self) -> bool:
         return self.started_at + self.elapsed_s <= self.deadline_at
 
+    @property
+    def missed(self) -> bool:
+        """Whether it counts against the share that should be answered on time."""
+        return self._was_let_down or not self.on_time
+
     def add(self, trace: Trace, *, is_last_stage: bool) -> None:
+        trace.run_started_at = self.started_at
         if self.report is None:
             return
         self._in_flight += 1
@@ -69,6 +83,7 @@ class Run:
             self.calls.append(trace)
         self.elapsed_s = max(self.elapsed_s, trace.started_at + trace.elapsed_s - self.started_at)
         self.result = max(self.result, result_of(trace), key=list(Result).index)
+        self._was_let_down |= service_of(trace) is Result.FAILED
         if not self._in_flight:
             self._timer = asyncio.get_running_loop().call_at(self._over_at(observed=trace.observed), self.close)
 

@@ -66,11 +66,11 @@ class LogWriter:
         self._taken_bytes += sum(map(len, lines))
 
 
-def json_logger(writer: Any) -> Any:
-    """`writer.info` gets each line as bytes."""
-    renderer = structlog.processors.JSONRenderer(serializer=orjson.dumps)
+def json_renderer() -> Any:
+    """Its `info` returns the line, as bytes."""
+    processors: list[structlog.typing.Processor] = [_event_first, structlog.processors.JSONRenderer(orjson.dumps)]
     bound = structlog.make_filtering_bound_logger("info")
-    return structlog.wrap_logger(writer, processors=[_event_first, renderer], wrapper_class=bound).bind()
+    return structlog.wrap_logger(structlog.ReturnLogger(), processors=processors, wrapper_class=bound).bind()
 
 
 def _event_first(_logger: object, _method: str, line: structlog.typing.EventDict) -> structlog.typing.EventDict:

@@ -7,11 +7,16 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from gateway.core.outcome import Outcome
 from gateway.core.trace import Trace
-from gateway.plan.schema import Plan, Stage
-from gateway.store.run import Result, Run
+from gateway.plan.schema import Pipeline, Plan, Stage
+from gateway.store.run import Result, Run, service_of
+from gateway.telemetry.critical_path import Spent
 
 _STAGE = ("pipeline", "stage")
-_DURATION_EDGES_S = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 30, 60)
+_DURATION_EDGES_S = (
+    *(0.0025, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.35, 0.5, 0.75),
+    *(1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 7.5, 10, 15, 30, 60),
+)
+_WAIT_EDGES_S = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _UTILIZATION_EDGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85, 1, 1.25, 1.5, 2, 4)
 _PER_TOKEN_EDGES_S = (0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1)
 
@@ -38,11 +43,18 @@ class Metrics:
             _edges(first_token_limits),
         )
         self._per_token = self._histogram("time_per_token_seconds", "Mean over one answer.", _PER_TOKEN_EDGES_S)
-        run_edges = _edges(pipeline.budget_ms for pipeline in plan.pipelines.values())
+        self._queue = self._histogram("queue_wait_seconds", "From a request being read to being sent.", _WAIT_EDGES_S)
+        self.loop_lag = self._histogram("event_loop_lag_seconds", "How late a timer fires.", _WAIT_EDGES_S, ())
+        run_edges = _edges(
+            limit_ms
+            for pipeline in plan.pipelines.values()
+            for limit_ms in (pipeline.budget_ms, *pipeline.targets.percentiles_ms.values())
+        )
         self._run_duration = self._histogram(
             "pipeline_duration_seconds", "From a linked run's start to its last answer.", run_edges, ("pipeline",)
         )
         self._calls = self._counter("calls", "Calls to a stage.", (*_STAGE, "outcome"))
+        self._answers = self._counter("answers", "Calls, but for bad or abandoned ones.", (*_STAGE, "result"))
         self._linked = self._counter("linked_calls", "Calls that carried a run's id.", _STAGE)
         self._side_calls = self._counter("side_calls", "Model lists, health checks and writes.", (*_STAGE, "outcome"))
         self._decisions = self._counter("decisions", "What the gateway did to calls.", (*_STAGE, "action"))
@@ -53,16 +65,17 @@ class Metrics:
         }
         self._tokens = self._counter("tokens", "Generated tokens.", _STAGE)
         self._runs = self._counter("runs", "Linked runs.", ("pipeline", "result", "on_time"))
+        self._missed = self._counter("runs_missed", "Linked runs that were late or lost an answer.", ("pipeline",))
+        self._stage_time = self._counter("run_stage_seconds", "Time that linked runs waited for a stage.", _STAGE)
+        self._application_time = self._counter(
+            "run_application_seconds", "Time in linked runs with no call under way.", ("pipeline",)
+        )
         self._unrouted = self._counter("unrouted_calls", "Calls that named no stage of the plan.", ())
-        self._in_flight = self._gauge("in_flight", "Calls under way.", _STAGE)
-        self._stage_budget = self._gauge("stage_budget_seconds", "A stage's budget_ms.", _STAGE)
-        self._pipeline_budget = self._gauge("pipeline_budget_seconds", "A pipeline's budget_ms.", ("pipeline",))
+        self._in_flight = Gauge("in_flight", "Calls under way.", _STAGE, namespace="gateway", registry=self.registry)
 
         self._stage_budgets_s: dict[tuple[str, str], float] = {}
         for name, pipeline in plan.pipelines.items():
-            self._declare_pipeline(name, pipeline.budget_ms)
-            for stage in pipeline.stages:
-                self._declare_stage(name, stage)
+            self._declare_pipeline(name, pipeline)
 
     def call_began(self, trace: Trace) -> None:
         self._in_flight.labels(trace.pipeline, trace.stage).inc()
@@ -76,15 +89,20 @@ class Metrics:
         (self._side_calls if trace.is_side_call else self._calls).labels(*stage, trace.outcome).inc()
         if not trace.is_timed:
             return
-        self._duration.labels(*stage).observe(trace.elapsed_s)
+        exemplar = _exemplar(trace.trace_id)
+        self._duration.labels(*stage).observe(trace.elapsed_s, exemplar)
         if stage in self._stage_budgets_s:
-            self._utilization.labels(*stage).observe(trace.elapsed_s / self._stage_budgets_s[stage])
+            self._utilization.labels(*stage).observe(trace.elapsed_s / self._stage_budgets_s[stage], exemplar)
+        if (result := service_of(trace)) is not None:
+            self._answers.labels(*stage, result).inc()
         if trace.linked:
             self._linked.labels(*stage).inc()
+        if (queue_s := trace.queue_s) is not None:
+            self._queue.labels(*stage).observe(queue_s, exemplar)
         if trace.first_token_at is not None:
-            self._first_token.labels(*stage).observe(trace.first_token_at - trace.started_at)
+            self._first_token.labels(*stage).observe(trace.first_token_at - trace.started_at, exemplar)
         if trace.output.s_per_token is not None:
-            self._per_token.labels(*stage).observe(trace.output.s_per_token)
+            self._per_token.labels(*stage).observe(trace.output.s_per_token, exemplar)
         if trace.output.tokens is not None and trace.output.tokens > 0:
             self._tokens.labels(*stage).inc(trace.output.tokens)
         for decision in trace.decisions:
@@ -92,30 +110,42 @@ class Metrics:
             if decision.action in self._by_action:
                 self._by_action[decision.action].labels(*stage).inc()
 
-    def run_ended(self, run: Run) -> None:
-        self._run_duration.labels(run.pipeline).observe(run.elapsed_s)
+    def run_ended(self, run: Run, spent: Spent) -> None:
+        trace_id = next((call.trace_id for call in reversed(run.calls) if call.trace_id), None)
+        self._run_duration.labels(run.pipeline).observe(run.elapsed_s, _exemplar(trace_id))
         self._runs.labels(run.pipeline, run.result, str(run.on_time).lower()).inc()
+        if run.missed:
+            self._missed.labels(run.pipeline).inc()
+        self._application_time.labels(run.pipeline).inc(spent.application_s)
+        for stage, spent_s in spent.stages_s.items():
+            self._stage_time.labels(run.pipeline, stage).inc(spent_s)
 
-    def _declare_pipeline(self, name: str, budget_ms: float) -> None:
+    def _declare_pipeline(self, name: str, pipeline: Pipeline) -> None:
         # A series that starts at its first event hides that event from rate().
-        self._pipeline_budget.labels(name).set(budget_ms / 1000)
-        self._run_duration.labels(name)
+        for metric in (self._run_duration, self._missed, self._application_time):
+            metric.labels(name)
         for result in Result:
             for on_time in ("true", "false"):
                 self._runs.labels(name, result, on_time)
+        for stage in pipeline.stages:
+            if stage.upstream is not None:
+                self._declare_stage(name, stage)
 
     def _declare_stage(self, pipeline: str, stage: Stage) -> None:
         labels = pipeline, stage.name
         if stage.budget_ms is not None:
             self._stage_budgets_s[labels] = stage.budget_ms / 1000
-            self._stage_budget.labels(*labels).set(stage.budget_ms / 1000)
-        if stage.upstream is not None:
-            for metric in (self._duration, self._in_flight, self._linked, *self._by_action.values()):
-                metric.labels(*labels)
-            if stage.budget_ms is not None:
-                self._utilization.labels(*labels)
-            for outcome in Outcome:
-                self._calls.labels(*labels, outcome)
+            self._utilization.labels(*labels)
+        for metric in (self._duration, self._queue, self._in_flight, self._linked, self._stage_time):
+            metric.labels(*labels)
+        for counter in self._by_action.values():
+            counter.labels(*labels)
+        for outcome in Outcome:
+            self._calls.labels(*labels, outcome)
+        for result in Result:
+            self._answers.labels(*labels, result)
+        for action in ("cap", "cut", "cache_hit", "coalesce", "cache"):
+            self._decisions.labels(*labels, action)
 
     def _histogram(self, name: str, about: str, edges: Iterable[float], labels: Iterable[str] = _STAGE) -> Histogram:
         return Histogram(name, about, labels, namespace="gateway", registry=self.registry, buckets=list(edges))
@@ -123,8 +153,9 @@ class Metrics:
     def _counter(self, name: str, about: str, labels: Iterable[str]) -> Counter:
         return Counter(name, about, labels, namespace="gateway", registry=self.registry)
 
-    def _gauge(self, name: str, about: str, labels: Iterable[str]) -> Gauge:
-        return Gauge(name, about, labels, namespace="gateway", registry=self.registry)
+
+def _exemplar(trace_id: str | None) -> dict[str, str] | None:
+    return None if trace_id is None else {"trace_id": trace_id}
 
 
 def _edges(budgets_ms: Iterable[float | None]) -> list[float]:

@@ -1,17 +1,24 @@
-"""The one place that turns a finished call or run into metrics and a log line."""
+"""The one place that turns a finished call or run into metrics, a log line, spans and the live page's history."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
+from gateway.core.call import Call
 from gateway.core.trace import Trace
 from gateway.plan.schema import Plan
 from gateway.store.run import Run
-from gateway.telemetry.log import json_logger
+from gateway.telemetry.critical_path import time_spent
+from gateway.telemetry.figures import Figures
+from gateway.telemetry.history import History
+from gateway.telemetry.log import json_renderer
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.waterfall import call_line, run_line
+
+if TYPE_CHECKING:  # OpenTelemetry is an extra
+    from gateway.telemetry.tracing.spans import Spans
 
 
 class LineSink(Protocol):
@@ -22,21 +29,36 @@ class LineSink(Protocol):
 
 
 class Recorder:
-    def __init__(self, plan: Plan, sink: LineSink) -> None:
+    def __init__(self, plan: Plan, sink: LineSink, spans: "Spans | None" = None) -> None:
         self.metrics = Metrics(plan)
-        self._log = json_logger(sink)
+        self.figures = {name: Figures(pipeline) for name, pipeline in plan.pipelines.items()}
+        self.history = {name: History() for name in plan.pipelines}
+        self._sink, self._spans, self._render = sink, spans, json_renderer().info
         self.metrics.registry.register(_DroppedLines(sink))
 
-    def call_began(self, trace: Trace) -> None:
-        self.metrics.call_began(trace)
+    def call_began(self, call: Call) -> None:
+        self.metrics.call_began(call.trace)
+        if self._spans is not None:
+            self._spans.call_began(call)
 
     def call_ended(self, trace: Trace) -> None:
+        if self._spans is not None:
+            self._spans.call_ended(trace)  # first, since the others name its trace
         self.metrics.call_ended(trace)
-        self._log.info(**call_line(trace))
+        self._sink.info(line := self._render(**call_line(trace)))
+        if trace.is_timed:
+            self.figures[trace.pipeline].call_ended(trace)
+        if trace.budget_id:
+            self.history[trace.pipeline].call_ended(trace, line)
 
     def run_ended(self, run: Run) -> None:
-        self.metrics.run_ended(run)
-        self._log.info(**run_line(run))
+        spent = time_spent(run)
+        if self._spans is not None:
+            self._spans.run_ended(run, spent)
+        self.metrics.run_ended(run, spent)
+        self._sink.info(line := self._render(**run_line(run, spent)))
+        self.figures[run.pipeline].run_ended(run, spent)
+        self.history[run.pipeline].run_ended(run, line)
 
 
 class _DroppedLines(Collector):

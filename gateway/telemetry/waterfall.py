@@ -6,6 +6,7 @@ from typing import Any
 from gateway.core.clock import to_ms
 from gateway.core.trace import Attempt, Trace
 from gateway.store.run import Run
+from gateway.telemetry.critical_path import Spent
 
 FORMAT_VERSION = 1
 
@@ -33,6 +34,8 @@ def call_line(trace: Trace) -> Line:
         "mode": "observe" if trace.observed else None,
         "would": trace.would,
         "owner": trace.owner,
+        "trace_id": trace.trace_id,
+        "queue_ms": trace.queue_s and to_ms(trace.queue_s),
         "total_ms": to_ms(trace.ended_at - trace.started_at) if trace.until_first_token else None,
         "first_token_ms": trace.first_token_at and to_ms(trace.first_token_at - trace.started_at),
         "ms_per_token": trace.output.s_per_token and to_ms(trace.output.s_per_token),
@@ -45,7 +48,7 @@ def call_line(trace: Trace) -> Line:
     return line | _known(details)
 
 
-def run_line(run: Run) -> Line:
+def run_line(run: Run, spent: Spent) -> Line:
     stages = [
         {
             "stage": call.stage,
@@ -65,6 +68,7 @@ def run_line(run: Run) -> Line:
         "budget_ms": to_ms(run.budget_s),
         "remaining_in_ms": to_ms(run.deadline_at - run.started_at),
         "elapsed_ms": to_ms(run.elapsed_s),
+        "application_ms": to_ms(spent.application_s),
         "on_time": run.on_time,
         "result": run.result,
         "reached_last_stage": run.reached_last_stage,

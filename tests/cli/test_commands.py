@@ -82,6 +82,20 @@ def test_serve_logs_to_standard_output_and_stops_cleanly(mock_urls, tmp_path):
     assert served.process.returncode == 0 and [line["event"] for line in lines] == ["call", "run"]
 
 
+def test_traffic_says_what_is_missing_and_otherwise_counts_its_runs(mock_urls, tmp_path):
+    with child(tmp_path / "out", "serve", PLAN_FILE, "--port", 0, "--admin-port", 0, environment=mock_urls) as served:
+        url, admin_url = served.gateway_urls()
+        done, wrong_port = gateway("traffic", url, "--seconds", 1), gateway("traffic", admin_url)
+    runs = int(re.fullmatch(r"(\d+) runs: \d+ whole, \d+ shortened, \d+ failed\n", done.stdout)[1])
+    assert done.returncode == 0 and served.said.count('"event":"run"') == runs > 0
+    refusals = {
+        "There is no stage": wrong_port,
+        "No gateway": gateway("traffic", url),
+        "URL": gateway("traffic", "a b"),
+    }
+    assert all(each.returncode == 2 and words in each.stderr for words, each in refusals.items())
+
+
 def test_the_simulated_servers_satisfy_the_official_clients(mock_urls):
     text = triton.InferInput("TEXT", [1], "BYTES").set_data_from_numpy(numpy.array([b"Hi"], dtype=object))
     with triton.InferenceServerClient(mock_urls["INTENT_URL"].removeprefix("http://")) as intent:

@@ -64,6 +64,36 @@ def test_seconds_are_read_with_or_without_a_unit(read, typed, seconds):
     assert stage.cache.ttl_s == seconds
 
 
+def with_targets(targets):
+    return PLAN.replace("    stages:", f"    targets: {targets}\n    stages:")
+
+
+@pytest.mark.parametrize("typed", ["0.995", "99.5%", "'99.5 %'", "99.5"])
+def test_a_share_is_read_as_a_fraction_or_in_percent(read, typed):
+    assert read(with_targets(f"{{on_time: {typed}}}")).plan.pipelines["chat"].targets.on_time == 0.995
+
+
+@pytest.mark.parametrize(
+    ("targets", "words"),
+    [
+        *((f"{{on_time: {typed}}}", "99.5%") for typed in ("1", "100%", "0.99%", "nan", "most", "-1")),
+        ("{p59_ms: 1}", "Did you mean"),
+        ("3000", "p50_ms: 1500"),
+    ],
+)
+def test_a_target_that_makes_no_sense_is_refused(read, targets, words):
+    with pytest.raises(PlanError, match=words):
+        read(with_targets(targets))
+
+
+@pytest.mark.parametrize(
+    ("targets", "words"), [("{p50_ms: 2s, p99_ms: 1s}", "above the p99"), ("{p99_ms: 4s}", "above the budget")]
+)
+def test_targets_that_contradict_the_plan_get_a_warning(read, targets, words):
+    (warning,) = read(with_targets(targets)).warnings
+    assert words in str(warning)
+
+
 def test_a_variable_cannot_change_the_plans_structure(read):
     plan = read(PLAN + "        owner: ${WHO}\n", WHO="a: b\n  #c").plan
     assert plan.pipelines["chat"].stages[0].owner == "a: b\n  #c"

@@ -14,14 +14,14 @@ from gateway.plan.load import load
 
 ROOT = Path(__file__).parents[2]
 SCHEMA_FILE = ROOT / "config" / "plan.schema.json"
-PLANS = sorted([*ROOT.glob("config/*.yaml"), *ROOT.glob("examples/*/*.yaml")])
+PLANS = sorted([*ROOT.glob("config/*.yaml"), *ROOT.glob("examples/*/*.yaml"), *ROOT.glob("deploy/**/plan.yaml")])
 
 
 def test_the_schema_file_is_current():
     assert SCHEMA_FILE.read_text() == schema.json_schema(), "Run `make schema`."
 
 
-@pytest.mark.parametrize("path", PLANS, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", PLANS, ids=lambda path: str(path.relative_to(ROOT)))
 def test_a_shipped_plan_loads_with_no_warning_and_satisfies_the_schema(path):
     assert load(path, {}).warnings == []
     jsonschema.validate(yaml.safe_load(path.read_text()), json.loads(SCHEMA_FILE.read_text()))

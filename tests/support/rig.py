@@ -12,6 +12,7 @@ from gateway.server.proxy import Proxy
 from gateway.server.state import StateMetrics
 from gateway.stack import Stacks
 from gateway.telemetry.recorder import Recorder
+from gateway.telemetry.tracing.spans import Spans
 from tests.support.fake_transport import FakeTransport
 from tests.support.virtual_time import pause
 
@@ -100,12 +101,15 @@ class Lines:
 
 
 class Rig:
-    def __init__(self, plan, handler):
+    def __init__(self, plan, handler, tracer_provider=None):
         plan = Plan.model_validate(plan)
+        spans = tracer_provider and Spans(plan, tracer_provider)
         self.upstream, self.log = FakeTransport(handler), Lines()
         self.seen = self.upstream.seen
-        self.recorder = Recorder(plan, self.log)
-        self.stacks = Stacks(plan, self.upstream, self.recorder.run_ended, Random(1))
+        self.recorder = Recorder(plan, self.log, spans)
+        self.stacks = Stacks(
+            plan, spans.around(self.upstream) if spans else self.upstream, self.recorder.run_ended, Random(1)
+        )
         self.recorder.metrics.registry.register(StateMetrics(self.stacks))
         self._proxy = Proxy(self.stacks, self.recorder)
 

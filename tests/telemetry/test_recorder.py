@@ -1,7 +1,10 @@
+import asyncio
 import re
 from datetime import datetime
 from pathlib import Path
 
+import pytest
+from prometheus_client import generate_latest
 from pytest import approx
 
 from tests.support.rig import GENERATE, Rig, five_stages, one_stage
@@ -31,6 +34,7 @@ async def test_a_call_line_has_the_stored_formats_fields():
         "outcome": "ok",
         "status": 200,
         "owner": "trust",
+        "queue_ms": 0,
         "request_bytes": 2,
         "decisions": [],
         "attempts": [
@@ -73,6 +77,70 @@ async def test_generation_is_measured_by_first_token_and_pace():
     ]
     assert sums == approx([0.03, 0.01, 0.22])
     assert (rig.metric("tokens_total"), rig.metric("runs_total", result="whole", on_time="true")) == (20, 1)
+
+
+async def test_a_runs_time_is_split_with_overlapping_calls_counted_once():
+    plan = five_stages(mode="observe")
+
+    async def handler(seen):
+        await answers(after=seen.json["ms"])(seen)
+
+    async def call(stage, start_ms, took_ms):
+        await pause(start_ms)
+        await rig.call(f"/chat/{stage}/x", {"ms": took_ms}, run="r")
+
+    rig = Rig(plan, handler)
+    # Intent lies inside retrieval, and safety outlasts the generation that it overlaps.
+    await asyncio.gather(
+        call("retrieval", 0, 100), call("intent", 10, 50), call("generation", 130, 500), call("safety", 600, 70)
+    )
+    await pause(5000)
+    spent = {stage: rig.metric("run_stage_seconds_total", stage=stage) for stage in rig.stacks.endpoints["chat"]}
+    assert spent == approx({"intent": 0, "retrieval": 0.1, "generation": 0.47, "safety": 0.07, "extraction": 0})
+    assert rig.metric("run_application_seconds_total") == approx(0.03)
+    assert rig.log.of("run")[0]["application_ms"] == approx(30)
+
+
+@pytest.mark.parametrize(
+    ("handler", "leave_after", "answer", "missed"),
+    [
+        (answers(), None, "whole", 0),
+        (answers(after=500), None, "failed", 1),
+        (answers(status=500), None, "failed", 1),
+        (answers(status=429), None, "failed", 1),
+        (answers(status=400), None, None, 0),
+        (answers(after=50), 10, None, 0),
+    ],
+)
+async def test_what_the_caller_did_wrong_counts_against_no_target(handler, leave_after, answer, missed):
+    rig = Rig(one_stage("http", 100), handler)
+    await rig.call("/p/s/x", run="r", leave_after=leave_after)
+    await pause(2000)
+    counted = [result for result in ("whole", "shortened", "failed") if rig.metric("answers_total", result=result)]
+    assert counted == ([answer] if answer else [])
+    assert (rig.metric("runs_missed_total"), rig.metric("runs_total")) == (missed, 1)
+
+
+async def test_a_run_that_is_whole_but_late_is_missed():
+    rig = Rig(one_stage("http", 100, mode="observe"), answers(after=150))
+    await rig.call("/p/s/x", run="r")
+    await pause(2000)
+    assert (rig.metric("runs_total", result="whole"), rig.metric("runs_missed_total")) == (1, 1)
+
+
+async def test_a_slow_upload_is_not_queue_time():
+    rig = Rig(one_stage("http", 500), answers(after=20))
+    got = await rig.call("/p/s/x", (b"{", 100, b"}"))
+    assert got.header("server-timing") == "queue;dur=0.0, upstream;dur=20.0, gateway;dur=100.0"
+    assert (rig.metric("queue_wait_seconds_count"), rig.metric("queue_wait_seconds_sum")) == (1, 0)
+
+
+async def test_the_plans_targets_and_owners_are_metrics():
+    rig = Rig(five_stages(targets={"p95_ms": 2345, "on_time": "99.9%"}), None)
+    assert rig.metric("pipeline_target_seconds", percentile="p95") == 2.345
+    assert rig.metric("pipeline_on_time_target_ratio") == 0.999
+    assert rig.metric("stage_info", owner="trust") == rig.metric("stage_info", stage="safety") == 1
+    assert b'le="2.345"' in generate_latest(rig.recorder.metrics.registry)
 
 
 async def test_the_docs_name_every_metric():

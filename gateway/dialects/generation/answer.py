@@ -23,6 +23,7 @@ class Answer(ABC):
         self.prompt_tokens_guess = prompt_tokens_guess
         self.pieces = 0  # a floor on the tokens so far, since one event may carry several
         self.counted_tokens: int | None = None  # the server's own count
+        self.counted_prompt_tokens: int | None = None
         self.has_tool_call = False
         self.hit_limit = False
         self.finished = False  # the model has stopped

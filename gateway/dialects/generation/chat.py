@@ -59,6 +59,7 @@ class ChoicesAnswer(Answer):
             self._feed_choice(part).usage = usage
         if usage:
             self.counted_tokens = whole_number(usage["completion_tokens"])
+            self.counted_prompt_tokens = whole_number(usage.get("prompt_tokens"))
             if not parts:
                 self._usage_after[self._last_finished] = dict(usage)
 

@@ -69,6 +69,9 @@ class MessagesAnswer(Answer):
         self._message |= event["delta"] | present({NOTE_KEY: event.get(NOTE_KEY)})
         self._usage |= present(event.get("usage") or {})
         self.counted_tokens = whole_number((event.get("usage") or {}).get("output_tokens"))
+        # This API counts the cached part of a prompt apart.
+        counts = [whole_number(value) for key, value in self._usage.items() if key.endswith("input_tokens")]
+        self.counted_prompt_tokens = sum(filter(None, counts)) or None
         self.hit_limit = self._message.get("stop_reason") == "max_tokens"
         self.finished = bool(self._message.get("stop_reason"))
 

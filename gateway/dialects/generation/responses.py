@@ -81,7 +81,9 @@ class ResponsesAnswer(Answer):
 
     def _finish(self, response: Document) -> None:
         self._response = response
-        self.counted_tokens = whole_number((response.get("usage") or {}).get("output_tokens"))
+        usage = response.get("usage") or {}
+        self.counted_tokens = whole_number(usage.get("output_tokens"))
+        self.counted_prompt_tokens = whole_number(usage.get("input_tokens"))
         self.hit_limit = (response.get("incomplete_details") or {}).get("reason") == "max_output_tokens"
         self.finished = self.ended = True
 

@@ -74,6 +74,7 @@ class Job:
         output = self.output
         output.s_per_token = meter.finish(answer.counted_tokens)
         output.tokens = meter.tokens if answer.counted_tokens is None else answer.counted_tokens
+        output.prompt_tokens = answer.counted_prompt_tokens
         if not self.request.streams_each_token and self.request.streamed and answer.finished:
             output.tokens = answer.tokens(cap)
             self.pace.saw_whole(now(), self.work, output.tokens, now() - self.sent_at, capped=cap is not None)
@@ -85,6 +86,7 @@ class Job:
         answer = self.request.answer_in(parse(reply.body)) if readable and reply.status == 200 else None
         if answer is not None:
             tokens = self.output.tokens = answer.tokens(cap)
+            self.output.prompt_tokens = answer.counted_prompt_tokens
             capped = cap is not None and answer.reached(cap)
             self.pace.saw_whole(now(), self.work, tokens // answer.choices, now() - self.sent_at, capped=capped)
             self._learn_default(answer, cap)

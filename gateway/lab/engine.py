@@ -1,0 +1,79 @@
+"""The timing of a simulated LLM: it writes more slowly the busier it is."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from random import Random
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from gateway.core.clock import now
+from gateway.lab.chance import Latency
+from gateway.lab.server_metrics import VllmMetrics
+
+_TEXT = (
+    "This answer comes from a simulated server, which writes one word at a time and slows down under load, "
+    "so that you can watch a budget hold without a GPU."
+)
+_WORDS = _TEXT.split()
+_KV_CACHE_TOKENS = 2048
+_BLOCK_BYTES, _BYTES_PER_TOKEN = 64, 4
+
+
+class Speed(NamedTuple):
+    first_token: Latency
+    ms_per_token: float
+    slowdown_per_call: float  # continuous batching: each further sequence makes every step a little longer
+    slow_spell_s: tuple[float, float] = (0, 0)  # in each minute from its first call, it is three times slower
+
+
+class Engine:
+    def __init__(self, speed: Speed, metrics: VllmMetrics) -> None:
+        self._speed, self._metrics = speed, metrics
+        self._in_flight = self._held_tokens = 0
+        self._first_call_at: float | None = None
+        self._prefixes: LRUCache[int, bool] = LRUCache(64)
+        metrics.kv_cache.set_function(lambda: min(self._held_tokens / _KV_CACHE_TOKENS, 1))
+
+    async def write(self, prompt: bytes, count: int, luck: Random) -> AsyncGenerator[str]:
+        metrics, arrived_at, held = self._metrics, now(), len(prompt) // _BYTES_PER_TOKEN + count
+        self._first_call_at = self._first_call_at or arrived_at
+        self._look_up(prompt)
+        self._in_flight += 1
+        self._held_tokens += held
+        try:
+            queue_s, prefill_s = (part_s * self._slowdown() for part_s in self._speed.first_token.draw(luck))
+            with metrics.waiting.track_inprogress():
+                await asyncio.sleep(queue_s)
+            due_at = first_at = arrived_at + queue_s + prefill_s
+            with metrics.running.track_inprogress():
+                for position in range(count):
+                    await asyncio.sleep(due_at - now())
+                    if not position:
+                        metrics.first_token.observe(queue_s + prefill_s)
+                    metrics.tokens.inc()
+                    yield " " * bool(position) + _WORDS[position % len(_WORDS)]
+                    metrics.between_tokens.observe(step_s := self._speed.ms_per_token / 1000 * self._slowdown())
+                    due_at += step_s
+            # Like the real one, it has no phase times for an answer that was aborted.
+            metrics.queue.observe(queue_s)
+            metrics.prefill.observe(prefill_s)
+            metrics.decode.observe(max(now() - first_at, 0))
+        finally:
+            self._in_flight -= 1
+            self._held_tokens -= held
+
+    def _look_up(self, prompt: bytes) -> None:
+        """Only for the metrics: a hit saves no time here."""
+        self._metrics.prefix_queries.inc(len(prompt) // _BYTES_PER_TOKEN)
+        prefix = 0
+        for start in range(0, len(prompt) - _BLOCK_BYTES + 1, _BLOCK_BYTES):
+            prefix = hash((prefix, prompt[start : start + _BLOCK_BYTES]))
+            if self._prefixes.get(prefix):
+                self._metrics.prefix_hits.inc(_BLOCK_BYTES // _BYTES_PER_TOKEN)
+            self._prefixes[prefix] = True
+
+    def _slowdown(self) -> float:
+        spell_from, spell_to = self._speed.slow_spell_s
+        is_unwell = spell_from <= (now() - (self._first_call_at or 0)) % 60 < spell_to
+        return (3 if is_unwell else 1) * (1 + self._speed.slowdown_per_call * (self._in_flight - 1))

@@ -1,0 +1,86 @@
+// One run, drawn from its log lines: a line that opens into its calls, their attempts and the gateway's decisions.
+
+import { el, hue, ms, placed, titled } from "./dom.js";
+
+const RESULTS = { whole: "good", shortened: "warn", failed: "bad" };
+const DEGRADED = ["partial", "fallback", "cached", "static", "skipped"];
+
+/** Dates keep only milliseconds, and a stage may be shorter than that. */
+function unixMs(timestamp) {
+  return Date.parse(timestamp) + Number(timestamp.slice(-4, -1)) / 1000;
+}
+
+function level(call) {
+  if (call.status >= 400) return "bad";
+  return call.outcome === "ok" ? "good" : DEGRADED.includes(call.outcome) ? "warn" : "bad";
+}
+
+export function waterfall({ run, calls }, pipelines) {
+  const ordered = calls.toSorted((one, other) => unixMs(one.ts) - unixMs(other.ts));
+  const [first] = ordered;
+  const pipeline = pipelines[first.pipeline];
+  const began = unixMs((run ?? first).ts);
+  const start = (call) => unixMs(call.ts) - began;
+  const elapsed = Math.max(...calls.map((call) => start(call) + call.elapsed_ms));
+  const isAlone = !run && !calls.some((call) => call.linked);
+  const deadline = isAlone ? first.allowance_ms : (run ?? first).remaining_in_ms;
+  const width = Math.max(deadline, elapsed, 0.001);
+  const span = (selector, from, length) => placed(el(selector), from / width, (from + length) / width);
+  const track = (...parts) => el("span.track", parts, titled("Deadline", span("i.mark.limit", deadline, 0)));
+  const bar = (call) =>
+    titled(call.stage, span(`i.fill.${hue(pipeline, call.stage)}`, start(call), call.elapsed_ms));
+
+  function details(call) {
+    const allowance = titled("Allowance", span("i.allowance", start(call), call.allowance_ms));
+    const hasToken = call.first_token_ms != null;
+    const token = hasToken && titled("First token", span("i.mark.token", start(call) + call.first_token_ms, 0));
+    const facts = [
+      `allowed ${ms(call.allowance_ms)}`,
+      call.queue_ms >= 1 && `queued ${ms(call.queue_ms)}`,
+      hasToken && `first token after ${ms(call.first_token_ms)}`,
+      call.tokens != null && `${call.tokens} tokens`,
+      call.ms_per_token != null && `${ms(call.ms_per_token)} a token`,
+      call.status !== 200 && `status ${call.status}`,
+      call.error?.replaceAll("_", " "),
+    ];
+    const attempts = call.attempts.length > 1 ? call.attempts : [];
+    return [
+      row(call.stage, track(allowance, bar(call), token), call.elapsed_ms, el(`span.${level(call)}`, call.outcome)),
+      attempts.map((attempt) => {
+        const line = span(`i.fill.thin.${hue(pipeline, call.stage)}`, start(call) + attempt.start_ms, attempt.elapsed_ms);
+        const name = titled(attempt.replica, el("span.inset", `${attempt.role}: ${attempt.upstream}`));
+        const ending = (attempt.error ?? String(attempt.status ?? "")).replaceAll("_", " ");
+        return row(name, el("span.track.bare", line), attempt.elapsed_ms, ending, ".muted");
+      }),
+      el("p.note", facts.filter(Boolean).join(", "), call.decisions.map(decision)),
+    ];
+  }
+
+  function header() {
+    const traces = [...new Set(calls.map((call) => call.trace_id).filter(Boolean))];
+    const facts = [
+      `${first.pipeline}, ${new Date(began).toLocaleTimeString()}`,
+      isAlone ? "a call with no run" : `had ${ms(deadline)}`,
+      run && `${ms(run.application_ms)} in the application`,
+      run && run.calls > calls.length && `${calls.length} of ${run.calls} calls`,
+    ];
+    const ids = [["id ", first.budget_id], ...traces.slice(0, 3).map((id) => ["trace ", id])];
+    return el("p.note", facts.filter(Boolean).join(", "), ids.map(([name, id]) => el("div", name, el("code", id))));
+  }
+
+  let ending = el("span.muted", "under way");
+  if (run) ending = el(`span.${run.on_time ? RESULTS[run.result] : "bad"}`, run.on_time ? run.result : `late, ${run.result}`);
+  if (isAlone) ending = el(`span.${level(first)}`, first.outcome);
+  const id = titled(first.budget_id, el("code", first.budget_id));
+  const element = el("details.run", el("summary", row(id, track(ordered.map(bar)), elapsed, ending)));
+  element.addEventListener("toggle", () => element.append(el("div.calls", header(), ordered.map(details))), { once: true });
+  return element;
+}
+
+function row(name, track, elapsed, ending, more = "") {
+  return el(`span.row${more}`, el("span.name", name), track, el("span.number", ms(elapsed)), el("span.name", ending));
+}
+
+function decision({ action, reason }) {
+  return el("div", el("b", action.replaceAll("_", " ")), `: ${reason}`);
+}

@@ -1,0 +1,66 @@
+"""The plan and the state of its breakers and replicas, as /status and the live page show them."""
+
+from typing import Any
+
+from gateway.core.call import Replica
+from gateway.core.clock import now, to_ms
+from gateway.plan.schedule import schedule
+from gateway.plan.schema import Pipeline
+from gateway.stack import Endpoint, Stacks
+
+
+def describe(stacks: Stacks) -> dict[str, Any]:
+    plan = stacks.plan
+    return {
+        "pipelines": {
+            name: _pipeline(pipeline, stacks.endpoints[name]) | {"runs_remembered": len(stacks.runs[name])}
+            for name, pipeline in plan.pipelines.items()
+        },
+        "upstreams": {
+            name: {"kind": plan.upstreams[name].kind, "replicas": [_replica(stacks, each) for each in pool.replicas]}
+            for name, pool in stacks.pools.items()
+        },
+    }
+
+
+def _pipeline(pipeline: Pipeline, endpoints: dict[str, Endpoint]) -> dict[str, Any]:
+    times = schedule(pipeline)
+    stages = [
+        {
+            "name": stage.name,
+            "upstream": stage.upstream,
+            "upstreams": list(dict.fromkeys(stage.upstreams)),
+            "mode": stage.mode or pipeline.mode,
+            "owner": stage.owner,
+            "after": times.waits_for[stage.name],
+            "optional": stage.optional,
+            "budget_ms": stage.budget_ms,
+            "min_ms": stage.budget_ms and times.stages[stage.name].min_ms,
+            "max_ms": stage.budget_ms and times.stages[stage.name].max_ms,
+            "breakers": [
+                {"upstream": upstream, "open": breaker.open_for is not None, "cause": breaker.open_for}
+                for upstream, breaker in (endpoints[stage.name].breakers if stage.name in endpoints else [])
+            ],
+        }
+        for stage in pipeline.stages
+    ]
+    return {
+        "budget_ms": pipeline.budget_ms,
+        "buffer_ms": times.buffer_ms,
+        "mode": pipeline.mode,
+        "targets": pipeline.targets.model_dump(),
+        "stages": stages,
+    }
+
+
+def _replica(stacks: Stacks, replica: Replica) -> dict[str, Any]:
+    models = {}
+    for model, pace in stacks.paces[replica].by_model.items():
+        first_token_s, per_token_s = pace.snapshot(now())
+        if first_token_s or per_token_s:
+            models[model] = {
+                "first_token_ms": first_token_s and to_ms(first_token_s),
+                "ms_per_token": per_token_s and to_ms(per_token_s),
+            }
+    state = stacks.pools[replica.upstream].standings[replica].state
+    return {"url": replica.url, "state": state, "in_flight": replica.in_flight, "models": models}

@@ -1,0 +1,81 @@
+"""One pipeline's last few minutes in exact figures, for the live page."""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+from typing import Any, TypeVarTuple
+
+from gateway.core.clock import now, to_ms
+from gateway.core.percentile import percentile
+from gateway.core.trace import Trace
+from gateway.plan.schema import Pipeline
+from gateway.store.run import Run, service_of
+from gateway.telemetry.critical_path import Spent
+
+WINDOW_S = 300
+MAX_SAMPLES = 1000
+
+Fields = TypeVarTuple("Fields")
+# Samples are plain tuples of plain values, the only container that the garbage collector learns to skip.
+_CallSample = tuple[float, float, str | None, bool, str | None, tuple[str, ...], float | None, float | None]
+_RunSample = tuple[float, float, str, bool, float, tuple[float, ...]]
+
+
+class Figures:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._calls: dict[str, deque[_CallSample]] = {
+            stage.name: deque(maxlen=MAX_SAMPLES) for stage in pipeline.stages if stage.upstream
+        }
+        self._runs: deque[_RunSample] = deque(maxlen=MAX_SAMPLES)
+
+    def call_ended(self, trace: Trace) -> None:
+        result, actions = service_of(trace), tuple({decision.action for decision in trace.decisions})
+        first_token_s = trace.first_token_at and trace.first_token_at - trace.started_at
+        what = result and result.value, trace.linked, trace.error, actions
+        self._calls[trace.stage].append((now(), trace.elapsed_s, *what, first_token_s, trace.output.s_per_token))
+
+    def run_ended(self, run: Run, spent: Spent) -> None:
+        stages_s = tuple(spent.stages_s.get(stage, 0.0) for stage in self._calls)
+        self._runs.append((now(), run.elapsed_s, run.result.value, run.missed, spent.application_s, stages_s))
+
+    def of_stages(self) -> dict[str, dict[str, Any]]:
+        return {stage: _of_calls(_recent(samples)) for stage, samples in self._calls.items()}
+
+    def of_runs(self) -> dict[str, Any]:
+        if not (samples := _recent(self._runs)):
+            return {"count": 0}
+        _, elapsed_s, results, missed, application_s, stages_s = zip(*samples, strict=True)
+        mean_ms = [to_ms(sum(times_s) / len(samples)) for times_s in zip(*stages_s, strict=True)]
+        return {
+            "count": len(samples),
+            "missed": sum(missed),
+            "results": Counter(results),
+            "elapsed_ms": _percentiles_ms(elapsed_s),
+            "mean_application_ms": to_ms(sum(application_s) / len(samples)),
+            "mean_stage_ms": dict(zip(self._calls, mean_ms, strict=True)),
+        }
+
+
+def _recent(samples: Iterable[tuple[float, *Fields]]) -> list[tuple[float, *Fields]]:
+    oldest = now() - WINDOW_S
+    return [sample for sample in samples if sample[0] >= oldest]
+
+
+def _of_calls(samples: list[_CallSample]) -> dict[str, Any]:
+    if not samples:
+        return {"count": 0}
+    _, elapsed_s, results, linked, errors, actions, first_token_s, s_per_token = zip(*samples, strict=True)
+    return {
+        "count": len(samples),
+        "linked": sum(linked),
+        "results": Counter(filter(None, results)),
+        "errors": Counter(filter(None, errors)),
+        "actions": Counter(action for each in actions for action in each),
+        "elapsed_ms": _percentiles_ms(elapsed_s),
+        "first_token_ms": _percentiles_ms(first_token_s),
+        "ms_per_token": _percentiles_ms(s_per_token),
+    }
+
+
+def _percentiles_ms(times_s: Iterable[float | None]) -> dict[str, float] | None:
+    ordered = sorted(time_s for time_s in times_s if time_s is not None)
+    return {f"p{rank}": to_ms(percentile(ordered, rank / 100)) for rank in (50, 95, 99)} if ordered else None

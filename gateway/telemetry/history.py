@@ -1,0 +1,87 @@
+"""One pipeline's latest and slowest runs, as their log lines, in bounded memory."""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from gateway.core.clock import now
+from gateway.core.trace import Trace
+from gateway.store.run import MAX_LISTED_CALLS, Run
+
+MAX_CALLS = 5000
+SLOWEST_FOR_MINUTES = 15
+SHOWN = 15
+
+
+@dataclass(slots=True, eq=False)
+class Waterfall:
+    """A run, finished or not, or a call that belongs to none."""
+
+    id: str
+    run_started_at: float | None
+    trace_id: str | None = None
+    elapsed_s: float = 0.0
+    calls: tuple[bytes, ...] = ()
+    run: bytes | None = None
+
+
+class History:
+    def __init__(self) -> None:
+        self._latest: OrderedDict[str, Waterfall] = OrderedDict()
+        self._call_count = 0
+        self._slowest_by_minute: deque[tuple[int, list[Waterfall]]] = deque(maxlen=SLOWEST_FOR_MINUTES)
+
+    def call_ended(self, trace: Trace, line: bytes) -> None:
+        waterfall = self._latest.get(trace.budget_id)
+        if waterfall is None or waterfall.run_started_at not in (None, trace.run_started_at):
+            self._forget(trace.budget_id)
+            waterfall = self._latest[trace.budget_id] = Waterfall(trace.budget_id, trace.run_started_at)
+        waterfall.run_started_at = trace.run_started_at
+        waterfall.trace_id = trace.trace_id or waterfall.trace_id
+        if len(waterfall.calls) < MAX_LISTED_CALLS:
+            waterfall.calls += (bytes(memoryview(line)),)  # a copy, since orjson's own is padded to kilobytes
+            self._call_count += 1
+        self._latest.move_to_end(trace.budget_id)
+        while self._call_count > MAX_CALLS:
+            self._forget(next(iter(self._latest)))
+        waited_s = 0 if trace.run_started_at is None else trace.started_at - trace.run_started_at
+        waterfall.elapsed_s = max(waterfall.elapsed_s, waited_s + trace.elapsed_s)
+        self._rank(waterfall)
+
+    def run_ended(self, run: Run, line: bytes) -> None:
+        for waterfall in chain(filter(None, [self._latest.get(run.id)]), self._slow_ones()):
+            if waterfall.id == run.id and waterfall.run_started_at == run.started_at:
+                waterfall.run = bytes(memoryview(line))
+                return
+
+    def latest(self, text: str = "") -> list[Waterfall]:
+        """Those whose id or trace id holds `text`, an exact match first."""
+        exact = filter(None, [self._latest.get(text)])
+        everything = dict.fromkeys(chain(exact, reversed(self._latest.values()), self._slow_ones()))
+        return list(islice((each for each in everything if text in each.id or text == each.trace_id), SHOWN))
+
+    def slowest(self) -> list[Waterfall]:
+        return sorted(dict.fromkeys(self._slow_ones()), key=_elapsed_s, reverse=True)[:SHOWN]
+
+    def _slow_ones(self) -> "chain[Waterfall]":
+        too_old = int(now() / 60) - SLOWEST_FOR_MINUTES
+        return chain.from_iterable(slowest for minute, slowest in self._slowest_by_minute if minute > too_old)
+
+    def _rank(self, waterfall: Waterfall) -> None:
+        minute = int(now() / 60)
+        if not self._slowest_by_minute or self._slowest_by_minute[-1][0] != minute:
+            self._slowest_by_minute.append((minute, []))
+        slowest = self._slowest_by_minute[-1][1]
+        if len(slowest) < SHOWN or waterfall.elapsed_s >= slowest[-1].elapsed_s:
+            if waterfall not in slowest:
+                slowest.append(waterfall)
+            slowest.sort(key=_elapsed_s, reverse=True)
+            del slowest[SHOWN:]
+
+    def _forget(self, run_id: str) -> None:
+        if (waterfall := self._latest.pop(run_id, None)) is not None:
+            self._call_count -= len(waterfall.calls)
+
+
+def _elapsed_s(waterfall: Waterfall) -> float:
+    return waterfall.elapsed_s

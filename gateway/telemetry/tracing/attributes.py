@@ -1,0 +1,105 @@
+"""What spans say. Like the log, they hold no prompt, answer, path or credential."""
+
+from typing import Any
+from urllib.parse import urlsplit
+
+from gateway.core.call import Call
+from gateway.core.clock import to_ms
+from gateway.core.trace import Attempt
+from gateway.dialects import DIALECTS
+from gateway.dialects.generation.answer import present
+from gateway.plan.schema import Plan
+from gateway.store.run import Run
+from gateway.telemetry.critical_path import Spent
+
+Attributes = dict[str, Any]
+
+_INT64 = range(1 << 63)
+
+
+def of_run(run: Run, spent: Spent) -> Attributes:
+    return {
+        "budget.pipeline": run.pipeline,
+        "budget.id": run.id,
+        "budget.total_ms": to_ms(run.budget_s),
+        "budget.elapsed_ms": to_ms(run.elapsed_s),
+        "budget.application_ms": to_ms(spent.application_s),
+        "budget.result": run.result.value,
+        "budget.on_time": run.on_time,
+    }
+
+
+def of_call(call: Call) -> Attributes:
+    trace = call.trace
+    budget = {
+        "budget.id": trace.budget_id,
+        "budget.linked": trace.linked,
+        "budget.total_ms": to_ms(trace.budget_s),
+        "budget.remaining_in_ms": to_ms(trace.remaining_s),
+        "budget.allowance_ms": to_ms(trace.allowance_s),
+        "budget.elapsed_ms": to_ms(trace.elapsed_s),
+        "budget.remaining_out_ms": to_ms(trace.remaining_s - trace.elapsed_s),
+    }
+    general = {
+        "http.request.method": call.method,
+        "http.response.status_code": trace.status,
+        "budget.pipeline": trace.pipeline,
+        "budget.stage": trace.stage,
+        "budget.owner": trace.owner,
+        "budget.outcome": trace.outcome.value,
+        "budget.error": trace.error,
+        "budget.token_cap": _count(trace.output.token_cap),
+        "budget.would": trace.would and trace.would.value,
+        "budget.decisions": [f"{action}: {reason}" for action, reason in trace.decisions] or None,
+    }
+    return present(general) | (budget if trace.budget_id else {})
+
+
+def of_inference(plan: Plan, sent: Call) -> Attributes:
+    """By the GenAI conventions. `sent` is the request that was answered, or the caller's if none was."""
+    trace, output = sent.trace, sent.trace.output
+    stage = next(stage for stage in plan.pipelines[trace.pipeline].stages if stage.name == trace.stage)
+    kind = plan.upstreams[stage.upstreams[0]].kind
+    dialect = DIALECTS[kind]
+    if (operation := dialect.operation(sent)) is None:
+        return {}
+    request, first_token_at = dialect.generation(sent), trace.first_token_at
+    return present(
+        {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": kind,
+            "gen_ai.request.model": dialect.model(sent),
+            "gen_ai.request.max_tokens": request and _count(request.own_limit),
+            "gen_ai.response.time_to_first_chunk": first_token_at and first_token_at - trace.started_at,
+            "gen_ai.usage.input_tokens": _count(output.prompt_tokens),
+            "gen_ai.usage.output_tokens": _count(output.tokens),
+        }
+    )
+
+
+def of_attempt(attempt: Attempt, sent: Call) -> Attributes:
+    replica, trace = urlsplit(attempt.replica), sent.trace
+    return present(
+        {
+            "http.request.method": sent.method,
+            "http.response.status_code": attempt.status,
+            "server.address": replica.hostname,
+            "server.port": replica.port or (443 if replica.scheme == "https" else 80),
+            "budget.upstream": attempt.upstream,
+            "budget.role": attempt.role,
+            "budget.allowance_ms": None if trace.observed else to_ms(sent.deadline_at - attempt.started_at),
+            "budget.cancelled": attempt.error == "cancelled" or None,
+        }
+    )
+
+
+def error_of(attempt: Attempt) -> str | None:
+    """A copy that lost its race did not fail."""
+    if attempt.status is not None and attempt.status >= 400:
+        return str(attempt.status)
+    return None if attempt.error == "cancelled" else attempt.error
+
+
+def _count(number: int | None) -> int | None:
+    """One number that OTLP cannot hold would lose its whole batch."""
+    return number if number is not None and number in _INT64 else None
