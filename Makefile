@@ -3,10 +3,10 @@ PYTHON ?= python3
 UV := .uv/bin/uv
 BIN := .venv/bin
 # --frozen installs exactly what uv.lock names; --inexact keeps what another target has installed.
-SYNC := $(UV) sync --quiet --frozen --inexact --python "$(PYTHON)"
+SYNC := $(UV) sync --quiet --frozen --inexact --all-extras --python "$(PYTHON)"
 INSTALL_SERVERS := PYTHON="$(PYTHON)" sh tests/real/servers/install.sh
 
-.PHONY: help install demo test test-real test-vllm lint schema clean
+.PHONY: help install demo test test-real test-vllm lint schema dashboards clean
 
 help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1: /p' Makefile
@@ -21,14 +21,14 @@ test: $(UV) ## the tests that need no model server
 	@$(SYNC) --all-groups
 	$(BIN)/pytest -q $(ARGS)
 
-test-real: $(UV) ## official clients against real llama-server, Triton and Chroma
+test-real: $(UV) ## against real model servers, Prometheus, Chromium and a Kubernetes API server
 	@$(SYNC) --all-groups
-	@$(INSTALL_SERVERS) llama triton chroma
+	@$(INSTALL_SERVERS) llama triton chroma operations chromium
 	$(BIN)/pytest -q tests/real -m "not vllm" $(ARGS)
 
 test-vllm: $(UV) ## the same generation tests against real vLLM (4 GB)
 	@$(SYNC) --all-groups
-	@$(INSTALL_SERVERS) vllm
+	@$(INSTALL_SERVERS) vllm triton
 	$(BIN)/pytest -q tests/real -m vllm $(ARGS)
 
 lint: $(UV) ## ruff, mypy and import-linter
@@ -40,6 +40,10 @@ lint: $(UV) ## ruff, mypy and import-linter
 
 schema: install ## rewrite config/plan.schema.json
 	$(BIN)/python -c 'from gateway.plan.schema import json_schema; print(json_schema(), end="")' > config/plan.schema.json
+
+dashboards: $(UV) ## rewrite dashboards/json from the code beside it
+	@$(SYNC) --all-groups
+	$(BIN)/python -m dashboards
 
 clean: ## remove everything that the targets above installed
 	rm -rf .uv .venv .servers

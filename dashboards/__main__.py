@@ -1,0 +1,4 @@
+from dashboards import rendered
+
+for path, contents in rendered().items():
+    path.write_text(contents)

@@ -1,0 +1,169 @@
+"""Stage: why is this stage slow, and what is the gateway doing about it?"""
+
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from dashboards.board import board
+from dashboards.panels import COUNT, PER_SECOND, SECONDS, SHARE, Levels, Panel, Query, graph, heat_map, states
+from dashboards.promql import ONE_STAGE, PERCENTILES, STEP, quantile, rate, ratio
+
+_DURATION = "gateway_stage_duration_seconds"
+_CALLS = rate(f"{_DURATION}_count", ONE_STAGE)
+_ITS_UPSTREAMS = f"and on (upstream) gateway_stage_upstream_info{{{ONE_STAGE}}}"
+_NO_TEXT = "This stage has streamed or generated nothing"
+
+
+def dashboard() -> Dashboard:
+    rows = {"Latency": _latency(), "Generation": _generation(), "Cures": _cures(), "Upstreams": _upstreams()}
+    about = "Why one stage is slow, and what the gateway is doing about it."
+    return board("gateway-stage", "Gateway: Stage", about, rows, many_stages=False)
+
+
+def _percentiles(histogram: str) -> list[Query]:
+    return [
+        Query(quantile(share, histogram, ONE_STAGE), name, has_exemplars=name == "p99")
+        for name, share in PERCENTILES.items()
+    ]
+
+
+def _per_call(counter: str, legend: str, colour: str | None = None) -> Query:
+    return Query(ratio(rate(f"gateway_{counter}_total", ONE_STAGE), _CALLS), legend, colour)
+
+
+def _decided(action: str, legend: str, colour: str | None = None) -> Query:
+    return Query(ratio(rate("gateway_decisions_total", f'{ONE_STAGE}, action="{action}"'), _CALLS), legend, colour)
+
+
+def _latency() -> list[Panel]:
+    budget = Query(f"max(gateway_stage_budget_seconds{{{ONE_STAGE}}})", "budget", "red", is_limit=True)
+    return [
+        heat_map(
+            "Latency",
+            "Calls by their time. A second band above the main one is stragglers, which hedging cures; a band at "
+            "the top is calls that ran out of time.",
+            f"sum by (le) (increase({_DURATION}_bucket{{{ONE_STAGE}}}[{STEP}]))",
+        ),
+        graph(
+            "Latency against the budget",
+            "The time charged to the stage, with its hedges, retries and fallbacks. Estimated from buckets.",
+            SECONDS,
+            [*_percentiles(_DURATION), budget],
+        ),
+        graph(
+            "Outcomes",
+            "Calls a second by X-Budget-Outcome.",
+            PER_SECOND,
+            [Query(f"{rate('gateway_calls_total', ONE_STAGE, 'outcome')} > 0", "{{outcome}}")],
+            width=8,
+            stacked=True,
+        ),
+        graph(
+            "Queue",
+            "From a request being read to its first attempt being sent. A server's own queue is on Model servers.",
+            SECONDS,
+            _percentiles("gateway_queue_wait_seconds"),
+            width=8,
+        ),
+        graph(
+            "The gateway's own lag",
+            "How late timers fire on the worst gateway, and so how late deadlines are. Above 10 ms it lacks CPU.",
+            SECONDS,
+            [Query(f"max({quantile(0.99, 'gateway_event_loop_lag_seconds', '', 'instance')})", "p99")],
+            Levels("green", ((0.01, "red"),)),
+            width=8,
+        ),
+    ]
+
+
+def _generation() -> list[Panel]:
+    return [
+        graph(
+            "First token",
+            "From a call's arrival to its first token or byte. It grows with the server's queue and the prompt.",
+            SECONDS,
+            _percentiles("gateway_time_to_first_token_seconds"),
+            width=8,
+            empty=_NO_TEXT,
+        ),
+        graph(
+            "Time per token",
+            "The mean over each answer. It grows with the sequences that the server runs at once.",
+            SECONDS,
+            _percentiles("gateway_time_per_token_seconds"),
+            width=8,
+            empty=_NO_TEXT,
+        ),
+        graph(
+            "Caps and cuts",
+            "Per call: token limits lowered, answers that came out shorter, and those of them ended at the deadline. "
+            "A cap that an answer does not reach costs nothing.",
+            SHARE,
+            [
+                _decided("cap", "capped", "blue"),
+                Query(
+                    ratio(rate("gateway_calls_total", f'{ONE_STAGE}, outcome="partial"'), _CALLS), "shortened", "yellow"
+                ),
+                _decided("cut", "cut", "red"),
+            ],
+            width=8,
+        ),
+    ]
+
+
+def _cures() -> list[Panel]:
+    return [
+        graph(
+            "Hedges",
+            "Second copies per call, and those that answered first. The line is the default limit, max_extra. "
+            "Copies that seldom win mean that every replica is slow.",
+            SHARE,
+            [_per_call("hedges", "sent", "blue"), _per_call("hedges_won", "won", "green")],
+            Levels("green", ((0.1, "yellow"),)),
+            width=8,
+        ).axis_soft_max(0.12),
+        graph(
+            "Retries",
+            "Attempts after a failure, per call.",
+            SHARE,
+            [_per_call("retries", "retries", "orange")],
+            Levels("green", ((0.05, "yellow"),)),
+            width=8,
+        ).axis_soft_max(0.1),
+        graph(
+            "Cache",
+            "Per call: fresh answers served, waits for an identical call, and stale answers used as a fallback.",
+            SHARE,
+            [
+                _decided("cache_hit", "fresh", "green"),
+                _decided("coalesce", "shared", "blue"),
+                _decided("cache", "stale", "yellow"),
+            ],
+            width=8,
+        ).axis_soft_max(0.1),
+    ]
+
+
+def _upstreams() -> list[Panel]:
+    replica = "{{upstream}} {{replica}}"
+    return [
+        states(
+            "Breakers",
+            "Open while any gateway holds the upstream to be failing or slow for this stage. The live page says why.",
+            Query(f"max by (upstream) (gateway_breaker_open{{{ONE_STAGE}}})", "{{upstream}}"),
+            {0: ("closed", "green"), 1: ("open", "red")},
+            empty="This stage has no breaker",
+        ),
+        states(
+            "Replicas",
+            "Out while any gateway finds it down, has ejected it or is warming it up.",
+            Query(f"min by (upstream, replica) (gateway_replica_ready {_ITS_UPSTREAMS})", replica),
+            {0: ("out", "red"), 1: ("ready", "green")},
+            empty="No replicas",
+        ),
+        graph(
+            "Requests in flight per replica",
+            "From every stage that uses the replica. A slow one is given fewer calls, but holds each for longer.",
+            COUNT,
+            [Query(f"sum by (upstream, replica) (gateway_replica_in_flight {_ITS_UPSTREAMS})", replica)],
+            width=8,
+        ),
+    ]
