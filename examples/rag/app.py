@@ -59,8 +59,9 @@ def answer(question: str, model: str) -> str:
     )
     text = completion.choices[0].message.content
 
-    tensor = triton.InferInput("TEXT", [1], "BYTES").set_data_from_numpy(numpy.array([text.encode()], dtype=object))
-    risk = safety.infer("safety", [tensor], headers=run).as_numpy("RISK")[0]  # gateway: the id
+    tensor = triton.InferInput("TEXT", [1, 1], "BYTES")  # a batch of one
+    tensor.set_data_from_numpy(numpy.array([[text.encode()]], dtype=object))
+    risk = safety.infer("safety", [tensor], headers=run).as_numpy("RISK").item()  # gateway: the id
     return f"{text}\n\nSource: {context or 'none found in time'}" if risk < 0.5 else "I cannot help with that."
 
 

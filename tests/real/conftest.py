@@ -2,9 +2,6 @@
 
 import contextlib
 import json
-import os
-import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,46 +11,10 @@ import httpx
 import pytest
 
 from gateway.lab.processes import child
-from gateway.server.hosting import listen
+from tests.real.programs import INSTALLED, RECIPES, server
 
-RECIPES = Path(__file__).parent / "servers"
-INSTALLED = Path(os.environ.get("REAL_SERVERS_DIR") or Path(__file__).parents[2] / ".servers").resolve()
 LLAMA = [INSTALLED / "llama/bin/llama-server", "-m", INSTALLED / "smol-q8.gguf", "-a", "smol", "--offline"]
 LLAMA += ["--host", "127.0.0.1", "--port", "{port}", "-t", 1, "-tb", 1, "-np", 4, "-c", 8192, "--metrics"]
-
-
-def free_port():
-    with listen("127.0.0.1", 0) as placeholder:
-        return placeholder.getsockname()[1]
-
-
-@contextlib.contextmanager
-def server(folder, health_path, command, **environment):
-    """`{port}` in the command is filled in."""
-    port, output = free_port(), folder / "server.out"
-    environment = os.environ | environment | {"DIR": str(INSTALLED), "PORT": str(port)}
-    arguments = [str(argument).replace("{port}", str(port)) for argument in command]
-    with output.open("wb") as file:
-        process = subprocess.Popen(arguments, stdout=file, stderr=file, env=environment, start_new_session=True)
-    try:
-        url, give_up_at = f"http://127.0.0.1:{port}", time.monotonic() + 240
-        while not _is_healthy(url + health_path):
-            assert process.poll() is None and time.monotonic() < give_up_at, output.read_text()[-3000:]
-            time.sleep(0.2)
-        yield SimpleNamespace(url=url, process=process)
-    finally:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(10)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # its own process group, for the workers that it started
-        process.wait()
-
-
-def _is_healthy(url):
-    with contextlib.suppress(httpx.TransportError):
-        return httpx.get(url, trust_env=False).status_code == 200
-    return False
 
 
 @pytest.fixture(scope="session", params=["llama-server", pytest.param("vllm", marks=pytest.mark.vllm)])
@@ -98,8 +59,9 @@ def qdrant_url(tmp_path):
 
 
 class Served:
-    def __init__(self, url, log_file):
-        self.url, self._log_file = url, log_file
+    def __init__(self, process, log_file):
+        self.process, self._log_file = process.process, log_file
+        self.url, self.admin_url = process.gateway_urls()
 
     def logged(self, event, count):
         """Waits for at least `count` lines."""
@@ -121,6 +83,6 @@ def serve(tmp_path):
             plan_file.write_text(plan.read_text() if isinstance(plan, Path) else json.dumps(plan))
             arguments = ("serve", plan_file, "--port", 0, "--admin-port", 0, "--log-file", log_file)
             gateway = cleanup.enter_context(child(tmp_path / "gateway.out", *arguments, environment=environment))
-            return Served(gateway.gateway_urls()[0], log_file)
+            return Served(gateway, log_file)
 
         yield start

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Install real servers for the tests, each once, under $REAL_SERVERS_DIR (default: .servers).
-# usage: install.sh llama|triton|chroma|vllm ...
+# usage: install.sh llama|triton|chroma|vllm|operations|chromium ...
 set -eu
 HERE=$(cd "$(dirname "$0")" && pwd)
 DIR=${REAL_SERVERS_DIR:-$HERE/../../../.servers}
@@ -22,14 +22,55 @@ install_model() {
     --include '*.json' --include '*.txt' --include model.safetensors
 }
 
-install_llama() {
+from_conda_forge() {
   if ! command -v micromamba >/dev/null; then
-    echo "llama-server comes from conda-forge, which needs micromamba on PATH." >&2
+    echo "$2 comes from conda-forge, which needs micromamba on PATH." >&2
     exit 1
   fi
+  name=$1
+  shift
+  rm -rf "${DIR:?}/$name"
+  micromamba create --quiet -y -p "$DIR/$name" -c conda-forge "$@"
+}
+
+prepare_apt() {
+  if ! command -v apt-get >/dev/null; then
+    echo "$1 is not on PATH, and there is no apt-get to fetch it with. Install it yourself." >&2
+    exit 1
+  fi
+  [ "$(id -u)" != 0 ] || apt-get update -qq
+}
+
+install_operations() {
+  from_conda_forge operations docker-compose=5.5.1 kubernetes-client=1.34.3 kubernetes-server=1.34.3 etcd=3.4.16
+  if command -v prometheus >/dev/null && command -v promtool >/dev/null; then
+    ln -s "$(command -v prometheus)" "$(command -v promtool)" "$DIR/operations/bin"
+    return
+  fi
+  # conda-forge's build has no promtool. Debian's is only unpacked, since installing it starts a service.
+  prepare_apt Prometheus
+  (
+    cd "$DIR/operations"
+    apt-get download -qq prometheus
+    dpkg -x prometheus_*.deb debian
+    [ -e debian/usr/bin/promtool ] || { apt-get download -qq promtool && dpkg -x promtool_*.deb debian; }
+    ln -s "$PWD/debian/usr/bin/prometheus" "$PWD/debian/usr/bin/promtool" bin
+  )
+}
+
+install_chromium() {
+  command -v "${CHROMIUM:-chromium}" >/dev/null && return
+  if [ "$(id -u)" != 0 ]; then
+    echo "The live page is tested in Chromium. Install it, or set CHROMIUM to it or to Chrome." >&2
+    exit 1
+  fi
+  prepare_apt Chromium
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null
+}
+
+install_llama() {
+  from_conda_forge llama 'llama.cpp=9222=cpu*'
   once model
-  rm -rf "$DIR/llama"
-  micromamba create --quiet -y -p "$DIR/llama" -c conda-forge 'llama.cpp=9222=cpu*'
   "$DIR/tools/bin/python" "$HERE/to_gguf.py" "$DIR/smol" "$DIR/smol-q8.gguf"
 }
 
@@ -55,4 +96,9 @@ once() {
   touch "$DIR/$1.installed"
 }
 
-for server in "$@"; do once "$server"; done
+for server in "$@"; do
+  case $server in
+    chromium) install_chromium ;; # it lies outside $DIR, so a mark there would prove nothing
+    *) once "$server" ;;
+  esac
+done

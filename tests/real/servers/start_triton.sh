@@ -10,6 +10,8 @@ export LD_LIBRARY_PATH=$("$PY" -c 'import sysconfig; print(sysconfig.get_config_
 # The stub finds its packages through python3 on PATH. With NumPy 2, outputs come back empty.
 export PATH="$DIR/triton/bin:$PATH"
 P=${PORT:-18020}
-exec "$T/bin/tritonserver" --model-repository "$(cd "$(dirname "$0")" && pwd)/triton_models" \
+HERE=$(cd "$(dirname "$0")" && pwd)
+exec "$T/bin/tritonserver" --model-repository "$HERE/triton_models" \
+  --model-repository "$HERE/../../../deploy/triton/models" \
   --backend-directory "$T/backends" --http-address 127.0.0.1 --http-port "$P" \
   --allow-grpc false --allow-metrics false "$@"

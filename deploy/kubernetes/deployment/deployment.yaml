@@ -1,0 +1,60 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gateway
+spec: # the autoscaler sets the replicas
+  selector:
+    matchLabels: {app.kubernetes.io/name: gateway}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1} # so a broken plan stops the rollout, and not the service
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: gateway}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8701"}
+    spec:
+      priorityClassName: latency-critical
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 45 # the pause below, and 30 s for calls under way
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: gateway}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: gateway
+          image: latency-budget-gateway
+          args: [serve, /etc/gateway/plan.yaml, --host, 0.0.0.0, --admin-host, 0.0.0.0]
+          ports:
+            - {name: http, containerPort: 8700}
+            - {name: gateway-admin, containerPort: 8701}
+          startupProbe:
+            httpGet: {path: /readyz, port: 8701}
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe: # it never depends on an upstream
+            httpGet: {path: /readyz, port: 8701}
+            periodSeconds: 5
+            timeoutSeconds: 3
+          livenessProbe:
+            httpGet: {path: /healthz, port: 8701}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          resources: # no CPU limit, since a throttled gateway misses deadlines by up to 100 ms
+            requests: {cpu: "1", memory: 256Mi}
+            limits: {memory: 1Gi}
+          volumeMounts:
+            - {name: plan, mountPath: /etc/gateway, readOnly: true}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          lifecycle:
+            preStop: # until every node has stopped sending it new connections
+              sleep: {seconds: 5}
+      volumes:
+        - {name: plan, configMap: {name: gateway-plan}}

@@ -1,0 +1,10 @@
+# Gateways that many applications share, at http://gateway.latency-budget:8700.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: latency-budget
+resources: [deployment.yaml, service.yaml, scaling.yaml]
+configMapGenerator:
+  # Its name gets a hash of the plan, so applying an edit replaces the pods one by one.
+  - {name: gateway-plan, files: [plan.yaml]}
+images:
+  - {name: latency-budget-gateway, newTag: 0.1.0} # add newName: your registry's name for it

@@ -1,0 +1,157 @@
+"""The live page in real Chromium."""
+
+import os
+import re
+import shutil
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from gateway.lab.processes import child
+from tests.real.programs import free_port
+from tests.support.upstreams import CHAT
+
+MARKUP = '<img src=x onerror="document.title=1"></code><b>&amp; é#?'
+OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        path = shutil.which(os.environ.get("CHROMIUM", "chromium"))
+        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
+
+
+@pytest.fixture(scope="module")
+def mock_urls(tmp_path_factory):
+    with child(tmp_path_factory.mktemp("mock") / "out", "mock", "--port", 0) as mock:
+        yield mock.server_urls()
+
+
+@pytest.fixture
+def gateway(serve, mock_urls):
+    upstreams = {
+        "vectors": {"kind": "qdrant", "urls": mock_urls["retrieval"]},
+        "llm": {"kind": "openai", "urls": mock_urls["small_generation"]},
+        "gone": {"kind": "http", "urls": f"127.0.0.1:{free_port()}"},
+    }
+    chat = [
+        {"name": "capture", "budget_ms": 100},
+        {"name": "retrieval", "upstream": "vectors", "budget_ms": 30_000, "owner": MARKUP},
+        {"name": "generation", "upstream": "llm", "budget_ms": 100, "mode": "observe"},
+    ]
+    tools = [{"name": "search", "upstream": "gone", "budget_ms": 30_000, "breaker": {"open_s": 600}}]
+    pipelines = {"chat": {"budget_ms": 60_000, "stages": chat}, "tools": {"budget_ms": 60_000, "stages": tools}}
+    return serve({"upstreams": upstreams, "pipelines": pipelines})
+
+
+@pytest.fixture
+def page(browser, gateway):
+    """Fails the test on any error in the page, and on any request that leaves the admin port."""
+    problems, opened = [], browser.new_page()
+    opened.on("pageerror", problems.append)
+    opened.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
+    opened.on("request", lambda request: request.url.startswith(gateway.admin_url) or problems.append(request.url))
+    opened.goto(gateway.admin_url)
+    yield opened
+    opened.close()
+    assert not problems
+
+
+def ask(gateway, run, tokens=30):
+    with httpx.Client(
+        base_url=f"{gateway.url}/chat", headers={"X-Budget-Id": run.encode()}, trust_env=False, timeout=60
+    ) as client:
+        client.post("/retrieval/collections/docs/points/query", json={}).raise_for_status()
+        body = CHAT | {"stream": True, "min_tokens": tokens, "max_tokens": tokens}
+        client.post("/generation/v1/chat/completions", json=body).raise_for_status()
+
+
+def test_it_fills_by_itself_and_names_the_stage_that_eats_its_budget(page, gateway):
+    expect(page.locator("#verdict")).to_have_text("No calls in the last few minutes.")
+    expect(page.locator("#stages")).to_contain_text("Reserved for the application")
+    ask(gateway, "first")
+    expect(page.locator("#verdict")).to_contain_text(re.compile(r"generation is the tightest stage, using [\d,]{3,}%"))
+    expect(page.locator("#tiles")).to_contain_text("Answered on time100%")
+    expect(page.locator("#time")).to_contain_text("the application")
+    widths = [
+        page.locator(f"#stages .fill.{level}").first.evaluate("bar => bar.style.width") for level in ("good", "bad")
+    ]
+    assert float(widths[0][:-1]) < 27 and widths[1] == "100%"
+
+
+def test_runs_are_ordered_found_by_id_and_held_while_one_is_open(page, gateway):
+    ask(gateway, "slow", tokens=700)
+    ask(gateway, "quick", tokens=1)
+    names = page.locator("summary code")
+    expect(names).to_have_text(["slow", "quick"])
+    page.get_by_label("Recent").check()
+    expect(names).to_have_text(["quick", "slow"])
+    page.get_by_label("Search by id").fill(" low")
+    expect(names).to_have_text(["slow"])
+    expect(page.locator(".calls")).to_contain_text(re.compile(r"retrieval.*generation.*first token after.*700 tokens"))
+    ask(gateway, "lower", tokens=1)
+    expect(page.locator("#stages tbody tr").last.locator("td.number").nth(1)).to_have_text("3")
+    expect(names).to_have_text(["slow"])
+    page.reload()  # the search is in the address
+    expect(names).to_have_text(["lower", "slow"])
+    page.get_by_label("Search by id").fill("none such")
+    expect(page.locator("#runs")).to_contain_text("No recent run has that id")
+
+
+def test_ids_and_names_stay_text(page, gateway):
+    ask(gateway, MARKUP, tokens=1)
+    page.get_by_label("Search by id").fill(MARKUP)
+    expect(page.locator("summary code")).to_have_text(MARKUP)
+    page.reload()
+    expect(page.locator(".calls code")).to_have_text(MARKUP)
+    expect(page.locator("#stages")).to_contain_text(f"owner {MARKUP}")
+    assert page.locator("img").count() == 0 and page.title() == "Latency budgets"
+
+
+def test_an_open_breaker_a_replica_that_is_out_and_calls_with_no_run_show(page, gateway):
+    with httpx.Client(base_url=gateway.url, trust_env=False, timeout=60) as client:
+        *_, last = (client.get("/tools/search/x") for _ in range(50))
+    page.get_by_label("Pipeline").select_option("tools")
+    expect(page.locator("#verdict")).to_contain_text("search fails 100% of its calls")
+    expect(page.locator("#upstreams")).to_contain_text("open for search")
+    expect(page.locator("#tiles")).to_contain_text("No runs yet")
+    page.get_by_label("Search by id").fill(last.headers["x-budget-id"])
+    expect(page.locator(".calls")).to_contain_text(re.compile("a call with no run.*shed"))
+
+
+def test_it_says_when_the_gateway_is_gone(page, gateway):
+    expect(page.locator("#state")).to_have_text("Live")
+    gateway.process.terminate()
+    expect(page.locator("#state")).to_contain_text("does not answer")
+
+
+# The lowest contrast, by WCAG's formula, between any text and what lies behind it.
+CONTRAST = """() => {
+  const light = (colour) => colour.match(/[\\d.]+/g).slice(0, 3)
+    .map((part) => (part /= 255) <= 0.04045 ? part / 12.92 : ((part + 0.055) / 1.055) ** 2.4)
+    .reduce((sum, part, at) => sum + part * [0.2126, 0.7152, 0.0722][at], 0.05);
+  const behind = (element) => {
+    const colour = getComputedStyle(element).backgroundColor;
+    return colour === "rgba(0, 0, 0, 0)" ? behind(element.parentElement) : colour;
+  };
+  const written = [...document.body.querySelectorAll("*")]
+    .filter((element) => [...element.childNodes].some((node) => node.nodeType === 3 && node.data.trim()));
+  const ratios = written.map((element) => light(getComputedStyle(element).color) / light(behind(element)));
+  return [light(behind(document.body)), Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio)))];
+}"""
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_it_can_be_read_in_light_and_dark_and_on_a_phone(page, gateway, scheme):
+    ask(gateway, "r" * 200)
+    page.emulate_media(color_scheme=scheme)
+    page.set_viewport_size({"width": 380, "height": 700})
+    page.locator("summary").click()
+    expect(page.locator(".calls")).to_be_visible()
+    background, contrast = page.evaluate(CONTRAST)
+    assert contrast >= 4.5 and (background > 0.5) == (scheme == "light")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
