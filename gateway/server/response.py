@@ -39,7 +39,7 @@ def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.H
         headers = h.replaced(headers, _SHOULD_RETRY, b"false")
     queue_ms, upstream_ms = (trace.queue_s or 0) * 1000, _time_upstream_s(trace, now) * 1000
     gateway_ms = max((now - trace.started_at) * 1000 - queue_ms - upstream_ms, 0)
-    timing = b"queue;dur=%.1f, upstream;dur=%.1f, gateway;dur=%.1f" % (queue_ms, upstream_ms, gateway_ms)
+    timing = b"queue;dur=%.10g, upstream;dur=%.1f, gateway;dur=%.1f" % (round(queue_ms, 1), upstream_ms, gateway_ms)
     headers.append((b"server-timing", timing))
     return headers
 

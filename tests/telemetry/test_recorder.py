@@ -131,7 +131,7 @@ async def test_a_run_that_is_whole_but_late_is_missed():
 async def test_a_slow_upload_is_not_queue_time():
     rig = Rig(one_stage("http", 500), answers(after=20))
     got = await rig.call("/p/s/x", (b"{", 100, b"}"))
-    assert got.header("server-timing") == "queue;dur=0.0, upstream;dur=20.0, gateway;dur=100.0"
+    assert got.header("server-timing") == "queue;dur=0, upstream;dur=20.0, gateway;dur=100.0"
     assert (rig.metric("queue_wait_seconds_count"), rig.metric("queue_wait_seconds_sum")) == (1, 0)
 
 
