@@ -9,6 +9,11 @@ from dashboards.panels import SOURCE, Panel
 from dashboards.promql import PIPELINE
 
 _TAG = "latency-budget-gateway"
+_TITLES = {"gateway-budgets": "Budgets", "gateway-stage": "Stage", "gateway-model-servers": "Model servers"}
+
+
+def address_of(uid: str) -> str:
+    return f"/d/{uid}?${{datasource:queryparam}}&${{pipeline:queryparam}}"
 
 
 def variable(name: str, label: str, series: str, key: str, *, many: bool) -> dashboard.QueryVariable:
@@ -21,17 +26,18 @@ def variable(name: str, label: str, series: str, key: str, *, many: bool) -> das
 
 def board(
     uid: str,
-    title: str,
     about: str,
     rows: Mapping[str, Sequence[Panel]],
     *,
     many_stages: bool = True,
     variables: Sequence[dashboard.QueryVariable] = (),
 ) -> model.Dashboard:
-    built = dashboard.Dashboard(title).uid(uid).description(about).tags([_TAG]).editable()
+    built = dashboard.Dashboard(f"Gateway: {_TITLES[uid]}").uid(uid).description(about).tags([_TAG]).editable()
     built.time("now-15m", "now").refresh("10s").tooltip(model.DashboardCursorSync.CROSSHAIR)
-    others = dashboard.DashboardLink("Dashboards").type(model.DashboardLinkType.DASHBOARDS).tags([_TAG])
-    built.link(others.keep_time(True).include_vars(False))
+    for other, name in _TITLES.items():
+        if other != uid:  # the stage is left out, since one of them takes only one
+            link = dashboard.DashboardLink(name).type(model.DashboardLinkType.LINK).icon("dashboard").keep_time(True)
+            built.link(link.url(address_of(other)))
     built.with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
     built.with_variable(variable("pipeline", "Pipeline", "gateway_pipeline_budget_seconds", "pipeline", many=False))
     built.with_variable(variable("stage", "Stage", f"gateway_stage_info{{{PIPELINE}}}", "stage", many=many_stages))

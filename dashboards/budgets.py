@@ -3,7 +3,7 @@
 from grafana_foundation_sdk.builders.dashboard import DashboardLink
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from dashboards.board import board
+from dashboards.board import address_of, board
 from dashboards.panels import BUDGET_USE, PER_SECOND, SECONDS, SHARE, Levels, Panel, Query, bars, graph, tile
 from dashboards.promql import LATELY, PERCENTILES, PIPELINE, STAGES, STEP, quantile, rate, ratio
 
@@ -13,10 +13,7 @@ _BUDGET = f"max(gateway_pipeline_budget_seconds{{{PIPELINE}}})"
 _ON_TIME_TARGET = f"max(gateway_pipeline_on_time_target_ratio{{{PIPELINE}}})"
 _RESULTS = {"whole": "green", "shortened": "yellow", "failed": "red"}
 _NO_RUNS = "No linked runs"
-_STAGE_DASHBOARD = (
-    "/d/gateway-stage?${datasource:queryparam}&${pipeline:queryparam}"
-    "&var-stage=${__field.labels.stage}&${__url_time_range}"
-)
+_STAGE_DASHBOARD = address_of("gateway-stage") + "&var-stage=${__field.labels.stage}&${__url_time_range}"
 
 
 def dashboard() -> Dashboard:
@@ -26,7 +23,7 @@ def dashboard() -> Dashboard:
         "End to end": [_end_to_end(), _on_time(), _results(), _linked()],
     }
     about = "Whether a pipeline is on time, and which stage is eating its budget."
-    return board("gateway-budgets", "Gateway: Budgets", about, rows)
+    return board("gateway-budgets", about, rows)
 
 
 def _missed(over: str) -> str:
@@ -148,7 +145,7 @@ def _degraded() -> Panel:
     part = rate("gateway_answers_total", f'{STAGES}, result!="whole"', "stage")
     return graph(
         "Degraded answers per stage",
-        "The share of a stage's answers that were shortened, replaced by a fallback or lost. A stage that keeps "
+        "The share of a stage's answers that were shortened, replaced by a fallback, lost or a 4xx. A stage that keeps "
         "its budget only this way shows here.",
         SHARE,
         [Query(ratio(part, rate("gateway_answers_total", STAGES, "stage")), "{{stage}}")],

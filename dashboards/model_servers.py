@@ -18,7 +18,7 @@ def dashboard() -> Dashboard:
     ]
     about = "What vLLM and Triton say of themselves, beside what the gateway sees."
     rows = {"vLLM beside the gateway": _vllm_times(), "vLLM's memory": _vllm_memory(), "Triton": _triton()}
-    return board("gateway-model-servers", "Gateway: Model servers", about, rows, variables=models)
+    return board("gateway-model-servers", about, rows, variables=models)
 
 
 def _both_views(servers_histogram: str, gateways_histogram: str) -> list[Query]:

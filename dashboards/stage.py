@@ -5,17 +5,20 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 from dashboards.board import board
 from dashboards.panels import COUNT, PER_SECOND, SECONDS, SHARE, Levels, Panel, Query, graph, heat_map, states
 from dashboards.promql import ONE_STAGE, PERCENTILES, STEP, quantile, rate, ratio
+from gateway.telemetry.metrics import DURATION_EDGES_S
 
 _DURATION = "gateway_stage_duration_seconds"
 _CALLS = rate(f"{_DURATION}_count", ONE_STAGE)
 _ITS_UPSTREAMS = f"and on (upstream) gateway_stage_upstream_info{{{ONE_STAGE}}}"
+# Grafana draws false bands if an edge comes or goes within the time range, as a budget's does when the plan is edited.
+_FIXED_EDGES = "|".join([*(str(float(edge)).replace(".", "[.]") for edge in DURATION_EDGES_S), "[+]Inf"])
 _NO_TEXT = "This stage has streamed or generated nothing"
 
 
 def dashboard() -> Dashboard:
     rows = {"Latency": _latency(), "Generation": _generation(), "Cures": _cures(), "Upstreams": _upstreams()}
     about = "Why one stage is slow, and what the gateway is doing about it."
-    return board("gateway-stage", "Gateway: Stage", about, rows, many_stages=False)
+    return board("gateway-stage", about, rows, many_stages=False)
 
 
 def _percentiles(histogram: str) -> list[Query]:
@@ -40,7 +43,7 @@ def _latency() -> list[Panel]:
             "Latency",
             "Calls by their time. A second band above the main one is stragglers, which hedging cures; a band at "
             "the top is calls that ran out of time.",
-            f"sum by (le) (increase({_DURATION}_bucket{{{ONE_STAGE}}}[{STEP}]))",
+            f'sum by (le) (increase({_DURATION}_bucket{{{ONE_STAGE}, le=~"{_FIXED_EDGES}"}}[{STEP}]))',
         ),
         graph(
             "Latency against the budget",

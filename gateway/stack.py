@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
@@ -38,7 +37,7 @@ from gateway.policy.pace import Guess, Paces
 from gateway.policy.pool import Pool
 from gateway.policy.retry_budget import RetryBudget
 from gateway.store.cache import Cache
-from gateway.store.run import Run
+from gateway.store.run import Reports
 from gateway.store.runs import Runs
 
 
@@ -57,7 +56,7 @@ class Endpoint:
 class Stacks:
     """Every stage's stack, and the state that they share."""
 
-    def __init__(self, plan: Plan, transport: Service, report_run: Callable[[Run], None], luck: Random) -> None:
+    def __init__(self, plan: Plan, transport: Service, reports: Reports, luck: Random) -> None:
         self.plan = plan
         self.pools = {
             name: Pool([Replica(name, url) for url in dict.fromkeys(upstream.urls)], upstream.ramp_s, luck)
@@ -72,7 +71,7 @@ class Stacks:
         for name, pipeline in plan.pipelines.items():
             times = schedule(pipeline).stages
             last_stages = {stage for stage, time in times.items() if time.is_last}
-            self.runs[name] = Runs(name, pipeline.budget_ms / 1000, last_stages, report_run)
+            self.runs[name] = Runs(name, pipeline.budget_ms / 1000, last_stages, reports)
             for stage in pipeline.stages:
                 if stage.upstream is not None:
                     endpoint = Endpoint(name, stage, pipeline.observes(stage), self._dialect(stage.upstream))

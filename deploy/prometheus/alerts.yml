@@ -23,10 +23,11 @@ groups:
           runbook_url: '{{ or $externalLabels.gateway_docs "docs" }}/runbook.md#stagep50nearbudget'
 
       - alert: BreakerOpen
-        # One that closes after each probe and opens again is never open for long.
+        # One that closes after each probe is never open for long. One that gets no calls, such as a fallback's
+        # after the primary has recovered, cannot close and harms nobody.
         expr: |
           (
-            max by (pipeline, stage, upstream) (gateway_breaker_open) == 1
+            max by (pipeline, stage, upstream) (gateway_breaker_open unless min_over_time(gateway_breaker_idle[5m]) == 1) == 1
               or max by (pipeline, stage, upstream) (increase(gateway_breaker_trips_total[10m])) >= 3
           ) * on (pipeline, stage) group_left (owner) stage:gateway_owner:info
         for: 1m
@@ -36,11 +37,13 @@ groups:
           runbook_url: '{{ or $externalLabels.gateway_docs "docs" }}/runbook.md#breakeropen'
 
       - alert: DegradedAnswersRising
-        # Above 25% it stays on even once that has become the usual share.
+        # Above 25%, or with 5% lost, it stays on even once that has become the usual share.
         expr: |
           (
             (
               stage:gateway_degraded_answers:ratio_rate10m > 0.25
+                or stage:gateway_degraded_answers:ratio_rate10m
+                  and ignoring (result) stage:gateway_answers:share10m{result="failed"} > 0.05
                 or stage:gateway_degraded_answers:ratio_rate10m > 0.05
                   and stage:gateway_degraded_answers:ratio_rate10m
                     > 2 * avg_over_time(stage:gateway_degraded_answers:ratio_rate10m[6h] offset 30m)
@@ -51,6 +54,19 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the answers of {{ $labels.pipeline }}/{{ $labels.stage }} are shortened, replaced or lost."
           runbook_url: '{{ or $externalLabels.gateway_docs "docs" }}/runbook.md#degradedanswersrising'
+
+      - alert: UpstreamRefusingCalls
+        # A 4xx is usually one caller's mistake, and no other alert counts it. An expired key looks the same.
+        expr: |
+          (
+            max by (pipeline, stage) (stage:gateway_answers:share10m{result="refused"}) > 0.5
+              and stage:gateway_calls:increase5m >= 20
+          ) * on (pipeline, stage) group_left (owner) stage:gateway_owner:info
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the calls to {{ $labels.pipeline }}/{{ $labels.stage }} get a 4xx from its upstream."
+          runbook_url: '{{ or $externalLabels.gateway_docs "docs" }}/runbook.md#upstreamrefusingcalls'
 
       - alert: StageSlowerThanLastWeek
         expr: |
@@ -114,8 +130,7 @@ groups:
           runbook_url: '{{ or $externalLabels.gateway_docs "docs" }}/runbook.md#vllmoutofkvcache'
 
       - alert: GatewayDown
-        # A gateway is any target that had the gateway's metrics in the last day, whatever its job is called.
-        expr: up == 0 and on (job, instance) last_over_time(gateway_build_info[1d])
+        expr: instance:gateway:up == 0
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -123,7 +138,7 @@ groups:
           runbook_url: '{{ or $externalLabels.gateway_docs "docs" }}/runbook.md#gatewaydown'
 
       - alert: GatewayMissing
-        expr: absent(gateway_build_info) unless on () (up == 0 and on (job, instance) last_over_time(gateway_build_info[1d]))
+        expr: absent(instance:gateway:up)
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -17,8 +17,13 @@ groups:
 
       - record: stage:gateway_degraded_answers:ratio_rate10m
         expr: |
-          sum by (pipeline, stage) (rate(gateway_answers_total{result!="whole"}[10m]))
+          sum by (pipeline, stage) (rate(gateway_answers_total{result=~"shortened|failed"}[10m]))
             / (sum by (pipeline, stage) (rate(gateway_answers_total[10m])) > 0)
+
+      - record: stage:gateway_answers:share10m
+        expr: |
+          sum by (pipeline, stage, result) (rate(gateway_answers_total[10m]))
+            / ignoring (result) group_left () (sum by (pipeline, stage) (rate(gateway_answers_total[10m])) > 0)
 
       # The mean, since a percentile's estimate moves with the bucket edges, and those move with the plan.
       - record: stage:gateway_duration_seconds:mean1h
@@ -53,8 +58,12 @@ groups:
       - record: pipeline:gateway_runs_missed:ratio_rate6h
         expr: sum by (pipeline) (rate(gateway_runs_missed_total[6h])) / (sum by (pipeline) (rate(gateway_runs_total[6h])) > 0)
 
-  - name: gateway-model-servers
+  - name: gateway-servers
     rules:
+      # A gateway is a target of the job `gateway`, or any other that has ever had a gateway's metrics.
+      - record: instance:gateway:up
+        expr: up{job="gateway"} or (up and on (job, instance) (gateway_build_info or instance:gateway:up))
+
       # Each stage that uses an upstream, with its owner.
       - record: upstream:gateway_stage:info
         expr: |

@@ -101,6 +101,8 @@ def _unknown_key(location: Location, key: str) -> Finding:
             location, f"The key {key.partition(':')[0]!r} runs into its value.", "Put a space after the colon."
         )
     known = _block_at(location[:-1]).keys()
+    if location[-2:-1] == ("targets",):  # the nearest percentile is no substitute for the one that was meant
+        return Finding(location, cause, f"The targets are {', '.join(known)}.")
     homes = [name or "the top level" for name, block in _BLOCKS.items() if key in block.keys()]  # noqa: SIM118
     if homes:
         return Finding(location, cause, f"It belongs under {' or '.join(homes)}: check the indentation.")

@@ -22,6 +22,7 @@ _FIRST_SHARE = 0.1
 @dataclass(slots=True)
 class Standing:
     rest: Rest
+    is_checked: bool = False  # it has a health route, and some stage that enforces
     is_ejected: bool = False
     is_cold: bool = False  # it has not been checked and warmed since it was new or out
     failed_checks: int = 0

@@ -5,7 +5,6 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client.exposition import choose_encoder
 
 from gateway.core.clock import now
 from gateway.core.version import VERSION
@@ -13,6 +12,7 @@ from gateway.server.live import live_page
 from gateway.server.status import describe
 from gateway.stack import Stacks
 from gateway.telemetry.recorder import Recorder
+from gateway.telemetry.scrape import scrape
 
 
 def admin_app(stacks: Stacks, recorder: Recorder, is_ready: Callable[[], bool]) -> FastAPI:
@@ -32,8 +32,8 @@ def admin_app(stacks: Stacks, recorder: Recorder, is_ready: Callable[[], bool]) 
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
-        encode, media_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(recorder.metrics.registry), headers={"content-type": media_type})
+        page, media_type = await scrape(recorder.metrics.registry, request.headers.get("accept", ""))
+        return Response(page, headers={"content-type": media_type})
 
     @app.get("/status")
     async def status() -> dict[str, Any]:

@@ -37,17 +37,28 @@ def live_page(recorder: Recorder) -> APIRouter:
         return JSONResponse(["/healthz", "/readyz", "/metrics", "/status"], headers=_HEADERS)
 
     @router.get("/page/data")
-    async def data(pipeline: str, order: Literal["latest", "slowest"] = "latest", search: str = "") -> Response:
+    async def data(
+        pipeline: str, order: Literal["latest", "slowest", "degraded"] = "latest", search: str = ""
+    ) -> Response:
         if pipeline not in recorder.figures:
             raise HTTPException(404, "There is no such pipeline.")
         figures, history = recorder.figures[pipeline], recorder.history[pipeline]
         if search:  # whoever holds an id may not know its pipeline
             waterfalls = [waterfall for each in recorder.history.values() for waterfall in each.latest(search)]
         else:
-            waterfalls = history.slowest() if order == "slowest" else history.latest()
+            waterfalls = (
+                history.latest()
+                if order == "latest"
+                else history.slowest()
+                if order == "slowest"
+                else history.degraded()
+            )
         document = {
             "window_s": WINDOW_S,
             "most_samples": MAX_SAMPLES,
+            "in_trouble": [
+                name for name, each in recorder.figures.items() if name != pipeline and each.is_in_trouble()
+            ],
             "runs": figures.of_runs(),
             "stages": figures.of_stages(),
             "waterfalls": list(map(_lines, waterfalls)),
@@ -62,4 +73,4 @@ def live_page(recorder: Recorder) -> APIRouter:
 
 
 def _lines(waterfall: Waterfall) -> dict[str, object]:
-    return {"run": orjson.Fragment(waterfall.run or b"null"), "calls": list(map(orjson.Fragment, waterfall.calls))}
+    return {"run": waterfall.run, "calls": list(map(orjson.Fragment, waterfall.calls))}

@@ -32,7 +32,7 @@ class Gateway:
         self._transport = Transport()
         self._recorder = recorder = Recorder(plan, log, spans)
         send = self._transport if spans is None else spans.around(self._transport)
-        self._stacks = stacks = Stacks(plan, send, recorder.run_ended, Random())
+        self._stacks = stacks = Stacks(plan, send, recorder, Random())
         recorder.metrics.registry.register(StateMetrics(stacks))
         # The upstream's own Date passes through.
         self._data = Host(Proxy(stacks, recorder), listener, http=Connection, date_header=False)

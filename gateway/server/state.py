@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gateway.core.clock import now
 from gateway.core.version import VERSION
 from gateway.plan.schema import Plan
 from gateway.stack import Stacks
@@ -38,6 +39,8 @@ class StateMetrics(Collector):
         is_open = ((key, state.open_for is not None) for key, state in breakers)
         yield _gauge("breaker_open", "1 while an upstream is held to be failing or slow.", _LANE, is_open)
         yield _counter("breaker_trips", "Times that it opened.", _LANE, ((key, each.trips) for key, each in breakers))
+        is_idle = ((key, state.open_for is not None and state.is_overdue(now())) for key, state in breakers)
+        yield _gauge("breaker_idle", "1 while it is open only because no call has come to probe it.", _LANE, is_idle)
         stood_down = ((key, any(policy.has_stood_down for policy in policies)) for key, policies in hedged)
         yield _gauge("hedging_stood_down", "1 while hedges have stopped winning.", _STAGE, stood_down)
         ready = ((key, standing.state == "ready") for key, _, standing in replicas)

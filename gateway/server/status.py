@@ -38,7 +38,12 @@ def _pipeline(pipeline: Pipeline, endpoints: dict[str, Endpoint]) -> dict[str, A
             "min_ms": stage.budget_ms and times.stages[stage.name].min_ms,
             "max_ms": stage.budget_ms and times.stages[stage.name].max_ms,
             "breakers": [
-                {"upstream": upstream, "open": breaker.open_for is not None, "cause": breaker.open_for}
+                {
+                    "upstream": upstream,
+                    "open": breaker.open_for is not None,
+                    "cause": breaker.open_for,
+                    "idle": breaker.open_for is not None and breaker.is_overdue(now()),
+                }
                 for upstream, breaker in (endpoints[stage.name].breakers if stage.name in endpoints else [])
             ],
         }
@@ -62,5 +67,11 @@ def _replica(stacks: Stacks, replica: Replica) -> dict[str, Any]:
                 "first_token_ms": first_token_s and to_ms(first_token_s),
                 "ms_per_token": per_token_s and to_ms(per_token_s),
             }
-    state = stacks.pools[replica.upstream].standings[replica].state
-    return {"url": replica.url, "state": state, "in_flight": replica.in_flight, "models": models}
+    standing = stacks.pools[replica.upstream].standings[replica]
+    return {
+        "url": replica.url,
+        "state": standing.state,
+        "checked": standing.is_checked,
+        "in_flight": replica.in_flight,
+        "models": models,
+    }

@@ -4,11 +4,11 @@ import random
 import re
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Container
 
 from gateway.core.clock import now, unix_time
 from gateway.core.trace import Trace
-from gateway.store.run import Run
+from gateway.store.run import Reports, Run
 
 MAX_RUNS = 100_000
 _MAX_UNLINKED = 2048
@@ -16,14 +16,12 @@ _MADE_UP = re.compile(r"gw-(?P<pipeline>[0-9a-f]{8})-(?P<start>[0-9a-f]{1,16})-(
 
 
 class Runs:
-    def __init__(
-        self, pipeline: str, budget_s: float, last_stages: Container[str], report: Callable[[Run], None]
-    ) -> None:
+    def __init__(self, pipeline: str, budget_s: float, last_stages: Container[str], reports: Reports) -> None:
         self.budget_s = budget_s
         self.evicted = 0  # runs forgotten early because the table was full
         self._pipeline = pipeline
         self._last_stages = last_stages
-        self._report = report
+        self._reports = reports
         self._memory_s = max(60.0, 10 * budget_s)
         self._runs: OrderedDict[str, Run] = OrderedDict()
         self._unlinked: OrderedDict[str, Trace] = OrderedDict()
@@ -64,17 +62,17 @@ class Runs:
         else:
             first_call = None
         started_unix = trace.started_unix - (trace.started_at - started_at)
-        run = Run(self._pipeline, run_id, self.budget_s, started_at, started_unix, started_at + left_s, self._report)
+        run = Run(self._pipeline, run_id, self.budget_s, started_at, started_unix, started_at + left_s, self._reports)
         if first_call is not None:
             run.add(first_call, is_last_stage=first_call.stage in self._last_stages)
         self._runs.pop(run_id, None)
         self._runs[run_id] = run
         if len(self._runs) > MAX_RUNS:
             self.evicted += 1
-            self._runs.popitem(last=False)[1].close()
+            self._runs.popitem(last=False)[1].settle()
         return run
 
     def close(self) -> None:
         """Report every run that is still open."""
         for run in self._runs.values():
-            run.close()
+            run.settle()

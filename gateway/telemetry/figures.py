@@ -2,14 +2,14 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any, TypeVarTuple
 
 from gateway.core.clock import now, to_ms
 from gateway.core.percentile import percentile
 from gateway.core.trace import Trace
 from gateway.plan.schema import Pipeline
-from gateway.store.run import Run, service_of
-from gateway.telemetry.critical_path import Spent
+from gateway.store.run import REFUSED, Result, Run, service_of
 
 WINDOW_S = 300
 MAX_SAMPLES = 1000
@@ -30,12 +30,20 @@ class Figures:
     def call_ended(self, trace: Trace) -> None:
         result, actions = service_of(trace), tuple({decision.action for decision in trace.decisions})
         first_token_s = trace.first_token_at and trace.first_token_at - trace.started_at
-        what = result and result.value, trace.linked, trace.error, actions
+        error = trace.error or (f"status_{trace.status}" if result and trace.status >= 400 else None)
+        what = result, trace.linked, error, actions
         self._calls[trace.stage].append((now(), trace.elapsed_s, *what, first_token_s, trace.output.s_per_token))
 
-    def run_ended(self, run: Run, spent: Spent) -> None:
-        stages_s = tuple(spent.stages_s.get(stage, 0.0) for stage in self._calls)
-        self._runs.append((now(), run.elapsed_s, run.result.value, run.missed, spent.application_s, stages_s))
+    def run_ended(self, run: Run) -> None:
+        stages_s = tuple(run.path.stages_s.get(stage, 0.0) for stage in self._calls)
+        self._runs.append((now(), run.elapsed_s, run.result.value, run.missed, run.path.application_s, stages_s))
+
+    def is_in_trouble(self) -> bool:
+        """A quick look, for the pipelines that the page is not showing."""
+        calls = (_recent(islice(reversed(samples), 100)) for samples in self._calls.values())
+        failures = [[sample[2] in (Result.FAILED, REFUSED) for sample in samples] for samples in calls]
+        failures.append([sample[3] for sample in _recent(islice(reversed(self._runs), 100))])
+        return any(20 * sum(each) > len(each) for each in failures)
 
     def of_stages(self) -> dict[str, dict[str, Any]]:
         return {stage: _of_calls(_recent(samples)) for stage, samples in self._calls.items()}

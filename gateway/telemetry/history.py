@@ -4,9 +4,9 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from gateway.core.clock import now
+from gateway.core.clock import now, to_ms
 from gateway.core.trace import Trace
-from gateway.store.run import MAX_LISTED_CALLS, Run
+from gateway.store.run import MAX_LISTED_CALLS, Result, Run, result_of
 
 MAX_CALLS = 5000
 SLOWEST_FOR_MINUTES = 15
@@ -22,7 +22,8 @@ class Waterfall:
     trace_id: str | None = None
     elapsed_s: float = 0.0
     calls: tuple[bytes, ...] = ()
-    run: bytes | None = None
+    is_degraded: bool = False
+    run: dict[str, float | str] | None = None  # once it is settled
 
 
 class History:
@@ -38,9 +39,12 @@ class History:
             waterfall = self._latest[trace.budget_id] = Waterfall(trace.budget_id, trace.run_started_at)
         waterfall.run_started_at = trace.run_started_at
         waterfall.trace_id = trace.trace_id or waterfall.trace_id
-        if len(waterfall.calls) < MAX_LISTED_CALLS:
-            waterfall.calls += (bytes(memoryview(line)),)  # a copy, since orjson's own is padded to kilobytes
-            self._call_count += 1
+        waterfall.is_degraded |= result_of(trace) is not Result.WHOLE
+        if len(waterfall.calls) == MAX_LISTED_CALLS:  # how a long run began and ended says the most
+            waterfall.calls = waterfall.calls[: MAX_LISTED_CALLS // 2] + waterfall.calls[MAX_LISTED_CALLS // 2 + 1 :]
+            self._call_count -= 1
+        waterfall.calls += (bytes(memoryview(line)),)  # a copy, since orjson's own is padded to kilobytes
+        self._call_count += 1
         self._latest.move_to_end(trace.budget_id)
         while self._call_count > MAX_CALLS:
             self._forget(next(iter(self._latest)))
@@ -48,17 +52,29 @@ class History:
         waterfall.elapsed_s = max(waterfall.elapsed_s, waited_s + trace.elapsed_s)
         self._rank(waterfall)
 
-    def run_ended(self, run: Run, line: bytes) -> None:
+    def run_ended(self, run: Run) -> None:
         for waterfall in chain(filter(None, [self._latest.get(run.id)]), self._slow_ones()):
             if waterfall.id == run.id and waterfall.run_started_at == run.started_at:
-                waterfall.run = bytes(memoryview(line))
+                waterfall.is_degraded |= run.missed
+                waterfall.run = {
+                    "started_ms": run.started_unix * 1000,
+                    "had_ms": to_ms(run.deadline_at - run.started_at),
+                    "application_ms": to_ms(run.path.application_s),
+                    "on_time": run.on_time,
+                    "result": run.result.value,
+                    "calls": run.call_count,
+                }
                 return
 
     def latest(self, text: str = "") -> list[Waterfall]:
         """Those whose id or trace id holds `text`, an exact match first."""
         exact = filter(None, [self._latest.get(text)])
         everything = dict.fromkeys(chain(exact, reversed(self._latest.values()), self._slow_ones()))
-        return list(islice((each for each in everything if text in each.id or text == each.trace_id), SHOWN))
+        text = text.lower()
+        return list(islice((each for each in everything if text in each.id.lower() or text == each.trace_id), SHOWN))
+
+    def degraded(self) -> list[Waterfall]:
+        return list(islice((each for each in reversed(self._latest.values()) if each.is_degraded), SHOWN))
 
     def slowest(self) -> list[Waterfall]:
         return sorted(dict.fromkeys(self._slow_ones()), key=_elapsed_s, reverse=True)[:SHOWN]

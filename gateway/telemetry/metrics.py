@@ -8,11 +8,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from gateway.core.outcome import Outcome
 from gateway.core.trace import Trace
 from gateway.plan.schema import Pipeline, Plan, Stage
-from gateway.store.run import Result, Run, service_of
-from gateway.telemetry.critical_path import Spent
+from gateway.store.run import REFUSED, Result, Run, service_of
 
 _STAGE = ("pipeline", "stage")
-_DURATION_EDGES_S = (
+DURATION_EDGES_S = (
     *(0.0025, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.35, 0.5, 0.75),
     *(1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 7.5, 10, 15, 30, 60),
 )
@@ -54,7 +53,7 @@ class Metrics:
             "pipeline_duration_seconds", "From a linked run's start to its last answer.", run_edges, ("pipeline",)
         )
         self._calls = self._counter("calls", "Calls to a stage.", (*_STAGE, "outcome"))
-        self._answers = self._counter("answers", "Calls, but for bad or abandoned ones.", (*_STAGE, "result"))
+        self._answers = self._counter("answers", "Calls whose caller waited for the answer.", (*_STAGE, "result"))
         self._linked = self._counter("linked_calls", "Calls that carried a run's id.", _STAGE)
         self._side_calls = self._counter("side_calls", "Model lists, health checks and writes.", (*_STAGE, "outcome"))
         self._decisions = self._counter("decisions", "What the gateway did to calls.", (*_STAGE, "action"))
@@ -110,14 +109,14 @@ class Metrics:
             if decision.action in self._by_action:
                 self._by_action[decision.action].labels(*stage).inc()
 
-    def run_ended(self, run: Run, spent: Spent) -> None:
+    def run_ended(self, run: Run) -> None:
         trace_id = next((call.trace_id for call in reversed(run.calls) if call.trace_id), None)
         self._run_duration.labels(run.pipeline).observe(run.elapsed_s, _exemplar(trace_id))
         self._runs.labels(run.pipeline, run.result, str(run.on_time).lower()).inc()
         if run.missed:
             self._missed.labels(run.pipeline).inc()
-        self._application_time.labels(run.pipeline).inc(spent.application_s)
-        for stage, spent_s in spent.stages_s.items():
+        self._application_time.labels(run.pipeline).inc(run.path.application_s)
+        for stage, spent_s in run.path.stages_s.items():
             self._stage_time.labels(run.pipeline, stage).inc(spent_s)
 
     def _declare_pipeline(self, name: str, pipeline: Pipeline) -> None:
@@ -142,7 +141,7 @@ class Metrics:
             counter.labels(*labels)
         for outcome in Outcome:
             self._calls.labels(*labels, outcome)
-        for result in Result:
+        for result in (*Result, REFUSED):
             self._answers.labels(*labels, result)
         for action in ("cap", "cut", "cache_hit", "coalesce", "cache"):
             self._decisions.labels(*labels, action)
@@ -160,4 +159,4 @@ def _exemplar(trace_id: str | None) -> dict[str, str] | None:
 
 def _edges(budgets_ms: Iterable[float | None]) -> list[float]:
     """With an edge at each budget, the share of calls within it is exact. All series share them, so they add up."""
-    return sorted({*_DURATION_EDGES_S, *(round(budget_ms / 1000, 9) for budget_ms in budgets_ms if budget_ms)})
+    return sorted({*DURATION_EDGES_S, *(round(budget_ms / 1000, 9) for budget_ms in budgets_ms if budget_ms)})

@@ -10,7 +10,6 @@ from gateway.core.call import Call
 from gateway.core.trace import Trace
 from gateway.plan.schema import Plan
 from gateway.store.run import Run
-from gateway.telemetry.critical_path import time_spent
 from gateway.telemetry.figures import Figures
 from gateway.telemetry.history import History
 from gateway.telemetry.log import json_renderer
@@ -51,14 +50,15 @@ class Recorder:
         if trace.budget_id:
             self.history[trace.pipeline].call_ended(trace, line)
 
-    def run_ended(self, run: Run) -> None:
-        spent = time_spent(run)
+    def run_closed(self, run: Run) -> None:
+        self._sink.info(self._render(**run_line(run)))
+
+    def run_settled(self, run: Run) -> None:
         if self._spans is not None:
-            self._spans.run_ended(run, spent)
-        self.metrics.run_ended(run, spent)
-        self._sink.info(line := self._render(**run_line(run, spent)))
-        self.figures[run.pipeline].run_ended(run, spent)
-        self.history[run.pipeline].run_ended(run, line)
+            self._spans.run_ended(run)
+        self.metrics.run_ended(run)
+        self.figures[run.pipeline].run_ended(run)
+        self.history[run.pipeline].run_ended(run)
 
 
 class _DroppedLines(Collector):

@@ -6,7 +6,6 @@ from typing import Any
 from gateway.core.clock import to_ms
 from gateway.core.trace import Attempt, Trace
 from gateway.store.run import Run
-from gateway.telemetry.critical_path import Spent
 
 FORMAT_VERSION = 1
 
@@ -48,7 +47,7 @@ def call_line(trace: Trace) -> Line:
     return line | _known(details)
 
 
-def run_line(run: Run, spent: Spent) -> Line:
+def run_line(run: Run) -> Line:
     stages = [
         {
             "stage": call.stage,
@@ -68,7 +67,7 @@ def run_line(run: Run, spent: Spent) -> Line:
         "budget_ms": to_ms(run.budget_s),
         "remaining_in_ms": to_ms(run.deadline_at - run.started_at),
         "elapsed_ms": to_ms(run.elapsed_s),
-        "application_ms": to_ms(spent.application_s),
+        "application_ms": to_ms(run.path.application_s),
         "on_time": run.on_time,
         "result": run.result,
         "reached_last_stage": run.reached_last_stage,

@@ -77,7 +77,7 @@ def test_a_share_is_read_as_a_fraction_or_in_percent(read, typed):
     ("targets", "words"),
     [
         *((f"{{on_time: {typed}}}", "99.5%") for typed in ("1", "100%", "0.99%", "nan", "most", "-1")),
-        ("{p59_ms: 1}", "Did you mean"),
+        ("{p90_ms: 1}", "p50_ms, p95_ms, p99_ms"),
         ("3000", "p50_ms: 1500"),
     ],
 )

@@ -107,9 +107,7 @@ class Rig:
         self.upstream, self.log = FakeTransport(handler), Lines()
         self.seen = self.upstream.seen
         self.recorder = Recorder(plan, self.log, spans)
-        self.stacks = Stacks(
-            plan, spans.around(self.upstream) if spans else self.upstream, self.recorder.run_ended, Random(1)
-        )
+        self.stacks = Stacks(plan, spans.around(self.upstream) if spans else self.upstream, self.recorder, Random(1))
         self.recorder.metrics.registry.register(StateMetrics(self.stacks))
         self._proxy = Proxy(self.stacks, self.recorder)
 

@@ -25,7 +25,9 @@ async def test_a_run_shows_while_it_is_under_way_and_keeps_a_call_that_comes_aft
     assert waterfall.run is None and len(waterfall.calls) == 1
     await pause(5000)
     await rig.call("/chat/safety/x", run="r")
-    assert json.loads(waterfall.run)["calls"] == 1 and waterfall.elapsed_s == approx(5.01, abs=0.002)
+    await pause(2000)
+    assert (waterfall.run["calls"], waterfall.run["result"], waterfall.run["on_time"]) == (2, "failed", False)
+    assert rig.recorder.history["chat"].degraded() == [waterfall]
     assert [json.loads(call)["outcome"] for call in waterfall.calls] == ["ok", "timeout"]
 
 
@@ -56,6 +58,16 @@ async def test_the_slowest_outlive_the_latest_but_not_a_quarter_of_an_hour(monke
     assert ids(kept.latest("run-0")) == ["run-0"] and "run-1" not in ids(kept.latest("run-1"))
     await pause(16 * 60_000)
     assert kept.slowest() == []
+
+
+async def test_a_long_run_keeps_its_first_and_its_last_calls_and_all_of_its_time():
+    rig = Rig(one_stage("http", 60_000), as_asked)
+    for took_ms in [*[1] * 300, 1500]:
+        await rig.call("/p/s/x", {"ms": took_ms}, run="Loop")
+    await pause(2000)
+    (waterfall,) = rig.recorder.history["p"].latest("loop")
+    assert len(waterfall.calls) == 256 and json.loads(waterfall.calls[-1])["elapsed_ms"] == 1500
+    assert rig.metric("run_stage_seconds_total") == approx(1.8)
 
 
 async def test_an_exact_id_comes_before_the_many_that_hold_it():

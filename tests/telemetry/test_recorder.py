@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 from prometheus_client import generate_latest
+from prometheus_client.exposition import choose_encoder
 from pytest import approx
 
+from gateway.telemetry import scrape
 from tests.support.rig import GENERATE, Rig, five_stages, one_stage
 from tests.support.upstreams import CHAT, Llm, answers
 from tests.support.virtual_time import pause
@@ -94,7 +96,7 @@ async def test_a_runs_time_is_split_with_overlapping_calls_counted_once():
     await asyncio.gather(
         call("retrieval", 0, 100), call("intent", 10, 50), call("generation", 130, 500), call("safety", 600, 70)
     )
-    await pause(5000)
+    await pause(20_000)
     spent = {stage: rig.metric("run_stage_seconds_total", stage=stage) for stage in rig.stacks.endpoints["chat"]}
     assert spent == approx({"intent": 0, "retrieval": 0.1, "generation": 0.47, "safety": 0.07, "extraction": 0})
     assert rig.metric("run_application_seconds_total") == approx(0.03)
@@ -108,7 +110,7 @@ async def test_a_runs_time_is_split_with_overlapping_calls_counted_once():
         (answers(after=500), None, "failed", 1),
         (answers(status=500), None, "failed", 1),
         (answers(status=429), None, "failed", 1),
-        (answers(status=400), None, None, 0),
+        (answers(status=401), None, "refused", 0),
         (answers(after=50), 10, None, 0),
     ],
 )
@@ -116,7 +118,9 @@ async def test_what_the_caller_did_wrong_counts_against_no_target(handler, leave
     rig = Rig(one_stage("http", 100), handler)
     await rig.call("/p/s/x", run="r", leave_after=leave_after)
     await pause(2000)
-    counted = [result for result in ("whole", "shortened", "failed") if rig.metric("answers_total", result=result)]
+    counted = [
+        result for result in ("whole", "shortened", "failed", "refused") if rig.metric("answers_total", result=result)
+    ]
     assert counted == ([answer] if answer else [])
     assert (rig.metric("runs_missed_total"), rig.metric("runs_total")) == (missed, 1)
 
@@ -126,6 +130,39 @@ async def test_a_run_that_is_whole_but_late_is_missed():
     await rig.call("/p/s/x", run="r")
     await pause(2000)
     assert (rig.metric("runs_total", result="whole"), rig.metric("runs_missed_total")) == (1, 1)
+
+
+async def test_a_run_that_the_application_makes_late_is_logged_at_its_deadline_and_counted_as_it_ended():
+    rig = Rig(five_stages(), answers(after=10))
+    for run in ("stalls", "stops"):
+        await rig.call("/chat/intent/x", run=run)
+    await pause(7990)
+    assert len(rig.log.of("run")) == 2 and rig.metric("runs_total") == 0
+    await rig.call("/chat/retrieval/x", run="stalls")
+    await pause(10_000)
+    assert rig.metric("runs_total", result="failed", on_time="false") == rig.metric("runs_missed_total") == 1
+    assert rig.metric("runs_total", result="whole", on_time="true") == 1 and len(rig.log.of("run")) == 2
+    assert rig.metric("run_application_seconds_total") == approx(8)
+    assert rig.metric("pipeline_duration_seconds_sum") == approx(8.02)
+
+
+@pytest.mark.parametrize("accept", ["", "application/openmetrics-text;version=1.0.0"])
+async def test_a_scrape_in_slices_is_the_same_page(accept, monkeypatch):
+    monkeypatch.setattr(scrape, "_SAMPLES_AT_A_TIME", 7)
+    rig = Rig(five_stages(), answers())
+    await rig.call("/chat/intent/x")
+    registry, (encode, _) = rig.recorder.metrics.registry, choose_encoder(accept)
+    pages = [(await scrape.scrape(registry, accept))[0], encode(registry)]
+    assert len({re.sub(rb"(?m)^process_.*$", b"", page) for page in pages}) == 1
+
+
+async def test_a_breaker_that_no_call_probes_is_marked_idle():
+    rig = Rig(one_stage("http", 100), answers(status=500))
+    for _ in range(20):
+        await rig.call("/p/s/x")
+    assert (rig.metric("breaker_open"), rig.metric("breaker_idle")) == (1, 0)
+    await pause(60_000)
+    assert (rig.metric("breaker_open"), rig.metric("breaker_idle")) == (1, 1)
 
 
 async def test_a_slow_upload_is_not_queue_time():

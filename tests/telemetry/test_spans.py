@@ -103,7 +103,7 @@ async def test_calls_with_only_an_id_share_a_trace_under_a_span_for_their_run():
     rig = Traced(five_stages(), answers(after=10))
     for run, stage in (("a", "intent"), ("b", "intent"), ("a", "extraction")):
         await rig.call(f"/chat/{stage}/x", run=run)
-    await pause(5000)
+    await pause(20_000)
     runs = {span.context.span_id: span for span in rig.spans if span.name == "chat"}
     calls = [span for span in rig.spans if span.kind is SpanKind.SERVER]
     assert [runs[call.parent.span_id].attributes["budget.id"] for call in calls] == ["a", "b", "a"]

@@ -56,3 +56,7 @@ export function show(id, ...children) {
     target.replaceChildren(...el("div", children).childNodes);
   }
 }
+
+export function counted(count, noun) {
+  return `${count.toLocaleString("en-US")} ${noun}${count === 1 ? "" : "s"}`;
+}

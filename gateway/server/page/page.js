@@ -2,6 +2,7 @@
 
 import { el, show } from "./dom.js";
 import * as overview from "./overview.js";
+import { verdict } from "./verdict.js";
 import { waterfall } from "./waterfall.js";
 
 const EVERY_MS = 2000;
@@ -42,7 +43,7 @@ function showAll(status, name, data, query) {
   }
   picker.value = name;
   const pipeline = status.pipelines[name];
-  show("verdict", overview.verdict(pipeline, data));
+  show("verdict", verdict(pipeline, status.upstreams, data));
   show("tiles", overview.tiles(pipeline, data));
   show("window", `the last ${data.window_s / 60} minutes, or ${data.most_samples.toLocaleString("en-US")} calls`);
   show("stages", overview.stages(pipeline, data));
@@ -56,7 +57,12 @@ async function load() {
   const names = Object.keys(status.pipelines);
   const name = names.includes(wanted.get("pipeline")) ? wanted.get("pipeline") : names[0];
   const query = String(new URLSearchParams({ pipeline: name, order: controls.order.value, search: search.value.trim() }));
-  return [status, name, await get(`page/data?${query}`), query];
+  const data = await get(`page/data?${query}`);
+  // An address with only an id shows the pipeline that has it.
+  const home = search.value && !wanted.has("pipeline") && data.waterfalls[0]?.calls[0].pipeline;
+  if (!home || home === name) return [status, name, data, query];
+  wanted.set("pipeline", home);
+  return load();
 }
 
 async function refresh() {

@@ -1,7 +1,8 @@
 // One run, drawn from its log lines: a line that opens into its calls, their attempts and the gateway's decisions.
 
-import { el, hue, ms, placed, titled } from "./dom.js";
+import { counted, el, hue, ms, placed, titled } from "./dom.js";
 
+const MOST_CALLS_SHOWN = 20;
 const RESULTS = { whole: "good", shortened: "warn", failed: "bad" };
 const DEGRADED = ["partial", "fallback", "cached", "static", "skipped"];
 
@@ -19,16 +20,25 @@ export function waterfall({ run, calls }, pipelines) {
   const ordered = calls.toSorted((one, other) => unixMs(one.ts) - unixMs(other.ts));
   const [first] = ordered;
   const pipeline = pipelines[first.pipeline];
-  const began = unixMs((run ?? first).ts);
+  const began = run?.started_ms ?? unixMs(first.ts);
   const start = (call) => unixMs(call.ts) - began;
   const elapsed = Math.max(...calls.map((call) => start(call) + call.elapsed_ms));
   const isAlone = !run && !calls.some((call) => call.linked);
-  const deadline = isAlone ? first.allowance_ms : (run ?? first).remaining_in_ms;
+  const deadline = isAlone ? first.allowance_ms : (run?.had_ms ?? first.remaining_in_ms);
   const width = Math.max(deadline, elapsed, 0.001);
   const span = (selector, from, length) => placed(el(selector), from / width, (from + length) / width);
   const track = (...parts) => el("span.track", parts, titled("Deadline", span("i.mark.limit", deadline, 0)));
-  const bar = (call) =>
-    titled(call.stage, span(`i.fill.${hue(pipeline, call.stage)}`, start(call), call.elapsed_ms));
+  const bar = (call, more = "") =>
+    titled(call.stage, span(`i.fill.${hue(pipeline, call.stage)}${more}`, start(call), call.elapsed_ms));
+  const slowestFirst = calls.toSorted((one, other) => other.elapsed_ms - one.elapsed_ms);
+  const overlaps = (one, other) =>
+    Math.min(start(one) + one.elapsed_ms, start(other) + other.elapsed_ms) - Math.max(start(one), start(other)) > 1;
+  // A call beside a longer one is drawn over half of it.
+  const bars = slowestFirst.map((call, at) =>
+    bar(call, slowestFirst.slice(0, at).some((other) => overlaps(call, other)) ? ".half" : ""),
+  );
+  const notable = slowestFirst.toSorted((one, other) => (one.outcome === "ok") - (other.outcome === "ok"));
+  const shown = new Set(notable.slice(0, MOST_CALLS_SHOWN));
 
   function details(call) {
     const allowance = titled("Allowance", span("i.allowance", start(call), call.allowance_ms));
@@ -62,19 +72,28 @@ export function waterfall({ run, calls }, pipelines) {
       `${first.pipeline}, ${new Date(began).toLocaleTimeString()}`,
       isAlone ? "a call with no run" : `had ${ms(deadline)}`,
       run && `${ms(run.application_ms)} in the application`,
-      run && run.calls > calls.length && `${calls.length} of ${run.calls} calls`,
+      (run?.calls ?? calls.length) > shown.size &&
+        `${counted(run?.calls ?? calls.length, "call")}, of which the degraded and the slowest are shown`,
     ];
-    const ids = [["id ", first.budget_id], ...traces.slice(0, 3).map((id) => ["trace ", id])];
-    return el("p.note", facts.filter(Boolean).join(", "), ids.map(([name, id]) => el("div", name, el("code", id))));
+    const link = el("a", el("code", readable(first.budget_id)));
+    link.href = `#${new URLSearchParams({ pipeline: first.pipeline, id: first.budget_id })}`;
+    const ids = [el("div", "id", link), traces.slice(0, 3).map((id) => el("div", "trace ", el("code", id)))];
+    return el("p.note", facts.filter(Boolean).join(", "), ids);
   }
 
   let ending = el("span.muted", "under way");
   if (run) ending = el(`span.${run.on_time ? RESULTS[run.result] : "bad"}`, run.on_time ? run.result : `late, ${run.result}`);
   if (isAlone) ending = el(`span.${level(first)}`, first.outcome);
-  const id = titled(first.budget_id, el("code", first.budget_id));
-  const element = el("details.run", el("summary", row(id, track(ordered.map(bar)), elapsed, ending)));
-  element.addEventListener("toggle", () => element.append(el("div.calls", header(), ordered.map(details))), { once: true });
+  const id = titled(first.budget_id, el("code", readable(first.budget_id).replace(/^gw-[\da-f-]{20,}-/, "gw-…")));
+  const element = el("details.run", el("summary", row(id, track(bars), elapsed, ending)));
+  const fill = () => element.append(el("div.calls", header(), ordered.filter((call) => shown.has(call)).map(details)));
+  element.addEventListener("toggle", fill, { once: true });
   return element;
+}
+
+/** An invisible character could make one id look like another. */
+function readable(id) {
+  return id.replace(/[\p{Cc}\p{Cf}]/gu, (character) => `\\u${character.codePointAt(0).toString(16).padStart(4, "0")}`);
 }
 
 function row(name, track, elapsed, ending, more = "") {

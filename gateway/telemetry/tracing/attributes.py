@@ -10,20 +10,19 @@ from gateway.dialects import DIALECTS
 from gateway.dialects.generation.answer import present
 from gateway.plan.schema import Plan
 from gateway.store.run import Run
-from gateway.telemetry.critical_path import Spent
 
 Attributes = dict[str, Any]
 
 _INT64 = range(1 << 63)
 
 
-def of_run(run: Run, spent: Spent) -> Attributes:
+def of_run(run: Run) -> Attributes:
     return {
         "budget.pipeline": run.pipeline,
         "budget.id": run.id,
         "budget.total_ms": to_ms(run.budget_s),
         "budget.elapsed_ms": to_ms(run.elapsed_s),
-        "budget.application_ms": to_ms(spent.application_s),
+        "budget.application_ms": to_ms(run.path.application_s),
         "budget.result": run.result.value,
         "budget.on_time": run.on_time,
     }

@@ -28,7 +28,7 @@ def exporting(plan: Plan, destination: Destination) -> Iterator[Spans]:
     _quieten_the_sdk(destination)
     own = Resource.create({"service.name": NAME, "service.version": VERSION})
     provider = TracerProvider(resource=own.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
-    batch_size = None if os.environ.get("OTEL_BSP_MAX_EXPORT_BATCH_SIZE") else _BATCH_SIZE
+    batch_size = None if os.environ.get("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "").strip().isdecimal() else _BATCH_SIZE
     provider.add_span_processor(BatchSpanProcessor(_exporter(destination), max_export_batch_size=batch_size))
     try:
         yield Spans(plan, provider)
@@ -69,7 +69,9 @@ class _Notices(logging.Handler):
         self._said_at[record.name] = record.created
         if record.name == "opentelemetry.util.re":
             message = "OTEL_EXPORTER_OTLP_HEADERS has an entry that is not name=value; it is left out."
-        elif record.name.startswith("opentelemetry.exporter"):
+        elif record.name.startswith("opentelemetry.exporter") and "export" in str(record.msg).lower().replace(
+            "exporter", ""
+        ):
             message = f"spans cannot be delivered, and may be dropped. Calls are not affected. {record.getMessage()}"
         else:
             message = record.getMessage()

@@ -27,7 +27,6 @@ from gateway.core.reply import Reply
 from gateway.core.trace import Attempt, Trace
 from gateway.plan.schema import Plan
 from gateway.store.run import Run
-from gateway.telemetry.critical_path import Spent
 from gateway.telemetry.tracing import attributes
 
 _FAILED = (Outcome.TIMEOUT, Outcome.SHED, Outcome.ERROR)
@@ -99,17 +98,18 @@ class Spans:
             span.set_attribute("error.type", trace.error or trace.outcome.value)
         span.end(_unix_ns(trace, trace.ended_at))
 
-    def run_ended(self, run: Run, spent: Spent) -> None:
+    def run_ended(self, run: Run) -> None:
         ids = _ids_of(run.pipeline, run.id, run.started_at)
         if not any(call.trace_id == format_trace_id(ids[0]) for call in run.calls):
             return
         self._ids.chosen = ids
         span = self._tracer.start_span(run.pipeline, Context(), start_time=int(run.started_unix * 1e9))
         self._ids.chosen = None
-        span.set_attributes(attributes.of_run(run, spent))
+        span.set_attributes(attributes.of_run(run))
         if run.missed:
             span.set_status(StatusCode.ERROR)
-        span.end(max(_unix_ns(call, call.ended_at or 0) for call in run.calls))
+        last_answer_ns = int((run.started_unix + run.elapsed_s) * 1e9)
+        span.end(max(last_answer_ns, *(_unix_ns(call, call.ended_at or 0) for call in run.calls)))
 
     def _end_children(self, opened: _Open, ended_at: float) -> None:
         trace = opened.call.trace

@@ -64,8 +64,8 @@ def breaker(is_open, trips):
     )
 
 
-def degraded(before, since):
-    phases = {"shortened": (before, since), "whole": (100 - before, 100 - since)}
+def degraded(before, since, result="shortened"):
+    phases = {result: (before, since), "whole": (100 - before, 100 - since)}
     return stage() + [
         each
         for result, (first, then) in phases.items()
@@ -131,6 +131,8 @@ DEGRADED = "{}% of the answers of chat/safety are shortened, replaced or lost."
 BURNING = "{}% of the last {} runs of chat were not answered on time."
 QUEUEING = "Requests are queueing in vLLM ({}) while its KV cache is full."
 OTHER_OWNER = series("gateway_stage_info", STAGE | {"owner": "other"}, "1+0x3 stale")
+IDLE = series("gateway_breaker_idle", STAGE | {"upstream": "u"}, "0 0 0 1+0x20")
+DOWN, NAMED = "The gateway at a:8701 does not answer.", GATEWAY | {"job": "gateway"}
 CASES = [
     Case("StageP95NearBudget", "a tenth is above 85%", budget_use(0.5, 0.9), 20, OWNED, P95),
     Case("StageP95NearBudget", "its owner has changed", budget_use(0.5, 0.9) + OTHER_OWNER, 20, OWNED, P95),
@@ -140,10 +142,23 @@ CASES = [
     Case("StageP50NearBudget", "only the tail is", budget_use(0.5, 0.6), 20),
     Case("BreakerOpen", "it stays open", breaker("0 0 1+0x9", "0 0 1+0x9"), 5, *BREAKER),
     Case("BreakerOpen", "it flaps between scrapes", breaker("0+0x20", "0+1x20"), 15, *BREAKER),
+    Case("BreakerOpen", "nothing calls it any more", breaker("0 1+0x20", "0 1+0x20") + IDLE, 15),
     Case("BreakerOpen", "it opened once, briefly", breaker("0 0 1 0+0x9", "0 0 1+0x10"), 5),
     Case("DegradedAnswersRising", "2% became 10%", degraded(2, 10), 115, OWNED, DEGRADED.format(10)),
     Case("DegradedAnswersRising", "it has long been 40%", degraded(40, 40), 115, OWNED, DEGRADED.format(40)),
     Case("DegradedAnswersRising", "it has long been 10%", degraded(10, 10), 115),
+    Case(
+        "DegradedAnswersRising", "10% have long been lost", degraded(10, 10, "failed"), 115, OWNED, DEGRADED.format(10)
+    ),
+    Case(
+        "UpstreamRefusingCalls",
+        "most get a 4xx",
+        degraded(0, 90, "refused"),
+        105,
+        OWNED,
+        "90% of the calls to chat/safety get a 4xx from its upstream.",
+    ),
+    Case("UpstreamRefusingCalls", "one caller's do", degraded(0, 30, "refused"), 105),
     Case("DegradedAnswersRising", "1% became 4%", degraded(1, 4), 115),
     Case(
         "StageSlowerThanLastWeek",
@@ -189,14 +204,9 @@ CASES = [
     ),
     Case("VllmOutOfKvCache", "the cache has room", vllm("0+1x20", 0.5), 6),
     Case("VllmOutOfKvCache", "nothing waits", vllm("0+0x20", 0.97), 6),
-    Case(
-        "GatewayDown",
-        "it stops answering",
-        scraped("1+0x5 0+0x20"),
-        15,
-        GATEWAY,
-        "The gateway at a:8701 does not answer.",
-    ),
+    Case("GatewayDown", "it stops answering", scraped("1+0x5 0+0x20"), 15, GATEWAY, DOWN),
+    Case("GatewayDown", "it has been down for days", scraped("1+0x5 0+0x3000"), 2900, GATEWAY, DOWN),
+    Case("GatewayDown", "it never started", series("up", NAMED, "0+0x20"), 15, NAMED, DOWN),
     Case("GatewayDown", "something else is down", scraped("1+0x20", "1+0x20") + series("up", VLLM, "0+0x20"), 15),
     Case("GatewayMissing", "its pod is gone", scraped("1+0x5 stale"), 15, {}, "Prometheus finds no gateway at all."),
     Case("GatewayMissing", "GatewayDown says so", scraped("1+0x5 0+0x20"), 15),

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 
 import httpx
 import pytest
@@ -45,6 +46,11 @@ def gateway(serve, mock_urls):
     ]
     tools = [{"name": "search", "upstream": "gone", "budget_ms": 30_000, "breaker": {"open_s": 600}}]
     pipelines = {"chat": {"budget_ms": 60_000, "stages": chat}, "tools": {"budget_ms": 60_000, "stages": tools}}
+    brief = [
+        {"name": name, "upstream": "vectors", "budget_ms": 100, "fallback": "skip" if name == "first" else []}
+        for name in ("first", "second")
+    ]
+    pipelines["brief"] = {"budget_ms": 200, "stages": brief}
     return serve({"upstreams": upstreams, "pipelines": pipelines})
 
 
@@ -112,15 +118,33 @@ def test_ids_and_names_stay_text(page, gateway):
     assert page.locator("img").count() == 0 and page.title() == "Latency budgets"
 
 
-def test_an_open_breaker_a_replica_that_is_out_and_calls_with_no_run_show(page, gateway):
+def test_an_open_breaker_in_another_pipeline_and_calls_with_no_run_show(page, gateway):
     with httpx.Client(base_url=gateway.url, trust_env=False, timeout=60) as client:
         *_, last = (client.get("/tools/search/x") for _ in range(50))
-    page.get_by_label("Pipeline").select_option("tools")
+    page.locator("#verdict").get_by_role("link", name="tools").click()
+    expect(page.get_by_label("Pipeline")).to_have_value("tools")
+    expect(page.locator("#upstreams")).to_contain_text("not checked")
     expect(page.locator("#verdict")).to_contain_text("search fails 100% of its calls")
     expect(page.locator("#upstreams")).to_contain_text("open for search")
     expect(page.locator("#tiles")).to_contain_text("No runs yet")
-    page.get_by_label("Search by id").fill(last.headers["x-budget-id"])
+    page.goto(f"{gateway.admin_url}/#id={last.headers['x-budget-id']}")
     expect(page.locator(".calls")).to_contain_text(re.compile("a call with no run.*shed"))
+    expect(page.get_by_label("Pipeline")).to_have_value("tools")
+
+
+def test_it_blames_the_application_for_the_time_between_calls(page, gateway):
+    for stage in ("first", "second"):
+        headers = {"X-Budget-Id": "dawdles"}
+        httpx.post(
+            f"{gateway.url}/brief/{stage}/collections/docs/points/query", json={}, headers=headers, trust_env=False
+        )
+        time.sleep(0.5)
+    page.get_by_label("Pipeline").select_option("brief")
+    expect(page.locator("#verdict")).to_contain_text(
+        re.compile("The application spends.*0% of runs are answered on time")
+    )
+    page.get_by_label("Late or not whole").check()
+    expect(page.locator("summary")).to_contain_text("late, failed")
 
 
 def test_it_says_when_the_gateway_is_gone(page, gateway):
@@ -155,3 +179,4 @@ def test_it_can_be_read_in_light_and_dark_and_on_a_phone(page, gateway, scheme):
     background, contrast = page.evaluate(CONTRAST)
     assert contrast >= 4.5 and (background > 0.5) == (scheme == "light")
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    assert page.locator("#stages").evaluate("table => table.scrollWidth <= table.clientWidth")
