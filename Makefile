@@ -28,7 +28,7 @@ test-real: $(UV) ## against real model servers, Prometheus, Chromium and a Kuber
 
 test-vllm: $(UV) ## the same generation tests against real vLLM (4 GB)
 	@$(SYNC) --all-groups
-	@$(INSTALL_SERVERS) vllm triton
+	@$(INSTALL_SERVERS) vllm minilm triton
 	$(BIN)/pytest -q tests/real -m vllm $(ARGS)
 
 lint: $(UV) ## ruff, mypy and import-linter

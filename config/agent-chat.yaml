@@ -4,16 +4,20 @@
 version: 1
 
 upstreams:
-  intent:     {kind: triton, urls: ["${INTENT_URL:-http://127.0.0.1:8711}"]}
+  intent:     {kind: triton, urls: ["${INTENT_URL:-http://127.0.0.1:8711}"], pool: classifiers}
   vectors:    {kind: qdrant, urls: ["${RETRIEVAL_URL:-http://127.0.0.1:8712}"]}
-  safety:     {kind: triton, urls: ["${SAFETY_URL:-http://127.0.0.1:8714}"]}
-  extraction: {kind: triton, urls: ["${EXTRACTION_URL:-http://127.0.0.1:8715}"]}
-  small-llm:  {kind: openai, urls: ["${SMALL_GENERATION_URL:-http://127.0.0.1:8717}"]}
+  safety:     {kind: triton, urls: ["${SAFETY_URL:-http://127.0.0.1:8714}"], pool: classifiers}
+  extraction: {kind: triton, urls: ["${EXTRACTION_URL:-http://127.0.0.1:8715}"], pool: classifiers}
+  small-llm:  {kind: openai, urls: ["${SMALL_GENERATION_URL:-http://127.0.0.1:8717}"], max_concurrency: 12}
   llm:
     kind: openai
     urls: # two replicas: calls go to the one that is writing faster
       - ${GENERATION_URL:-http://127.0.0.1:8713}
       - ${SECOND_GENERATION_URL:-http://127.0.0.1:8716}
+    max_concurrency: 32 # for both together: with more, every answer would be slow and short
+
+pools:
+  classifiers: {max_concurrency: 32} # three models on one GPU
 
 pipelines:
   chat:
@@ -25,6 +29,7 @@ pipelines:
       - name: intent
         upstream: intent
         budget_ms: 80
+        priority: high
         max_ms: 160 # a straggler here should not spend the buffer that generation can turn into words
         hedge: {}   # a call that is slower than 95% of the others gets a second copy
         fallback:
@@ -55,7 +60,9 @@ pipelines:
       - name: safety
         upstream: safety
         budget_ms: 120
+        priority: high
         owner: trust
+        batch: {}
         hedge: {}
         retry: {}
 
@@ -64,6 +71,7 @@ pipelines:
         upstream: extraction
         budget_ms: 150
         optional: true
+        priority: low
         hedge: {}
         fallback:
           - static:

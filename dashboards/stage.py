@@ -4,7 +4,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from dashboards.board import board
 from dashboards.panels import COUNT, PER_SECOND, SECONDS, SHARE, Levels, Panel, Query, graph, heat_map, states
-from dashboards.promql import ONE_STAGE, PERCENTILES, STEP, quantile, rate, ratio
+from dashboards.promql import ONE_STAGE, PERCENTILES, STEP, mean, quantile, rate, ratio
 from gateway.telemetry.metrics import DURATION_EDGES_S
 
 _DURATION = "gateway_stage_duration_seconds"
@@ -16,7 +16,13 @@ _NO_TEXT = "This stage has streamed or generated nothing"
 
 
 def dashboard() -> Dashboard:
-    rows = {"Latency": _latency(), "Generation": _generation(), "Cures": _cures(), "Upstreams": _upstreams()}
+    rows = {
+        "Latency": _latency(),
+        "Overload": _overload(),
+        "Generation": _generation(),
+        "Cures": _cures(),
+        "Upstreams": _upstreams(),
+    }
     about = "Why one stage is slow, and what the gateway is doing about it."
     return board("gateway-stage", about, rows, many_stages=False)
 
@@ -61,7 +67,7 @@ def _latency() -> list[Panel]:
         ),
         graph(
             "Queue",
-            "From a request being read to its first attempt being sent. A server's own queue is on Model servers.",
+            "The wait for a slot or a batch, until being sent or shed. A server's own queue is on Model servers.",
             SECONDS,
             _percentiles("gateway_queue_wait_seconds"),
             width=8,
@@ -73,6 +79,62 @@ def _latency() -> list[Panel]:
             [Query(f"max({quantile(0.99, 'gateway_event_loop_lag_seconds', '', 'instance')})", "p99")],
             Levels("green", ((0.01, "red"),)),
             width=8,
+        ),
+    ]
+
+
+def _overload() -> list[Panel]:
+    its_pools, no_limit = f"and on (pool) gateway_stage_upstream_info{{{ONE_STAGE}}}", "Its upstreams have no limit"
+    answered = rate("gateway_priority_calls_total", f'{ONE_STAGE}, result=~"whole|shortened"', "priority")
+    return [
+        graph(
+            "Slots",
+            "Who holds the slots of this stage's pools, from every stage that shares them. Abandoned work is what "
+            "Triton goes on with after a timeout or a lost hedge. An automatic limit dips now and then to measure.",
+            COUNT,
+            [
+                Query(f"sum by (pool, holder) (gateway_pool_slots_in_use {its_pools})", "{{pool}}: {{holder}}"),
+                Query(f"sum by (pool) (gateway_pool_limit {its_pools})", "{{pool}}: limit", "red", is_limit=True),
+            ],
+            width=8,
+            empty=no_limit,
+        ),
+        graph(
+            "Waiting for a slot",
+            "Calls in the queues of this stage's pools.",
+            COUNT,
+            [Query(f"sum by (pool, priority) (gateway_pool_queued {its_pools})", "{{pool}}: {{priority}}")],
+            width=8,
+            stacked=True,
+            empty=no_limit,
+        ),
+        graph(
+            "Answered, by priority",
+            "The share of calls that got an answer. In an overload, high priority should stay near 100%.",
+            SHARE,
+            [Query(ratio(answered, rate("gateway_priority_calls_total", ONE_STAGE, "priority")), "{{priority}}")],
+            Levels("red", ((0.99, "green"),)),
+            width=8,
+            empty=no_limit,
+        ).max(1),
+        graph(
+            "Turned away",
+            "Per call: shed by a queue, refused as a new run because a later stage is full, ended early for a call "
+            "of higher priority, and asked of shards of which some did not answer.",
+            SHARE,
+            [
+                _decided("shed", "shed", "red"),
+                _decided("refuse_run", "run refused", "orange"),
+                _decided("preempted", "preempted", "yellow"),
+                _decided("shard_missing", "shard missing", "purple"),
+            ],
+        ).axis_soft_max(0.1),
+        graph(
+            "Batch size",
+            "The inputs in the request that a call went in, on average. It stays at 1 while traffic is thin.",
+            COUNT,
+            [Query(mean("gateway_batch_size", ONE_STAGE), "inputs")],
+            empty="This stage is not batched",
         ),
     ]
 

@@ -13,6 +13,7 @@ from tests.support.virtual_time import pause
 
 BUDGET_MS = 300
 WRITE = ("unknown", {})
+EMBED = ("embeddings", {"input": "a"})
 WORD = chunk({"content": "Hi"})
 STEPS = [{"upstream": "spare"}, {"upstream": "spare", "model": "x"}, "cache", "skip", {"static": {"text": "Sorry."}}]
 
@@ -27,10 +28,15 @@ def random_plan(luck):
         "idle_ms": [None, None, 50],
         "partial": [True, True, False],
         "tokens": [True, False, {"ms_per_token": 10, "ttft_ms": 100, "min": 5}],
-        "upstream": [None, THREE],
+        "batch": [None, {}, {"window_ms": 30, "max_size": 3}],
+        "upstream": [{}, THREE],
     }
     stage = {key: luck.choice(values) for key, values in options.items()}
-    return with_spare(one_stage("openai", BUDGET_MS, fallback=luck.sample(STEPS, luck.randint(0, 4)), **stage))
+    pool = {"max_concurrency": luck.choice([1, 3, "auto"]), "preempt": True, "max_queue": luck.choice([0, 2, 100])}
+    limited = luck.choice([{}, {"pool": "gpu"}, {"pool": "gpu", "forward": "priority"}])
+    stage["upstream"] = stage["upstream"] | limited
+    plan = one_stage("openai", BUDGET_MS, fallback=luck.sample(STEPS, luck.randint(0, 4)), **stage)
+    return with_spare(plan, **luck.choice([{}, limited])) | {"pools": {"gpu": pool}}
 
 
 def random_upstream(luck):
@@ -49,27 +55,31 @@ def random_upstream(luck):
     return lambda seen: (luck.choice(faults) if luck.random() < fault_share else healthy)(seen)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(100))
 async def test_every_call_ends_on_time_with_one_outcome_and_leaves_nothing(seed):
     luck, tasks_before = Random(seed), asyncio.all_tasks()
     rig = Rig(random_plan(luck), random_upstream(luck))
-    upkeep = asyncio.create_task(rig.stacks.look_after_replicas())
+    upkeep = asyncio.create_task(rig.stacks.fleet.look_after_replicas())
 
     async def call(number):
-        route, body = luck.choice([("chat/completions", CHAT), ("chat/completions", STREAM), ("embeddings", {}), WRITE])
+        route, body = luck.choice([("chat/completions", CHAT), ("chat/completions", STREAM), *[EMBED] * 2, WRITE])
         left = luck.choice([None, None, 0, 20, 100])
         leave_after = luck.choice([None, None, None, 10 * luck.randint(0, 30)])
         seed = number if (route, body) == WRITE else luck.randrange(3)
-        got = await rig.call(f"/p/s/v1/{route}", body | {"seed": seed}, left=left, leave_after=leave_after)
+        headers = {"x-budget-priority": luck.choice([None, None, "low"])}
+        got = await rig.call(
+            f"/p/s/v1/{route}", body | {"seed": seed}, left=left, leave_after=leave_after, headers=headers
+        )
         assert got.took <= (BUDGET_MS if left is None else left) + 1e-6
         assert leave_after is not None or got.outcome in list(Outcome)
 
-    calls = await poisson(50, 2, call, seed)
+    calls = await poisson(rate := luck.choice([50, 500]), 100 / rate, call, seed)
     upkeep.cancel()
     await pause(1)
     lines = rig.log.of("call")
     assert len(lines) == rig.metric("calls_total") == len(calls)
     assert not [line for line in lines if line.get("error") == "internal_error"]
+    assert rig.metric("pool_slots_in_use") == rig.metric("pool_queued") == 0
     assert rig.in_flight == 0 and all(seen.task.done() for seen in rig.seen)
     writes = [seen.body for seen in rig.seen if seen.url.endswith("unknown") and not seen.was_refused]
     assert len(writes) == len(set(writes))

@@ -1,6 +1,7 @@
 """`gateway check`: where a plan's time goes."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import typer
@@ -11,7 +12,7 @@ from rich.table import Table
 from gateway.cli.common import load_or_fail
 from gateway.plan.problems import show_ms
 from gateway.plan.schedule import schedule
-from gateway.plan.schema import Pipeline, Stage
+from gateway.plan.schema import Pipeline, Plan, Stage
 
 
 def run(plan_file: Path, *, live: bool) -> None:
@@ -21,6 +22,8 @@ def run(plan_file: Path, *, live: bool) -> None:
         console.width = 200
     for name, pipeline in plan.pipelines.items():
         _show(console, name, pipeline)
+    for line in _capacity(plan):
+        console.print(line)
     for warning in warnings:
         console.print(f"Warning: {warning}", style="yellow")
     counted = "" if not warnings else ", with 1 warning" if len(warnings) == 1 else f", with {len(warnings)} warnings"
@@ -65,6 +68,22 @@ def _show(console: Console, name: str, pipeline: Pipeline) -> None:
     console.print(f"Targets: {', '.join([*percentiles, f'{pipeline.targets.on_time * 100:g}% answered on time'])}\n")
 
 
+def _capacity(plan: Plan) -> Iterator[str]:
+    def slots(limit: object) -> str:
+        return "an automatic limit" if limit == "auto" else f"{limit} at once"
+
+    for name, pool in plan.pools.items():
+        members = ", ".join(each for each, upstream in plan.upstreams.items() if upstream.pool == name)
+        notes = [f", {pool.reserve} reserved for high priority" * bool(pool.reserve), ", preempting" * pool.preempt]
+        yield f"Pool {name} ({members}): {slots(pool.max_concurrency)}{''.join(notes)}"
+    for name, upstream in plan.upstreams.items():
+        count = len(upstream.shards)
+        facts = [f"{count} shards, of which {upstream.min_shards or count} must answer"] if count else []
+        facts += [slots(upstream.max_concurrency) + " on each" * bool(count)] if upstream.max_concurrency else []
+        if facts:
+            yield f"Upstream {name}: {'; '.join(facts)}"
+
+
 def _on_failure(pipeline: Pipeline, stage: Stage) -> str:
     if stage.upstream is None:
         return "-"
@@ -80,6 +99,8 @@ def _notes(pipeline: Pipeline, stage: Stage) -> str:
     notes = [
         "optional" if stage.optional else "",
         "until first token" if stage.until == "first_token" else "",
+        "" if stage.priority == "normal" else f"{stage.priority} priority",
+        "batched" if stage.batch else "",
         "hedged" if stage.hedge else "",
         "retried" if stage.retry else "",
         f"cached {stage.cache.ttl_s:g} s" if stage.cache and stage.cache.ttl_s else "coalesced" * bool(stage.caching),

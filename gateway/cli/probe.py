@@ -29,7 +29,7 @@ def probe_all(plan: Plan) -> list[Probe]:
     async def all_at_once() -> list[Probe]:
         # The proxy ignores HTTP_PROXY, so its check must too.
         async with httpx.AsyncClient(trust_env=False, timeout=None) as client:
-            replicas = [(name, url) for name, upstream in plan.upstreams.items() for url in upstream.urls]
+            replicas = [(name, url) for name, upstream in plan.upstreams.items() for url in upstream.all_urls]
             return await asyncio.gather(*(_probe(client, plan, name, url) for name, url in replicas))
 
     return run_async(all_at_once())

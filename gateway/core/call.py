@@ -47,11 +47,13 @@ class Call(NamedTuple):
     body: Body | None = None  # None if it flows through `upload` instead
     outline: Document | None = None  # of a generation request too large to parse; never to be sent
     deadline_at: float = math.inf
+    first_due_at: float = math.inf  # of a batch: the deadline of its most urgent member
     repeatable: bool = False
     sequence: bytes | None = None  # calls with the same one share state on a server
     cache_key: bytes | None = None
     may_divert: bool = False  # a fallback chain stands ready, so a slow upstream may be passed over
     leg: Leg = Leg()  # the default is shared, and only a race writes to its own
+    offer_cut: Callable[[Callable[[], bool]], None] = nothing  # takes the means to end its answer early, validly
     output: Output | None = None
     replica: Replica | None = None
     url: str = ""

@@ -31,6 +31,12 @@ class Failure(Exception):
         self.answer: Reply | None = None  # the upstream's own error, which the caller prefers to ours
         self.output: Output | None = None
 
+    def secondhand(self) -> Failure:
+        """A copy for another call that shared the request, so that the upstream is blamed only once."""
+        copy = Exception.__new__(type(self), *self.args)
+        copy.__dict__ |= self.__dict__ | {"fault": Fault.GATEWAY}
+        return copy
+
     def describe(self, trace: Trace, now: float) -> str:
         """The message for the caller, with the stage and the numbers."""
         if not trace.stage:

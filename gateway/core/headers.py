@@ -1,11 +1,13 @@
 """HTTP headers as ASGI has them: ordered, repeatable byte pairs with lower-case names."""
 
+import re
 from collections.abc import Container
 
 Headers = list[tuple[bytes, bytes]]
 
 REMAINING = b"x-remaining-budget-ms"
 BUDGET_ID = b"x-budget-id"
+PRIORITY = b"x-budget-priority"
 OUTCOME = b"x-budget-outcome"
 DECISIONS = b"x-budget-decisions"
 CONTENT_TYPE = b"content-type"
@@ -18,6 +20,12 @@ HOP_BY_HOP = frozenset(
 )
 # These describe a body's exact bytes, so they are wrong once it has been edited.
 BODY_FINGERPRINTS = frozenset({CONTENT_LENGTH, b"content-md5", b"content-digest", b"digest", b"etag"})
+# Any header might be a credential or name a tenant, so `identity` leaves out only those known to differ by call.
+_PER_CALL = re.compile(
+    rb"x-(remaining-budget-ms|budget-.*|stainless-.*|b3-.*|datadog-.*|request-id|correlation-id|amzn-trace-id"
+    rb"|envoy-(expected-rq-timeout-ms|attempt-count))|trace(parent|state)|b3|sentry-trace|uber-trace-id"
+    rb"|inference-header-content-length|content-(length|md5|digest)|digest|cache-control|pragma|date|via|user-agent"
+)
 
 
 def first(headers: Headers, name: bytes) -> bytes | None:
@@ -54,3 +62,16 @@ def as_text(value: bytes) -> str:
         return value.decode()
     except UnicodeDecodeError:
         return value.decode("latin-1")
+
+
+def identity(headers: Headers) -> Headers:
+    """Calls may share an answer or a request only if this is equal."""
+    kept = (_without_own_baggage(name, value) for name, value in headers if not _PER_CALL.fullmatch(name))
+    return sorted((pair for pair in kept if pair != (b"baggage", b"")), key=lambda pair: pair[0])
+
+
+def _without_own_baggage(name: bytes, value: bytes) -> tuple[bytes, bytes]:
+    if name != b"baggage":
+        return name, value
+    members = (member.strip() for member in value.split(b","))
+    return name, b",".join(member for member in members if not member.startswith((b"budget.", b"sentry-")))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from gateway.core.outcome import Outcome
+from gateway.core.priority import Priority
 
 
 class Decision(NamedTuple):
@@ -72,9 +73,14 @@ class Trace:
     remaining_s: float = 0.0  # on arrival
     allowance_s: float = 0.0
     until_first_token: bool = False
+    priority: Priority = Priority.NORMAL
+    is_ranked: bool = False  # its pipeline has something that acts on priorities
+    progress: int = 0  # calls of its run that came before it
 
     request_bytes: int = 0
     read_at: float | None = None  # from when nothing of the request was awaited any more
+    left_queue_at: float | None = None  # without a slot
+    batch_size: int | None = None
     attempts: list[Attempt] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     output: Output = field(default_factory=Output)
@@ -108,8 +114,9 @@ class Trace:
 
     @property
     def queue_s(self) -> float | None:
-        """How long a request that had been read waited to be sent; None if it never was."""
-        return None if self.read_at is None or not self.attempts else self.attempts[0].started_at - self.read_at
+        """How long a request that had been read waited to be sent or shed; None if it was neither."""
+        until = self.attempts[0].started_at if self.attempts else self.left_queue_at
+        return None if self.read_at is None or until is None else max(until - self.read_at, 0)
 
     @property
     def is_timed(self) -> bool:

@@ -6,8 +6,12 @@ from http import HTTPStatus
 
 from gateway.core import headers as h
 from gateway.core.call import Call
+from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
+from gateway.dialects.batching import Batchable
 from gateway.dialects.generation.request import Generation
+from gateway.dialects.merging import Search
+from gateway.dialects.merging.listed import Fields, Listed
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 
@@ -56,6 +60,21 @@ class Dialect:
         """None if the call names no model that can be replaced."""
         document = call.document
         return call.with_document(document | {"model": model}) if document and "model" in document else None
+
+    def finishes_abandoned(self, call: Call) -> bool:
+        """Whether the server goes on with the work after its connection has closed."""
+        return False
+
+    def forwarded(self, call: Call, priority: Priority | None, left_s: float | None) -> Call:
+        """With the server's own fields for whichever of the two is given, where it has them."""
+        return call
+
+    def batchable(self, call: Call) -> Batchable | None:
+        return None
+
+    def search(self, call: Call, fields: Fields, ascending: bool | None) -> Search:
+        """For an upstream with shards. Raises Rejected unless their answers can be merged correctly."""
+        return Listed(call, fields, ascending=bool(ascending))
 
     def model(self, call: Call) -> str | None:
         name = (call.outline or call.document or {}).get("model")

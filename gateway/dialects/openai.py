@@ -6,12 +6,15 @@ from typing import Any
 from gateway.core import headers as h
 from gateway.core.body import Body
 from gateway.core.call import Call
+from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
+from gateway.dialects.batching.embeddings import Embeddings
 from gateway.dialects.generation.chat import Chat, Completions, error_document
 from gateway.dialects.generation.messages import Messages
 from gateway.dialects.generation.request import Generation
 from gateway.dialects.generation.responses import Responses
 from gateway.dialects.http import SAFE_METHODS, Dialect, Role
+from gateway.dialects.unedited import pass_unedited
 
 _GENERATION: dict[str, type[Generation]] = {
     "/chat/completions": Chat,
@@ -87,6 +90,21 @@ class OpenAI(Dialect):
         if call.document is not None and _STATELESS.fullmatch(call.route):
             return call.with_document(call.document | {"model": model})
         return super().with_model(call, model)
+
+    def forwarded(self, call: Call, priority: Priority | None, left_s: float | None) -> Call:
+        if priority is None:
+            return call
+        # vLLM's default is 0 and lower goes first. On generation routes its header overrides the body.
+        number = priority - Priority.NORMAL
+        call = call._replace(headers=h.replaced(call.headers, b"x-vllm-priority", b"%d" % number))
+        if call.document is not None:
+            return call.with_document(call.document | {"priority": number})
+        if call.body is None or not self.wants_whole_body(call):
+            return call
+        return pass_unedited(call, None if h.is_compressed(call.headers) else call.body.raw, guards_priority=True)
+
+    def batchable(self, call: Call) -> Embeddings | None:
+        return Embeddings.of(call) if _unversioned(call.route) == "/embeddings" else None
 
     def operation(self, call: Call) -> str | None:
         return _OPERATIONS.get(_unversioned(call.route))

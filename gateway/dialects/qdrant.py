@@ -1,10 +1,14 @@
 """Qdrant's REST API. Reads and writes share paths, so method and whole path are matched together."""
 
+import math
 import re
 
 from gateway.core.call import Call
+from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
 from gateway.dialects.http import SAFE_METHODS, Dialect, Role
+from gateway.dialects.merging.listed import Fields
+from gateway.dialects.merging.points import Points
 
 _COLLECTION = r"/collections/[^/]+"
 _READING_POST = re.compile(
@@ -44,6 +48,18 @@ class Qdrant(Dialect):
 
     def with_model(self, call: Call, model: str) -> Call | None:
         return None
+
+    def forwarded(self, call: Call, priority: Priority | None, left_s: float | None) -> Call:
+        if left_s is None:
+            return call
+        pairs = [pair for pair in call.query.split("&") if pair]
+        stated = (int(found[1]) for pair in pairs if (found := re.fullmatch(r"timeout=([1-9][0-9]{0,8})", pair)))
+        seconds = min([max(math.ceil(left_s), 1), *stated])  # it takes only whole seconds
+        others = (pair for pair in pairs if pair.partition("=")[0] != "timeout")
+        return call._replace(query="&".join([*others, f"timeout={seconds}"]))
+
+    def search(self, call: Call, fields: Fields, ascending: bool | None) -> Points:
+        return Points(call, ascending=ascending)
 
     def model(self, call: Call) -> str | None:
         return None

@@ -1,23 +1,25 @@
 """Triton Inference Server: KServe v2 over HTTP, and the generate extension."""
 
 import re
-import zlib
 from urllib.parse import quote
 
 from gateway.core import headers as h
-from gateway.core.body import MAX_PARSED_BYTES
+from gateway.core.body import MAX_PARSED_BYTES, Body
 from gateway.core.call import Call
+from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
+from gateway.dialects.batching.inference import Inference
 from gateway.dialects.generation.request import Generation
 from gateway.dialects.generation.triton import Generate
 from gateway.dialects.http import SAFE_METHODS, Dialect, Role
+from gateway.dialects.tensors import inflated, json_part, unpack
+from gateway.dialects.unedited import pass_unedited
 
 _MODEL = r"/v2/models/(?P<model>[^/]+)(/versions/[^/]+)?"
 _MODEL_PREFIX = re.compile(rf"{_MODEL}(?=/|$)")
 _INFERENCE = re.compile(rf"{_MODEL}/(?P<verb>infer|generate|generate_stream)")
 _STATUS = re.compile(rf"/|/v2|/v2/health/\w+|{_MODEL}(/(ready|config|stats))?")
 _SEQUENCE_ID = re.compile(rb'"sequence_id"\s*:\s*(\d{1,20}|"[^"]{0,256}")')
-_GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 
 
 class Triton(Dialect):
@@ -38,13 +40,13 @@ class Triton(Dialect):
     def is_repeatable(self, call: Call) -> bool:
         if not _INFERENCE.fullmatch(call.route):
             return super().is_repeatable(call)
-        raw = b"" if call.body is None else _inflated(call, call.body.raw)
+        raw = b"" if call.body is None else inflated(call.headers, call.body.raw)
         is_all_known = 0 < len(raw) <= MAX_PARSED_BYTES
         return is_all_known and b"shared_memory_region" not in raw and call.sequence is None
 
     def sequence(self, call: Call, raw: bytes) -> bytes | None:
         # Searched for, not parsed: binary tensors follow the JSON, and a large body is not all here.
-        found = _SEQUENCE_ID.search(_inflated(call, raw))
+        found = _SEQUENCE_ID.search(inflated(call.headers, raw))
         return found[1] if found and found[1] not in (b"0", b'""') else None
 
     def with_model(self, call: Call, model: str) -> Call | None:
@@ -54,6 +56,29 @@ class Triton(Dialect):
         # A version belongs to the model that was replaced, so it goes too.
         route = f"/v2/models/{model}{call.route[named.end() :]}"
         return call._replace(path=quote(route), route=route)
+
+    def finishes_abandoned(self, call: Call) -> bool:
+        return not call.route.endswith("/generate_stream")  # it notices a closed connection only when it writes
+
+    def forwarded(self, call: Call, priority: Priority | None, left_s: float | None) -> Call:
+        if call.body is None or not call.route.endswith("/infer"):  # on the generate routes they mean nothing
+            return call
+        raw = inflated(call.headers, call.body.raw)
+        is_whole = not h.is_compressed(call.headers) or 0 < len(raw) <= MAX_PARSED_BYTES
+        frame = unpack(call.headers, raw) if is_whole else None
+        if frame is None or not isinstance(parameters := frame.head.get("parameters", {}), dict):
+            text = json_part(call.headers, raw)
+            is_seen = text is not None and (is_whole or len(text) < len(raw))
+            return pass_unedited(call, text if is_seen else None, guards_priority=priority is not None)
+        ours = {} if priority is None else {"priority": priority + 1}
+        if left_s is not None and call.sequence is None:  # a timeout would end the whole sequence
+            own_us, left_us = parameters.get("timeout"), max(int(left_s * 1e6), 1)
+            ours["timeout"] = own_us if type(own_us) is int and 0 < own_us < left_us else left_us
+        headers, raw = frame._replace(head=frame.head | {"parameters": parameters | ours}).packed(call.headers)
+        return call._replace(headers=headers, body=Body(raw, opaque=True))
+
+    def batchable(self, call: Call) -> Inference | None:
+        return Inference.of(call) if call.route.endswith("/infer") else None
 
     def model(self, call: Call) -> str | None:
         named = _MODEL_PREFIX.match(call.route)
@@ -76,13 +101,3 @@ class Triton(Dialect):
     def error(self, route: str, status: int, code: str, message: str) -> Reply:
         # tritonclient raises TypeError while printing anything but a string here.
         return json_reply({"error": message}, status)
-
-
-def _inflated(call: Call, raw: bytes) -> bytes:
-    """As much of a compressed body as may be read on the event loop."""
-    if not h.is_compressed(call.headers):
-        return raw
-    try:
-        return zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(raw, MAX_PARSED_BYTES + 1)
-    except zlib.error:
-        return b""

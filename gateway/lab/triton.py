@@ -2,7 +2,7 @@
 
 import asyncio
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from random import Random
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class Model(NamedTuple):
     name: str
     output: str
     datatype: str  # BYTES or FP32
-    predict: Callable[[Random], list[str] | list[float]]
+    predict: Callable[[Random], Sequence[str | float]]
 
 
 def triton_app(model: Model, latency: Latency, chance: Chance) -> FastAPI:
@@ -66,9 +66,17 @@ def triton_app(model: Model, latency: Latency, chance: Chance) -> FastAPI:
         metrics.pending -= 1
         await asyncio.sleep(delay.work_s)
         metrics.answered(*delay)
-        return _answer(model, model.predict(luck), binary=_wants_binary(asked))
+        values = [value for _ in range(_rows(asked["inputs"])) for value in model.predict(luck)]
+        return _answer(model, values, binary=_wants_binary(asked))
 
     return app
+
+
+def _rows(inputs: list[object]) -> int:
+    match inputs:
+        case [{"shape": [int(rows), *_]}, *_] if 1 <= rows <= 4096:
+            return rows
+    return 1
 
 
 def _wants_binary(asked: Document) -> bool:
@@ -83,7 +91,7 @@ def _wants_binary(asked: Document) -> bool:
     )
 
 
-def _answer(model: Model, values: list[str] | list[float], *, binary: bool) -> Response:
+def _answer(model: Model, values: Sequence[str | float], *, binary: bool) -> Response:
     head = {"model_name": model.name, "model_version": "1"}
     output = {"name": model.output, "datatype": model.datatype, "shape": [len(values)]}
     if not binary:

@@ -13,7 +13,7 @@ from gateway.policy.verdict import Standard, Verdict
 _notices = logging.getLogger("gateway")
 
 
-def breaker(inner: Service, state: Breaker, standard: Standard, upstream: str) -> Service:
+def breaker(inner: Service, state: Breaker, standard: Standard, upstream: str, *, queues: bool) -> Service:
     def finding() -> str:
         budget = f", against a budget_ms of {standard.budget_s * 1000:g}" * (state.open_for is not Cause.FAILING)
         return f"upstream {upstream} is {state.open_for} ({state.evidence}{budget})"
@@ -41,6 +41,8 @@ def breaker(inner: Service, state: Breaker, standard: Standard, upstream: str) -
                 call.trace.decide(f"breaker_{change}", reason)
                 _notices.warning("The breaker of %s/%s %s: %s.", call.trace.pipeline, call.trace.stage, change, reason)
 
-        return await judged(inner, call, standard, report, at_first_token=ticket.is_probe)
+        return await judged(
+            inner, call, standard, report, at_first_token=ticket.is_probe, queues_for=upstream if queues else None
+        )
 
     return guarded

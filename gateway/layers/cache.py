@@ -1,7 +1,6 @@
 """Answers a repeated call from memory, and keeps whole answers for the `cache` fallback."""
 
 import hashlib
-import re
 
 from gateway.core import headers as h
 from gateway.core.body import MAX_PARSED_BYTES, dump, parse
@@ -12,12 +11,6 @@ from gateway.core.reply import Reply
 from gateway.dialects.http import Dialect
 from gateway.store.cache import Cache, Entry
 
-# Any header might be a credential or name a tenant, so the key leaves out only those known to differ by call.
-_PER_CALL = re.compile(
-    rb"x-(remaining-budget-ms|budget-.*|stainless-.*|b3-.*|datadog-.*|request-id|correlation-id|amzn-trace-id"
-    rb"|envoy-(expected-rq-timeout-ms|attempt-count))|trace(parent|state)|b3|sentry-trace|uber-trace-id"
-    rb"|content-(length|md5|digest)|digest|cache-control|pragma|date|via|user-agent"
-)
 _NOT_STORED = frozenset({*h.BODY_FINGERPRINTS, b"date", b"age", b"server-timing", b"x-request-id"})
 _JSON = [(h.CONTENT_TYPE, b"application/json")]
 
@@ -37,11 +30,10 @@ class Shelf:
             return None
         request = self._dialect.generation(call)
         question = request and request.without_streaming()
-        kept = (_without_own_baggage(name, value) for name, value in call.headers if not _PER_CALL.fullmatch(name))
-        headers = [pair for pair in kept if pair != (b"baggage", b"")]
+        headers = h.identity(call.headers)
         if request is not None:
             headers = h.without(headers, (b"accept", b"accept-encoding"))
-        head = (self._stage, call.method, call.path, call.query, sorted(headers, key=lambda pair: pair[0]))
+        head = (self._stage, call.method, call.path, call.query, headers)
         digest = hashlib.blake2b(repr(head).encode(), digest_size=32)
         digest.update(dump(question) if question else call.body.raw)
         return digest.digest()
@@ -94,13 +86,6 @@ def cache(inner: Service, shelf: Shelf) -> Service:
 
 def is_shareable(reply: Reply) -> bool:
     return h.first(reply.headers, b"set-cookie") is None and not _forbids(reply.headers, b"no-store")
-
-
-def _without_own_baggage(name: bytes, value: bytes) -> tuple[bytes, bytes]:
-    if name != b"baggage":
-        return name, value
-    members = (member.strip() for member in value.split(b","))
-    return name, b",".join(member for member in members if not member.startswith((b"budget.", b"sentry-")))
 
 
 def _forbids(headers: h.Headers, directive: bytes) -> bool:

@@ -32,8 +32,9 @@ class _Flight:
         return bool(self._waiters) and not self.task.done()
 
     def has_time_for(self, call: Call) -> bool:
-        """A call that follows a more hurried one would share a timeout that it need not have had."""
-        return self.leader.deadline_at - self.started_at >= 0.9 * (call.deadline_at - now())
+        """A call that follows a more hurried or a queued lesser one would share a fate that it need not have had."""
+        is_outranked = self.leader.trace.priority > call.trace.priority and not self.leader.trace.attempts
+        return not is_outranked and self.leader.deadline_at - self.started_at >= 0.9 * (call.deadline_at - now())
 
     def _began(self) -> None:
         self._has_begun = True
@@ -68,7 +69,7 @@ class _Flight:
         return self.task.result()
 
 
-def coalesce(inner: Service, dialect: Dialect, *, reuses_answers: bool) -> Service:
+def coalesce(inner: Service, dialect: Dialect, *, reuses_answers: bool, is_sharded: bool) -> Service:
     flights: dict[bytes, _Flight] = {}
 
     async def lead(call: Call, key: bytes) -> Reply:
@@ -102,7 +103,8 @@ def coalesce(inner: Service, dialect: Dialect, *, reuses_answers: bool) -> Servi
             flight = flights.get(key)
             if flight is None or not flight.is_open or not flight.has_time_for(call):
                 return await lead(call, key)
-            if request is not None and call.deadline_at < flight.leader.deadline_at:  # it would lose its cut
+            # It would lose the part of an answer that its own deadline can give.
+            if (request is not None or is_sharded) and call.deadline_at < flight.leader.deadline_at:
                 break
             if (reply := await follow(call, flight)) is not None:
                 return reply

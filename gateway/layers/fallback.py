@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gateway.core.call import Call, Service
 from gateway.core.clock import now
-from gateway.core.failures import Failure, Fault, TimedOut
+from gateway.core.failures import Failure, Fault, Rejected, TimedOut
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.trace import Output
@@ -102,6 +102,8 @@ class _Cover:
 
     async def _until(self, at: float) -> Reply | None:
         reply, winner = await self._race.until(at), self._race.winner
+        if reply is None and self._own is not None and isinstance(self._own.failure, Rejected):
+            raise self._own.failure  # a stand-in would hide the caller's mistake
         if reply is not None and winner is not None and winner.leg.role == "fallback":
             reply.stand_in, self._call.trace.error = Outcome.FALLBACK, self._failure.code
         if reply is None and not self._race.is_running and self._review_spares():

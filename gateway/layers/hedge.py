@@ -8,10 +8,11 @@ from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.layers.race import Race, Runner
 from gateway.layers.timing import Timing, Wait
+from gateway.policy.gate import Gate
 from gateway.policy.hedging import Hedging
 
 
-def hedge(inner: Service, policies: Mapping[Wait, Hedging], timing: Timing) -> Service:
+def hedge(inner: Service, policies: Mapping[Wait, Hedging], timing: Timing, gate: Gate | None) -> Service:
     async def hedged(call: Call) -> Reply:
         if not call.repeatable:
             return await inner(call)
@@ -23,9 +24,12 @@ def hedge(inner: Service, policies: Mapping[Wait, Hedging], timing: Timing) -> S
             reply = await (race.until() if delay_s is None else race.until(first.started_at + delay_s))
             if race.is_running:
                 waited = f"no answer after {(now() - first.started_at) * 1000:.0f} ms"
-                if policy.spend(is_early=is_early):
+                if gate is not None and not gate.has_room(call.trace.priority):
+                    call.trace.decide("no_hedge", f"{waited}, but {gate.name} has no free slot")
+                elif policy.spend(is_early=is_early):
                     call.trace.decide("hedge", waited)
                     race.start(inner, call, "hedge")
+                    _hold_a_second_slot(gate, call, race)
                 else:
                     why = "hedges have stopped winning" if policy.has_stood_down else "the hedge budget is spent"
                     call.trace.decide("no_hedge", f"{waited}, but {why}")
@@ -37,6 +41,13 @@ def hedge(inner: Service, policies: Mapping[Wait, Hedging], timing: Timing) -> S
             return reply
 
     return hedged
+
+
+def _hold_a_second_slot(gate: Gate | None, call: Call, race: Race) -> None:
+    """Until one of the two copies ends. The call's own slot then covers the other."""
+    if gate is not None and (slot := gate.take(call.trace.priority, now())) is not None:
+        for runner in race.runners:
+            runner.task.add_done_callback(lambda _: gate.release(slot, now()))
 
 
 def _learn(policy: Hedging, race: Race, first: Runner, call: Call, reply: Reply | None, *, is_early: bool) -> None:

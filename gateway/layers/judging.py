@@ -19,10 +19,25 @@ def clock_start(call: Call, sent_at: float) -> float:
 
 
 async def judged(
-    inner: Service, call: Call, standard: Standard, report: Callable[[Verdict], None], *, at_first_token: bool = False
+    inner: Service,
+    call: Call,
+    standard: Standard,
+    report: Callable[[Verdict], None],
+    *,
+    at_first_token: bool = False,
+    queues_for: str | None = None,
 ) -> Reply:
-    """`at_first_token` is for a verdict that others are waiting for, since a stream may last minutes."""
-    sent_at, leg, is_reported = now(), call.leg, False
+    """`at_first_token` is for a verdict that others are waiting for, since a stream may last minutes.
+
+    `queues_for` names the upstream if `inner` may hold the call back, which is not that upstream's time.
+    """
+    entered_at, leg, is_reported, earlier = now(), call.leg, False, len(call.trace.attempts)
+
+    def started_at() -> float:
+        if queues_for is None:
+            return clock_start(call, entered_at)
+        own = (each.started_at for each in call.trace.attempts[earlier:] if each.upstream == queues_for)
+        return clock_start(call, next(own, call.deadline_at))
 
     def report_once(verdict: Verdict) -> None:
         nonlocal is_reported
@@ -31,20 +46,20 @@ async def judged(
             report(verdict)
 
     def began() -> None:
-        report_once(Verdict.SLOW if now() - clock_start(call, sent_at) > standard.first_token_s else Verdict.GOOD)
+        report_once(Verdict.SLOW if now() - started_at() > standard.first_token_s else Verdict.GOOD)
         leg.on_begin()
 
     try:
         reply = await inner(call._replace(leg=Leg(leg.role, began, leg.on_relapse)) if at_first_token else call)
     except Failure as failure:
-        report_once(standard.of_failure(failure, call.deadline_at - clock_start(call, sent_at)))
+        report_once(standard.of_failure(failure, call.deadline_at - started_at()))
         raise
     except BaseException:
-        is_slow = leg.was_overtaken and standard.is_fair(call.deadline_at - clock_start(call, sent_at))
+        is_slow = leg.was_overtaken and standard.is_fair(call.deadline_at - started_at())
         report_once(Verdict.SLOW if is_slow else Verdict.IGNORED)
         raise
     output = reply.output or Output()
-    waited_s = (output.first_token_at or now()) - clock_start(call, sent_at)
+    waited_s = (output.first_token_at or now()) - started_at()
 
     def ended(outcome: Outcome) -> None:
         # A caller with its own key may only have used up its own quota.

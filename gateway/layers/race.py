@@ -134,7 +134,7 @@ async def _run(service: Service, call: Call, *, is_copy: bool) -> Reply:
     return reply
 
 
-def close_unread(task: asyncio.Task[Reply]) -> None:
+def close_unread(task: asyncio.Future[Reply]) -> None:
     """A done-callback for a task whose reply nobody is waiting for any more."""
     if not task.cancelled() and task.exception() is None:
         task.result().close(Outcome.CANCELLED)

@@ -1,9 +1,11 @@
-"""A stage's keys, as the layers take them: in seconds, with every default filled in."""
+"""The plan's keys, as the layers take them: in seconds, with every default filled in."""
 
 import math
 
+from gateway.dialects.merging.listed import Fields
 from gateway.layers.generate import Fitting
 from gateway.layers.timeout import Patience
+from gateway.plan.capacity import Merge
 from gateway.plan.mechanisms import Tokens
 from gateway.plan.schema import Stage
 from gateway.policy.pace import Guess
@@ -39,3 +41,11 @@ def fitting_of(stage: Stage) -> Fitting:
         may_cut=stage.partial,
         holds_streams=not stage.partial and bool(stage.chain) and covers_whole_answer,
     )
+
+
+def fields_of(merge: Merge | None) -> Fields:
+    merge = merge or Merge(list=None)
+    results, score, name, limit = (
+        path.split(".") if path else [] for path in (merge.results, merge.score, merge.id, merge.limit)
+    )
+    return Fields(results, score, name or None, limit or None)

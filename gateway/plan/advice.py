@@ -11,7 +11,18 @@ from gateway.plan.schema import Pipeline, Plan, Stage, Upstream
 
 _GENERATION_KEYS = ("tokens", "partial")
 _STREAM_KEYS = (*_GENERATION_KEYS, "until", "first_token_ms", "idle_ms")
-_ENFORCING_KEYS = ("model", "last_call_ms", "idle_ms", "stream_ms", "hedge", "retry", "breaker", "cache")
+_ENFORCING_KEYS = (
+    "model",
+    "last_call_ms",
+    "idle_ms",
+    "stream_ms",
+    "priority",
+    "hedge",
+    "retry",
+    "breaker",
+    "cache",
+    "batch",
+)
 _RESERVATION_KEYS = ("name", "budget_ms", "min_ms", "after", "optional", "owner", "mode")
 _ROUTE_AT_END = re.compile(
     r"/v1/(chat/completions|completions|embeddings|responses|messages)$|/v2/models/.*|/collections.*"
@@ -27,9 +38,9 @@ def warnings(plan: Plan) -> Iterator[Finding]:
         at: Location = ("upstreams", name)
         if name not in used:
             yield Finding(at, f"No stage calls upstream {name!r}.", "Name it in a stage, or remove it.")
-        if len({url.removesuffix("/v1") for url in upstream.urls}) < len(upstream.urls):
-            yield Finding((*at, "urls"), f"Upstream {name!r} lists a URL twice.", "List each replica once.")
-        for url in upstream.urls if upstream.kind != "http" else []:
+        if len({url.removesuffix("/v1") for url in upstream.all_urls}) < len(upstream.all_urls):
+            yield Finding((*at, "urls"), f"Upstream {name!r} lists a URL twice.", "List each server once.")
+        for url in upstream.all_urls if upstream.kind != "http" else []:
             if route := _ROUTE_AT_END.search(url, url.index("//") + 2):
                 cause = f"A URL of upstream {name!r} ends in the route {route[0]}, and callers add their own."
                 yield Finding((*at, "urls"), cause, f"Write {url.removesuffix(route[0])}.")
@@ -58,7 +69,7 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
         else:
             kind = plan.upstreams[stage.upstream].kind
             notes = [
-                *_for_kind(stage, kind),
+                *_for_kind(stage, kind, has_shards=bool(plan.upstreams[stage.upstream].shards)),
                 *_for_mode(stage, pipeline),
                 *_for_times(stage, times),
                 *_for_repeats(stage, kind),
@@ -89,9 +100,9 @@ def _set_keys(stage: Stage) -> list[str]:
     return [key for key in Stage.model_fields if key in stage.model_fields_set]
 
 
-def _for_kind(stage: Stage, kind: str) -> Iterator[Note]:
+def _for_kind(stage: Stage, kind: str, *, has_shards: bool) -> Iterator[Note]:
     for key in _set_keys(stage):
-        if key in _GENERATION_KEYS and kind in ("qdrant", "http"):
+        if key in _GENERATION_KEYS and kind in ("qdrant", "http") and not (key == "partial" and has_shards):
             yield key, f"kind {kind} has no text-generation routes", "Remove it, or check the upstream's kind."
         elif key == "last_call_ms" and kind != "openai":
             yield key, f"kind {kind} has no tool calls", _REMOVE
@@ -104,7 +115,7 @@ def _for_kind(stage: Stage, kind: str) -> Iterator[Note]:
 def _for_replicas(upstream: Upstream) -> Iterator[Note]:
     if upstream.keep_warm_s and not upstream.warm_up:
         yield "keep_warm_s", "there are no warm_up requests to send", "Add `warm_up`."
-    if "ramp_s" in upstream.model_fields_set and len(upstream.urls) == 1:
+    if "ramp_s" in upstream.model_fields_set and all(len(urls) == 1 for urls in upstream.parts("").values()):
         yield "ramp_s", "a single replica takes every call", _REMOVE
     if (
         upstream.kind == "http"

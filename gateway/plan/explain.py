@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from gateway.plan import mechanisms, schema
+from gateway.plan import capacity, mechanisms, schema
 from gateway.plan.block import Block
 from gateway.plan.problems import Finding, Location, Mistake, suggest
 
@@ -14,6 +14,9 @@ _BLOCKS: dict[str, type[Block]] = {
     "": schema.Plan,
     "limits": schema.Limits,
     "upstreams": schema.Upstream,
+    "shards": capacity.Shard,
+    "merge": capacity.Merge,
+    "pools": capacity.Pool,
     "pipelines": schema.Pipeline,
     "targets": schema.Targets,
     "stages": schema.Stage,
@@ -24,6 +27,7 @@ _BLOCKS: dict[str, type[Block]] = {
     "retry": mechanisms.Retry,
     "breaker": mechanisms.Breaker,
     "cache": mechanisms.Cache,
+    "batch": capacity.Batch,
     "fallback": mechanisms.BlockStep,
     "static": mechanisms.Static,
 }
@@ -45,6 +49,9 @@ _EXAMPLES = {
     "hedge": "{} or {after_ms: 50}",
     "retry": "{attempts: 3}",
     "breaker": "{open_s: 10}",
+    "batch": "{window_ms: 5, max_size: 32}",
+    "merge": "{list: results, score: score}",
+    "shards": "[{urls: [http://a]}, {urls: [http://b]}]",
     "cache": "{ttl_s: 60}",
 }
 _OTHER_WORDS = {"timeout": "budget_ms", "timeout_ms": "budget_ms", "type": "kind", "base_url": "urls"}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from gateway.plan import advice, rules, source
+from gateway.plan import advice, capacity_rules, rules, source
 from gateway.plan.explain import explain
 from gateway.plan.problems import Finding, PlanError, Problem
 from gateway.plan.schema import Plan
@@ -29,6 +29,6 @@ def load(path: Path, environment: Mapping[str, str] = os.environ) -> Loaded:
         plan = Plan.model_validate({key: value for key, value in root.value.items() if not key.startswith("x-")})
     except ValidationError as error:
         raise PlanError(*placed(explain(error))) from None
-    if mistakes := placed(rules.mistakes(plan)):
+    if mistakes := placed([*rules.mistakes(plan), *capacity_rules.mistakes(plan)]):
         raise PlanError(*mistakes)
-    return Loaded(plan, placed(advice.warnings(plan)))
+    return Loaded(plan, placed([*advice.warnings(plan), *capacity_rules.warnings(plan)]))

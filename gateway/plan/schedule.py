@@ -16,6 +16,7 @@ class StageTime:
     later_ms: float  # the longest chain of budgets that waits for it
     need_ms: float  # the same for min_ms, with optional stages counting 0
     is_last: bool  # no stage that is called waits for it
+    depth: int  # the longest chain of called stages that it waits for
 
     def allowance_ms(self, remaining_ms: float) -> float:
         spare_ms = remaining_ms - self.later_ms
@@ -59,7 +60,7 @@ def schedule(pipeline: Pipeline) -> Schedule:
     minimums = {stage.name: stage.min_ms or budgets[stage.name] for stage in pipeline.stages}
     needs = {stage.name: 0.0 if stage.optional else minimums[stage.name] for stage in pipeline.stages}
     called = {stage.name: float(stage.upstream is not None) for stage in pipeline.stages}
-    before = _longest(names, waits_for, budgets)
+    before, called_before = (_longest(names, waits_for, each) for each in (budgets, called))
     later, need, called_later = (_longest(reversed(names), awaited_by, each) for each in (budgets, needs, called))
 
     chain: list[str] = []
@@ -80,6 +81,7 @@ def schedule(pipeline: Pipeline) -> Schedule:
             later_ms=later[name],
             need_ms=need[name],
             is_last=not called_later[name],
+            depth=int(called_before[name]),
         )
         for name, stage in zip(names, pipeline.stages, strict=True)
     }

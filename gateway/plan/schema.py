@@ -6,9 +6,11 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from gateway.plan.block import Block, as_flag, on_or_off
+from gateway.plan.capacity import Batch, Merge, Pool, Shard
 from gateway.plan.mechanisms import BlockStep, Breaker, Cache, Health, Hedge, Retry, Step, Tokens, WarmUp
 from gateway.plan.problems import Mistake
 from gateway.plan.values import (
+    Concurrency,
     Count,
     Flag,
     HeaderName,
@@ -20,7 +22,7 @@ from gateway.plan.values import (
     PathPattern,
     Seconds,
     SomeSeconds,
-    Url,
+    Urls,
     any_case,
     one_or_many,
 )
@@ -28,7 +30,9 @@ from gateway.plan.values import (
 Kind = Annotated[Literal["openai", "triton", "qdrant", "http"], BeforeValidator(any_case)]
 Mode = Annotated[Literal["enforce", "observe"], BeforeValidator(any_case)]
 Until = Annotated[Literal["end", "first_token"], BeforeValidator(any_case)]
-Urls = Annotated[list[Url], Field(min_length=1), BeforeValidator(one_or_many, list[Url] | Url)]
+Priority = Annotated[Literal["high", "normal", "low"], BeforeValidator(any_case)]
+Order = Annotated[Literal["asc", "desc"], BeforeValidator(any_case)]
+Forwarded = Annotated[Literal["priority", "timeout"], BeforeValidator(any_case)]
 Names = Annotated[list[str], BeforeValidator(one_or_many, list[str] | str)]
 Patterns = Annotated[list[PathPattern], BeforeValidator(one_or_many, list[str] | str)]
 
@@ -38,8 +42,22 @@ class Upstream(Block):
 
     kind: Kind
     """The protocol that it speaks."""
-    urls: Urls
+    urls: Urls = []
     """Its replicas."""
+    shards: list[Shard] = Field([], max_length=256)
+    """In place of urls: each holds a part of the data, so all are asked and their answers merged."""
+    min_shards: Count | None = Field(None, ge=1)
+    """How many must answer; with fewer than all, the answer is partial. Default: all."""
+    order: Order | None = None
+    """Whether low or high scores are best. Default: by Qdrant's collection, and desc for kind http."""
+    merge: Annotated[Merge | None, BeforeValidator(on_or_off, Merge | bool)] = None
+    """For shards of kind http: where their answers have the results and scores."""
+    max_concurrency: Concurrency | None = None
+    """The most calls that it, or each of its shards, gets at once: a number, or auto. The rest queue."""
+    pool: str | None = None
+    """In place of max_concurrency: a limit shared with other upstreams on the same hardware."""
+    forward: Annotated[list[Forwarded], BeforeValidator(one_or_many, list[Forwarded] | Forwarded)] = []
+    """Also set the server's own fields for a call's priority and timeout."""
     headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
     """Set on every request to it, in place of the caller's."""
     allow: Patterns = []
@@ -52,6 +70,18 @@ class Upstream(Block):
     """How long a recovered replica takes to get its full share again."""
     keep_warm_s: SomeSeconds | None = None
     """Send the warm-up requests to a replica that has been idle for this long."""
+
+    def parts(self, name: str) -> dict[str, list[str]]:
+        """The URLs of each set of replicas, by the name under which the log and the metrics show it."""
+        return {f"{name}/{number}": shard.urls for number, shard in enumerate(self.shards, 1)} or {name: self.urls}
+
+    @property
+    def all_urls(self) -> list[str]:
+        return [url for urls in self.parts("").values() for url in urls]
+
+    @property
+    def has_limit(self) -> bool:
+        return self.max_concurrency is not None or self.pool is not None
 
 
 class Stage(Block):
@@ -75,6 +105,8 @@ class Stage(Block):
     """Overrides the pipeline's mode."""
     owner: str | None = None
     """Who answers for its latency; shown by check, /status, the log and alerts."""
+    priority: Priority = "normal"
+    """Its place in a queue, and who is shed first. X-Budget-Priority can lower it for a call."""
     model: str | None = None
     """Replaces the model that the request names."""
     until: Until = "end"
@@ -101,6 +133,8 @@ class Stage(Block):
     """Stop calling an upstream that is failing or slow; false turns it off."""
     cache: Annotated[Cache | None, BeforeValidator(on_or_off, Cache | bool)] = None
     """Store answers. Naming the cache fallback also switches it on."""
+    batch: Annotated[Batch | None, BeforeValidator(on_or_off, Batch | bool)] = None
+    """Join calls that come close together into one request."""
     fallback: Annotated[list[Step], BeforeValidator(one_or_many, list[Step] | Step)] = []
     """Tried in order when the upstream fails or time runs out. With none, the stage fails closed."""
 
@@ -113,6 +147,12 @@ class Stage(Block):
     @property
     def chain(self) -> list[Step]:
         return [*self.fallback, "skip"] if self.optional and "skip" not in self.fallback else self.fallback
+
+    @property
+    def can_do_without(self) -> bool:
+        """Whether its chain has a stand-in with which a run can go on, as it cannot after an apology."""
+        statics = (step.static for step in self.chain if isinstance(step, BlockStep) and step.static)
+        return "skip" in self.chain or any(static.text is None and static.status < 400 for static in statics)
 
     @property
     def caching(self) -> Cache | None:
@@ -182,6 +222,8 @@ class Plan(Block):
     """The plan format: 1."""
     upstreams: dict[Name, Upstream] = {}
     """The services that stages call, by name."""
+    pools: dict[Name, Pool] = {}
+    """Limits that upstreams on the same hardware share, by name."""
     pipelines: dict[Name, Pipeline] = Field(min_length=1)
     """The pipelines, by name."""
     limits: Limits = Limits()

@@ -3,10 +3,10 @@
 import json
 import math
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import quote, urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from gateway.plan.problems import Mistake
 from gateway.plan.source import Unquoted
@@ -70,6 +70,13 @@ def _objective(value: object) -> float:
     if not 0.5 <= share < 1:
         raise Mistake(f"is {text[:40]!r}.", "Write a share from 50% to just under 100%, like 99.5% or 0.995.")
     return round(share, 9)
+
+
+def _concurrency(value: object) -> object:
+    text = str(value).strip().lower().removesuffix(".0")
+    if text != "auto" and not (re.fullmatch(r"[0-9]{1,6}", text) and 1 <= int(text) <= 100_000):
+        raise Mistake(f"is {str(value)[:40]!r}.", "Write a whole number from 1 to 100,000, or auto.")
+    return text if text == "auto" else int(text)
 
 
 def _target(text: str) -> str:
@@ -173,11 +180,13 @@ Seconds = Annotated[float, BeforeValidator(_seconds), _or_text("number")]
 SomeSeconds = Annotated[Seconds, AfterValidator(_above_zero)]
 Objective = Annotated[float, BeforeValidator(_objective), _or_text("number")]
 Target = Annotated[str, AfterValidator(_target)]
+Concurrency = Annotated[int | Literal["auto"], BeforeValidator(_concurrency), _or_text("integer")]
 Number = Annotated[float, _or_text("number")]
 Count = Annotated[int, _or_text("integer")]
 Flag = Annotated[bool, _or_text("boolean")]
 Name = Annotated[str, AfterValidator(_name)]
 Url = Annotated[str, AfterValidator(_url)]
+Urls = Annotated[list[Url], Field(min_length=1), BeforeValidator(one_or_many, list[Url] | Url)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 HeaderValue = Annotated[str, AfterValidator(_header_value), _or_text("number")]
 PathPattern = Annotated[str, AfterValidator(_path_pattern)]

@@ -49,7 +49,7 @@ class Gateway:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._admin.run_until_stopped())
             chores = [
-                tasks.create_task(self._stacks.look_after_replicas()),
+                tasks.create_task(self._stacks.fleet.look_after_replicas()),
                 tasks.create_task(watch_loop_lag(self._recorder.metrics.loop_lag)),
             ]
             try:

@@ -1,6 +1,6 @@
 """Metrics that are read from the plan and the stacks at each scrape, rather than counted call by call."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 from gateway.core.clock import now
 from gateway.core.version import VERSION
 from gateway.plan.schema import Plan
+from gateway.policy.gate import Gate
 from gateway.stack import Stacks
 
 Rows = Iterable[tuple[tuple[str, ...], float]]
@@ -25,16 +26,17 @@ class StateMetrics(Collector):
         yield _gauge("build_info", "The gateway's version.", ["version"], [((VERSION,), 1)])
         yield from _planned(self._stacks.plan)
         yield from self._current()
+        yield from _slots(self._stacks.fleet.gates)
 
     def _current(self) -> Iterator[Metric]:
         stacks = self._stacks
         stages = {(name, stage): each for name, by_name in stacks.endpoints.items() for stage, each in by_name.items()}
         breakers = [((*key, upstream), state) for key, each in stages.items() for upstream, state in each.breakers]
-        hedged = [(key, each.hedging.values()) for key, each in stages.items() if each.hedging]
+        hedged = [(key, each.hedging) for key, each in stages.items() if each.hedging]
         replicas = [
             ((name, replica.url), replica, standing)
-            for name, pool in stacks.pools.items()
-            for replica, standing in pool.standings.items()
+            for name, part in stacks.fleet.parts.items()
+            for replica, standing in part.pool.standings.items()
         ]
         is_open = ((key, state.open_for is not None) for key, state in breakers)
         yield _gauge("breaker_open", "1 while an upstream is held to be failing or slow.", _LANE, is_open)
@@ -73,11 +75,23 @@ def _planned(plan: Plan) -> Iterator[Metric]:
     owners = (((name, stage.name, stage.owner or ""), 1) for name, stage in stages if stage.upstream)
     yield _gauge("stage_info", "Each stage that can be called, and its owner.", [*_STAGE, "owner"], owners)
     uses = (
-        ((name, stage.name, upstream, plan.upstreams[upstream].kind), 1)
+        ((name, stage.name, part, upstream.kind, upstream.pool or (part if upstream.has_limit else "")), 1)
         for name, stage in stages
-        for upstream in stage.upstreams
+        for key in stage.upstreams
+        for upstream in [plan.upstreams[key]]
+        for part in upstream.parts(key)
     )
-    yield _gauge("stage_upstream_info", "Each upstream that a stage calls or falls back on.", [*_LANE, "kind"], uses)
+    labels = [*_LANE, "kind", "pool"]
+    yield _gauge("stage_upstream_info", "Each upstream or shard that a stage calls or falls back on.", labels, uses)
+
+
+def _slots(gates: Mapping[str, Gate]) -> Iterator[Metric]:
+    limits = (((name,), gate.limit.value) for name, gate in gates.items())
+    yield _gauge("pool_limit", "The most calls at once, for a pool or an upstream with a limit.", ["pool"], limits)
+    held = (((name, holder), count) for name, gate in gates.items() for holder, count in gate.holders().items())
+    yield _gauge("pool_slots_in_use", "By priority, or by abandoned work.", ["pool", "holder"], held)
+    waiting = (((name, word), count) for name, gate in gates.items() for word, count in gate.waiting().items())
+    yield _gauge("pool_queued", "Calls that wait for a slot.", ["pool", "priority"], waiting)
 
 
 def _gauge(name: str, about: str, labels: list[str], rows: Rows) -> Metric:

@@ -4,6 +4,7 @@ from typing import Any
 
 from gateway.core.call import Replica
 from gateway.core.clock import now, to_ms
+from gateway.fleet import Fleet, Part
 from gateway.plan.schedule import schedule
 from gateway.plan.schema import Pipeline
 from gateway.stack import Endpoint, Stacks
@@ -13,23 +14,31 @@ def describe(stacks: Stacks) -> dict[str, Any]:
     plan = stacks.plan
     return {
         "pipelines": {
-            name: _pipeline(pipeline, stacks.endpoints[name]) | {"runs_remembered": len(stacks.runs[name])}
+            name: _pipeline(stacks.fleet, pipeline, stacks.endpoints[name])
+            | {"runs_remembered": len(stacks.runs[name])}
             for name, pipeline in plan.pipelines.items()
         },
-        "upstreams": {
-            name: {"kind": plan.upstreams[name].kind, "replicas": [_replica(stacks, each) for each in pool.replicas]}
-            for name, pool in stacks.pools.items()
+        "upstreams": {name: _part(stacks, part) for name, part in stacks.fleet.parts.items()},
+        "pools": {
+            name: {"limit": gate.limit.value, "in_use": gate.holders(), "queued": gate.waiting()}
+            for name, gate in stacks.fleet.gates.items()
         },
     }
 
 
-def _pipeline(pipeline: Pipeline, endpoints: dict[str, Endpoint]) -> dict[str, Any]:
+def _part(stacks: Stacks, part: Part) -> dict[str, Any]:
+    replicas = [_replica(stacks, each) for each in part.pool.replicas]
+    return {"kind": part.planned.kind, "pool": part.gate and part.gate.name, "replicas": replicas}
+
+
+def _pipeline(fleet: Fleet, pipeline: Pipeline, endpoints: dict[str, Endpoint]) -> dict[str, Any]:
     times = schedule(pipeline)
     stages = [
         {
             "name": stage.name,
             "upstream": stage.upstream,
-            "upstreams": list(dict.fromkeys(stage.upstreams)),
+            "upstreams": [part.name for name in dict.fromkeys(stage.upstreams) for part in fleet.by_upstream[name]],
+            "priority": stage.priority,
             "mode": stage.mode or pipeline.mode,
             "owner": stage.owner,
             "after": times.waits_for[stage.name],
@@ -60,18 +69,13 @@ def _pipeline(pipeline: Pipeline, endpoints: dict[str, Endpoint]) -> dict[str, A
 
 def _replica(stacks: Stacks, replica: Replica) -> dict[str, Any]:
     models = {}
-    for model, pace in stacks.paces[replica].by_model.items():
+    for model, pace in stacks.fleet.paces[replica].by_model.items():
         first_token_s, per_token_s = pace.snapshot(now())
         if first_token_s or per_token_s:
             models[model] = {
                 "first_token_ms": first_token_s and to_ms(first_token_s),
                 "ms_per_token": per_token_s and to_ms(per_token_s),
             }
-    standing = stacks.pools[replica.upstream].standings[replica]
-    return {
-        "url": replica.url,
-        "state": standing.state,
-        "checked": standing.is_checked,
-        "in_flight": replica.in_flight,
-        "models": models,
-    }
+    standing = stacks.fleet.parts[replica.upstream].pool.standings[replica]
+    about = {"url": replica.url, "state": standing.state, "checked": standing.is_checked}
+    return about | {"in_flight": replica.in_flight, "models": models}

@@ -66,6 +66,7 @@ class Run:
     _was_let_down: bool = False
     _is_closed: bool = False
     _in_flight: int = 0
+    _answered: int = 0
     _timer: asyncio.Handle | None = None
 
     def __post_init__(self) -> None:
@@ -81,7 +82,7 @@ class Run:
         return self._was_let_down or not self.on_time
 
     def add(self, trace: Trace, *, is_last_stage: bool) -> None:
-        trace.run_started_at = self.started_at
+        trace.run_started_at, trace.progress = self.started_at, self._in_flight + self._answered
         if self.reports is None:
             return
         self._in_flight += 1
@@ -94,6 +95,7 @@ class Run:
 
     def _count(self, trace: Trace) -> None:
         self._in_flight -= 1
+        self._answered += trace.outcome not in UNANSWERED
         if self.reports is None:
             return
         self.call_count += 1

@@ -16,7 +16,9 @@ MAX_SAMPLES = 1000
 
 Fields = TypeVarTuple("Fields")
 # Samples are plain tuples of plain values, the only container that the garbage collector learns to skip.
-_CallSample = tuple[float, float, str | None, bool, str | None, tuple[str, ...], float | None, float | None]
+_CallSample = tuple[
+    float, float, str | None, bool, str | None, tuple[str, ...], float | None, float | None, float | None
+]
 _RunSample = tuple[float, float, str, bool, float, tuple[float, ...]]
 
 
@@ -32,7 +34,9 @@ class Figures:
         first_token_s = trace.first_token_at and trace.first_token_at - trace.started_at
         error = trace.error or (f"status_{trace.status}" if result and trace.status >= 400 else None)
         what = result, trace.linked, error, actions
-        self._calls[trace.stage].append((now(), trace.elapsed_s, *what, first_token_s, trace.output.s_per_token))
+        self._calls[trace.stage].append(
+            (now(), trace.elapsed_s, *what, trace.queue_s, first_token_s, trace.output.s_per_token)
+        )
 
     def run_ended(self, run: Run) -> None:
         stages_s = tuple(run.path.stages_s.get(stage, 0.0) for stage in self._calls)
@@ -71,7 +75,7 @@ def _recent(samples: Iterable[tuple[float, *Fields]]) -> list[tuple[float, *Fiel
 def _of_calls(samples: list[_CallSample]) -> dict[str, Any]:
     if not samples:
         return {"count": 0}
-    _, elapsed_s, results, linked, errors, actions, first_token_s, s_per_token = zip(*samples, strict=True)
+    _, elapsed_s, results, linked, errors, actions, queue_s, first_token_s, s_per_token = zip(*samples, strict=True)
     return {
         "count": len(samples),
         "linked": sum(linked),
@@ -79,6 +83,7 @@ def _of_calls(samples: list[_CallSample]) -> dict[str, Any]:
         "errors": Counter(filter(None, errors)),
         "actions": Counter(action for each in actions for action in each),
         "elapsed_ms": _percentiles_ms(elapsed_s),
+        "queue_ms": _percentiles_ms(queue_s),
         "first_token_ms": _percentiles_ms(first_token_s),
         "ms_per_token": _percentiles_ms(s_per_token),
     }

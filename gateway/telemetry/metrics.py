@@ -15,6 +15,8 @@ DURATION_EDGES_S = (
     *(0.0025, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.35, 0.5, 0.75),
     *(1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 7.5, 10, 15, 30, 60),
 )
+_GRAPHED_ACTIONS = ("cap", "cut", "cache_hit", "coalesce", "cache", "shed", "refuse_run", "preempted", "shard_missing")
+_BATCH_EDGES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _WAIT_EDGES_S = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _UTILIZATION_EDGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85, 1, 1.25, 1.5, 2, 4)
 _PER_TOKEN_EDGES_S = (0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1)
@@ -51,6 +53,10 @@ class Metrics:
         )
         self._run_duration = self._histogram(
             "pipeline_duration_seconds", "From a linked run's start to its last answer.", run_edges, ("pipeline",)
+        )
+        self._batch_size = self._histogram("batch_size", "Inputs in the request that a call went in.", _BATCH_EDGES)
+        self._by_priority = self._counter(
+            "priority_calls", "Calls that had a priority.", (*_STAGE, "priority", "result")
         )
         self._calls = self._counter("calls", "Calls to a stage.", (*_STAGE, "outcome"))
         self._answers = self._counter("answers", "Calls whose caller waited for the answer.", (*_STAGE, "result"))
@@ -94,6 +100,10 @@ class Metrics:
             self._utilization.labels(*stage).observe(trace.elapsed_s / self._stage_budgets_s[stage], exemplar)
         if (result := service_of(trace)) is not None:
             self._answers.labels(*stage, result).inc()
+            if trace.is_ranked:
+                self._by_priority.labels(*stage, trace.priority.word, result).inc()
+        if trace.batch_size is not None:
+            self._batch_size.labels(*stage).observe(trace.batch_size)
         if trace.linked:
             self._linked.labels(*stage).inc()
         if (queue_s := trace.queue_s) is not None:
@@ -143,7 +153,7 @@ class Metrics:
             self._calls.labels(*labels, outcome)
         for result in (*Result, REFUSED):
             self._answers.labels(*labels, result)
-        for action in ("cap", "cut", "cache_hit", "coalesce", "cache"):
+        for action in _GRAPHED_ACTIONS:
             self._decisions.labels(*labels, action)
 
     def _histogram(self, name: str, about: str, edges: Iterable[float], labels: Iterable[str] = _STAGE) -> Histogram:

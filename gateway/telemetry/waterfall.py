@@ -34,6 +34,8 @@ def call_line(trace: Trace) -> Line:
         "would": trace.would,
         "owner": trace.owner,
         "trace_id": trace.trace_id,
+        "priority": trace.priority.word if trace.is_ranked else None,
+        "batch_size": trace.batch_size,
         "queue_ms": trace.queue_s and to_ms(trace.queue_s),
         "total_ms": to_ms(trace.ended_at - trace.started_at) if trace.until_first_token else None,
         "first_token_ms": trace.first_token_at and to_ms(trace.first_token_at - trace.started_at),

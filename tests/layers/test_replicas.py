@@ -18,13 +18,13 @@ EMBED = "/p/s/v1/embeddings"
 @contextlib.asynccontextmanager
 async def looked_after(plan, handler):
     rig = Rig(plan, handler)
-    upkeep = asyncio.create_task(rig.stacks.look_after_replicas())
+    upkeep = asyncio.create_task(rig.stacks.fleet.look_after_replicas())
     yield rig
     upkeep.cancel()
 
 
 def states(rig):
-    return [standing.state for standing in rig.stacks.pools["u"].standings.values()]
+    return [standing.state for standing in rig.stacks.fleet.parts["u"].pool.standings.values()]
 
 
 async def shares(rig, rate, seconds, path="/p/s/x", body=b""):

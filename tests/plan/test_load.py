@@ -111,7 +111,7 @@ BOMB = "x-0: &0 [a, a]\n" + "".join(f"x-{n + 1}: &{n + 1} [{', '.join([f'*{n}'] 
         (PLAN.replace("urls", "url"), 3, ["Did you mean 'urls'?"]),
         (PLAN + "        optoinal: true\n", 11, ["Did you mean 'optional'?"]),
         (PLAN + "        borrow: true\n", 11, ["belongs under pipelines"]),
-        (PLAN + "        batch: {}\n", 11, ["'batch' is not known"]),
+        (PLAN + "        bundle: {}\n", 11, ["'bundle' is not known"]),
         (PLAN + "        budget_ms: 300\n", 11, ["already set on line 10"]),
         (PLAN + "        min_ms: 2500\n", 11, ["above"]),
         (PLAN + "        max_ms: 100\n", 11, ["below"]),
@@ -210,3 +210,58 @@ def test_no_message_repeats_a_secret(read, upstream):
 def test_a_setting_that_cannot_act_gets_a_warning(read, contents, words):
     (warning,) = read(contents).warnings
     assert words in str(warning) and warning.line
+
+
+def with_upstream(upstream, pools="{}", stage=""):
+    return PLAN.replace('{kind: openai, urls: ["http://vllm:8000"]}', f"{{{upstream}}}") + f"{stage}pools: {pools}\n"
+
+
+LLM, SHARDS = "kind: openai, urls: a", "shards: [{urls: a}, {urls: b}]"
+
+
+@pytest.mark.parametrize(("typed", "limit"), [("4", 4), ("'4'", 4), ("4.0", 4), ("Auto", "auto")])
+def test_a_limit_is_a_number_or_auto(read, typed, limit):
+    assert read(with_upstream(f"{LLM}, max_concurrency: {typed}")).plan.upstreams["llm"].max_concurrency == limit
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        *((with_upstream(f"{LLM}, max_concurrency: {typed}"), "or auto") for typed in ("0", "1.5", "many", "true")),
+        (with_upstream("kind: openai"), "`urls` is missing"),
+        (with_upstream(f"{LLM}, pool: gpu", "{gpu0: {}}"), "Did you mean 'gpu0'"),
+        (with_upstream(f"{LLM}, pool: g, max_concurrency: 2", "{g: {}}"), "both a pool and"),
+        (with_upstream(f"{LLM}, preempt: true"), "belongs under pools"),
+        (with_upstream(f"{LLM}, pool: g", "{g: {max_concurrency: 2, reserve: 2}}"), "reserves all"),
+        (with_upstream(f"{LLM}, forward: [priorty]"), "Did you mean 'priority'"),
+        (with_upstream(f"kind: openai, {SHARDS}"), "cannot be merged"),
+        (with_upstream(f"kind: http, {SHARDS}"), "how to merge"),
+        (with_upstream(f"kind: qdrant, urls: c, {SHARDS}"), "both urls and shards"),
+        (with_upstream(f"kind: qdrant, min_shards: 3, {SHARDS}"), "only 2 shards"),
+        (with_upstream("kind: qdrant, shards: [a, b]"), "urls: "),
+    ],
+)
+def test_a_mistake_about_capacity_is_named(read, contents, words):
+    with pytest.raises(PlanError, match=words):
+        read(contents)
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        (with_upstream(LLM, stage="        priority: high\n"), "neither a queue nor `forward`"),
+        (with_upstream(f"{LLM}, forward: timeout"), "no field for a timeout"),
+        (with_upstream(LLM, "{g: {}}"), "No upstream is in pool"),
+        (with_upstream(f"{LLM}, pool: g", "{g: {reserve: 1}}"), "no call can use"),
+        (with_upstream("kind: qdrant, urls: a, pool: g", "{g: {preempt: true}}"), "no generation"),
+        (with_upstream("kind: qdrant, urls: a", stage="        batch: {}\n"), "are batched"),
+        (with_upstream("kind: qdrant, urls: a, min_shards: 1"), "has no shards"),
+        (with_upstream("kind: qdrant, shards: [{urls: a}, {urls: a}]"), "a URL twice"),
+        (with_upstream(f"kind: http, merge: {{}}, {SHARDS}"), "refuse every POST"),
+        (with_upstream(f"kind: http, merge: {{}}, {SHARDS}", stage="        idempotent: true\n"), "is a write"),
+        (with_upstream(LLM, stage="        batch: {window_ms: 9000}\n"), "as long as its budget"),
+    ],
+)
+def test_a_setting_for_capacity_that_cannot_act_gets_a_warning(read, contents, words):
+    (warning,) = read(contents).warnings
+    assert words in str(warning)

@@ -38,6 +38,17 @@ def llama_pair(tmp_path_factory):
         yield [cleanup.enter_context(server(tmp_path_factory.mktemp("replica"), "/health", LLAMA)) for _ in range(2)]
 
 
+@pytest.fixture(scope="module", params=["llama-server", pytest.param("vllm", marks=pytest.mark.vllm)])
+def embedder_url(request, tmp_path_factory):
+    # With mean pooling, llama-server's answers depend on what its prompt cache holds.
+    command = [*LLAMA, "--embeddings", "--pooling", "last"]
+    if request.param == "vllm":
+        command = ["sh", RECIPES / "start_vllm.sh", "--runner", "pooling"]
+    model = {"MODEL": str(INSTALLED / "minilm"), "MAX_LEN": "256"}
+    with server(tmp_path_factory.mktemp("embedder"), "/health", command, **model) as running:
+        yield running.url
+
+
 @pytest.fixture(scope="session")
 def triton_url(tmp_path_factory):
     with server(tmp_path_factory.mktemp("triton"), "/v2/health/ready", ["sh", RECIPES / "start_triton.sh"]) as running:

@@ -117,7 +117,7 @@ class Rig:
 
     @property
     def in_flight(self):
-        return self.metric("in_flight") + sum(replica.in_flight for replica in self.stacks.paces)
+        return self.metric("in_flight") + sum(replica.in_flight for replica in self.stacks.fleet.paces)
 
     def metric(self, name, **labels):
         samples = (sample for family in self.recorder.metrics.registry.collect() for sample in family.samples)

@@ -1,5 +1,6 @@
 """Scripted upstreams. They work with the fake transport and with the loopback server alike."""
 
+import asyncio
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,31 @@ async def breaks(seen):
 
 async def unreachable(seen):
     seen.refuse()
+
+
+class Workers:
+    """A server that runs so many calls at once and queues the rest. Like Triton, it finishes abandoned work."""
+
+    def __init__(self, count, work_ms, handler=None):
+        self.work_ms, self.handler = work_ms, handler or answers()
+        self.running = self.most_at_once = 0
+        self.spent = []  # each call, with the ms that it took of a worker
+        self.resize(count)
+
+    def resize(self, count):
+        self._free = asyncio.Semaphore(count)
+
+    async def __call__(self, seen):
+        await asyncio.shield(self._work(seen))
+        await self.handler(seen)
+
+    async def _work(self, seen):
+        self.running += 1
+        self.most_at_once = max(self.most_at_once, self.running)
+        async with self._free:
+            self.spent.append((seen, took_ms := self.work_ms(seen) if callable(self.work_ms) else self.work_ms))
+            await pause(took_ms)
+        self.running -= 1
 
 
 def chunk(delta, finish=None, index=0):

@@ -2,8 +2,12 @@
 version: 1
 
 upstreams:
-  classifiers: {kind: triton, urls: ["http://triton:8000"]}
-  llm:         {kind: openai, urls: ["http://vllm:8000"]}
+  classifiers: {kind: triton, urls: ["http://triton:8000"], max_concurrency: auto, forward: [priority, timeout]}
+  llm:
+    kind: openai
+    urls: ["http://vllm:8000"]
+    max_concurrency: 16 # for each gateway: two of them fill vLLM's --max-num-seqs
+    forward: [priority]
 
 pipelines:
   chat:
@@ -14,6 +18,7 @@ pipelines:
         upstream: classifiers
         budget_ms: 80
         max_ms: 160 # the model's default_timeout_microseconds
+        priority: high
         owner: routing
         fallback:
           - static:
@@ -33,5 +38,6 @@ pipelines:
         upstream: classifiers
         budget_ms: 120
         max_ms: 240 # the model's default_timeout_microseconds
+        priority: high
         owner: trust
         retry: {}

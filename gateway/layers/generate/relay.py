@@ -5,7 +5,7 @@ import asyncio
 from gateway.core import headers as h
 from gateway.core.body import dump
 from gateway.core.clock import now
-from gateway.core.failures import Failure, TimedOut, UpstreamFailed
+from gateway.core.failures import Failure, Fault, TimedOut, UpstreamFailed
 from gateway.core.outcome import Outcome
 from gateway.core.reply import MAX_HELD_BYTES, Reply
 from gateway.dialects import sse
@@ -86,6 +86,16 @@ class Relay:
     def abort(self, failure: Failure) -> None:
         self._source.abort(failure)
 
+    def _give_way(self) -> bool:
+        """Not with tools, since the text so far may only lead up to a call of one."""
+        job, answer = self._job, self._answer
+        is_useful = answer.has_text and answer.pieces >= job.fitting.fewest_tokens and not answer.garbled
+        if self._over or answer.finished or not (job.may_cut and is_useful) or job.request.has_tools:
+            return False
+        self._trace.decide("preempted", "a call of higher priority needed its slot")
+        self._source.abort(TimedOut("preempted", "A call of higher priority needed its slot.", Fault.GATEWAY))
+        return True
+
     def _take(self) -> bytes:
         events = bytes(self._unsent)
         self._unsent.clear()
@@ -153,6 +163,7 @@ class Relay:
             if not pieces_before:
                 self._job.output.has_tokens = not self._job.request.streamed or self._job.request.streams_each_token
                 self._job.output.begin(now())
+                self._job.call.offer_cut(self._give_way)
         if answer.pieces > pieces_before or answer.garbled:
             self._upstream.progress()
         if answer.error is not None:

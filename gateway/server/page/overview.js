@@ -49,7 +49,7 @@ function useBars(pipeline, stage, elapsed) {
 export function stages(pipeline, data) {
   const rows = pipeline.stages.map((stage) => {
     const figures = data.stages[stage.name];
-    const notes = [stage.owner && `owner ${stage.owner}`, stage.mode === "observe" && "observed"].filter(Boolean);
+    const notes = [stage.owner && `owner ${stage.owner}`, stage.priority !== "normal" && `${stage.priority} priority`, stage.mode === "observe" && "observed"].filter(Boolean);
     const name = el("th", el(`i.dot.${hue(pipeline, stage.name)}`), stage.name, el("small", notes.join(", ")));
     const budget = el("td.number", stage.budget_ms ? ms(stage.budget_ms) : "none");
     if (!figures?.count) {
@@ -86,6 +86,23 @@ export function time(pipeline, { runs }) {
     el("tr", el("td", el(`i.dot.${colour}`), name), el("td.number", ms(spent)), el("td.number", percent(spent / total))),
   );
   return [el("span.track.tall", fills), el("table.tight", el("tbody", rows))];
+}
+
+export function pools(pipeline, status) {
+  const names = new Set(pipeline.stages.flatMap((stage) => stage.upstreams).map((name) => status.upstreams[name].pool));
+  names.delete(null);
+  if (!names.size) return el("p.muted", "No upstream of this pipeline has a max_concurrency or a pool.");
+  const listed = (counts) => Object.entries(counts).filter(([, count]) => count).map(([word, count]) => `${count} ${word}`);
+  const rows = [...names].map((name) => {
+    const { limit, in_use: held, queued } = status.pools[name];
+    const used = Object.values(held).reduce((sum, count) => sum + count);
+    const fill = placed(el(`i.fill.${used < limit ? "hue-none" : "warn"}`), 0, used / limit);
+    const slots = el("td.slots", titled(listed(held).join(", "), el("span.track", fill)));
+    const waiting = listed(queued).join(", ");
+    const count = el("td.number", `${used} of ${limit}`, held.abandoned > 0 && el("small", `${held.abandoned} abandoned`));
+    return el("tr", el("th", name), slots, count, el(waiting ? "td.warn" : "td.muted", waiting || "none"));
+  });
+  return table(["Pool", "In use", "", "Waiting"], rows);
 }
 
 export function upstreams(pipeline, all) {

@@ -48,6 +48,7 @@ function showAll(status, name, data, query) {
   show("window", `the last ${data.window_s / 60} minutes, or ${data.most_samples.toLocaleString("en-US")} calls`);
   show("stages", overview.stages(pipeline, data));
   show("time", overview.time(pipeline, data));
+  show("pools", overview.pools(pipeline, status));
   show("upstreams", overview.upstreams(pipeline, status.upstreams));
   showRuns(data, status.pipelines, query);
 }

@@ -6,7 +6,11 @@ export const HEALTHY = 0.4;
 export const AT_RISK = 0.85;
 
 const ACTIONS = {
-  cut: "cut at the deadline",
+  cut: "cut short",
+  preempted: "preempted",
+  queued: "waited for a slot",
+  shard_missing: "lacked a shard",
+  batch: "batched",
   fallback: "sent to a fallback",
   static: "given a static answer",
   skip: "skipped",
@@ -31,9 +35,13 @@ export function causes(figures, actions = ACTIONS) {
     .map(([words, count]) => `${percent(count / figures.count)} ${words}`);
 }
 
-export function pace({ first_token_ms: first, ms_per_token: each }) {
-  const parts = [first && `${ms(first.p95)} to the first token`, each && `${ms(each.p95)} a token`].filter(Boolean);
-  return parts.length ? [`${parts.join(" and ")} at p95`] : [];
+export function pace({ queue_ms: queue, first_token_ms: first, ms_per_token: each }) {
+  const parts = [
+    queue?.p95 >= 1 && `${ms(queue.p95)} in the queue`,
+    first && `${ms(first.p95)} to the first token`,
+    each && `${ms(each.p95)} a token`,
+  ].filter(Boolean);
+  return parts.length ? [`${new Intl.ListFormat("en-GB").format(parts)} at p95`] : [];
 }
 
 function outages(stage, upstreams) {
@@ -64,6 +72,15 @@ function finding(pipeline, called, runs) {
   if (unplanned > Math.max(HEALTHY * pipeline.budget_ms, inStages)) {
     const words = `spends ${ms(runs.mean_application_ms)} of the ${ms(pipeline.budget_ms)} between calls, on average`;
     return [level(unplanned / pipeline.budget_ms), "The application", words, []];
+  }
+  // The first stage only carries the message.
+  const door = worstBy((stage) => stage.figures.actions.refuse_run ?? 0);
+  const refused = (door.figures.actions.refuse_run ?? 0) / door.figures.count;
+  if (refused >= 0.05) {
+    const later = called.filter((stage) => stage !== door);
+    const queued = (stage) => ((stage.figures.actions.queued ?? 0) + (stage.figures.actions.shed ?? 0)) / stage.figures.count;
+    const full = later.toSorted((one, other) => queued(other) - queued(one))[0] ?? door;
+    return ["bad", full.name, `is full, so ${percent(refused)} of new runs are refused`, slowness(full)];
   }
   const refusing = worstBy((stage) => share(stage, "refused"));
   if (share(refusing, "refused") >= 0.5) {

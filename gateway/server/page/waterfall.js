@@ -42,10 +42,12 @@ export function waterfall({ run, calls }, pipelines) {
 
   function details(call) {
     const allowance = titled("Allowance", span("i.allowance", start(call), call.allowance_ms));
+    const queue = call.queue_ms >= 1 && titled("Queue", span("i.fill.hue-none", start(call), call.queue_ms));
     const hasToken = call.first_token_ms != null;
     const token = hasToken && titled("First token", span("i.mark.token", start(call) + call.first_token_ms, 0));
     const facts = [
       `allowed ${ms(call.allowance_ms)}`,
+      call.priority && call.priority !== "normal" && `${call.priority} priority`,
       call.queue_ms >= 1 && `queued ${ms(call.queue_ms)}`,
       hasToken && `first token after ${ms(call.first_token_ms)}`,
       call.tokens != null && `${call.tokens} tokens`,
@@ -55,7 +57,7 @@ export function waterfall({ run, calls }, pipelines) {
     ];
     const attempts = call.attempts.length > 1 ? call.attempts : [];
     return [
-      row(call.stage, track(allowance, bar(call), token), call.elapsed_ms, el(`span.${level(call)}`, call.outcome)),
+      row(call.stage, track(allowance, bar(call), queue, token), call.elapsed_ms, el(`span.${level(call)}`, call.outcome)),
       attempts.map((attempt) => {
         const line = span(`i.fill.thin.${hue(pipeline, call.stage)}`, start(call) + attempt.start_ms, attempt.elapsed_ms);
         const name = titled(attempt.replica, el("span.inset", `${attempt.role}: ${attempt.upstream}`));

@@ -45,6 +45,7 @@ def of_call(call: Call) -> Attributes:
         "budget.pipeline": trace.pipeline,
         "budget.stage": trace.stage,
         "budget.owner": trace.owner,
+        "budget.priority": trace.priority.word if trace.is_ranked else None,
         "budget.outcome": trace.outcome.value,
         "budget.error": trace.error,
         "budget.token_cap": _count(trace.output.token_cap),

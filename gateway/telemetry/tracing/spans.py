@@ -66,9 +66,9 @@ class Spans:
 
         async def traced(call: Call) -> Reply:
             trace = call.trace
-            if trace.is_side_call or (opened := self._open.get(trace)) is None:
+            opened, attempt = self._open.get(trace), None if call.output is None else call.output.attempt
+            if trace.is_side_call or opened is None or attempt is None:
                 return await transport(call)
-            attempt = trace.attempts[-1]  # no other task has run since it was listed
             name = "attempt" if attempt.role == "first" else f"attempt ({attempt.role})"
             span = self._child(opened, name, attempt.started_at, SpanKind.CLIENT)
             opened.attempts.append((attempt, call, span))
@@ -121,7 +121,7 @@ class Spans:
             span.end(_unix_ns(trace, attempt.started_at + attempt.duration_s(ended_at)))
         sent_at = trace.attempts[0].started_at if trace.attempts else None
         phases = {
-            "queue": (trace.read_at, sent_at),
+            "queue": (trace.read_at, sent_at or trace.left_queue_at),
             "first token": (sent_at, trace.first_token_at),
             "generation": (trace.first_token_at, ended_at),
         }

@@ -49,8 +49,8 @@ async def test_pace_is_kept_by_replica_and_model():
 
     plan = one_stage("openai", 830, upstream={"urls": ["http://a", "http://b"]})
     rig, caps = Rig(plan, uneven), {}
-    for replica, standing in rig.stacks.pools["u"].standings.items():
-        for each in rig.stacks.pools["u"].standings.values():
+    for replica, standing in rig.stacks.fleet.parts["u"].pool.standings.items():
+        for each in rig.stacks.fleet.parts["u"].pool.standings.values():
             each.is_ejected = each is not standing
         for model in ("small", "big") * 4:
             await rig.call(GENERATE, CHAT | {"model": model})

@@ -144,6 +144,10 @@ def test_every_variable_and_every_panels_every_query_returns_data(stack, board, 
     queries = [
         (panel["title"], filled_in(each["expr"], variables)) for panel in panels(board) for each in panel["targets"]
     ]
+    # One stage of the demo is batched, and another generates.
+    queries = [
+        (title, query.replace("generation", "safety") if "batch_size" in query else query) for title, query in queries
+    ]
     eventually(lambda: [(title, query) for title, query in queries if not has_data(stack, query)])
 
 

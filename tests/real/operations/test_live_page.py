@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -37,6 +38,7 @@ def gateway(serve, mock_urls):
     upstreams = {
         "vectors": {"kind": "qdrant", "urls": mock_urls["retrieval"]},
         "llm": {"kind": "openai", "urls": mock_urls["small_generation"]},
+        "narrow": {"kind": "openai", "urls": mock_urls["small_generation"], "max_concurrency": 1},
         "gone": {"kind": "http", "urls": f"127.0.0.1:{free_port()}"},
     }
     chat = [
@@ -51,6 +53,10 @@ def gateway(serve, mock_urls):
         for name in ("first", "second")
     ]
     pipelines["brief"] = {"budget_ms": 200, "stages": brief}
+    pipelines["queued"] = {
+        "budget_ms": 60_000,
+        "stages": [{"name": "write", "upstream": "narrow", "budget_ms": 60_000}],
+    }
     return serve({"upstreams": upstreams, "pipelines": pipelines})
 
 
@@ -145,6 +151,16 @@ def test_it_blames_the_application_for_the_time_between_calls(page, gateway):
     )
     page.get_by_label("Late or not whole").check()
     expect(page.locator("summary")).to_contain_text("late, failed")
+
+
+def test_slots_and_those_who_wait_for_them_show(page, gateway):
+    page.get_by_label("Pipeline").select_option("queued")
+    url, body = f"{gateway.url}/queued/write/v1/chat/completions", CHAT | {"stream": True, "min_tokens": 9000}
+    with ThreadPoolExecutor() as pool:
+        with httpx.stream("POST", url, json=body, trust_env=False, timeout=60):
+            pool.submit(httpx.post, url, json=CHAT, headers={"X-Budget-Priority": "low"}, trust_env=False, timeout=60)
+            expect(page.locator("#pools")).to_contain_text("narrow1 of 11 low")
+        expect(page.locator("#stages")).to_contain_text(re.compile("in the queue.*waited for a slot"))
 
 
 def test_it_says_when_the_gateway_is_gone(page, gateway):

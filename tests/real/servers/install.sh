@@ -1,6 +1,6 @@
 #!/bin/sh
 # Install real servers for the tests, each once, under $REAL_SERVERS_DIR (default: .servers).
-# usage: install.sh llama|triton|chroma|vllm|operations|chromium ...
+# usage: install.sh llama|triton|chroma|vllm|minilm|operations|chromium ...
 set -eu
 HERE=$(cd "$(dirname "$0")" && pwd)
 DIR=${REAL_SERVERS_DIR:-$HERE/../../../.servers}
@@ -72,6 +72,12 @@ install_llama() {
   from_conda_forge llama 'llama.cpp=9222=cpu*'
   once model
   "$DIR/tools/bin/python" "$HERE/to_gguf.py" "$DIR/smol" "$DIR/smol-q8.gguf"
+}
+
+install_minilm() {
+  once model
+  "$DIR/tools/bin/hf" download sentence-transformers/all-MiniLM-L6-v2 --local-dir "$DIR/minilm" \
+    --include '*.json' --include '*.txt' --include model.safetensors
 }
 
 install_triton() {

@@ -28,6 +28,11 @@ async def exists(name: str):
     return answer({"exists": local.collection_exists(name)})
 
 
+@app.get("/collections/{name}")
+async def describe(name: str):
+    return answer(local.get_collection(name))
+
+
 @app.put("/collections/{name}")
 async def create(name: str, asked: models.CreateCollection):
     return answer(local.create_collection(name, asked.vectors))

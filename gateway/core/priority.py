@@ -1,0 +1,18 @@
+"""Who goes first when there is not room for all."""
+
+from enum import IntEnum
+
+
+class Priority(IntEnum):
+    """Lower goes first."""
+
+    HIGH = 0
+    NORMAL = 1
+    LOW = 2
+
+    @property
+    def word(self) -> str:
+        return self.name.lower()
+
+
+PRIORITIES = {priority.word: priority for priority in Priority}

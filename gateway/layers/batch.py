@@ -1,0 +1,219 @@
+"""Joins calls that differ only in their inputs. No caller owns a batch, so none can cancel or spoil it."""
+
+import asyncio
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from cachetools import LRUCache
+
+from gateway.core import headers as h
+from gateway.core.body import MAX_PARSED_BYTES, dump
+from gateway.core.call import Call, Leg, Service
+from gateway.core.clock import now
+from gateway.core.failures import Failure, Fault, InternalError, Shed, TimedOut
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply
+from gateway.core.trace import Attempt
+from gateway.dialects.batching import Batchable
+from gateway.dialects.generation.answer import MALFORMED
+from gateway.dialects.http import Dialect
+from gateway.layers.race import close_unread
+from gateway.layers.timing import Timing, Wait
+from gateway.policy.batching import Batching
+
+_MOST_KINDS = 1024
+# These are about the credentials, the route or the server, which the members share. Any other may be one input's fault.
+_SHARED_STATUSES = (401, 403, 404, 429, 502, 503, 504)
+_ECHOED_IDS = (b"x-request-id", b"x-correlation-id")  # every member would be shown the first one's
+_HEADROOM, _HEADROOM_S = 1.25, 0.003
+
+
+@dataclass(slots=True, eq=False)
+class _Member:
+    request: Batchable
+    answer: asyncio.Future[Reply] = field(default_factory=asyncio.Future)
+    attempts: Callable[[], list[Attempt]] = list  # those of the batch that it is in
+    request_ends_at: float = math.inf  # the deadline of that batch
+    sending: "tuple[asyncio.Task[bool], list[_Member]] | None" = None
+
+
+def batch(
+    inner: Service, dialect: Dialect, window_s: float, max_size: int, timing: Timing, has_room: Callable[[Call], bool]
+) -> Service:
+    lines: LRUCache[bytes, _Line] = LRUCache(_MOST_KINDS)
+
+    async def batched(call: Call) -> Reply:
+        request = dialect.batchable(call) if call.repeatable and call.has_time(now()) else None
+        if request is None:
+            return await inner(call)
+        head = call.path, call.query, call.trace.priority, repr(h.identity(call.headers))
+        key = hashlib.blake2b(dump([*head, request.options])).digest()
+        if (line := lines.get(key)) is None:
+            line = lines[key] = _Line(inner, Batching(window_s, max_size), timing, has_room)
+        return await line.serve(_Member(request))
+
+    return batched
+
+
+class _Line:
+    """Calls of one kind: those that are filling the next batch, and the batches under way."""
+
+    def __init__(self, inner: Service, policy: Batching, timing: Timing, has_room: Callable[[Call], bool]) -> None:
+        self._inner, self._policy, self._timing, self._has_room = inner, policy, timing, has_room
+        self._filling: list[_Member] = []
+        self._window_ends_at = self._urgent_at = math.inf
+        self._timer: asyncio.Handle | None = None
+
+    async def serve(self, member: _Member) -> Reply:
+        call = member.request.call
+        self._join(member)
+        try:
+            await asyncio.wait([member.answer], timeout=call.deadline_at - now())
+            # The request is about to end by itself. Cancelled, it would not be held against the upstream.
+            if member.request_ends_at <= call.deadline_at:
+                await asyncio.wait([member.answer])
+        except BaseException:
+            member.answer.add_done_callback(close_unread)
+            raise
+        finally:
+            self._leave(member)
+        if not member.answer.cancelled():
+            return member.answer.result()
+        if not member.attempts():
+            call.trace.left_queue_at = now()
+            call.trace.decide("shed", cause := "Its batch could not be sent in time.")
+            raise Shed("queue_timeout", cause, 0)
+        raise TimedOut("deadline_exceeded", "The upstream did not finish in time.", Fault.GATEWAY)
+
+    def _join(self, member: _Member) -> None:
+        call = member.request.call
+        self._policy.saw_arrival(now(), is_filling=bool(self._filling))
+        if self._filling and not self._fits([*self._filling, member]):
+            self._send_filling()
+        if not self._filling:
+            self._window_ends_at, self._urgent_at = now() + self._policy.wait_s, math.inf
+        self._filling.append(member)
+        slow_s = self._timing.of(Wait.PLAIN).slow_s()
+        needs_s = (call.deadline_at - now()) / 2 if slow_s is None else _HEADROOM * slow_s + _HEADROOM_S
+        self._urgent_at = min(self._urgent_at, call.deadline_at - needs_s)
+        self._review()
+
+    def _leave(self, member: _Member) -> None:
+        member.answer.cancel()
+        _note_attempts(member)
+        if member in self._filling:
+            self._filling.remove(member)
+            self._review()
+        elif member.sending is not None and all(other.answer.cancelled() for other in member.sending[1]):
+            member.sending[0].cancel()
+
+    def _fits(self, members: list[_Member]) -> bool:
+        size_bytes = sum(member.request.call.upload.size for member in members)
+        return _size(members) <= self._policy.most_inputs(now()) and size_bytes <= MAX_PARSED_BYTES
+
+    def _review(self, *, is_due: bool = False) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if not self._filling:
+            return
+        policy, first = self._policy, self._filling[0].request.call
+        is_blocked = policy.is_server_queueing or (policy.in_flight > 0 and not self._has_room(first))
+        due_at = self._urgent_at if is_blocked else min(self._window_ends_at, self._urgent_at)
+        # A timer may fire a little early.
+        if now() + 0.001 * is_due >= due_at or _size(self._filling) >= policy.most_inputs(now()):
+            self._send_filling()
+        else:
+            self._timer = asyncio.get_running_loop().call_at(due_at, lambda: self._review(is_due=True))
+
+    def _send_filling(self) -> None:
+        members, self._filling = self._filling, []
+        self._policy.in_flight += 1
+        task = asyncio.create_task(self._answer(members))
+        task.add_done_callback(lambda _: self._sent(task, members))
+        for member in members:
+            member.sending = task, members
+            member.request.call.trace.batch_size = _size(members)
+            if len(members) > 1:
+                member.request.call.trace.decide("batch", f"{len(members)} calls, with {_size(members)} inputs")
+
+    def _sent(self, task: asyncio.Task[bool], members: list[_Member]) -> None:
+        self._policy.in_flight -= 1
+        error = None if task.cancelled() else task.exception()
+        for member in members:
+            if not member.answer.done():
+                member.answer.set_exception(error or InternalError())
+        self._review()
+
+    async def _answer(self, members: list[_Member]) -> bool:
+        """True if the server took them as they were."""
+        if not (members := [member for member in members if not member.answer.done()]):
+            return False
+        try:
+            replies = await self._replies(members)
+        except Failure as failure:
+            self._policy.saw_failure()
+            if len(members) == 1 or not (_may_be_one_inputs_fault(failure) and self._policy.is_server_working):
+                # One failure must not look like many to the breaker.
+                for position, member in enumerate(each for each in members if not each.answer.done()):
+                    member.answer.set_exception(failure.secondhand() if position else failure)
+                return False
+            replies = None
+        if replies is None:
+            return await self._answer_in_halves(members)
+        for member, reply in zip(members, replies, strict=True):
+            reply.close(Outcome.CANCELLED) if member.answer.done() else member.answer.set_result(reply)
+        return replies[0].status < 400
+
+    async def _answer_in_halves(self, members: list[_Member]) -> bool:
+        halves = members[: len(members) // 2], members[len(members) // 2 :]
+        for member in (each for each in members if not each.answer.done()):
+            _note_attempts(member)
+            member.request.call.trace.decide("unbatch", f"the batch of {len(members)} calls failed, and was split")
+        if all(await asyncio.gather(*map(self._answer, halves))):
+            self._policy.saw_too_large(now(), _size(members), max(map(_size, halves)))
+        return False
+
+    async def _replies(self, members: list[_Member]) -> list[Reply] | None:
+        """None if they must be asked for in smaller batches."""
+        requests, was_alone = [member.request for member in members], self._policy.in_flight == 1
+        call = requests[0].call
+        if len(members) > 1:
+            call = type(requests[0]).joined(requests)
+            headers = h.without(call.headers, _ECHOED_IDS)
+            call = call._replace(headers=h.replaced(headers, b"accept-encoding", b"identity"))
+        attempts, earlier = call.trace.attempts, len(call.trace.attempts)
+        deadlines = [request.call.deadline_at for request in requests]
+        for member in members:
+            member.attempts, member.request_ends_at = lambda: attempts[earlier:], max(deadlines)
+        call = call._replace(deadline_at=max(deadlines), first_due_at=min(deadlines), leg=Leg(call.leg.role))
+        reply = await self._inner(call)
+        if reply.status == 200 and len(attempts) > earlier:
+            took_s = attempts[-1].duration_s(now())
+            self._policy.saw_answer(now(), _size(members), len(reply.body), took_s, was_alone=was_alone)
+        if len(members) == 1:
+            return [reply]
+        reply.close(Outcome.CANCELLED)
+        if reply.status in _SHARED_STATUSES and reply.stream is None:
+            return [Reply(reply.status, list(reply.headers), reply.body) for _ in members]
+        try:
+            return type(requests[0]).split(requests, reply) if reply.status == 200 and reply.stream is None else None
+        except MALFORMED:
+            return None
+
+
+def _may_be_one_inputs_fault(failure: Failure) -> bool:
+    was_dropped = failure.outcome is Outcome.ERROR and failure.sent and failure.answer is None
+    return was_dropped or (failure.answer is not None and failure.status not in _SHARED_STATUSES)
+
+
+def _size(members: list[_Member]) -> int:
+    return sum(member.request.size for member in members)
+
+
+def _note_attempts(member: _Member) -> None:
+    """They were listed for the batch's first call only."""
+    listed = member.request.call.trace.attempts
+    listed += [attempt for attempt in member.attempts() if not any(attempt is other for other in listed)]

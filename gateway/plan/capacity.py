@@ -1,0 +1,48 @@
+"""The blocks that make fixed hardware go further: pools, batches and shards."""
+
+from pydantic import Field
+
+from gateway.plan.block import Block
+from gateway.plan.values import Concurrency, Count, Flag, Milliseconds, Urls
+
+
+class Pool(Block):
+    """A limit that upstreams on the same hardware share."""
+
+    max_concurrency: Concurrency = "auto"
+    """The most calls that they get at once, together: a number, or auto. The rest queue."""
+    reserve: Count = Field(default=0, ge=0)
+    """Slots that only calls of high priority may take."""
+    preempt: Flag = False
+    """A call that would miss its allowance ends a generation of lower priority early, and takes its slot."""
+    max_queue: Count = Field(default=1000, ge=0, le=100_000)
+    """The most calls that may wait."""
+
+
+class Batch(Block):
+    """Joins calls for embeddings, or to Triton's infer, into one request."""
+
+    window_ms: Milliseconds = 5
+    """The longest that a call waits for others while the server has room."""
+    max_size: Count = Field(default=32, ge=2, le=4096)
+    """The most inputs in one request."""
+
+
+class Shard(Block):
+    """One part of the data."""
+
+    urls: Urls
+    """Its replicas."""
+
+
+class Merge(Block):
+    """Where a search's JSON has what merging needs. Write a nested field with dots: data.hits."""
+
+    results: str | None = Field(None, alias="list")
+    """The answer's list of results. Default: the answer is the list."""
+    score: str = Field(default="score", min_length=1)
+    """Each result's score."""
+    id: str | None = None
+    """Each result's id, so that one that two shards have is kept once."""
+    limit: str | None = None
+    """The request's field or query parameter for how many results it wants. Default: all are kept."""
