@@ -1,0 +1,100 @@
+"""The budget of the code that is running, kept in a context variable."""
+
+import contextlib
+import functools
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Literal, ParamSpec, TypeVar
+
+Priority = Literal["high", "normal", "low"]
+PRIORITIES: tuple[Priority, ...] = ("high", "normal", "low")
+MAX_ID_LENGTH = 200
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Budget:
+    """One run. `budget` makes it."""
+
+    def __init__(self, run_id: str, deadline: float, priority: Priority | None, *, has_started: bool) -> None:
+        self.id, self.priority = run_id, priority
+        self._deadline = deadline
+        self._has_started = has_started  # a gateway has its clock
+
+    def remaining_ms(self) -> float:
+        return max(self._deadline - time.monotonic(), 0) * 1000
+
+
+_current: ContextVar[Budget | None] = ContextVar("gateway_budget", default=None)
+
+
+@contextlib.contextmanager
+def budget(ms: float, *, run_id: str | None = None, priority: Priority | None = None) -> Iterator[Budget]:
+    """Calls made inside share `ms` milliseconds. Inside another budget it can shorten that one, but never extend it."""
+    if isinstance(ms, bool) or not isinstance(ms, int | float) or math.isnan(ms):
+        raise TypeError(f"A budget is a number of milliseconds, not {ms!r}.")
+    if run_id is not None and not is_usable_id(run_id):
+        raise ValueError(f"run_id must be 1 to {MAX_ID_LENGTH} printable ASCII characters, not {run_id!r}.")
+    if priority is not None and priority not in PRIORITIES:
+        raise ValueError(f"priority must be high, normal or low, not {priority!r}.")
+    outer, deadline, has_started = _current.get(), time.monotonic() + ms / 1000, run_id is not None
+    if outer is not None:
+        # A run's first call sets its clock, so a shorter block must not be the one to start the outer run.
+        if run_id is None and (outer._has_started or deadline >= outer._deadline):
+            run_id, has_started = outer.id, outer._has_started
+        deadline = min(deadline, outer._deadline)
+        priority = max(filter(None, (priority, outer.priority)), key=PRIORITIES.index, default=None)
+    opened = Budget(run_id or os.urandom(16).hex(), deadline, priority, has_started=has_started)
+    with _within(opened):
+        yield opened
+
+
+def remaining_ms() -> float:
+    """What is left of the current budget: 0 once it is spent, and infinity outside any."""
+    current = _current.get()
+    return math.inf if current is None else current.remaining_ms()
+
+
+def headers() -> dict[str, str]:
+    """For one request, sent now. Empty outside any budget."""
+    if (current := _current.get()) is None:
+        return {}
+    current._has_started = True
+    stamped = {"X-Budget-Id": current.id}
+    if math.isfinite(left_ms := current.remaining_ms()):
+        stamped["X-Remaining-Budget-Ms"] = f"{left_ms:.1f}"
+    if current.priority is not None:
+        stamped["X-Budget-Priority"] = current.priority
+    return stamped
+
+
+def carry(function: Callable[P, T]) -> Callable[P, T]:
+    """Takes the current budget into a thread, which starts with none: `pool.submit(carry(search), query)`."""
+    current = _current.get()
+
+    @functools.wraps(function)
+    def carried(*args: P.args, **kwargs: P.kwargs) -> T:
+        with _within(current):
+            return function(*args, **kwargs)
+
+    return carried
+
+
+def is_usable_id(text: object) -> bool:
+    is_short_text = isinstance(text, str) and 0 < len(text) <= MAX_ID_LENGTH
+    return is_short_text and str(text).isascii() and str(text).isprintable() and text == str(text).strip()
+
+
+@contextlib.contextmanager
+def _within(opened: Budget | None) -> Iterator[None]:
+    # Not `reset`: a streaming response's generator may be resumed in another context, where that raises.
+    before = _current.get()
+    _current.set(opened)
+    try:
+        yield
+    finally:
+        _current.set(before)

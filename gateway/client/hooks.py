@@ -1,0 +1,70 @@
+"""Makes a client library stamp the current budget on each request, at the moment that it is sent."""
+
+import inspect
+from typing import Any, TypeVar
+
+from gateway.client.current import headers
+
+Client = TypeVar("Client")
+
+
+def attach(client: Client) -> Client:
+    """Takes a client of httpx, httpx2, the OpenAI or Anthropic SDK, qdrant-client or tritonclient.http; returns it."""
+    given: Any = client
+    if hasattr(given, "event_hooks"):
+        _attach_to_httpx(given)
+    elif hasattr(getattr(given, "_client", None), "event_hooks"):  # the SDKs retry above it
+        _attach_to_httpx(given._client)
+    elif hasattr(given, "register_plugin") and ".grpc" not in type(given).__module__:
+        _attach_to_triton(given)
+    elif hasattr(given, "query_points"):
+        _attach_to_qdrant(given)
+    else:
+        name = f"{type(client).__module__}.{type(client).__qualname__}"
+        raise TypeError(f"attach() does not know {name}. Send gateway.client.headers() with each of its HTTP requests.")
+    return client
+
+
+def _stamp(request: Any) -> None:
+    request.headers.update(headers())
+
+
+async def _stamp_async(request: Any) -> None:
+    _stamp(request)
+
+
+def _attach_to_httpx(client: Any) -> None:
+    hook = _stamp_async if inspect.iscoroutinefunction(client.send) else _stamp
+    if hook not in client.event_hooks["request"]:
+        client.event_hooks["request"].append(hook)
+
+
+def _attach_to_qdrant(client: Any) -> None:
+    if client.init_options.get("prefer_grpc"):
+        raise TypeError("The gateway does not cover gRPC. Make the Qdrant client without prefer_grpc.")
+    try:
+        rest = client.http.client
+    except NotImplementedError:  # local mode, as in an application's tests, sends nothing
+        return
+
+    def stamped(request: Any, send: Any) -> Any:
+        _stamp(request)
+        return send(request)
+
+    rest.add_middleware(stamped)
+
+
+def _attach_to_triton(client: Any) -> None:
+    earlier = client.plugin()  # it takes only one, which may be the application's own for credentials
+
+    def stamped(request: Any) -> None:
+        if earlier is not None:
+            earlier(request)
+        ours = headers()
+        names = {name.lower() for name in ours}
+        # A new mapping, since the old one is the caller's and may be used again.
+        request.headers = {name: value for name, value in request.headers.items() if name.lower() not in names} | ours
+
+    if earlier is not None:
+        client.unregister_plugin()
+    client.register_plugin(stamped)
