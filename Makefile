@@ -19,11 +19,11 @@ demo: install ## five stages on simulated servers, with and without the gateway 
 
 test: $(UV) ## the tests that need no model server
 	@$(SYNC) --all-groups
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q $(or $(ARGS),-n 2)
 
 test-real: $(UV) ## against real model servers, Prometheus, Chromium and a Kubernetes API server
 	@$(SYNC) --all-groups
-	@$(INSTALL_SERVERS) llama triton chroma operations chromium
+	@$(INSTALL_SERVERS) llama triton chroma operations fleet chromium
 	$(BIN)/pytest -q tests/real -m "not vllm" $(ARGS)
 
 test-vllm: $(UV) ## the same generation tests against real vLLM (4 GB)

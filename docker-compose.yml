@@ -1,6 +1,7 @@
 # docker compose up                    the gateway on simulated servers, with traffic, Prometheus and Grafana
 # docker compose --profile traces up   the same, and Jaeger
 # docker compose --profile real up     the same, and a second gateway on vLLM, Triton and Qdrant (needs a GPU)
+# STORE_URL=valkey://valkey:6379 docker compose --profile store up   the same, with Valkey and a gateway that shares it
 #
 # Nothing here asks for a password, so every port is published on loopback only.
 name: latency-budget-gateway
@@ -28,11 +29,12 @@ x-gpu: &gpu
   resources: {reservations: {devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]}}
 
 services:
-  gateway:
+  gateway: &demo-gateway
     <<: *gateway
     command: [serve, /etc/gateway/agent-chat.yaml, --host, 0.0.0.0, --port, "8700", --admin-host, 0.0.0.0, --admin-port, "8701"]
     environment:
       <<: *traces
+      STORE_URL: ${STORE_URL:-}
       INTENT_URL: http://mock:8711
       RETRIEVAL_URL: http://mock:8712
       GENERATION_URL: http://mock:8713
@@ -40,7 +42,7 @@ services:
       EXTRACTION_URL: http://mock:8715
       SECOND_GENERATION_URL: http://mock:8716
       SMALL_GENERATION_URL: http://mock:8717
-    volumes: ["./config:/etc/gateway:ro"] # after editing the plan: docker compose restart gateway
+    volumes: ["./config:/etc/gateway:ro"] # an edited plan applies by itself
     ports: ["127.0.0.1:8700:8700", "127.0.0.1:8701:8701"]
     depends_on: {mock: {condition: service_healthy}}
 
@@ -96,6 +98,17 @@ services:
     image: jaegertracing/jaeger:2.20.0
     mem_limit: 2g # it keeps its traces in memory
     ports: ["127.0.0.1:16686:16686"]
+
+  valkey:
+    <<: *service
+    profiles: [store]
+    image: valkey/valkey:9.1.0
+    command: [valkey-server, --save, "", --protected-mode, "no", --maxmemory, 256mb, --maxmemory-policy, allkeys-lru]
+
+  second-gateway:
+    <<: *demo-gateway
+    profiles: [store]
+    ports: ["127.0.0.1:8704:8700", "127.0.0.1:8705:8701"]
 
   # The real profile serves examples/rag: GATEWAY_ADDRESS=127.0.0.1:8702 python examples/rag/app.py
   rag-gateway:

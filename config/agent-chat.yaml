@@ -2,6 +2,7 @@
 #
 # Agent chat: five stages inside 3,000 ms. The default URLs are those of `gateway mock`.
 version: 1
+store: ${STORE_URL:-} # with a Valkey here, several gateways share runs, the cache and the limits
 
 upstreams:
   intent:     {kind: triton, urls: ["${INTENT_URL:-http://127.0.0.1:8711}"], pool: classifiers}

@@ -4,7 +4,7 @@ from grafana_foundation_sdk.builders.dashboard import DashboardLink
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from dashboards.board import address_of, board
-from dashboards.panels import BUDGET_USE, PER_SECOND, SECONDS, SHARE, Levels, Panel, Query, bars, graph, tile
+from dashboards.panels import BUDGET_USE, COUNT, PER_SECOND, SECONDS, SHARE, Levels, Panel, Query, bars, graph, tile
 from dashboards.promql import LATELY, PERCENTILES, PIPELINE, STAGES, STEP, quantile, rate, ratio
 
 _RUN_TIME = "gateway_pipeline_duration_seconds"
@@ -21,6 +21,7 @@ def dashboard() -> Dashboard:
         "The last five minutes": [*_tiles(), _use_now("p50"), _use_now("p95")],
         "Stages": [_use("p50"), _use("p95"), _where_the_time_goes(), _degraded()],
         "End to end": [_end_to_end(), _on_time(), _results(), _linked()],
+        "The gateways": [_plans(), _store()],
     }
     about = "Whether a pipeline is on time, and which stage is eating its budget."
     return board("gateway-budgets", about, rows)
@@ -91,7 +92,7 @@ def _tiles() -> list[Panel]:
         ).decimals(1),
         tile(
             "Linked calls",
-            "Calls that carry an X-Budget-Id. Only they make runs, so the end-to-end figures cover only this share.",
+            "Calls that carry a run's id. Only they make runs, so the end-to-end figures cover only this share.",
             SHARE,
             [Query(_linked_share("", LATELY), "linked")],
             Levels("yellow", ((0.75, "green"),)),
@@ -187,3 +188,23 @@ def _linked() -> Panel:
     return graph(
         "Calls linked to a run", about, SHARE, [Query(_linked_share("stage", STEP), "{{stage}}")]
     ).axis_soft_max(1)
+
+
+def _plans() -> Panel:
+    queries = [
+        Query("count(gateway_plan_broken)", "running", "green"),
+        Query("sum(gateway_plan_broken)", "refusing an edited plan", "red"),
+        Query(f"sum(changes(gateway_plan_applied_timestamp_seconds[{STEP}]) > bool 0)", "applying one", "blue"),
+    ]
+    about = "Gateways of all pipelines. One that refuses an edit keeps its last good plan, and its /status says why."
+    return graph("Gateways and their plans", about, COUNT, queries)
+
+
+def _store() -> Panel:
+    queries = [
+        Query("sum(gateway_store_up)", "using it", "green"),
+        Query("sum(1 - gateway_store_up)", "going on alone", "red"),
+        Query("max(gateway_store_gateways)", "among which limits are split", "text", is_limit=True),
+    ]
+    about = "While the store is slow or gone, each gateway keeps its last share of each limit, and its own runs."
+    return graph("Gateways and the store", about, COUNT, queries, empty="No store")

@@ -1,1 +1,1 @@
-"""The latency-budget gateway. Every module is internal: see docs/architecture.md."""
+"""The latency-budget gateway. Every module but `gateway.client` is internal: see docs/architecture.md."""

@@ -1,25 +1,31 @@
 """What the gateway knows of the upstreams, which every stage that calls them shares."""
 
 import asyncio
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from random import Random
 
-from gateway.core.call import Replica, Service
+from gateway.core.call import Service
+from gateway.core.clock import now
+from gateway.core.kept import Kept
 from gateway.dialects import DIALECTS
 from gateway.dialects.http import Dialect
 from gateway.layers.address import address
 from gateway.layers.receive import receive
 from gateway.layers.timeout import Patience, timeout
-from gateway.layers.upkeep import Care, Upkeep
+from gateway.layers.upkeep import Care
+from gateway.layers.warden import Resolve, Roster, Warden
 from gateway.plan import capacity
 from gateway.plan.mechanisms import Health
 from gateway.plan.schema import Plan, Upstream
 from gateway.policy.gate import Gate
 from gateway.policy.limit import AutoLimit, Limit
 from gateway.policy.pace import Paces
+from gateway.policy.per_replica import PerReplica
 from gateway.policy.pool import Pool
 from gateway.policy.retry_budget import RetryBudget
+from gateway.store.peers import Peers
 
 
 @dataclass(slots=True, eq=False)
@@ -29,47 +35,78 @@ class Part:
     name: str
     planned: Upstream
     dialect: Dialect
-    pool: Pool
+    pool: Pool  # the same one in the next plan, if it is still the same service
+    roster: Roster
+    warden: Warden
     gate: Gate | None
     retry_budget: RetryBudget
 
     def addressed(self, service: Service) -> Service:
-        return address(service, self.dialect, self.pool, self.planned.headers)
+        tls = self.planned.tls
+        return address(service, self.dialect, self.pool, self.planned.headers, None if tls is None else tls.context)
+
+    def is_still(self, upstream: Upstream, urls: list[str]) -> bool:
+        before = self.planned.parts(self.name.partition("/")[0])[self.name]
+        return upstream.kind == self.planned.kind and not set(urls).isdisjoint(before)
 
 
 class Fleet:
-    def __init__(self, plan: Plan, luck: Random) -> None:
-        self.gates = {name: _gate(name, pool) for name, pool in plan.pools.items()}
+    def __init__(
+        self, plan: Plan, luck: Random, lookup: Resolve, peers: Peers | None, kept: Kept, earlier: "Fleet | None"
+    ) -> None:
+        self._luck, self._lookup, self._peers, self._kept = luck, lookup, peers, kept
+        self.limits = plan.limits_by_name
+        self.gates = {name: kept.of(Gate, name) for name in self.limits}
+        self._automatic = {
+            name: kept.of(AutoLimit, planned.reserve, about=name)
+            for name, planned in self.limits.items()
+            if planned.max_concurrency == "auto"
+        }
+        before: dict[str, Part] = {} if earlier is None else earlier.parts
         self.by_upstream = {
-            name: [self._part(part, urls, upstream, luck) for part, urls in upstream.parts(name).items()]
+            name: [self._part(part, urls, upstream, before.get(part)) for part, urls in upstream.parts(name).items()]
             for name, upstream in plan.upstreams.items()
         }
-        self.parts = {part.name: part for parts in self.by_upstream.values() for part in parts}
-        self.paces = {replica: Paces() for part in self.parts.values() for replica in part.pool.replicas}
-        self._upkeeps: list[Upkeep] = []
+        self.parts: dict[str, Part] = {part.name: part for parts in self.by_upstream.values() for part in parts}
+        self.paces = kept.of(PerReplica, Paces)
+        if peers is not None:
+            peers.limits, peers.on_change = list(self.limits), self._take_shares
+        self._take_shares()
 
-    def _part(self, name: str, urls: list[str], upstream: Upstream, luck: Random) -> Part:
-        gate = None if upstream.pool is None else self.gates[upstream.pool]
-        if upstream.max_concurrency is not None:
-            gate = self.gates[name] = _gate(name, capacity.Pool(max_concurrency=upstream.max_concurrency))
-        pool = Pool([Replica(name, url) for url in dict.fromkeys(urls)], upstream.ramp_s, luck)
-        return Part(name, upstream, DIALECTS[upstream.kind], pool, gate, RetryBudget())
+    def _part(self, name: str, urls: list[str], upstream: Upstream, earlier: Part | None) -> Part:
+        if earlier is not None and earlier.is_still(upstream, urls):
+            pool, roster = earlier.pool, earlier.roster
+        else:
+            pool, roster = Pool([], upstream.ramp_s, self._luck), Roster(name)
+        warden = Warden(pool, roster, urls, upstream.ramp_s, self._lookup)
+        gate = self.gates[upstream.pool or name] if upstream.has_limit else None
+        retries = self._kept.of(RetryBudget, about=pool)
+        return Part(name, upstream, DIALECTS[upstream.kind], pool, roster, warden, gate, retries)
+
+    def _take_shares(self) -> None:
+        for name, planned in self.limits.items():
+            position, gateways = (0, 1) if self._peers is None else self._peers.place(name)
+            limit, reserve = self._automatic.get(name), planned.reserve  # each gateway finds its own automatic one
+            share = limit or _share(planned, position, gateways)
+            if limit is None:
+                reserve = min(math.ceil(reserve / gateways), share.value - 1)
+            self.gates[name].follow(share, reserve, planned.max_queue, now(), preempts=planned.preempt)
 
     def take_care_of(self, upstreams: Iterable[str], transport: Service) -> None:
         for part in (part for name in dict.fromkeys(upstreams) for part in self.by_upstream[name]):
             upstream, health = part.planned, part.planned.health or Health()
             path = (health.path or part.dialect.health_path) if upstream.health else None
             care = Care(path, health.path is not None, health.interval_s, upstream.warm_up, upstream.keep_warm_s)
-            send = part.addressed(receive(timeout(transport, Patience())))
-            self._upkeeps += [Upkeep(send, part.pool, replica, care) for replica in part.pool.replicas]
+            part.warden.take_care(part.addressed(receive(timeout(transport, Patience()))), care)
 
     async def look_after_replicas(self) -> None:
         """Until it is cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            for upkeep in self._upkeeps:
-                tasks.create_task(upkeep.run())
+            for part in self.parts.values():
+                tasks.create_task(part.warden.run())
 
 
-def _gate(name: str, planned: capacity.Pool) -> Gate:
-    limit = AutoLimit(planned.reserve) if planned.max_concurrency == "auto" else Limit(planned.max_concurrency)
-    return Gate(name, limit, planned.reserve, planned.max_queue, preempts=planned.preempt)
+def _share(planned: capacity.Pool, position: int, gateways: int) -> Limit:
+    """The shares add up to the limit, except that no gateway is left with none."""
+    each, spare = divmod(int(planned.max_concurrency), gateways)
+    return Limit(max(each + (position < spare), 1))

@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass, field
 from functools import partial
 from random import Random
+from typing import NamedTuple
 
 from gateway.core.call import Call, Service
+from gateway.core.kept import Kept
 from gateway.core.priority import PRIORITIES
 from gateway.dialects.http import Dialect
 from gateway.fleet import Fleet, Part
@@ -20,6 +22,7 @@ from gateway.layers.cache import Shelf, cache
 from gateway.layers.coalesce import coalesce
 from gateway.layers.dispatch import dispatch
 from gateway.layers.door import Bottleneck, door
+from gateway.layers.entry import entry
 from gateway.layers.fallback import Lane, fallback
 from gateway.layers.fan_out import Abouts, fan_out, first_shard
 from gateway.layers.forward import forward
@@ -33,23 +36,27 @@ from gateway.layers.rewrite import last_call, rename_model
 from gateway.layers.settings import fields_of, fitting_of, patience_of, standard_of
 from gateway.layers.timeout import Patience, timeout
 from gateway.layers.timing import Timing, Wait
+from gateway.layers.warden import Resolve, resolve
 from gateway.plan.mechanisms import Step
-from gateway.plan.schedule import StageTime, schedule
+from gateway.plan.schedule import schedule
 from gateway.plan.schema import Pipeline, Plan, Stage
 from gateway.policy.breaker import Breaker
+from gateway.policy.choice import Choice
 from gateway.policy.hedging import Hedging
 from gateway.policy.outlook import Outlook
 from gateway.policy.pace import Guess
 from gateway.store.cache import Cache
 from gateway.store.run import Reports
 from gateway.store.runs import Runs
+from gateway.store.shared_cache import SharedCache
+from gateway.store.sharing import Sharing
 
 
 @dataclass(slots=True)
 class Endpoint:
     pipeline: str
+    budget_s: float  # the pipeline's
     stage: Stage
-    time: StageTime
     observed: bool
     dialect: Dialect
     service: Service = field(init=False)
@@ -58,55 +65,74 @@ class Endpoint:
     breakers: list[tuple[str, Breaker]] = field(default_factory=list)
     hedging: list[Hedging] = field(default_factory=list)
 
+    @property
+    def name(self) -> str:
+        return f"{self.pipeline}/{self.stage.name}"
+
+
+class Outside(NamedTuple):
+    """What the stacks of every plan work with."""
+
+    transport: Service
+    reports: Reports
+    luck: Random
+    lookup: Resolve = resolve
+
 
 class Stacks:
-    """Every stage's stack, and the state that they share."""
+    """Every stage's stack, and the state that they share. Of that, what still holds is taken from the earlier plan."""
 
-    def __init__(self, plan: Plan, transport: Service, reports: Reports, luck: Random) -> None:
-        self.plan = plan
-        self.fleet = Fleet(plan, luck)
-        self.cache = Cache(int(plan.limits.cache_mb * (1 << 20)))
-        self.runs: dict[str, Runs] = {}
-        self.endpoints: dict[str, dict[str, Endpoint]] = {}
-        self._transport, self._luck = transport, luck
-        for name, pipeline in plan.pipelines.items():
-            self._add_pipeline(name, pipeline, reports)
+    def __init__(
+        self, plan: Plan, outside: Outside, sharing: Sharing | None = None, earlier: "Stacks | None" = None
+    ) -> None:
+        self.plan, self.sharing = plan, sharing
+        self._transport, self._luck = outside.transport, outside.luck
+        self._kept: Kept = Kept(earlier._kept if earlier else None)
+        self._link = sharing.link if sharing else None
+        peers, fleet = sharing.peers if sharing else None, earlier.fleet if earlier else None
+        self.fleet: Fleet = Fleet(plan, outside.luck, outside.lookup, peers, self._kept, fleet)
+        self.cache = self._kept.of(Cache, int(plan.limits.cache_mb * (1 << 20)))
+        self.runs = {name: self._kept.of(Runs, name, outside.reports) for name in plan.pipelines}
+        self.endpoints = {name: self._endpoints(name, pipeline) for name, pipeline in plan.pipelines.items()}
+        self._kept.forget_the_rest()
+        everything = [each for stages in self.endpoints.values() for each in stages.values()]
+        self.by_port = {each.stage.port: each for each in everything if each.stage.port}
         # Observe mode sends nothing of its own.
-        enforced = (each.stage for stages in self.endpoints.values() for each in stages.values() if not each.observed)
-        self.fleet.take_care_of((name for stage in enforced for name in stage.upstreams), transport)
+        enforced = (name for each in everything if not each.observed for name in each.stage.upstreams)
+        self.fleet.take_care_of(enforced, self._transport)
 
-    def _add_pipeline(self, name: str, pipeline: Pipeline, reports: Reports) -> None:
-        times, run_s = schedule(pipeline).stages, pipeline.budget_ms / 1000
-        last_stages = {stage for stage, time in times.items() if time.is_last}
-        self.runs[name] = Runs(name, run_s, last_stages, reports)
-        endpoints = self.endpoints[name] = {}
-        for stage in (stage for stage in pipeline.stages if stage.upstream):
+    def _endpoints(self, name: str, pipeline: Pipeline) -> dict[str, Endpoint]:
+        times, run_s, runs = schedule(pipeline).stages, pipeline.budget_ms / 1000, self.runs[name]
+        runs.follow(run_s, {stage for stage, time in times.items() if time.is_last}, self._link)
+        endpoints, bottlenecks = {}, {}
+        for stage in pipeline.called:
             dialect = self.fleet.by_upstream[stage.upstreams[0]][0].dialect
-            endpoint = endpoints[stage.name] = Endpoint(
-                name, stage, times[stage.name], pipeline.observes(stage), dialect
-            )
-            endpoint.service = self._observed(endpoint) if endpoint.observed else self._enforced(endpoint)
-        bottlenecks = {
-            key: Bottleneck(key, PRIORITIES[each.stage.priority], each.time, run_s, list(filter(None, each.outlooks)))
-            for key, each in endpoints.items()
-            if any(each.outlooks[-1:]) and each.time.depth and not each.stage.can_do_without
-        }
-        upstreams = [self.plan.upstreams[upstream] for stage in pipeline.stages for upstream in stage.upstreams]
+            each = endpoints[stage.name] = Endpoint(name, run_s, stage, pipeline.observes(stage), dialect)
+            each.service = self._observed(each) if each.observed else self._enforced(each)
+            time, chain = times.get(stage.name), tuple(filter(None, each.outlooks))
+            if any(each.outlooks[-1:]) and time and time.depth and not stage.can_do_without:
+                priority = PRIORITIES[stage.priority]
+                bottlenecks[stage.name] = self._kept.of(Bottleneck, stage.name, priority, time, run_s, chain)
+        upstreams = [self.plan.upstreams[upstream] for stage in pipeline.called for upstream in stage.upstreams]
         is_ranked = any(upstream.has_limit or upstream.forward for upstream in upstreams)
-        for key, endpoint in endpoints.items():
-            work = endpoint.service
+        correlate = pipeline.correlate.encode() if pipeline.correlate else None
+        for key, each in endpoints.items():
+            work, time, streams = each.service, times.get(key), each.stage.until == "first_token"
             # Above the fallback chain, which would otherwise let a refused run go on.
-            if is_ranked and not endpoint.observed:
-                priority = PRIORITIES[endpoint.stage.priority]
-                work = door(work, priority, endpoint.time.depth, bottlenecks.get(key), list(bottlenecks.values()))
-            endpoint.service = self._fronted(endpoint, work)
+            if is_ranked and not each.observed:
+                depth, later = (0, []) if time is None else (time.depth, list(bottlenecks.values()))
+                work = door(work, PRIORITIES[each.stage.priority], depth, bottlenecks.get(key), later)
+            # Above the fallback chain, which needs the body to answer in the shape that was asked for.
+            work = intake(work, each.dialect, each.stage.idempotent)
+            if time is None:
+                work = entry(work, runs, correlate, until_first_token=streams)
+            else:
+                work = budget(work, time, runs, correlate, until_first_token=streams)
+            each.service = self._fronted(each, work)
+        return endpoints
 
     def _fronted(self, endpoint: Endpoint, work: Service) -> Service:
         stage, dialect, observed = endpoint.stage, endpoint.dialect, endpoint.observed
-        # Above the fallback chain, which needs the body to answer in the shape that was asked for.
-        work = intake(work, dialect, stage.idempotent)
-        work = budget(work, endpoint.time, self.runs[endpoint.pipeline], until_first_token=stage.until == "first_token")
-
         upstream, sides = self.plan.upstreams[stage.upstreams[0]], self._sides(endpoint, stage.upstreams[0])
         side = first_shard(sides) if upstream.shards else sides[stage.upstreams[0]]
         if stage.model is not None and not observed:
@@ -120,9 +146,7 @@ class Stacks:
         return {part.name: share(part.addressed(side), part.pool, only_usable=not endpoint.observed) for part in parts}
 
     def _enforced(self, endpoint: Endpoint) -> Service:
-        stage, dialect, name = endpoint.stage, endpoint.dialect, f"{endpoint.pipeline}/{endpoint.stage.name}"
-        caching = stage.caching
-        shelf = Shelf(self.cache, dialect, name, caching.ttl_s, caching.stale_s) if caching else None
+        stage, dialect, shelf = endpoint.stage, endpoint.dialect, self._shelf(endpoint)
         primary = self._lane(endpoint, stage.upstreams[0], stage.model, fitting_of(stage))
         service = primary.service
         # Below the fallback chain, so that each waiter keeps its own deadline and its own way out.
@@ -138,6 +162,14 @@ class Stacks:
         # Above every edit, so that its key is the request as the caller made it.
         return cache(service, shelf) if shelf else service
 
+    def _shelf(self, endpoint: Endpoint) -> Shelf | None:
+        stage, upstream = endpoint.stage, self.plan.upstreams[endpoint.stage.upstreams[0]]
+        if (caching := stage.caching) is None:
+            return None
+        shared = SharedCache(self._link, self.cache) if self._link else None
+        whose = repr((endpoint.name, stage.model, sorted(upstream.all_urls), upstream.headers))
+        return Shelf(self.cache, shared, endpoint.dialect, whose, caching.ttl_s, caching.stale_s)
+
     def _step(self, endpoint: Endpoint, step: Step, shelf: Shelf | None) -> Lane | stand_ins.StandIn:
         if isinstance(step, str):
             return stand_ins.cached(shelf) if shelf and step == "cache" else stand_ins.skip(endpoint.dialect)
@@ -148,13 +180,19 @@ class Stacks:
         return self._lane(endpoint, step.upstream, step.model or endpoint.stage.model, fitting)
 
     def _lane(self, endpoint: Endpoint, upstream: str, model: str | None, fitting: Fitting) -> Lane:
-        timing, is_sharded = Timing(endpoint.dialect, fitting), bool(self.plan.upstreams[upstream].shards)
+        parts, is_sharded = self.fleet.by_upstream[upstream], bool(self.plan.upstreams[upstream].shards)
+
+        def timing_of(*these: Part) -> Timing:
+            about = endpoint.name, model, *(part.pool for part in these)
+            return self._kept.of(Timing, endpoint.dialect, fitting, about=about)
+
+        timing = timing_of(*parts)
         # Each shard has all of the layers below, so that only a straggler is hedged.
-        parts = {
-            part.name: self._to_part(endpoint, part, Timing(part.dialect, fitting) if is_sharded else timing, fitting)
-            for part in self.fleet.by_upstream[upstream]
+        services = {
+            part.name: self._to_part(endpoint, part, timing_of(part) if is_sharded else timing, fitting)
+            for part in parts
         }
-        service = self._joined(endpoint, upstream, parts, timing)
+        service = self._joined(endpoint, upstream, services, timing)
         return Lane(upstream, service if model is None else rename_model(service, endpoint.dialect, model), timing)
 
     def _joined(self, endpoint: Endpoint, name: str, parts: dict[str, Service], timing: Timing) -> Service:
@@ -168,20 +206,22 @@ class Stacks:
 
     def _to_part(self, endpoint: Endpoint, part: Part, timing: Timing, fitting: Fitting) -> Service:
         stage, standard, gate = endpoint.stage, standard_of(endpoint.stage), part.gate
-        service = self._attempt(stage, part, timing, fitting)
+        kept = partial(self._kept.of, about=(endpoint.name, part.pool))
+        service = self._attempt(stage, part, kept(Choice, part.pool), timing, fitting)
         # Above the balancer, so that a copy and a retry reach another replica.
         if settings := stage.hedge:
             after_s = settings.after_ms and settings.after_ms / 1000
-            policies = {
-                wait: Hedging(after_s, settings.quantile, settings.max_extra, standard.budget_s) for wait in Wait
-            }
+            policies = {wait: kept(Hedging, after_s, settings.quantile, settings.max_extra) for wait in Wait}
+            for policy in policies.values():
+                policy.budget_s = standard.budget_s
             endpoint.hedging += policies.values()
             service = hedge(service, policies, timing, gate)
         if stage.retry:
             service = retry(service, stage.retry.attempts, part.retry_budget, timing, self._luck)
         # Above both, so that a call queues once; and below the batch, which takes one slot.
-        endpoint.outlooks.append(outlook := None if gate is None else Outlook(gate, standard.budget_s))
+        endpoint.outlooks.append(outlook := None if gate is None else kept(Outlook, gate))
         if outlook:
+            outlook.budget_s = standard.budget_s
             has_spare = part not in self.fleet.by_upstream[stage.upstreams[-1]] and not part.planned.shards
             service = admit(service, outlook, timing, standard, has_spare=has_spare)
         if stage.batch:
@@ -192,12 +232,12 @@ class Stacks:
             service = batch(service, part.dialect, stage.batch.window_ms / 1000, stage.batch.max_size, timing, has_room)
         # It refuses before a call queues, and hears one verdict for each, after the cures have had their turn.
         if stage.breaker:
-            state = Breaker(stage.breaker.window_s, stage.breaker.min_calls, stage.breaker.open_s, self._luck)
+            state = kept(Breaker, stage.breaker.window_s, stage.breaker.min_calls, stage.breaker.open_s, self._luck)
             endpoint.breakers.append((part.name, state))
             service = breaker(service, state, standard, part.name, queues=bool(gate or stage.batch))
         return service
 
-    def _attempt(self, stage: Stage, part: Part, timing: Timing, fitting: Fitting) -> Service:
+    def _attempt(self, stage: Stage, part: Part, choice: Choice, timing: Timing, fitting: Fitting) -> Service:
         service, dialect, standard = self._transport, part.dialect, standard_of(stage)
         if fields := part.planned.forward:
             service = forward(service, dialect, priority="priority" in fields, timeout="timeout" in fields)
@@ -207,7 +247,7 @@ class Stacks:
             service = count_abandoned(service, dialect, part.gate, timing, standard.budget_s)
         # Below the balancer: the cap comes from the chosen replica's pace.
         service = part.addressed(generate(service, dialect, fitting, self.fleet.paces))
-        return balance(service, dialect, part.pool, timing, standard)
+        return balance(service, dialect, part.pool, choice, timing, standard)
 
     def _observed(self, endpoint: Endpoint) -> Service:
         stage, dialect, upstream = endpoint.stage, endpoint.dialect, endpoint.stage.upstreams[0]

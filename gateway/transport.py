@@ -17,6 +17,7 @@ from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 
 _KEEP_ALIVE_S = 4.0  # vLLM, SGLang and Qdrant close idle connections after 5 s
+_HANDOVER_S = 0.05  # far less than any server lets a connection idle
 _LINGER_S = 0.25
 _MAX_HEADER_BYTES = 64 << 10
 _AUTOMATIC_HEADERS = ("Accept", "Accept-Encoding", "Content-Type", "User-Agent")
@@ -30,6 +31,7 @@ class Transport:
 
     def __init__(self) -> None:
         self._pooled = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S))
+        self._handed_over = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=_HANDOVER_S))
         self._fresh = _session(aiohttp.TCPConnector(limit=0, force_close=True))
         self._used: WeakSet[object] = WeakSet()
 
@@ -44,11 +46,13 @@ class Transport:
                 if not (sending.reused and failure.code == "upstream_closed"):
                     raise
             call.trace.decide("resend", "the upstream closed an idle connection")
+        elif call.was_queued:  # the call before it has only just ended, and a worker would be idle while it connects
+            return await _Sending(call, self._used).through(self._handed_over)
         return await _Sending(call, self._used).through(self._fresh)
 
-    async def close(self) -> None:
-        await self._pooled.close()
-        await self._fresh.close()
+    async def aclose(self) -> None:
+        for session in (self._pooled, self._handed_over, self._fresh):
+            await session.close()
 
 
 def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
@@ -80,6 +84,8 @@ class _Sending:
             headers=[(name.decode(), h.as_text(value)) for name, value in headers],
             data=call.upload.flow() if call.body is None else call.body.raw or None,
             allow_redirects=False,
+            ssl=call.tls or True,
+            server_hostname=_name_to_verify(call),
             middlewares=(self._translate_errors,),
         )
         if not 200 <= response.status <= 599:
@@ -109,10 +115,20 @@ class _Sending:
         self.reused = connection.protocol in self._used
         self._used.add(connection.protocol)
         if math.isfinite(self._call.deadline_at):
-            request.headers["x-remaining-budget-ms"] = str(max(int((self._call.deadline_at - now()) * 1000), 0))
+            left_s = self._call.deadline_at - self._call.told_early_s - now()
+            request.headers["x-remaining-budget-ms"] = str(max(int(left_s * 1000), 0))
+
+
+def _name_to_verify(call: Call) -> str | None:
+    """A certificate is for the service's name, not for the address of one of its pods."""
+    host = call.replica and call.replica.host
+    return URL(f"//{host}").raw_host if host and call.url.startswith("https:") else None
 
 
 def _unreachable(error: aiohttp.ClientConnectorError) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        reason = getattr(error.certificate_error, "verify_message", None) or "it is not valid"
+        return f"The upstream's certificate was refused: {reason.rstrip('.')}."
     if isinstance(error, aiohttp.ClientSSLError):
         return "The TLS handshake with the upstream failed."
     if isinstance(error, aiohttp.ClientConnectorDNSError):
@@ -140,6 +156,13 @@ class _Request(aiohttp.ClientRequest):
 
 
 class _Response(aiohttp.ClientResponse):
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        protocol = connection.protocol
+        await super().start(connection)
+        if self.status == 500 and protocol is not None:  # uvicorn then closes the connection, without saying so
+            protocol.close() if self.connection is None else protocol.force_close()
+        return self
+
     def close(self) -> None:
         # A polite close would wait for a stalled upstream to read the rest of the upload.
         if self.connection is not None and self.connection.transport is not None:

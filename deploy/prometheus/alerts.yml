@@ -152,3 +152,19 @@ groups:
         annotations:
           summary: "Deadlines on {{ $labels.instance }} are {{ $value | humanizeDuration }} late at p99."
           runbook_url: '{{ or $externalLabels.gateway_docs "docs" }}/runbook.md#gatewaylagging'
+
+      - alert: PlanNotApplied
+        expr: gateway_plan_broken == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} refuses its edited plan, and could not start with it."
+          runbook_url: '{{ or $externalLabels.gateway_docs "docs" }}/runbook.md#plannotapplied'
+
+      - alert: StoreUnavailable
+        expr: avg_over_time(gateway_store_up[3m]) < 0.6 and gateway_store_up
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} finds its store slow or gone, and goes on alone."
+          runbook_url: '{{ or $externalLabels.gateway_docs "docs" }}/runbook.md#storeunavailable'

@@ -18,10 +18,10 @@ scrape_configs:
       - {targets: ["mock:8717"], labels: {upstream: small-llm}}
       - {targets: ["mock:8711", "mock:8714", "mock:8715"]}
 
-  # The real profile's services are looked up by name, so that without it they are not there, rather than down.
+  # The profiles' services are looked up by name, so that without a profile they are not there, rather than down.
   - job_name: real-servers
     dns_sd_configs:
-      - {names: [rag-gateway], type: A, port: 8701}
+      - {names: [rag-gateway, second-gateway], type: A, port: 8701}
       - {names: [vllm], type: A, port: 8000}
       - {names: [triton], type: A, port: 8002}
     relabel_configs:

@@ -49,11 +49,14 @@ def serve(
     log_file: Annotated[
         Path | None, typer.Option(help="Append the waterfall log here, not to standard output.")
     ] = None,
+    stop_delay_s: Annotated[
+        float, typer.Option(min=0, max=600, help="After SIGTERM, take calls for this long while load balancers notice.")
+    ] = 5,
 ) -> None:
-    """Run the proxy."""
+    """Run the proxy. An edited plan applies by itself, or on SIGHUP."""
     from gateway.cli.serve import run
 
-    run(plan, (host, port), (admin_host, admin_port), log_file)
+    run(plan, (host, port), (admin_host, admin_port), log_file, stop_delay_s)
 
 
 @app.command(epilog="Example: gateway check config/agent-chat.yaml --live")

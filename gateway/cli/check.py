@@ -10,19 +10,20 @@ from rich.console import Console
 from rich.table import Table
 
 from gateway.cli.common import load_or_fail
+from gateway.plan.load import load
 from gateway.plan.problems import show_ms
 from gateway.plan.schedule import schedule
 from gateway.plan.schema import Pipeline, Plan, Stage
 
 
 def run(plan_file: Path, *, live: bool) -> None:
-    plan, warnings = load_or_fail(plan_file)
+    plan, warnings, _ = load_or_fail(lambda: load(plan_file))
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not (console.is_terminal or os.environ.get("COLUMNS")):
         console.width = 200
     for name, pipeline in plan.pipelines.items():
         _show(console, name, pipeline)
-    for line in _capacity(plan):
+    for line in (*_capacity(plan), *_access(plan)):
         console.print(line)
     for warning in warnings:
         console.print(f"Warning: {warning}", style="yellow")
@@ -41,6 +42,10 @@ def run(plan_file: Path, *, live: bool) -> None:
 def _show(console: Console, name: str, pipeline: Pipeline) -> None:
     times = schedule(pipeline)
     console.print(f"Pipeline {name}: {show_ms(pipeline.budget_ms)}, {pipeline.mode} mode", style="bold")
+    if pipeline.entry:
+        console.print(f"Entry: /{name}/entry goes to {pipeline.entry}")
+    if pipeline.correlate:
+        console.print(f"Runs are also named by {pipeline.correlate}")
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in ("stage", "upstream", "budget", "share", "min", "max", "on failure", "notes"):
         is_number = heading in ("budget", "share", "min", "max")
@@ -84,6 +89,16 @@ def _capacity(plan: Plan) -> Iterator[str]:
             yield f"Upstream {name}: {'; '.join(facts)}"
 
 
+def _access(plan: Plan) -> Iterator[str]:
+    if plan.store:
+        yield f"Store: {plan.store.address}, under the prefix {plan.store.prefix}"
+    if plan.auth:
+        exempt = f", except on {' and '.join(plan.auth.open)}" * bool(plan.auth.open)
+        yield f"Callers need a key{exempt}; keys in the plan: {len(plan.auth.keys_)}"
+    if plan.tls:
+        yield f"Callers use HTTPS, with the certificate {plan.tls.cert}"
+
+
 def _on_failure(pipeline: Pipeline, stage: Stage) -> str:
     if stage.upstream is None:
         return "-"
@@ -108,6 +123,7 @@ def _notes(pipeline: Pipeline, stage: Stage) -> str:
         "" if stage.partial else "whole answers only",
         stage.mode if stage.mode not in (None, pipeline.mode) else "",
         "" if stage.after is None else f"after {' and '.join(stage.after) or 'nothing'}",
+        f"port {stage.port}" if stage.port else "",
         f"owner {stage.owner}" if stage.owner else "",
     ]
     return ", ".join(filter(None, notes))

@@ -3,14 +3,13 @@
 import asyncio
 import socket
 import sys
-from collections.abc import Coroutine
-from pathlib import Path
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
 import typer
 
 from gateway.core.clock import new_event_loop
-from gateway.plan.load import Loaded, load
+from gateway.plan.load import Loaded
 from gateway.plan.problems import PlanError
 from gateway.server.hosting import CannotListen, allow_many_sockets, listen
 
@@ -29,9 +28,9 @@ def fail(message: object) -> NoReturn:
     raise typer.Exit(2)
 
 
-def load_or_fail(path: Path) -> Loaded:
+def load_or_fail(load: Callable[[], Loaded]) -> Loaded:
     try:
-        return load(path)
+        return load()
     except PlanError as error:
         shown, hidden = error.problems[:_MOST_PROBLEMS_SHOWN], len(error.problems) - _MOST_PROBLEMS_SHOWN
         fail("\n".join([*map(str, shown), *([f"... and {hidden} more."] if hidden > 0 else [])]))

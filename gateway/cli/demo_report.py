@@ -11,7 +11,7 @@ from rich.text import Text
 from gateway.core.percentile import percentile
 from gateway.lab.traffic import Asked
 from gateway.plan.schema import Pipeline
-from gateway.store.run import Result
+from gateway.store.result import Result
 from gateway.telemetry.waterfall import Line
 
 _WIDEST_BARS, _BESIDE_THE_BARS = 40, 39

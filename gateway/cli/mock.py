@@ -5,7 +5,7 @@ import socket
 
 from gateway.cli.common import listen_or_fail, run_async, say
 from gateway.lab.servers import simulated_servers
-from gateway.server.hosting import Host, on_stop_signal, url_of
+from gateway.server.hosting import Host, on_signal, url_of
 
 
 def run(host: str, first_port: int, seed: int) -> None:
@@ -23,7 +23,9 @@ def run(host: str, first_port: int, seed: int) -> None:
 async def _serve(hosts: list[Host]) -> None:
     def stop() -> None:
         for host in hosts:
+            host.force_exit = host.should_exit  # the second request does not wait for calls under way
             host.stop()
 
-    on_stop_signal(stop)
+    on_signal("SIGINT", stop)
+    on_signal("SIGTERM", stop)
     await asyncio.gather(*(host.run_until_stopped() for host in hosts))

@@ -1,15 +1,23 @@
 """`gateway check --live`: asks each replica for its kind's own health route."""
 
 import asyncio
+import contextlib
+import ssl
 from typing import NamedTuple
 
 import httpx
 
 from gateway.cli.common import run_async
 from gateway.core.body import MAX_PARSED_BYTES, Document, parse
+from gateway.core.call import Replica
 from gateway.core.clock import now
 from gateway.dialects import DIALECTS
+from gateway.layers.warden import Roster, resolve
+from gateway.plan.access import Store
 from gateway.plan.schema import Plan, Upstream
+from gateway.plan.values import DNS
+from gateway.store.link import StoreFailed
+from gateway.store.sharing import NoStoreClient, check_client
 
 _PATIENCE_S = 5.0
 _TELLING_KEYS = {"openai": "data", "qdrant": "version"}  # in the answer of the kind's health route
@@ -27,29 +35,62 @@ class Probe(NamedTuple):
 
 def probe_all(plan: Plan) -> list[Probe]:
     async def all_at_once() -> list[Probe]:
-        # The proxy ignores HTTP_PROXY, so its check must too.
-        async with httpx.AsyncClient(trust_env=False, timeout=None) as client:
-            replicas = [(name, url) for name, upstream in plan.upstreams.items() for url in upstream.all_urls]
-            return await asyncio.gather(*(_probe(client, plan, name, url) for name, url in replicas))
+        groups = await asyncio.gather(*(_probe_upstream(plan, name) for name in plan.upstreams))
+        return [probe for group in groups for probe in group] + ([await _probe_store(plan.store)] if plan.store else [])
 
     return run_async(all_at_once())
 
 
-async def _probe(client: httpx.AsyncClient, plan: Plan, name: str, url: str) -> Probe:
-    upstream, started_at = plan.upstreams[name], now()
+async def _probe_upstream(plan: Plan, name: str) -> list[Probe]:
+    upstream, roster = plan.upstreams[name], Roster(name)
+    for url in (url for url in upstream.all_urls if url.startswith(DNS)):
+        with contextlib.suppress(OSError):  # then the name itself is tried, and fails with the reason
+            roster.addresses[url] = sorted(await resolve(httpx.URL(url.removeprefix(DNS)).host))
+    verify = upstream.tls.context if upstream.tls else ssl.create_default_context()
+    # The proxy ignores HTTP_PROXY, so its check must too.
+    async with httpx.AsyncClient(trust_env=False, timeout=None, verify=verify) as client:
+        return await asyncio.gather(*(_probe(client, plan, each) for each in roster.replicas(upstream.all_urls)))
+
+
+async def _probe_store(planned: Store) -> Probe:
+    try:
+        check_client(planned)
+        from gateway.store.valkey import Valkey
+
+        async with contextlib.aclosing(Valkey(planned)) as send, asyncio.timeout(_PATIENCE_S):
+            await send([("PING",)])
+            started_at = now()
+            await send([("EVAL", "return redis.call('TIME')", 0)])
+            took_ms = (now() - started_at) * 1000
+    except (NoStoreClient, StoreFailed, TimeoutError) as error:
+        return Probe("store", planned.address, False, str(error) or f"no answer within {_PATIENCE_S:g} s.")
+    advice = " That is over its timeout_ms." * (took_ms > planned.timeout_ms)
+    return Probe("store", planned.address, True, f"it ran a script in {took_ms:.1f} ms.{advice}")
+
+
+async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica) -> Probe:
+    name, url, started_at = replica.upstream, replica.url, now()
+    upstream = plan.upstreams[name]
     dialect = DIALECTS[upstream.kind]
-    headers = {key.encode(): value.encode() for key, value in upstream.headers.items()}
+    found_as = {"host": replica.host} if replica.host else {}
+    headers = {key.lower().encode(): value.encode() for key, value in (found_as | upstream.headers).items()}
+    names = {"sni_hostname": httpx.URL(f"//{replica.host}").host} if replica.host else {}
     try:
         async with (
             asyncio.timeout(_PATIENCE_S),
-            client.stream("GET", dialect.locate(url, dialect.identity_path), headers=headers) as response,
+            client.stream(
+                "GET", dialect.locate(url, dialect.identity_path), headers=headers, extensions=names
+            ) as response,
         ):
             document = await _document(response) if upstream.kind in _TELLING_KEYS else {}
     except TimeoutError:
         return Probe(name, url, False, f"no answer within {_PATIENCE_S:g} s.")
     except httpx.ConnectError as error:
-        return Probe(name, url, False, f"cannot connect ({error}). Check the URL, and that the server is running.")
-    except (httpx.HTTPError, httpx.InvalidURL):
+        fix = "Check the upstream's `tls`." if "SSL" in str(error) else "Check the URL, and that the server is running."
+        return Probe(name, url, False, f"cannot connect ({error}). {fix}")
+    except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError):
+        if url.startswith("https:"):
+            return Probe(name, url, False, "it hung up. Does it want a client certificate, or another one?")
         return Probe(name, url, False, "it does not speak HTTP/1.1. Is this a gRPC port?")
     works, advice = _judge(upstream, response.status_code, document)
     finding = (

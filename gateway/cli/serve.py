@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING
 
 from gateway.cli.common import fail, listen_or_fail, load_or_fail, run_async, say
 from gateway.plan.schema import Plan
-from gateway.server.hosting import on_stop_signal, url_of
+from gateway.server.hosting import CannotListen, on_signal, url_of
+from gateway.server.keys import exposure
+from gateway.server.reload import PlanFile
 from gateway.server.run import Gateway
+from gateway.store.sharing import NoStoreClient
 from gateway.telemetry.log import LogWriter
 from gateway.telemetry.tracing import CannotTrace, destination
 
@@ -18,28 +21,53 @@ if TYPE_CHECKING:  # OpenTelemetry is an extra
     from gateway.telemetry.tracing.spans import Spans
 
 
-def run(plan_file: Path, address: tuple[str, int], admin_address: tuple[str, int], log_file: Path | None) -> None:
-    plan, warnings = load_or_fail(plan_file)
+def run(
+    path: Path, address: tuple[str, int], admin_address: tuple[str, int], log_file: Path | None, stop_delay_s: float
+) -> None:
+    plan_file = PlanFile(path)
+    plan, warnings, _ = load_or_fail(plan_file.read)
     for warning in warnings:
         say(f"Warning: {warning}")
     data = listen_or_fail(*address, "--host or --port")
     admin = listen_or_fail(*admin_address, "--admin-host or --admin-port")
-    if log_file is not None and log_file.exists() and log_file.samefile(plan_file):
-        fail(f"--log-file names the plan itself, {plan_file}. Choose another file.")
+    if log_file is not None and log_file.exists() and log_file.samefile(path):
+        fail(f"--log-file names the plan itself, {path}. Choose another file.")
     try:
         log = LogWriter(log_file)
     except OSError as error:
         fail(f"The log file {log_file} cannot be opened: {error.strerror}.")
 
-    say(f"Gateway on {url_of(data)}, admin on {url_of(admin)}")
-    for name, pipeline in plan.pipelines.items():
-        for stage in pipeline.stages:
-            if stage.upstream is not None:
-                mode = " (observe)" if pipeline.observes(stage) else ""
-                version = "/v1" if plan.upstreams[stage.upstream].kind == "openai" else ""
-                say(f"  {url_of(data)}/{name}/{stage.name}{version} -> {stage.upstream}{mode}")
+    async def serve() -> None:
+        try:
+            gateway = Gateway(plan, data, admin, log, spans, plan_file)
+        except (CannotListen, NoStoreClient) as error:
+            fail(error)
+        on_signal("SIGINT", gateway.stop)
+        on_signal("SIGTERM", lambda: gateway.stop(stop_delay_s))
+        on_signal("SIGHUP", plan_file.ask_for_reload)
+        _announce(plan, data, admin)
+        # Otherwise each full collection walks everything loaded so far, and deadlines run late.
+        gc.collect()
+        gc.freeze()
+        await gateway.run()
+
     with contextlib.closing(log), contextlib.ExitStack() as cleanup:
-        run_async(_serve(plan, data, admin, log, _start_tracing(plan, cleanup)))
+        spans = _start_tracing(plan, cleanup)
+        run_async(serve())
+
+
+def _announce(plan: Plan, data: socket.socket, admin: socket.socket) -> None:
+    scheme = "https" if plan.tls else "http"
+    if (warning := exposure(plan, data.getsockname()[0])) is not None:
+        say(warning)
+    lines = [f"Gateway on {url_of(data, scheme)}, admin on {url_of(admin)}"]
+    for name, pipeline in plan.pipelines.items():
+        for stage in pipeline.called:
+            mode = " (observe)" if pipeline.observes(stage) else ""
+            version = "/v1" if plan.upstreams[stage.upstreams[0]].kind == "openai" else ""
+            own = f" and {url_of(data, scheme, stage.port)}{version}" if stage.port else ""
+            lines.append(f"  {url_of(data, scheme)}/{name}/{stage.name}{version}{own} -> {stage.upstream}{mode}")
+    say("\n".join(lines))
 
 
 def _start_tracing(plan: Plan, cleanup: contextlib.ExitStack) -> "Spans | None":
@@ -58,12 +86,3 @@ def _start_tracing(plan: Plan, cleanup: contextlib.ExitStack) -> "Spans | None":
         say(f"Traces go to {collector.host} over {collector.protocol}.")
         return spans
     return None
-
-
-async def _serve(plan: Plan, data: socket.socket, admin: socket.socket, log: LogWriter, spans: "Spans | None") -> None:
-    gateway = Gateway(plan, data, admin, log, spans)
-    on_stop_signal(gateway.stop)
-    # Otherwise each full collection walks everything loaded so far, and deadlines run late.
-    gc.collect()
-    gc.freeze()
-    await gateway.run()

@@ -14,8 +14,8 @@ from gateway.cli.common import fail, run_async, say
 from gateway.core.clock import now
 from gateway.lab.traffic import STAGES, ask, new_session
 from gateway.plan.values import Url
-from gateway.server.hosting import on_stop_signal
-from gateway.store.run import Result
+from gateway.server.hosting import on_signal
+from gateway.store.result import Result
 
 _BURSTINESS = 0.5
 _REPORT_EVERY_S = 10
@@ -57,7 +57,8 @@ async def _drive(urls: dict[str, str], rate: float, seconds: float | None, luck:
         await _require_the_demos_plan(session, urls["generation"])
         say(f"Sending {rate:g} runs a second to {urls['generation'].removesuffix('/generation')}. Ctrl-C stops it.")
         async with asyncio.TaskGroup() as tasks:
-            on_stop_signal(tasks.create_task(arrive()).cancel)
+            on_signal("SIGINT", tasks.create_task(arrive()).cancel)
+            on_signal("SIGTERM", tasks.create_task(arrive()).cancel)
     report()
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from ssl import SSLContext
 from typing import NamedTuple
 
 from gateway.core import headers as h
@@ -14,10 +15,11 @@ from gateway.core.upload import Upload
 LEAST_USEFUL_S = 0.001  # with less, the upstream would be told that it has 0 ms, so it is not called
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Replica:
     upstream: str
     url: str
+    host: str | None = None  # with its port: the name under which it was found, if its URL has only an address
     in_flight: int = 0
 
 
@@ -48,6 +50,8 @@ class Call(NamedTuple):
     outline: Document | None = None  # of a generation request too large to parse; never to be sent
     deadline_at: float = math.inf
     first_due_at: float = math.inf  # of a batch: the deadline of its most urgent member
+    told_early_s: float = 0.0  # the upstream is told a deadline that is this much sooner
+    was_queued: bool = False
     repeatable: bool = False
     sequence: bytes | None = None  # calls with the same one share state on a server
     cache_key: bytes | None = None
@@ -57,6 +61,7 @@ class Call(NamedTuple):
     output: Output | None = None
     replica: Replica | None = None
     url: str = ""
+    tls: SSLContext | None = None  # None for the system's authorities
     reads_tokens: bool = False  # a layer above will read the reply's events and report progress
     hides_first_token: bool = False  # the answer may be silent until it is whole
 

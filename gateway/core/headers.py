@@ -8,6 +8,10 @@ Headers = list[tuple[bytes, bytes]]
 REMAINING = b"x-remaining-budget-ms"
 BUDGET_ID = b"x-budget-id"
 PRIORITY = b"x-budget-priority"
+ENTRY = b"x-budget-entry"
+GATEWAY_KEY = b"x-gateway-key"
+BAGGAGE = b"baggage"
+TRACEPARENT = b"traceparent"
 OUTCOME = b"x-budget-outcome"
 DECISIONS = b"x-budget-decisions"
 CONTENT_TYPE = b"content-type"
@@ -67,11 +71,11 @@ def as_text(value: bytes) -> str:
 def identity(headers: Headers) -> Headers:
     """Calls may share an answer or a request only if this is equal."""
     kept = (_without_own_baggage(name, value) for name, value in headers if not _PER_CALL.fullmatch(name))
-    return sorted((pair for pair in kept if pair != (b"baggage", b"")), key=lambda pair: pair[0])
+    return sorted((pair for pair in kept if pair != (BAGGAGE, b"")), key=lambda pair: pair[0])
 
 
 def _without_own_baggage(name: bytes, value: bytes) -> tuple[bytes, bytes]:
-    if name != b"baggage":
+    if name != BAGGAGE:
         return name, value
     members = (member.strip() for member in value.split(b","))
     return name, b",".join(member for member in members if not member.startswith((b"budget.", b"sentry-")))

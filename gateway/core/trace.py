@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from gateway.core.outcome import Outcome
 from gateway.core.priority import Priority
 
+ENTRY = "entry"  # in place of a stage's name: the application's own endpoint
+
 
 class Decision(NamedTuple):
     action: str  # a fixed word, safe as a metric label
@@ -121,7 +123,7 @@ class Trace:
     @property
     def is_timed(self) -> bool:
         """Whether it counts as its stage's latency."""
-        return bool(self.stage) and not self.is_side_call and self.outcome is not Outcome.REJECTED
+        return self.stage not in ("", ENTRY) and not self.is_side_call and self.outcome is not Outcome.REJECTED
 
     @property
     def elapsed_s(self) -> float:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -55,7 +56,8 @@ def child(output: Path, *arguments: object, environment: Mapping[str, str] | Non
     try:
         yield Child(process, output)
     finally:
-        process.terminate()
+        # After SIGTERM a gateway would wait for load balancers.
+        process.terminate() if sys.platform == "win32" else process.send_signal(signal.SIGINT)
         try:
             process.wait(_STOP_S)
         except subprocess.TimeoutExpired:

@@ -10,7 +10,7 @@ import aiohttp
 from gateway.core.body import Document
 from gateway.core.clock import now
 from gateway.lab.llm import MODEL
-from gateway.store.run import Result
+from gateway.store.result import Result
 
 T = TypeVar("T")
 

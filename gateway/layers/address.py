@@ -1,6 +1,7 @@
 """Points an attempt at its replica, with that upstream's own credentials and no other's."""
 
 from collections.abc import Mapping
+from ssl import SSLContext
 
 from gateway.core import headers as h
 from gateway.core.call import Call, Service
@@ -13,7 +14,9 @@ from gateway.dialects.http import Dialect
 from gateway.policy.pool import Pool
 
 
-def address(inner: Service, dialect: Dialect, pool: Pool, headers: Mapping[str, str]) -> Service:
+def address(
+    inner: Service, dialect: Dialect, pool: Pool, headers: Mapping[str, str], tls: SSLContext | None
+) -> Service:
     own_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
     own_names = {name for name, _ in own_headers}
 
@@ -23,6 +26,8 @@ def address(inner: Service, dialect: Dialect, pool: Pool, headers: Mapping[str, 
         output = call.trace.output = call.output or Output()
         url = dialect.locate(replica.url, call.path)
         sent_headers = h.without(call.headers, own_names) + own_headers
+        if replica.host is not None and b"host" not in own_names:
+            sent_headers.append((b"host", replica.host.encode("idna")))
 
         def release(_: Outcome | None = None) -> None:
             replica.in_flight -= 1
@@ -31,7 +36,7 @@ def address(inner: Service, dialect: Dialect, pool: Pool, headers: Mapping[str, 
         if not call.trace.is_side_call:
             pool.standings[replica].last_used_at = now()
         try:
-            reply = await inner(call._replace(url=url, headers=sent_headers, output=output))
+            reply = await inner(call._replace(url=url, tls=tls, headers=sent_headers, output=output))
         except BaseException as error:
             release()
             if isinstance(error, Failure):

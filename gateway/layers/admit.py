@@ -35,7 +35,9 @@ def admit(inner: Service, outlook: Outlook, timing: Timing, standard: Standard, 
         if outlook.is_pressed(now()) and not call.may_divert and (shortfall := timing.shortfall(call)):
             raise _shed(call, "queue_timeout", f"{gate.name} is overloaded. {shortfall}", 0)
         slot = gate.take(call.trace.priority, now())
-        slot = slot or await _Wait(call, outlook, give_up_at).for_slot(diverts=has_spare and call.may_divert)
+        if slot is None:
+            slot = await _Wait(call, outlook, give_up_at).for_slot(diverts=has_spare and call.may_divert)
+            call = call._replace(was_queued=True)
         stay = _Stay(call, slot, outlook, timing.wait_of(call), standard)
         try:
             reply = await judged(inner, call._replace(offer_cut=stay.offer_cut), standard, stay.judge)
@@ -49,7 +51,13 @@ def admit(inner: Service, outlook: Outlook, timing: Timing, standard: Standard, 
             own = reply.outcome if ending is Outcome.FALLBACK else ending  # to this upstream, a call like any other
             stay.end(Outcome.ERROR if reply.status >= 400 else own, reply.output)
 
-        ended(reply.outcome) if reply.stream is None else reply.on_close(ended)
+        if reply.stream is not None:
+            reply.on_close(ended)
+            return reply
+        had_waiters = bool(gate.queue)
+        ended(reply.outcome)
+        if had_waiters:
+            await asyncio.sleep(0)  # the server is idle until the next call is sent, so that goes before this answer
         return reply
 
     return admitted

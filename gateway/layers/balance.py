@@ -15,9 +15,9 @@ from gateway.policy.verdict import ERRORS, TIMEOUTS, Standard, Verdict
 _PENALISED = (*ERRORS, *TIMEOUTS)
 
 
-def balance(inner: Service, dialect: Dialect, pool: Pool, timing: Timing, standard: Standard) -> Service:
-    choice = Choice(pool)
-
+def balance(
+    inner: Service, dialect: Dialect, pool: Pool, choice: Choice, timing: Timing, standard: Standard
+) -> Service:
     def untried(call: Call, replicas: list[Replica]) -> list[Replica]:
         tried = {(attempt.upstream, attempt.replica) for attempt in call.trace.attempts}
         return [replica for replica in replicas if (replica.upstream, replica.url) not in tried]

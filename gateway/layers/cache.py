@@ -10,6 +10,7 @@ from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.dialects.http import Dialect
 from gateway.store.cache import Cache, Entry
+from gateway.store.shared_cache import SharedCache
 
 _NOT_STORED = frozenset({*h.BODY_FINGERPRINTS, b"date", b"age", b"server-timing", b"x-request-id"})
 _JSON = [(h.CONTENT_TYPE, b"application/json")]
@@ -18,8 +19,11 @@ _JSON = [(h.CONTENT_TYPE, b"application/json")]
 class Shelf:
     """One stage's part of the cache."""
 
-    def __init__(self, store: Cache, dialect: Dialect, stage: str, ttl_s: float, stale_s: float) -> None:
-        self._store, self._dialect, self._stage = store, dialect, stage
+    def __init__(
+        self, store: Cache, shared: SharedCache | None, dialect: Dialect, stage: str, ttl_s: float, stale_s: float
+    ) -> None:
+        """`stage` also says who answers it, so that an edited plan gets none of another model's answers."""
+        self._store, self._shared, self._dialect, self._stage = store, shared, dialect, stage
         self.ttl_s, self._stale_s = ttl_s, stale_s
 
     def key_of(self, call: Call) -> bytes | None:
@@ -38,9 +42,19 @@ class Shelf:
         digest.update(dump(question) if question else call.body.raw)
         return digest.digest()
 
+    async def ask_others(self, call: Call, *, wants_fresh: bool) -> None:
+        """Only a fresh answer is waited for. A stale one will have come by the time that the upstream fails."""
+        if self._shared is None or call.cache_key is None:
+            return
+        known = self._store.get(call.cache_key)
+        if known is None or (wants_fresh and now() - known.stored_at >= self.ttl_s):
+            asked = self._shared.fetch(call.cache_key)
+            if wants_fresh:
+                await self._shared.link.wait_for(asked, call.deadline_at - now())
+
     def answer(self, call: Call, *, fresh: bool) -> Reply | None:
         entry = call.cache_key and self._store.get(call.cache_key)
-        if not entry or (fresh and now() - entry.stored_at >= self.ttl_s):
+        if not entry or now() - entry.stored_at >= self.ttl_s + (0 if fresh else self._stale_s):
             return None
         reply: Reply | None = Reply(entry.status, list(entry.headers), entry.body)
         request = self._dialect.generation(call)
@@ -64,14 +78,19 @@ class Shelf:
             headers, body = _JSON, dump(reply.output.whole)
         else:
             return
-        self._store.put(call.cache_key, Entry(reply.status, headers, body, now(), now() + self.ttl_s + self._stale_s))
+        entry = Entry(reply.status, headers, body, now(), now() + self.ttl_s + self._stale_s)
+        self._store.put(call.cache_key, entry)
+        if self._shared is not None:
+            self._shared.put(call.cache_key, entry)
 
 
 def cache(inner: Service, shelf: Shelf) -> Service:
     async def cached(call: Call) -> Reply:
         call = call._replace(cache_key=shelf.key_of(call))
         wants_new = _forbids(call.headers, b"no-cache") or _forbids(call.headers, b"max-age=0")
-        if shelf.ttl_s and not wants_new and (reply := shelf.answer(call, fresh=True)):
+        wants_fresh = bool(shelf.ttl_s) and not wants_new
+        await shelf.ask_others(call, wants_fresh=wants_fresh)
+        if wants_fresh and (reply := shelf.answer(call, fresh=True)):
             call.trace.decide("cache_hit", "the stored answer is fresh")
             return reply
         answer = await inner(call)

@@ -1,23 +1,25 @@
 """Gives a call its priority, and refuses a new run that a later stage would only shed after others had worked on it."""
 
-from gateway.core import headers as h
+from collections.abc import Sequence
+
 from gateway.core.call import Call, Service
 from gateway.core.clock import now
-from gateway.core.failures import Rejected, Shed
-from gateway.core.priority import PRIORITIES, Priority
+from gateway.core.failures import Shed
+from gateway.core.priority import Priority
 from gateway.core.reply import Reply
 from gateway.core.trace import Trace
+from gateway.layers import claims
 from gateway.plan.schedule import StageTime
 from gateway.policy.outlook import Outlook
 from gateway.policy.queue import Rank
 from gateway.policy.throttle import Throttle
-from gateway.store.run import Result, service_of
+from gateway.store.result import Result, service_of
 
 
 class Bottleneck:
     """A stage that no run can do without, and whose last upstream has a limit."""
 
-    def __init__(self, name: str, priority: Priority, time: StageTime, run_s: float, chain: list[Outlook]) -> None:
+    def __init__(self, name: str, priority: Priority, time: StageTime, run_s: float, chain: Sequence[Outlook]) -> None:
         self.name, (*self._earlier, self.outlook) = name, chain
         self._priority, self._depth, self._gates = priority, time.depth, {outlook.gate for outlook in chain}
         self._throttles = {each: Throttle(time.before_ms / 1000, run_s) for each in Priority}
@@ -46,7 +48,7 @@ def door(inner: Service, priority: Priority, depth: int, own: Bottleneck | None,
     """`depth` counts the stages that are called before this one."""
 
     async def let_in(call: Call) -> Reply:
-        trace, asked = call.trace, _asked_priority(call.headers)
+        trace, asked = call.trace, claims.priority(call.headers)
         trace.priority, trace.progress = max(asked, priority), max(trace.progress, depth)
         trace.is_ranked = True
         if not trace.progress:
@@ -62,16 +64,3 @@ def door(inner: Service, priority: Priority, depth: int, own: Bottleneck | None,
         return await inner(call)
 
     return let_in
-
-
-def _asked_priority(headers: h.Headers) -> Priority:
-    """The lowest, if it is given more than once."""
-    words = [
-        h.as_text(word).strip().lower() for name, value in headers if name == h.PRIORITY for word in value.split(b",")
-    ]
-    for word in filter(None, words):
-        if word not in PRIORITIES:
-            raise Rejected(
-                400, "invalid_priority", f"X-Budget-Priority must be high, normal or low, not {word[:40]!r}."
-            )
-    return max((PRIORITIES[word] for word in words if word), default=Priority.HIGH)

@@ -7,11 +7,10 @@ from gateway.layers.generate import Fitting
 from gateway.layers.timeout import Patience
 from gateway.plan.capacity import Merge
 from gateway.plan.mechanisms import Tokens
-from gateway.plan.schema import Stage
+from gateway.plan.schema import DEFAULT_IDLE_MS, Stage
 from gateway.policy.pace import Guess
 from gateway.policy.verdict import Standard
 
-_DEFAULT_IDLE_MS = 30_000  # with `until: first_token`, nothing else would end a stream that stalls
 _TIMER_SLACK_S = 0.002  # a gap that idle_ms ended may measure a little less than idle_ms
 
 
@@ -26,7 +25,7 @@ def standard_of(stage: Stage) -> Standard:
 
 def patience_of(stage: Stage) -> Patience:
     until_first_token = stage.until == "first_token"
-    idle_ms = stage.idle_ms or (_DEFAULT_IDLE_MS if until_first_token else None)
+    idle_ms = stage.idle_ms or (DEFAULT_IDLE_MS if until_first_token else None)
     limits_s = ((limit_ms or math.inf) / 1000 for limit_ms in (stage.first_token_ms, idle_ms, stage.stream_ms))
     return Patience(until_first_token, *limits_s)
 

@@ -36,7 +36,7 @@ class Upkeep:
     def __init__(self, send: Service, pool: Pool, replica: Replica, care: Care) -> None:
         self._send, self._pool, self._replica, self._care = send, pool, replica, care
         self._standing = pool.standings[replica]
-        self._standing.is_cold, self._standing.is_checked = bool(care.warm_up), care.health_path is not None
+        self._standing.is_checked = care.health_path is not None
         self._warmed_at = now()
         self._announced = self._standing.state
         self._last_check = ""

@@ -8,6 +8,7 @@ from gateway.plan.problems import Finding, Location, show_ms
 from gateway.plan.rules import overspending
 from gateway.plan.schedule import Schedule, schedule
 from gateway.plan.schema import Pipeline, Plan, Stage, Upstream
+from gateway.plan.values import DNS
 
 _GENERATION_KEYS = ("tokens", "partial")
 _STREAM_KEYS = (*_GENERATION_KEYS, "until", "first_token_ms", "idle_ms")
@@ -33,7 +34,7 @@ Note = tuple[str, str, str]  # the key, why it cannot act, the fix
 
 
 def warnings(plan: Plan) -> Iterator[Finding]:
-    used = {name for pipeline in plan.pipelines.values() for stage in pipeline.stages for name in stage.upstreams}
+    used = {name for pipeline in plan.pipelines.values() for stage in pipeline.called for name in stage.upstreams}
     for name, upstream in plan.upstreams.items():
         at: Location = ("upstreams", name)
         if name not in used:
@@ -115,7 +116,7 @@ def _for_kind(stage: Stage, kind: str, *, has_shards: bool) -> Iterator[Note]:
 def _for_replicas(upstream: Upstream) -> Iterator[Note]:
     if upstream.keep_warm_s and not upstream.warm_up:
         yield "keep_warm_s", "there are no warm_up requests to send", "Add `warm_up`."
-    if "ramp_s" in upstream.model_fields_set and all(len(urls) == 1 for urls in upstream.parts("").values()):
+    if "ramp_s" in upstream.model_fields_set and all(map(_is_one_replica, upstream.parts("").values())):
         yield "ramp_s", "a single replica takes every call", _REMOVE
     if (
         upstream.kind == "http"
@@ -124,6 +125,10 @@ def _for_replicas(upstream: Upstream) -> Iterator[Note]:
         and not upstream.health.path
     ):
         yield "health", "kind http has no health route of its own", "Give it a `path`."
+
+
+def _is_one_replica(urls: list[str]) -> bool:
+    return len(urls) == 1 and not urls[0].startswith(DNS)
 
 
 def _for_repeats(stage: Stage, kind: str) -> Iterator[Note]:

@@ -92,7 +92,7 @@ def _for_upstream(upstream: Upstream) -> Iterator[tuple[str, str, str]]:
 def _for_pool(plan: Plan, name: str) -> Iterator[Finding]:
     pool, members = plan.pools[name], {each for each, upstream in plan.upstreams.items() if upstream.pool == name}
     stages = [
-        stage for pipeline in plan.pipelines.values() for stage in pipeline.stages if members & {*stage.upstreams}
+        stage for pipeline in plan.pipelines.values() for stage in pipeline.called if members & {*stage.upstreams}
     ]
     if not members:
         yield Finding(("pools", name), f"No upstream is in pool {name!r}.", f"Give one `pool: {name}`, or remove it.")

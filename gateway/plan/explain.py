@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from gateway.plan import capacity, mechanisms, schema
+from gateway.plan import access, capacity, mechanisms, schema
 from gateway.plan.block import Block
 from gateway.plan.problems import Finding, Location, Mistake, suggest
 
 _BLOCKS: dict[str, type[Block]] = {
     "": schema.Plan,
     "limits": schema.Limits,
+    "store": access.Store,
+    "auth": access.Auth,
     "upstreams": schema.Upstream,
+    "tls": access.ClientTls,
     "shards": capacity.Shard,
     "merge": capacity.Merge,
     "pools": capacity.Pool,
@@ -53,6 +56,8 @@ _EXAMPLES = {
     "merge": "{list: results, score: score}",
     "shards": "[{urls: [http://a]}, {urls: [http://b]}]",
     "cache": "{ttl_s: 60}",
+    "auth": '{keys: ["${GATEWAY_KEY}"]}',
+    "tls": "{cert: tls.crt, key: tls.key}",
 }
 _OTHER_WORDS = {"timeout": "budget_ms", "timeout_ms": "budget_ms", "type": "kind", "base_url": "urls"}
 
@@ -82,6 +87,8 @@ def _finding(details: ErrorDetails) -> Finding:
         return _unknown_key(location, key)
     if kind == "missing":
         return Finding(location, f"{subject} is missing.", "Add it to the block that starts here.")
+    if kind == "literal_error" and location[0] == "auth":
+        return Finding(location, f"{subject} has a value that is not known.", "Use entry, ports or both.")
     if kind == "literal_error":
         given, choices = str(details["input"])[:40], re.findall(r"'(\w+)'", details["ctx"]["expected"])
         fix = "vLLM and llama-server are 'openai'." if given in ("vllm", "llama") else suggest(given, choices)
@@ -98,6 +105,9 @@ def _finding(details: ErrorDetails) -> Finding:
 
 
 def _unknown_key(location: Location, key: str) -> Finding:
+    known = _block_at(location[:-1]).keys()
+    if location[0] in ("auth", "store"):  # it may be a misplaced secret
+        return Finding(location, f"A key under `{location[0]}` is not known.", suggest(key, known))
     cause = f"The key {key[:80]!r} is not known here."
     if re.fullmatch(r"\d{3}(ms)?", key):
         return Finding(location, cause, "Inside braces a comma ends a value: write 2000, not 2,000.")
@@ -107,16 +117,17 @@ def _unknown_key(location: Location, key: str) -> Finding:
         return Finding(
             location, f"The key {key.partition(':')[0]!r} runs into its value.", "Put a space after the colon."
         )
-    known = _block_at(location[:-1]).keys()
     if location[-2:-1] == ("targets",):  # the nearest percentile is no substitute for the one that was meant
         return Finding(location, cause, f"The targets are {', '.join(known)}.")
     homes = [name or "the top level" for name, block in _BLOCKS.items() if key in block.keys()]  # noqa: SIM118
-    if homes:
+    if homes and f"{key}s" not in known:
         return Finding(location, cause, f"It belongs under {' or '.join(homes)}: check the indentation.")
     return Finding(location, cause, suggest(_OTHER_WORDS.get(key, key), known))
 
 
 def _block_at(location: Location) -> type[Block]:
+    if location in (("tls",), ("store", "tls")):
+        return access.ListenerTls if len(location) == 1 else access.ClientTls
     # The second step is a name of the user's choosing, which might be `stages`.
     keys = [step for step in (*location[:1], *location[2:]) if isinstance(step, str)]
     return _BLOCKS[keys[-1] if keys else ""]

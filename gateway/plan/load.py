@@ -7,28 +7,37 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from gateway.plan import advice, capacity_rules, rules, source
+from gateway.plan import access_rules, advice, capacity_rules, rules, source
 from gateway.plan.explain import explain
 from gateway.plan.problems import Finding, PlanError, Problem
 from gateway.plan.schema import Plan
+from gateway.plan.variables import Variables
 
 
 class Loaded(NamedTuple):
     plan: Plan
     warnings: list[Problem]
+    files: list[Path]  # the secrets and certificates that it names
 
 
 def load(path: Path, environment: Mapping[str, str] = os.environ) -> Loaded:
-    root = source.read(path, environment)
+    variables = Variables(environment, path.parent)
+    root = source.read(path, variables)
 
     def placed(findings: Iterable[Finding]) -> list[Problem]:
-        problems = (Problem(str(path), root.line_of(each.location), each.cause, each.fix) for each in findings)
+        problems = (
+            Problem(str(path), root.line_of(each.location), variables.hide(each.cause), variables.hide(each.fix))
+            for each in findings
+        )
         return sorted(dict.fromkeys(problems), key=lambda problem: problem.line or 0)
 
     try:
-        plan = Plan.model_validate({key: value for key, value in root.value.items() if not key.startswith("x-")})
+        stated = {key: value for key, value in root.value.items() if not key.startswith("x-")}
+        plan = Plan.model_validate(stated, context={"folder": path.parent})
     except ValidationError as error:
         raise PlanError(*placed(explain(error))) from None
-    if mistakes := placed([*rules.mistakes(plan), *capacity_rules.mistakes(plan)]):
+    if mistakes := placed([*rules.mistakes(plan), *capacity_rules.mistakes(plan), *access_rules.mistakes(plan)]):
         raise PlanError(*mistakes)
-    return Loaded(plan, placed([*advice.warnings(plan), *capacity_rules.warnings(plan)]))
+    warnings = placed([*advice.warnings(plan), *capacity_rules.warnings(plan), *access_rules.warnings(plan)])
+    certificates = (Path(file) for block in access_rules.certificates(plan).values() for file in block.files)
+    return Loaded(plan, warnings, [*variables.files, *certificates])

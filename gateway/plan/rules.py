@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gateway.core.trace import ENTRY
 from gateway.plan.problems import Finding, Location, show_ms, suggest
 from gateway.plan.schedule import schedule
 from gateway.plan.schema import Pipeline, Plan, Stage
@@ -41,7 +42,7 @@ def overspending(name: str, pipeline: Pipeline) -> Iterator[Finding]:
 def _references(plan: Plan, stage: Stage, earlier: dict[str, Stage], at: Location) -> Iterator[Finding]:
     if stage.name in earlier:
         yield Finding((*at, "name"), f"This pipeline already has a stage {stage.name!r}.", "Rename one of the two.")
-    if stage.name == "entry":
+    if stage.name == ENTRY:
         yield Finding((*at, "name"), "The stage name 'entry' is reserved.", "Choose another.")
     if stage.upstream is not None and stage.upstream not in plan.upstreams:
         fix = suggest(stage.upstream, plan.upstreams) if plan.upstreams else "Define it under `upstreams`."

@@ -1,16 +1,19 @@
 """The plan's keys. Only keys that act are here, so none is ever accepted and ignored."""
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from gateway.core.trace import ENTRY
+from gateway.plan.access import Auth, ClientTls, ListenerTls, Store, store_or_url
 from gateway.plan.block import Block, as_flag, on_or_off
 from gateway.plan.capacity import Batch, Merge, Pool, Shard
 from gateway.plan.mechanisms import BlockStep, Breaker, Cache, Health, Hedge, Retry, Step, Tokens, WarmUp
 from gateway.plan.problems import Mistake
 from gateway.plan.values import (
     Concurrency,
+    Correlate,
     Count,
     Flag,
     HeaderName,
@@ -26,6 +29,8 @@ from gateway.plan.values import (
     any_case,
     one_or_many,
 )
+
+DEFAULT_IDLE_MS = 30_000  # with `until: first_token`, nothing else would end a stream that stalls
 
 Kind = Annotated[Literal["openai", "triton", "qdrant", "http"], BeforeValidator(any_case)]
 Mode = Annotated[Literal["enforce", "observe"], BeforeValidator(any_case)]
@@ -43,7 +48,7 @@ class Upstream(Block):
     kind: Kind
     """The protocol that it speaks."""
     urls: Urls = []
-    """Its replicas."""
+    """Its replicas. After dns+, as in dns+http://vllm:8000, each address of the name is one."""
     shards: list[Shard] = Field([], max_length=256)
     """In place of urls: each holds a part of the data, so all are asked and their answers merged."""
     min_shards: Count | None = Field(None, ge=1)
@@ -60,6 +65,8 @@ class Upstream(Block):
     """Also set the server's own fields for a call's priority and timeout."""
     headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
     """Set on every request to it, in place of the caller's."""
+    tls: ClientTls | None = None
+    """For https URLs: a private authority, or a client certificate."""
     allow: Patterns = []
     """Path patterns to forward although they are operator routes."""
     health: Annotated[Health | None, BeforeValidator(on_or_off, Health | bool)] = Health()
@@ -109,6 +116,8 @@ class Stage(Block):
     """Its place in a queue, and who is shed first. X-Budget-Priority can lower it for a call."""
     model: str | None = None
     """Replaces the model that the request names."""
+    port: Count | None = Field(default=None, ge=1, le=65_535)
+    """Also serve it here, with no path prefix."""
     until: Until = "end"
     """With first_token, the allowance covers only the wait for the first token or byte."""
     first_token_ms: Milliseconds | None = None
@@ -196,9 +205,29 @@ class Pipeline(Block):
     """Each stage's max_ms defaults to its budget plus the buffer."""
     targets: Targets = Targets()
     """What dashboards and alerts hold its runs to."""
+    entry: str | None = None
+    """The upstream that is the application itself, reached at /{pipeline}/entry/..."""
+    correlate: Correlate | None = None
+    """Another header that names a run, such as traceparent or X-Request-Id."""
 
     def observes(self, stage: Stage) -> bool:
         return (stage.mode or self.mode) == "observe"
+
+    @property
+    def entry_stage(self) -> Stage | None:
+        """The application, as a stage that has all of the budget and is never edited, repeated or replaced."""
+        if self.entry is None:
+            return None
+        stage = Stage(name=ENTRY, upstream=self.entry, budget_ms=self.budget_ms)
+        streams = [each for each in self.stages if each.until == "first_token"]
+        idle_ms = max([self.budget_ms, *(each.idle_ms or DEFAULT_IDLE_MS for each in streams)])
+        timing = {"until": "first_token", "idle_ms": idle_ms} if streams else {}
+        return stage.model_copy(update={"tokens": None, "breaker": None, **timing})
+
+    @property
+    def called(self) -> list[Stage]:
+        """All that have an address."""
+        return [stage for stage in (*self.stages, self.entry_stage) if stage is not None and stage.upstream]
 
 
 class Limits(Block):
@@ -228,6 +257,20 @@ class Plan(Block):
     """The pipelines, by name."""
     limits: Limits = Limits()
     """Limits on every call."""
+    store: Annotated[Store | None, BeforeValidator(store_or_url, Store | str)] = None
+    """Where gateways share runs, the cache and limits: a URL, or a block. Default: each keeps its own."""
+    auth: Auth | None = None
+    """The keys that callers must send."""
+    tls: ListenerTls | None = None
+    """Serve callers over HTTPS."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _guards_are_not_empty(cls, data: Any) -> Any:
+        """Elsewhere an empty key is an absent one. Here that would leave the gateway open, with no word of it."""
+        return (
+            data | {key: {} for key in ("auth", "tls") if data.get(key, "") is None} if isinstance(data, dict) else data
+        )
 
     @field_validator("version")
     @classmethod
@@ -235,6 +278,16 @@ class Plan(Block):
         if version != 1:
             raise Mistake(f"is {version}, but this gateway reads version 1.", "Write `version: 1`, or upgrade it.")
         return version
+
+    @property
+    def limits_by_name(self) -> dict[str, Pool]:
+        """The pools, and each upstream or shard that has a limit of its own."""
+        return self.pools | {
+            part: Pool(max_concurrency=upstream.max_concurrency)
+            for name, upstream in self.upstreams.items()
+            if upstream.max_concurrency is not None
+            for part in upstream.parts(name)
+        }
 
 
 def json_schema() -> str:

@@ -6,7 +6,7 @@ Scalars stay text until the schema says what they are. YAML's own guesses would 
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,8 +49,8 @@ class Node:
         return node.line
 
 
-def read(path: Path, environment: Mapping[str, str]) -> Node:
-    text, variables = _text_of(path), Variables(environment)
+def read(path: Path, variables: Variables) -> Node:
+    text = _text_of(path)
     reader = _Reader(yaml.parse(variables.mask(text), _LOADER), variables)
     try:
         return reader.document()

@@ -12,6 +12,7 @@ from gateway.plan.problems import Mistake
 from gateway.plan.source import Unquoted
 
 MAX_MS = 24 * 3600 * 1000
+DNS = "dns+"  # before a URL: each address of its name is a replica
 
 _MS_PER_UNIT = {
     **dict.fromkeys(["", "ms", "msec", "msecs", "millisecond", "milliseconds"], 1),
@@ -94,6 +95,8 @@ def _name(text: str) -> str:
 def _url(text: str) -> str:
     # No message repeats the URL, which may hold a password.
     text = text.strip()
+    if text[: len(DNS)].lower() == DNS and not text[len(DNS) :].lower().startswith(DNS):
+        return DNS + _url(text[len(DNS) :])
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")
         host = parts.hostname or ""
@@ -129,6 +132,17 @@ def _header_name(text: str) -> str:
     if text.lower() in _MANAGED_HEADERS:
         raise Mistake("is set by the gateway for each call.", "Remove it.")
     return text
+
+
+def _correlate(text: str) -> str:
+    name = text.strip().lower()
+    if not _HEADER_NAME.fullmatch(name):
+        raise Mistake("is not a header name.", "Write it like traceparent or X-Request-Id.")
+    if re.search("authorization|cookie|(api|gateway)-?key|secret|token", name):
+        raise Mistake("names a header with credentials, and a run's id is logged.", "Choose another.")
+    if name in (*_MANAGED_HEADERS, "baggage", "host"):
+        raise Mistake("names a header that the gateway reads or sets itself.", "Remove it.")
+    return name
 
 
 def _header_value(text: str) -> str:
@@ -188,6 +202,7 @@ Name = Annotated[str, AfterValidator(_name)]
 Url = Annotated[str, AfterValidator(_url)]
 Urls = Annotated[list[Url], Field(min_length=1), BeforeValidator(one_or_many, list[Url] | Url)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
+Correlate = Annotated[str, AfterValidator(_correlate)]
 HeaderValue = Annotated[str, AfterValidator(_header_value), _or_text("number")]
 PathPattern = Annotated[str, AfterValidator(_path_pattern)]
 Json = Annotated[Any, BeforeValidator(_json)]

@@ -5,6 +5,7 @@ import zlib
 from dataclasses import dataclass, field
 
 from gateway.core.call import Replica
+from gateway.policy.per_replica import PerReplica
 from gateway.policy.pool import Pool
 
 _DECAY_S = 10.0
@@ -52,7 +53,7 @@ class Speed:
 class Choice:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._speeds = {replica: Speed() for replica in pool.replicas}
+        self._speeds = PerReplica(Speed)
 
     def speed_of(self, replica: Replica) -> Speed:
         """A replica that comes back starts afresh, or its old failures would keep calls away through its ramp."""

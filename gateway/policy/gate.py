@@ -20,16 +20,21 @@ class Slot:
 
 
 class Gate:
-    def __init__(self, name: str, limit: Limit, reserve: int, max_queue: int, *, preempts: bool) -> None:
-        self.name, self.limit, self.queue = name, limit, Queue()
+    def __init__(self, name: str) -> None:
+        self.name, self.limit, self.queue = name, Limit(1), Queue()
         self.slots: dict[Slot, None] = {}  # oldest first
-        self._reserve, self._max_queue, self._preempts = reserve, max_queue, preempts
+        self._reserve, self._max_queue, self._preempts = 0, 0, False
         self._granted: dict[Waiter, Slot] = {}
         self._held = dict.fromkeys(Priority, 0)
         self._busy_s = dict.fromkeys(Priority, 0.0)
         self._counted_at = 0.0
         # Slots that high priority has had to take by force stay its own for a while, or each call would cut an answer.
         self._kept, self._kept_at = 0, 0.0
+
+    def follow(self, limit: Limit, reserve: int, max_queue: int, now: float, *, preempts: bool) -> None:
+        """From now on. Slots that are held stay held, and count against the new limit."""
+        self.limit, self._reserve, self._max_queue, self._preempts = limit, reserve, max_queue, preempts
+        self._hand_out(now)
 
     @property
     def _reserved(self) -> int:

@@ -1,5 +1,7 @@
 """When to send a second copy of a call, and how many such copies an upstream must bear."""
 
+import math
+
 from gateway.policy.window import Window
 
 _FEWEST_SAMPLES = 20
@@ -13,8 +15,9 @@ _CLEAR_WIN = 0.75
 
 
 class Hedging:
-    def __init__(self, after_s: float | None, quantile: float, max_extra: float, budget_s: float) -> None:
-        self._after_s, self._quantile, self._max_extra, self._budget_s = after_s, quantile, max_extra, budget_s
+    def __init__(self, after_s: float | None, quantile: float, max_extra: float) -> None:
+        self.budget_s = math.inf  # the stage's, which an edited plan may change
+        self._after_s, self._quantile, self._max_extra = after_s, quantile, max_extra
         self._first_tries = Window()
         self._credits = _FIRST_CREDITS
         self._losses = 0
@@ -28,7 +31,7 @@ class Hedging:
         if self._after_s is not None:
             return self._after_s
         known = len(self._first_tries) >= _FEWEST_SAMPLES
-        return self._first_tries.quantile(self._quantile) if known else self._budget_s / 2
+        return self._first_tries.quantile(self._quantile) if known else self.budget_s / 2
 
     def begin(self, left_s: float) -> float | None:
         """How long this call waits before its hedge; None if one could not help in the time left."""

@@ -13,16 +13,17 @@ _SHORTEST_MEMORY_S = 1.0
 
 
 class Outlook:
-    def __init__(self, gate: Gate, budget_s: float) -> None:
-        self.gate, self.budget_s = gate, budget_s
+    def __init__(self, gate: Gate) -> None:
+        self.gate = gate
+        self.budget_s = math.inf  # the stage's, which an edited plan may change
         self.holds, self._work_s = Need(), 0.0
-        self._patience_s = budget_s  # for how long its calls can usually wait
+        self._patience_s: float | None = None  # for how long its calls can usually wait
         self._called_at = -math.inf
         self._pressed_until = dict.fromkeys(Priority, -math.inf)
 
     def saw_call(self, now: float, patience_s: float) -> None:
         self._called_at = now
-        self._patience_s += 0.1 * (max(patience_s, 0) - self._patience_s)
+        self._patience_s = 0.9 * (self._patience_s or self.budget_s) + 0.1 * max(patience_s, 0)
 
     def work_s(self, now: float) -> float:
         """The last that was known, since a spike often comes after a quiet spell."""
@@ -50,7 +51,7 @@ class Outlook:
 
     def is_crowded(self, rank: Rank, now: float) -> bool:
         """A burst may fill the queue. In an overload it should hold only enough to keep the slots busy."""
-        wait_s, patience_s = self.gate.wait_s(rank), self._patience_s
+        wait_s, patience_s = self.gate.wait_s(rank), self._patience_s or self.budget_s
         if now >= self._pressed_until[rank.priority]:
             return wait_s > patience_s
         enough_s = max(_TARGET_SHARE * self.budget_s, 1.5 * self.work_s(now) / self.gate.size_for(rank.priority))

@@ -7,6 +7,7 @@ from random import Random
 from cachetools import LRUCache
 
 from gateway.core.call import Replica
+from gateway.policy.per_replica import PerReplica
 from gateway.policy.rest import Rest
 from gateway.policy.verdict import TIMEOUTS, Verdict
 
@@ -22,6 +23,7 @@ _FIRST_SHARE = 0.1
 @dataclass(slots=True)
 class Standing:
     rest: Rest
+    is_new: bool = True  # nothing has looked after it yet
     is_checked: bool = False  # it has a health route, and some stage that enforces
     is_ejected: bool = False
     is_cold: bool = False  # it has not been checked and warmed since it was new or out
@@ -46,13 +48,20 @@ class Standing:
 class Pool:
     def __init__(self, replicas: list[Replica], ramp_s: float, luck: Random) -> None:
         self.replicas = replicas
-        self.standings = {replica: Standing(Rest(_REST_S, luck)) for replica in replicas}
+        self.standings = PerReplica(lambda: Standing(Rest(_REST_S, luck)))
         self._ramp_s = ramp_s
         self._luck = luck
         self._sequences: LRUCache[bytes, Replica] = LRUCache(MAX_SEQUENCES)
 
+    def replace(self, replicas: list[Replica], ramp_s: float) -> None:
+        """Those that it has already keep their standing, and the calls under way on the others end as they would."""
+        known = {(replica.url, replica.host): replica for replica in self.replicas}
+        self.replicas, self._ramp_s = [known.pop((each.url, each.host), each) for each in replicas], ramp_s
+        for gone in known.values():
+            self.standings[gone].failed_checks = _FAILED_CHECKS
+
     def ready(self) -> list[Replica]:
-        return [replica for replica, standing in self.standings.items() if standing.state == "ready"]
+        return [replica for replica in self.replicas if self.standings[replica].state == "ready"]
 
     def usable(self) -> list[Replica]:
         """Never empty: a pool that is all dead is the breaker's business."""

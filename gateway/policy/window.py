@@ -1,10 +1,13 @@
 """Recent timings. Sized by count as well as by age, so that thin traffic still has enough of them."""
 
+import math
 from collections import deque
+from itertools import islice
 
 _SPAN_S = 30.0
 _FEWEST_KEPT = 100
 _MOST_KEPT = 4000
+_NOT_KNOWN: tuple[int, float, list[float]] = 0, math.inf, []
 
 
 class Window:
@@ -12,13 +15,14 @@ class Window:
         self._samples: deque[tuple[float, float]] = deque(maxlen=_MOST_KEPT)
         self._sorted: list[float] = []
         self._unsorted = 0
+        self._latest: tuple[int, float, list[float]] = _NOT_KNOWN  # several layers ask for every call
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def add(self, now: float, value: float) -> None:
         self._samples.append((now, value))
-        self._unsorted += 1
+        self._unsorted, self._latest = self._unsorted + 1, _NOT_KNOWN
         while len(self._samples) > _FEWEST_KEPT and self._samples[0][0] < now - _SPAN_S:
             self._samples.popleft()
 
@@ -30,5 +34,9 @@ class Window:
 
     def latest(self, now: float, count: int) -> list[float]:
         """Up to `count` of the newest, none of them old, in order of size."""
-        newest = (self._samples[-back] for back in range(1, min(count, len(self._samples)) + 1))
-        return sorted(value for at, value in newest if at >= now - _SPAN_S)
+        cached_count, oldest_at, values = self._latest
+        if count != cached_count or oldest_at < now - _SPAN_S:
+            newest = [sample for sample in islice(reversed(self._samples), count) if sample[0] >= now - _SPAN_S]
+            values = sorted(value for _, value in newest)
+            self._latest = count, newest[-1][0] if newest else math.inf, values
+        return values

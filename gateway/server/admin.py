@@ -9,13 +9,16 @@ from fastapi.responses import JSONResponse
 from gateway.core.clock import now
 from gateway.core.version import VERSION
 from gateway.server.live import live_page
+from gateway.server.reload import PlanState
 from gateway.server.status import describe
 from gateway.stack import Stacks
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.scrape import scrape
 
 
-def admin_app(stacks: Stacks, recorder: Recorder, is_ready: Callable[[], bool]) -> FastAPI:
+def admin_app(
+    stacks: Callable[[], Stacks], plan: PlanState, recorder: Recorder, is_ready: Callable[[], bool]
+) -> FastAPI:
     # Handlers are coroutines so that they read state on the loop that owns it.
     app = FastAPI(openapi_url=None)
     started_at = now()
@@ -37,6 +40,8 @@ def admin_app(stacks: Stacks, recorder: Recorder, is_ready: Callable[[], bool]) 
 
     @app.get("/status")
     async def status() -> dict[str, Any]:
-        return {"version": VERSION, "uptime_s": round(now() - started_at, 1), "ready": is_ready()} | describe(stacks)
+        return {"version": VERSION, "uptime_s": round(now() - started_at, 1), "ready": is_ready()} | describe(
+            stacks(), plan
+        )
 
     return app

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from types import TracebackType
+from typing import Any
 
 from gateway.core.failures import Failure, Rejected
 from gateway.core.upload import Upload
@@ -28,24 +29,20 @@ class Caller:
         self._upload = upload
         self._max_body_bytes = max_body_bytes
         self._interruption: Exception | None = None
+        self._handler: asyncio.Task[Any] | None = None  # while it is inside
 
     def __enter__(self) -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        self._handler = task
+        self._handler = asyncio.current_task()
         self._listener = asyncio.create_task(self._listen())
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
         self._listener.cancel()
-        if (
-            self._interruption is not None
-            and isinstance(error, asyncio.CancelledError)
-            and not self._handler.uncancel()
-        ):
+        handler, self._handler = self._handler, None
+        if self._interruption and handler and isinstance(error, asyncio.CancelledError) and not handler.uncancel():
             raise self._interruption from None
 
     def interrupt(self, cause: Failure | CallerLeft) -> None:
-        if self._interruption is None:
+        if self._interruption is None and self._handler is not None:
             self._interruption = cause
             self._handler.cancel()
 

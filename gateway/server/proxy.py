@@ -6,37 +6,66 @@ import logging
 from gateway.core import headers as h
 from gateway.core.call import Call
 from gateway.core.clock import now, unix_time
-from gateway.core.failures import Failure, Fault, InternalError, Rejected, TimedOut
+from gateway.core.failures import Failure, Fault, InternalError, Rejected, Shed, TimedOut
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
-from gateway.core.trace import Trace
+from gateway.core.trace import ENTRY, Trace
 from gateway.dialects import likely_dialect
 from gateway.dialects.http import Dialect
 from gateway.server.asgi import HANG_UP, Message, Receive, Send
 from gateway.server.caller import Caller, CallerLeft, too_large
+from gateway.server.keys import Keys
 from gateway.server.response import BODILESS, reply_for, response_headers
 from gateway.server.routing import new_upload, route
 from gateway.stack import Stacks
 from gateway.telemetry.recorder import Recorder
 
 _SLOW_READER_GRACE_S = 1.0  # past the allowance, for a caller to take in what was written in time
+_STOPPING = "The gateway is stopping."
 
 _errors = logging.getLogger("gateway")
 
 
 class Proxy:
     def __init__(self, stacks: Stacks, recorder: Recorder) -> None:
-        self.stacks = stacks
         self.recorder = recorder
+        self.starts_runs = True  # at entry routes
+        self._exchanges: dict[_Exchange, asyncio.Task[None] | None] = {}
+        self.follow(stacks)
+
+    def follow(self, stacks: Stacks) -> None:
+        """Calls under way go on in the stacks in which they began."""
+        self.stacks, self.keys = stacks, Keys(stacks.plan.auth) if stacks.plan.auth else None
         self.max_body_bytes = int(stacks.plan.limits.max_body_mb * (1 << 20))
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        await _Exchange(self, scope, receive, send).run()
+    async def __call__(self, scope: Message, receive: Receive, send: Send, port: int | None = None) -> None:
+        """`port` is set if it is a stage's own."""
+        exchange = _Exchange(self, scope, receive, send, port)
+        self._exchanges[exchange] = asyncio.current_task()
+        try:
+            await exchange.run()
+        finally:
+            del self._exchanges[exchange]
+
+    @property
+    def has_entry_calls(self) -> bool:
+        return any(exchange.holds_a_run for exchange in self._exchanges)
+
+    def end_streams(self) -> None:
+        """As their deadline would."""
+        for exchange in self._exchanges:
+            exchange.end_stream()
+
+    async def cancel_calls(self) -> None:
+        if tasks := list(filter(None, self._exchanges.values())):
+            for exchange in self._exchanges:
+                exchange.cancel()
+            await asyncio.wait(tasks, timeout=1)
 
 
 class _Exchange:
-    def __init__(self, proxy: Proxy, scope: Message, receive: Receive, send: Send) -> None:
-        self._proxy = proxy
+    def __init__(self, proxy: Proxy, scope: Message, receive: Receive, send: Send, port: int | None) -> None:
+        self._proxy, self._port = proxy, port
         self._scope = scope
         self._send = send
         self._trace = Trace(now(), unix_time())
@@ -63,6 +92,17 @@ class _Exchange:
             await self._caller.discard_upload()
             await self._send({"type": "http.response.body"})
 
+    @property
+    def holds_a_run(self) -> bool:
+        return self._trace.stage == ENTRY and self._trace.linked
+
+    def end_stream(self) -> None:
+        if self._reply is not None and self._reply.stream is not None:
+            self._reply.stream.abort(TimedOut("gateway_stopping", _STOPPING, Fault.GATEWAY))
+
+    def cancel(self) -> None:
+        self._caller.interrupt(Shed("gateway_stopping", _STOPPING, 0))
+
     async def _outcome(self) -> Outcome:
         try:
             return await self._forward()
@@ -75,7 +115,7 @@ class _Exchange:
             return await self._fail(InternalError())
 
     async def _forward(self) -> Outcome:
-        endpoint, call = route(self._proxy.stacks, self._scope, self._upload, self._trace)
+        endpoint, call = route(self._proxy.stacks, self._proxy.keys, self._scope, self._port, self._upload, self._trace)
         self._dialect, self._route = endpoint.dialect, call.route
         self._proxy.recorder.call_began(call)
         self._check(call)
@@ -91,6 +131,8 @@ class _Exchange:
             raise Rejected(400, "websocket_unsupported", "WebSocket is not covered; connect to the server directly.")
         if (call.upload.declared_size or 0) > self._proxy.max_body_bytes:
             raise too_large(self._proxy.max_body_bytes)
+        if call.trace.stage == ENTRY and not self._proxy.starts_runs:
+            raise Shed("gateway_stopping", _STOPPING, 0)
 
     async def _fail(self, failure: Failure) -> Outcome:
         self._trace.error = failure.code

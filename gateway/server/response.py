@@ -20,6 +20,8 @@ def reply_for(failure: Failure, dialect: Dialect, route: str, trace: Trace, now:
     reply.outcome = failure.outcome
     if isinstance(failure, Shed):
         reply.headers.append((b"retry-after", b"%d" % max(math.ceil(failure.retry_after_s), 1)))
+    if failure.code == "invalid_key":
+        reply.headers.append((b"www-authenticate", b"X-Gateway-Key"))
     return reply
 
 

@@ -5,14 +5,16 @@ from urllib.parse import unquote
 from gateway.core import headers as h
 from gateway.core.call import Call
 from gateway.core.failures import Rejected
-from gateway.core.trace import Trace
+from gateway.core.trace import ENTRY, Trace
 from gateway.core.upload import Upload
 from gateway.dialects.paths import route_of
 from gateway.plan.problems import suggest
 from gateway.server.asgi import Message
+from gateway.server.keys import Keys
 from gateway.stack import Endpoint, Stacks
 
-_NOT_FORWARDED = (b"host", b"expect")  # the server has answered `Expect` by reading the body
+_NOT_FORWARDED = (b"host", b"expect", h.ENTRY)  # the server has answered `Expect` by reading the body
+_NOT_FORWARDED_WITH_KEYS = (*_NOT_FORWARDED, h.GATEWAY_KEY)
 
 
 def new_upload(headers: h.Headers) -> Upload:
@@ -21,15 +23,27 @@ def new_upload(headers: h.Headers) -> Upload:
     return Upload(int(h.first(headers, h.CONTENT_LENGTH) or 0))
 
 
-def route(stacks: Stacks, scope: Message, upload: Upload, trace: Trace) -> tuple[Endpoint, Call]:
-    _, pipeline, stage, rest = [*scope["raw_path"].decode("latin-1").split("/", 3), "", "", ""][:4]
-    pipeline, stage = unquote(pipeline), unquote(stage)
-    endpoint = stacks.endpoints.get(pipeline, {}).get(stage)
+def route(
+    stacks: Stacks, keys: Keys | None, scope: Message, port: int | None, upload: Upload, trace: Trace
+) -> tuple[Endpoint, Call]:
+    """`port` is set if it is a stage's own."""
+    target = scope["raw_path"].decode("latin-1")
+    if port is None:
+        _, pipeline, stage, rest = [*target.split("/", 3), "", "", ""][:4]
+        pipeline, stage = unquote(pipeline), unquote(stage)
+        endpoint, way_in = stacks.endpoints.get(pipeline, {}).get(stage), stage == ENTRY and "entry"
+    else:
+        endpoint, rest, way_in = stacks.by_port.get(port), target.removeprefix("/"), "ports"
+    # First, since a 404 lists the plan's names.
+    if keys is not None and not (endpoint and way_in in keys.open):
+        keys.check(scope["headers"])
+    if endpoint is None and port is not None:
+        raise Rejected(404, "unknown_stage", f"Port {port} no longer belongs to a stage.")
     if endpoint is None:
         raise _unknown(stacks, pipeline, stage)
-    trace.pipeline, trace.stage, trace.observed = pipeline, stage, endpoint.observed
-    trace.owner, trace.budget_s = endpoint.stage.owner, stacks.runs[pipeline].budget_s
-    headers = h.without(h.end_to_end(scope["headers"]), _NOT_FORWARDED)
+    trace.pipeline, trace.stage, trace.observed = endpoint.pipeline, endpoint.stage.name, endpoint.observed
+    trace.owner, trace.budget_s = endpoint.stage.owner, endpoint.budget_s
+    headers = h.without(h.end_to_end(scope["headers"]), _NOT_FORWARDED if keys is None else _NOT_FORWARDED_WITH_KEYS)
     headers.append((b"via", scope["http_version"].encode() + b" latency-budget-gateway"))
     path = f"/{rest}"
     call = Call(scope["method"], path, route_of(path), h.as_text(scope["query_string"]), headers, upload, trace)

@@ -1,23 +1,36 @@
-"""One gateway: both ports, and everything behind them."""
+"""One gateway: its ports, the plan in force, and how it stops."""
 
 import asyncio
+import contextlib
+import logging
 import socket
+from collections.abc import Callable
 from random import Random
 from typing import TYPE_CHECKING
 
+from gateway.core.clock import now
 from gateway.plan.schema import Plan
 from gateway.server.admin import admin_app
-from gateway.server.connection import Connection
-from gateway.server.hosting import Host
+from gateway.server.hosting import CannotListen, Host
+from gateway.server.keys import exposure
+from gateway.server.listeners import Listeners
 from gateway.server.proxy import Proxy
+from gateway.server.reload import CannotApply, PlanFile, PlanState
 from gateway.server.state import StateMetrics
-from gateway.stack import Stacks
+from gateway.stack import Outside, Stacks
+from gateway.store.sharing import NoStoreClient, Sharing, check_client
 from gateway.telemetry.loop_lag import watch_loop_lag
 from gateway.telemetry.recorder import LineSink, Recorder
 from gateway.transport import Transport
 
 if TYPE_CHECKING:  # OpenTelemetry is an extra
     from gateway.telemetry.tracing.spans import Spans
+
+LEAST_PATIENCE_S = 25.0  # for calls that no budget ends: streams after their first token, side calls, observe mode
+_LAST_WORDS_S = 1.0
+_POLL_S = 0.02
+
+_notices = logging.getLogger("gateway")
 
 
 class Gateway:
@@ -28,37 +41,121 @@ class Gateway:
         admin_listener: socket.socket,
         log: LineSink,
         spans: "Spans | None" = None,
+        plan_file: PlanFile | None = None,
     ) -> None:
-        self._transport = Transport()
-        self._recorder = recorder = Recorder(plan, log, spans)
+        """Raises CannotListen or NoStoreClient."""
+        check_client(plan.store)
+        self._listeners, self._plan_file = Listeners(listener, plan), plan_file
+        self._address = listener.getsockname()[0]
+        self._transport, self._recorder = Transport(), Recorder(plan, log, spans)
         send = self._transport if spans is None else spans.around(self._transport)
-        self._stacks = stacks = Stacks(plan, send, recorder, Random())
-        recorder.metrics.registry.register(StateMetrics(stacks))
-        # The upstream's own Date passes through.
-        self._data = Host(Proxy(stacks, recorder), listener, http=Connection, date_header=False)
-        self._admin = Host(admin_app(stacks, recorder, self.is_ready), admin_listener)
+        self._outside = Outside(send, self._recorder, Random())
+        self._proxy = Proxy(Stacks(plan, self._outside, _sharing_of(plan)), self._recorder)
+        state = PlanState() if plan_file is None else plan_file.state
+        self._recorder.metrics.registry.register(StateMetrics(lambda: self._proxy.stacks, state))
+        self._admin = Host(admin_app(lambda: self._proxy.stacks, state, self._recorder, self.is_ready), admin_listener)
+        self._tasks = asyncio.TaskGroup()
+        self._wardens: asyncio.Task[None] | None = None
+        self._longest_budget_s = _longest_budget_s(plan)
+        self._is_stopping, self._is_hurried, self._delay_s = asyncio.Event(), False, 0.0
 
     def is_ready(self) -> bool:
-        return self._data.started and not self._data.should_exit
+        return self._listeners.have_started and not self._is_stopping.is_set()
 
-    def stop(self) -> None:
-        self._data.stop()
+    def stop(self, delay_s: float = 0) -> None:
+        """For `delay_s` it still takes calls, while load balancers notice. A second request waits for nothing."""
+        if self._is_stopping.is_set():
+            self._is_hurried = True
+        else:
+            self._delay_s = delay_s
+            self._is_stopping.set()
+
+    def follow(self, plan: Plan) -> None:
+        """For calls from now on. Raises CannotApply, and then nothing has changed."""
+        try:
+            check_client(plan.store)
+            self._listeners.follow(plan)
+        except (CannotListen, NoStoreClient) as error:
+            raise CannotApply(str(error)) from None
+        earlier = self._proxy.stacks
+        if earlier.plan.auth is not None and (warning := exposure(plan, self._address)) is not None:
+            _notices.warning(warning)
+        is_same_store = earlier.sharing is not None and earlier.sharing.is_for(plan.store)
+        sharing = earlier.sharing if is_same_store else _sharing_of(plan)
+        self._proxy.follow(Stacks(plan, self._outside, sharing, earlier))
+        self._recorder.follow(plan)
+        self._longest_budget_s = max(self._longest_budget_s, _longest_budget_s(plan))
+        if earlier.sharing is not None and not is_same_store:
+            earlier.sharing.leave()
+        if sharing is not None and not is_same_store:
+            self._tasks.create_task(sharing.run())
+        self._look_after_replicas()
+        self._listeners.serve(self._proxy, self._tasks)
+
+    def _look_after_replicas(self) -> None:
+        if self._wardens is not None:
+            self._wardens.cancel()
+        self._wardens = self._tasks.create_task(self._proxy.stacks.fleet.look_after_replicas())
 
     async def run(self) -> None:
         """Until `stop`, and then until the calls under way have ended."""
-        async with asyncio.TaskGroup() as tasks:
+        async with contextlib.aclosing(self._transport), self._tasks as tasks:
             tasks.create_task(self._admin.run_until_stopped())
-            chores = [
-                tasks.create_task(self._stacks.fleet.look_after_replicas()),
-                tasks.create_task(watch_loop_lag(self._recorder.metrics.loop_lag)),
-            ]
-            try:
-                await self._data.run_until_stopped()
-            finally:
-                self._admin.stop()
-                for chore in chores:
-                    chore.cancel()
-                await asyncio.wait(chores)
-                for runs in self._stacks.runs.values():
-                    runs.close()
-                await self._transport.close()
+            lag = tasks.create_task(watch_loop_lag(self._recorder.metrics.loop_lag))
+            self._look_after_replicas()
+            if (sharing := self._proxy.stacks.sharing) is not None:
+                tasks.create_task(sharing.run())
+                await sharing.peers.has_tried.wait()  # or its first calls would find the whole of each limit
+            self._listeners.serve(self._proxy, tasks)
+            watching = self._plan_file and tasks.create_task(
+                self._plan_file.watch(self.follow, self._recorder.plan_read)
+            )
+            await self._is_stopping.wait()
+            if watching:
+                watching.cancel()
+            await self._drain()
+            await self._report_open_runs()
+            self._admin.stop()
+            for chore in filter(None, (self._wardens, lag)):
+                chore.cancel()
+
+    async def _drain(self) -> None:
+        proxy, listeners = self._proxy, self._listeners
+        listeners.retire_connections()
+        await self._wait(self._delay_s, lambda: False)
+        give_up_at = now() + max(self._longest_budget_s + _LAST_WORDS_S, LEAST_PATIENCE_S)
+        # An application behind an entry route may have no other way to its stages.
+        proxy.starts_runs = False
+        await self._wait(give_up_at - now(), lambda: not proxy.has_entry_calls)
+        listeners.stop()
+        closed = self._tasks.create_task(listeners.closed())
+        await self._wait(give_up_at - now(), closed.done)
+        proxy.end_streams()
+        await self._wait(_LAST_WORDS_S, closed.done)
+        listeners.stop(at_once=True)
+        await proxy.cancel_calls()
+        await closed
+
+    async def _wait(self, seconds: float, is_done: Callable[[], bool]) -> None:
+        ends_at = now() + seconds
+        while now() < ends_at and not (self._is_hurried or is_done()):  # noqa: ASYNC110 (several things may end it)
+            await asyncio.sleep(_POLL_S)
+
+    async def _report_open_runs(self) -> None:
+        stacks = self._proxy.stacks
+        if stacks.sharing is not None:
+            for runs in stacks.runs.values():
+                runs.collect()
+            await stacks.sharing.link.ask("PING")  # answers come in order
+            await asyncio.sleep(0)
+            stacks.sharing.leave()
+        for runs in stacks.runs.values():
+            runs.close()
+
+
+def _sharing_of(plan: Plan) -> Sharing | None:
+    return None if plan.store is None else Sharing(plan.store)
+
+
+def _longest_budget_s(plan: Plan) -> float:
+    return max(pipeline.budget_ms for pipeline in plan.pipelines.values()) / 1000

@@ -1,6 +1,6 @@
 """Metrics that are read from the plan and the stacks at each scrape, rather than counted call by call."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -9,7 +9,9 @@ from gateway.core.clock import now
 from gateway.core.version import VERSION
 from gateway.plan.schema import Plan
 from gateway.policy.gate import Gate
+from gateway.server.reload import PlanState
 from gateway.stack import Stacks
+from gateway.store.sharing import Sharing
 
 Rows = Iterable[tuple[tuple[str, ...], float]]
 
@@ -19,24 +21,26 @@ _REPLICA = ["upstream", "replica"]
 
 
 class StateMetrics(Collector):
-    def __init__(self, stacks: Stacks) -> None:
-        self._stacks = stacks
+    def __init__(self, stacks: Callable[[], Stacks], plan: PlanState) -> None:
+        self._stacks, self._plan = stacks, plan
 
     def collect(self) -> Iterator[Metric]:
+        stacks = self._stacks()
         yield _gauge("build_info", "The gateway's version.", ["version"], [((VERSION,), 1)])
-        yield from _planned(self._stacks.plan)
-        yield from self._current()
-        yield from _slots(self._stacks.fleet.gates)
+        yield from _planned(stacks.plan)
+        yield from self._current(stacks)
+        yield from _slots(stacks.fleet.gates)
+        yield from _reloads(self._plan)
+        yield from _store(stacks.sharing)
 
-    def _current(self) -> Iterator[Metric]:
-        stacks = self._stacks
+    def _current(self, stacks: Stacks) -> Iterator[Metric]:
         stages = {(name, stage): each for name, by_name in stacks.endpoints.items() for stage, each in by_name.items()}
         breakers = [((*key, upstream), state) for key, each in stages.items() for upstream, state in each.breakers]
         hedged = [(key, each.hedging) for key, each in stages.items() if each.hedging]
         replicas = [
-            ((name, replica.url), replica, standing)
+            ((name, replica.url), replica, part.pool.standings[replica])
             for name, part in stacks.fleet.parts.items()
-            for replica, standing in part.pool.standings.items()
+            for replica in part.pool.replicas
         ]
         is_open = ((key, state.open_for is not None) for key, state in breakers)
         yield _gauge("breaker_open", "1 while an upstream is held to be failing or slow.", _LANE, is_open)
@@ -92,6 +96,25 @@ def _slots(gates: Mapping[str, Gate]) -> Iterator[Metric]:
     yield _gauge("pool_slots_in_use", "By priority, or by abandoned work.", ["pool", "holder"], held)
     waiting = (((name, word), count) for name, gate in gates.items() for word, count in gate.waiting().items())
     yield _gauge("pool_queued", "Calls that wait for a slot.", ["pool", "priority"], waiting)
+
+
+def _reloads(plan: PlanState) -> Iterator[Metric]:
+    is_broken = [((), plan.error is not None)]
+    yield _gauge(
+        "plan_broken", "1 while the plan's file cannot be applied, and an older one is in force.", [], is_broken
+    )
+    yield _gauge("plan_applied_timestamp_seconds", "When the plan in force was applied.", [], [((), plan.applied_at)])
+    reloads = [(("applied",), plan.applied), (("refused",), plan.refused)]
+    yield _counter("plan_reloads", "Times that the plan was read again.", ["result"], reloads)
+
+
+def _store(sharing: Sharing | None) -> Iterator[Metric]:
+    def rows(value_of: Callable[[Sharing], float]) -> Rows:
+        return [] if sharing is None else [((), value_of(sharing))]
+
+    yield _gauge("store_up", "1 unless the shared store is slow or gone.", [], rows(lambda s: s.link.state == "up"))
+    yield _gauge("store_gateways", "The gateways that share it, as last known.", [], rows(lambda s: len(s.peers)))
+    yield _counter("store_misses", "Times that a call went on without its answer.", [], rows(lambda s: s.link.misses))
 
 
 def _gauge(name: str, about: str, labels: list[str], rows: Rows) -> Metric:

@@ -1,5 +1,6 @@
 """The plan and the state of its breakers and replicas, as /status and the live page show them."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from gateway.core.call import Replica
@@ -7,12 +8,16 @@ from gateway.core.clock import now, to_ms
 from gateway.fleet import Fleet, Part
 from gateway.plan.schedule import schedule
 from gateway.plan.schema import Pipeline
+from gateway.server.reload import PlanState
 from gateway.stack import Endpoint, Stacks
+from gateway.store.sharing import Sharing
 
 
-def describe(stacks: Stacks) -> dict[str, Any]:
-    plan = stacks.plan
+def describe(stacks: Stacks, state: PlanState) -> dict[str, Any]:
+    plan, applied_at = stacks.plan, datetime.fromtimestamp(state.applied_at, UTC).isoformat(timespec="seconds")
     return {
+        "plan": {"applied_at": applied_at, "reloads": state.applied, "error": state.error},
+        "store": stacks.sharing and _store(stacks.sharing),
         "pipelines": {
             name: _pipeline(stacks.fleet, pipeline, stacks.endpoints[name])
             | {"runs_remembered": len(stacks.runs[name])}
@@ -24,6 +29,11 @@ def describe(stacks: Stacks) -> dict[str, Any]:
             for name, gate in stacks.fleet.gates.items()
         },
     }
+
+
+def _store(sharing: Sharing) -> dict[str, Any]:
+    link = sharing.link
+    return {"address": link.address, "state": link.state, "error": link.error, "gateways": len(sharing.peers)}
 
 
 def _part(stacks: Stacks, part: Part) -> dict[str, Any]:
@@ -41,6 +51,7 @@ def _pipeline(fleet: Fleet, pipeline: Pipeline, endpoints: dict[str, Endpoint]) 
             "priority": stage.priority,
             "mode": stage.mode or pipeline.mode,
             "owner": stage.owner,
+            "port": stage.port,
             "after": times.waits_for[stage.name],
             "optional": stage.optional,
             "budget_ms": stage.budget_ms,
@@ -62,6 +73,8 @@ def _pipeline(fleet: Fleet, pipeline: Pipeline, endpoints: dict[str, Endpoint]) 
         "budget_ms": pipeline.budget_ms,
         "buffer_ms": times.buffer_ms,
         "mode": pipeline.mode,
+        "entry": pipeline.entry,
+        "correlate": pipeline.correlate,
         "targets": pipeline.targets.model_dump(),
         "stages": stages,
     }

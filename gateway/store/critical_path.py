@@ -15,6 +15,13 @@ class CriticalPath:
         if is_last_under_way or len(self._uncounted) >= _MOST_UNCOUNTED:
             self._count()
 
+    def end_at(self, ended_at: float) -> None:
+        """The application's answer, after its last call."""
+        if self._uncounted:
+            self._count()
+        self.application_s += max(ended_at - self._counted_until, 0)
+        self._counted_until = max(ended_at, self._counted_until)
+
     def _count(self) -> None:
         """Each moment goes to the call under way that ends last, since that is the one the run waits for."""
         calls, self._uncounted = sorted(self._uncounted, reverse=True), []

@@ -1,76 +1,138 @@
 """One pipeline's runs by id, in bounded memory."""
 
-import random
-import re
-import zlib
+import secrets
 from collections import OrderedDict
 from collections.abc import Container
+from functools import partial
 
-from gateway.core.clock import now, unix_time
 from gateway.core.trace import Trace
+from gateway.plan.schedule import StageTime
+from gateway.store.link import Link
 from gateway.store.run import Reports, Run
+from gateway.store.run_ids import RunIds
+from gateway.store.shared_runs import Clock, SharedRuns
 
 MAX_RUNS = 100_000
 _MAX_UNLINKED = 2048
-_MADE_UP = re.compile(r"gw-(?P<pipeline>[0-9a-f]{8})-(?P<start>[0-9a-f]{1,16})-(?P<left>[0-9a-f]{1,12})-[0-9a-f]{8}")
 
 
 class Runs:
-    def __init__(self, pipeline: str, budget_s: float, last_stages: Container[str], reports: Reports) -> None:
-        self.budget_s = budget_s
+    def __init__(self, pipeline: str, reports: Reports) -> None:
         self.evicted = 0  # runs forgotten early because the table was full
-        self._pipeline = pipeline
-        self._last_stages = last_stages
-        self._reports = reports
-        self._memory_s = max(60.0, 10 * budget_s)
+        self._pipeline, self._reports, self._ids = pipeline, reports, RunIds(pipeline)
         self._runs: OrderedDict[str, Run] = OrderedDict()
         self._unlinked: OrderedDict[str, Trace] = OrderedDict()
-        self._mark = f"{zlib.crc32(pipeline.encode()):08x}"
-        # Fixed, so that setting the system's clock moves no deadline.
-        self._unix_offset_s = unix_time() - now()
+        self.follow(0, (), None)
+
+    def follow(self, budget_s: float, last_stages: Container[str], link: Link | None) -> None:
+        """A plan, from now on. Runs under way keep their clocks."""
+        self._last_stages, self._memory_s = last_stages, max(60.0, 10 * budget_s)
+        self._shared = None if link is None else SharedRuns(link, self._memory_s)
 
     def __len__(self) -> int:
         return len(self._runs)
 
     def make_up_id(self, trace: Trace) -> str:
-        """It carries its own clock, so a call that is never followed up takes no place in the table."""
-        start_us, left_us = int((trace.started_at + self._unix_offset_s) * 1e6), int(max(trace.remaining_s, 0) * 1e6)
-        run_id = f"gw-{self._mark}-{start_us:x}-{left_us:x}-{random.getrandbits(32):08x}"
+        run_id = self._ids.make_up(trace.started_at, trace.remaining_s)
         self._unlinked[run_id] = trace  # only so that a run's waterfall can list its first call
         if len(self._unlinked) > _MAX_UNLINKED:
             self._unlinked.popitem(last=False)
         return run_id
 
-    def join(self, trace: Trace) -> Run:
+    async def join(self, trace: Trace, time: StageTime, *, is_correlated: bool) -> Run:
         """Add a call to the run that its id names. A first call starts the clock from its own `remaining_s`."""
+        # A trace or a session may span many runs.
+        may_restart, run = is_correlated and not time.depth, self._remembered(trace.budget_id, trace)
+        if is_new := run is None or (may_restart and run.has_ended):
+            run = self._start(trace)
+        assert run is not None
+        if self._shared is not None:
+            if (is_new and run.is_ours) or is_correlated:
+                offered = self._new(trace) if may_restart and not is_new else run
+                run.claim = self._shared.claim(offered, partial(self._agree, offered), may_restart=may_restart)
+            if run.claim is not None:
+                await self._shared.link.wait_for(run.claim, time.budget_ms / 1000 if time.budget_ms else trace.budget_s)
+                run.claim = None if run.claim is None or run.claim.done() else run.claim
+                run = self._runs.get(run.id, run)
+        run.add(trace, is_last_stage=time.is_last, is_correlated=is_correlated)
+        return run
+
+    def enter(self, trace: Trace, margin_s: float) -> None:
+        """Start a run at its entry call, under an id that tells other gateways its clock and not to count it."""
+        trace.budget_id = self._ids.make_up(trace.started_at, trace.remaining_s - margin_s, is_of_entry=True)
+        self._remembered(trace.budget_id, trace)
+        run = self._keep(self._new(trace))
+        run.token = run.id
+        run.enter(trace, margin_s, is_correlated=False)
+
+    async def enter_as(self, run_id: str, trace: Trace, margin_s: float) -> bool:
+        """The same under a `correlate` id. False if that would join or displace a run under way."""
+        known = self._remembered(run_id, trace)
+        can_ask = self._shared is not None and self._shared.link.state == "up"
+        if self._ids.read(run_id) or (known is not None and not known.has_ended and (known.is_ours or not can_ask)):
+            return False
+        trace.budget_id = run_id
+        run = self._keep(self._new(trace))
+        if self._shared is not None:
+            clocks: list[Clock] = []
+            await self._shared.link.wait_for(self._shared.claim(run, clocks.append, may_restart=True), trace.budget_s)
+            if clocks and clocks[0].token != run.token:
+                self._agree(run, clocks[0])
+                return False
+        run.enter(trace, margin_s, is_correlated=True)
+        return True
+
+    def _remembered(self, run_id: str, trace: Trace) -> Run | None:
         forget_before = trace.started_at - self._memory_s
         while self._runs and next(iter(self._runs.values())).started_at < forget_before:
             self._runs.popitem(last=False)  # its timer still reports it
-        run = self._runs.get(trace.budget_id)
-        if run is None or run.started_at < forget_before:
-            run = self._start(trace, forget_before)
-        run.add(trace, is_last_stage=trace.stage in self._last_stages)
-        return run
+        run = self._runs.get(run_id)
+        return run if run is not None and run.started_at >= forget_before else None
 
-    def _start(self, trace: Trace, forget_before: float) -> Run:
-        run_id, started_at, left_s = trace.budget_id, trace.started_at, trace.remaining_s
-        first_call = self._unlinked.pop(run_id, None)
-        made_up = _MADE_UP.fullmatch(run_id)
-        made_at = int(made_up["start"], 16) / 1e6 - self._unix_offset_s if made_up else 0.0
-        if made_up and made_up["pipeline"] == self._mark and made_at >= forget_before:
-            started_at, left_s = min(made_at, started_at), min(int(made_up["left"], 16) / 1e6, self.budget_s)
-        else:
-            first_call = None
-        started_unix = trace.started_unix - (trace.started_at - started_at)
-        run = Run(self._pipeline, run_id, self.budget_s, started_at, started_unix, started_at + left_s, self._reports)
-        if first_call is not None:
-            run.add(first_call, is_last_stage=first_call.stage in self._last_stages)
-        self._runs.pop(run_id, None)
-        self._runs[run_id] = run
+    def _new(self, trace: Trace) -> Run:
+        times = trace.started_at, trace.started_unix, trace.started_at + trace.remaining_s
+        token = secrets.token_hex(8) if self._shared else ""
+        return Run(self._pipeline, trace.budget_id, trace.budget_s, *times, self._reports, self._shared, token)
+
+    def _start(self, trace: Trace) -> Run:
+        run, made_up = self._new(trace), self._ids.read(trace.budget_id)
+        first_call = self._unlinked.pop(run.id, None)
+        if made_up is not None and made_up.started_at >= trace.started_at - self._memory_s:
+            run.set_clock(min(made_up.started_at, trace.started_at), min(made_up.had_s, trace.budget_s))
+            if made_up.is_of_entry:
+                run.hand_over(run.id)
+            elif first_call is not None:
+                run.add(first_call, is_last_stage=first_call.stage in self._last_stages, is_correlated=False)
+        return self._keep(run)
+
+    def _keep(self, run: Run) -> Run:
+        if (earlier := self._runs.pop(run.id, None)) is not None:
+            earlier.supersede()
+        self._runs[run.id] = run
         if len(self._runs) > MAX_RUNS:
             self.evicted += 1
             self._runs.popitem(last=False)[1].settle()
         return run
+
+    def _agree(self, offered: Run, clock: Clock) -> None:
+        """With the store, on which run has this id. Its answer may come after the call has gone on."""
+        run = self._runs.get(offered.id)
+        if run is not None and run.token != clock.token:
+            if clock.token == offered.token:
+                run = self._keep(offered)
+            else:
+                if run.is_agreed:  # another gateway has started the id's next run
+                    times = run.started_at, run.started_unix, run.deadline_at
+                    run = self._keep(Run(run.pipeline, run.id, run.budget_s, *times, self._reports, self._shared))
+                run.set_clock(clock.started_at, min(clock.had_s, run.budget_s))
+                run.hand_over(clock.token)
+        if run is not None:
+            run.is_agreed = True
+
+    def collect(self) -> None:
+        """Before `close`: ask for the calls that other gateways have had of the open runs."""
+        for run in self._runs.values():
+            run.collect()
 
     def close(self) -> None:
         """Report every run that is still open."""

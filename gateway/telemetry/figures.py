@@ -9,7 +9,8 @@ from gateway.core.clock import now, to_ms
 from gateway.core.percentile import percentile
 from gateway.core.trace import Trace
 from gateway.plan.schema import Pipeline
-from gateway.store.run import REFUSED, Result, Run, service_of
+from gateway.store.result import REFUSED, Result, service_of
+from gateway.store.run import Run
 
 WINDOW_S = 300
 MAX_SAMPLES = 1000
@@ -23,13 +24,18 @@ _RunSample = tuple[float, float, str, bool, float, tuple[float, ...]]
 
 
 class Figures:
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, earlier: "Figures | None") -> None:
+        """`earlier` is of the same pipeline in the plan before."""
+        known: dict[str, deque[_CallSample]] = {} if earlier is None else earlier._calls
         self._calls: dict[str, deque[_CallSample]] = {
-            stage.name: deque(maxlen=MAX_SAMPLES) for stage in pipeline.stages if stage.upstream
+            stage.name: known.get(stage.name, deque(maxlen=MAX_SAMPLES)) for stage in pipeline.stages if stage.upstream
         }
-        self._runs: deque[_RunSample] = deque(maxlen=MAX_SAMPLES)
+        has_same_stages = list(known) == list(self._calls)
+        self._runs: deque[_RunSample] = earlier._runs if earlier and has_same_stages else deque(maxlen=MAX_SAMPLES)
 
     def call_ended(self, trace: Trace) -> None:
+        if trace.stage not in self._calls:
+            return
         result, actions = service_of(trace), tuple({decision.action for decision in trace.decisions})
         first_token_s = trace.first_token_at and trace.first_token_at - trace.started_at
         error = trace.error or (f"status_{trace.status}" if result and trace.status >= 400 else None)

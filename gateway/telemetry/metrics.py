@@ -1,14 +1,19 @@
 """Prometheus metrics. Every label comes from the plan or from a fixed list, never from a caller."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
+from itertools import chain
+from typing import Any
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from gateway.core.outcome import Outcome
-from gateway.core.trace import Trace
+from gateway.core.trace import ENTRY, Trace
 from gateway.plan.schema import Pipeline, Plan, Stage
-from gateway.store.run import REFUSED, Result, Run, service_of
+from gateway.store.result import REFUSED, Result, service_of
+from gateway.store.run import Run
+from gateway.telemetry.histogram import MovableHistogram
 
 _STAGE = ("pipeline", "stage")
 DURATION_EDGES_S = (
@@ -27,32 +32,18 @@ class Metrics:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         prometheus_client.ProcessCollector(registry=self.registry)
-        stages = [stage for pipeline in plan.pipelines.values() for stage in pipeline.stages if stage.upstream]
-        first_token_limits = (
-            stage.budget_ms if stage.until == "first_token" else stage.first_token_ms for stage in stages
-        )
-
-        self._duration = self._histogram(
-            "stage_duration_seconds", "Time charged to a stage.", _edges(stage.budget_ms for stage in stages)
-        )
+        self._duration = self._movable("stage_duration_seconds", "Time charged to a stage.")
         self._utilization = self._histogram(
             "stage_budget_utilization_ratio", "Time charged to a stage, over its budget_ms.", _UTILIZATION_EDGES
         )
-        self._first_token = self._histogram(
-            "time_to_first_token_seconds",
-            "From a call's arrival to its first token or byte.",
-            _edges(first_token_limits),
+        self._first_token = self._movable(
+            "time_to_first_token_seconds", "From a call's arrival to its first token or byte."
         )
         self._per_token = self._histogram("time_per_token_seconds", "Mean over one answer.", _PER_TOKEN_EDGES_S)
         self._queue = self._histogram("queue_wait_seconds", "From a request being read to being sent.", _WAIT_EDGES_S)
         self.loop_lag = self._histogram("event_loop_lag_seconds", "How late a timer fires.", _WAIT_EDGES_S, ())
-        run_edges = _edges(
-            limit_ms
-            for pipeline in plan.pipelines.values()
-            for limit_ms in (pipeline.budget_ms, *pipeline.targets.percentiles_ms.values())
-        )
-        self._run_duration = self._histogram(
-            "pipeline_duration_seconds", "From a linked run's start to its last answer.", run_edges, ("pipeline",)
+        self._run_duration = self._movable(
+            "pipeline_duration_seconds", "From a linked run's start to its last answer.", ("pipeline",)
         )
         self._batch_size = self._histogram("batch_size", "Inputs in the request that a call went in.", _BATCH_EDGES)
         self._by_priority = self._counter(
@@ -76,48 +67,62 @@ class Metrics:
             "run_application_seconds", "Time in linked runs with no call under way.", ("pipeline",)
         )
         self._unrouted = self._counter("unrouted_calls", "Calls that named no stage of the plan.", ())
+        self._unauthorized = self._counter("unauthorized_calls", "Calls that had no known key.", ())
         self._in_flight = Gauge("in_flight", "Calls under way.", _STAGE, namespace="gateway", registry=self.registry)
 
         self._stage_budgets_s: dict[tuple[str, str], float] = {}
+        self.follow(plan)
+
+    def follow(self, plan: Plan) -> None:
+        """The series of a stage that has gone stay, since calls under way may still add to them."""
+        pipelines = plan.pipelines.values()
+        stages = [stage for pipeline in pipelines for stage in pipeline.stages if stage.upstream]
+        self._duration.move_to(_edges(stage.budget_ms for stage in stages))
+        self._first_token.move_to(_edges(s.budget_ms if s.until == "first_token" else s.first_token_ms for s in stages))
+        limits_ms = ((each.budget_ms, *each.targets.percentiles_ms.values()) for each in pipelines)
+        self._run_duration.move_to(_edges(chain.from_iterable(limits_ms)))
+        self._stage_budgets_s = {}
+        # The library's own lookup checks the labels and takes a lock, which is most of what counting a call costs.
+        self._series: Callable[..., Any] = cache(lambda metric, *labels: metric.labels(*labels))
         for name, pipeline in plan.pipelines.items():
             self._declare_pipeline(name, pipeline)
 
     def call_began(self, trace: Trace) -> None:
-        self._in_flight.labels(trace.pipeline, trace.stage).inc()
+        self._series(self._in_flight, trace.pipeline, trace.stage).inc()
 
     def call_ended(self, trace: Trace) -> None:
         if not trace.stage:
-            self._unrouted.inc()
+            (self._unauthorized if trace.error == "invalid_key" else self._unrouted).inc()
             return
-        stage = trace.pipeline, trace.stage
-        self._in_flight.labels(*stage).dec()
-        (self._side_calls if trace.is_side_call else self._calls).labels(*stage, trace.outcome).inc()
+        stage, series = (trace.pipeline, trace.stage), self._series
+        series(self._in_flight, *stage).dec()
+        series(self._side_calls if trace.is_side_call else self._calls, *stage, trace.outcome).inc()
         if not trace.is_timed:
             return
         exemplar = _exemplar(trace.trace_id)
-        self._duration.labels(*stage).observe(trace.elapsed_s, exemplar)
+        series(self._duration, *stage).observe(trace.elapsed_s, exemplar)
         if stage in self._stage_budgets_s:
-            self._utilization.labels(*stage).observe(trace.elapsed_s / self._stage_budgets_s[stage], exemplar)
+            series(self._utilization, *stage).observe(trace.elapsed_s / self._stage_budgets_s[stage], exemplar)
         if (result := service_of(trace)) is not None:
-            self._answers.labels(*stage, result).inc()
+            series(self._answers, *stage, result).inc()
             if trace.is_ranked:
-                self._by_priority.labels(*stage, trace.priority.word, result).inc()
+                series(self._by_priority, *stage, trace.priority.word, result).inc()
         if trace.batch_size is not None:
-            self._batch_size.labels(*stage).observe(trace.batch_size)
+            series(self._batch_size, *stage).observe(trace.batch_size)
         if trace.linked:
-            self._linked.labels(*stage).inc()
+            series(self._linked, *stage).inc()
         if (queue_s := trace.queue_s) is not None:
-            self._queue.labels(*stage).observe(queue_s, exemplar)
+            series(self._queue, *stage).observe(queue_s, exemplar)
         if trace.first_token_at is not None:
-            self._first_token.labels(*stage).observe(trace.first_token_at - trace.started_at, exemplar)
+            series(self._first_token, *stage).observe(trace.first_token_at - trace.started_at, exemplar)
         if trace.output.s_per_token is not None:
-            self._per_token.labels(*stage).observe(trace.output.s_per_token, exemplar)
+            series(self._per_token, *stage).observe(trace.output.s_per_token, exemplar)
         if trace.output.tokens is not None and trace.output.tokens > 0:
-            self._tokens.labels(*stage).inc(trace.output.tokens)
+            series(self._tokens, *stage).inc(trace.output.tokens)
         for decision in trace.decisions:
-            self._decisions.labels(*stage, decision.action).inc()
+            series(self._decisions, *stage, decision.action).inc()
             if decision.action in self._by_action:
-                self._by_action[decision.action].labels(*stage).inc()
+                series(self._by_action[decision.action], *stage).inc()
 
     def run_ended(self, run: Run) -> None:
         trace_id = next((call.trace_id for call in reversed(run.calls) if call.trace_id), None)
@@ -139,6 +144,8 @@ class Metrics:
         for stage in pipeline.stages:
             if stage.upstream is not None:
                 self._declare_stage(name, stage)
+        for outcome in Outcome if pipeline.entry else ():
+            self._calls.labels(name, ENTRY, outcome)
 
     def _declare_stage(self, pipeline: str, stage: Stage) -> None:
         labels = pipeline, stage.name
@@ -158,6 +165,10 @@ class Metrics:
 
     def _histogram(self, name: str, about: str, edges: Iterable[float], labels: Iterable[str] = _STAGE) -> Histogram:
         return Histogram(name, about, labels, namespace="gateway", registry=self.registry, buckets=list(edges))
+
+    def _movable(self, name: str, about: str, labels: Iterable[str] = _STAGE) -> MovableHistogram:
+        self.registry.register(histogram := MovableHistogram(name, about, labels))
+        return histogram
 
     def _counter(self, name: str, about: str, labels: Iterable[str]) -> Counter:
         return Counter(name, about, labels, namespace="gateway", registry=self.registry)

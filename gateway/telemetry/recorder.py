@@ -14,7 +14,7 @@ from gateway.telemetry.figures import Figures
 from gateway.telemetry.history import History
 from gateway.telemetry.log import json_renderer
 from gateway.telemetry.metrics import Metrics
-from gateway.telemetry.waterfall import call_line, run_line
+from gateway.telemetry.waterfall import call_line, plan_line, run_line
 
 if TYPE_CHECKING:  # OpenTelemetry is an extra
     from gateway.telemetry.tracing.spans import Spans
@@ -30,10 +30,21 @@ class LineSink(Protocol):
 class Recorder:
     def __init__(self, plan: Plan, sink: LineSink, spans: "Spans | None" = None) -> None:
         self.metrics = Metrics(plan)
-        self.figures = {name: Figures(pipeline) for name, pipeline in plan.pipelines.items()}
-        self.history = {name: History() for name in plan.pipelines}
+        self.figures: dict[str, Figures] = {}
+        self.history: dict[str, History] = {}
         self._sink, self._spans, self._render = sink, spans, json_renderer().info
         self.metrics.registry.register(_DroppedLines(sink))
+        self.follow(plan)
+
+    def follow(self, plan: Plan) -> None:
+        self.metrics.follow(plan)
+        self.figures = {name: Figures(pipeline, self.figures.get(name)) for name, pipeline in plan.pipelines.items()}
+        self.history = {name: self.history.get(name) or History() for name in plan.pipelines}
+        if self._spans is not None:
+            self._spans.plan = plan
+
+    def plan_read(self, error: str | None) -> None:
+        self._sink.info(self._render(**plan_line(error)))
 
     def call_began(self, call: Call) -> None:
         self.metrics.call_began(call.trace)
@@ -45,6 +56,8 @@ class Recorder:
             self._spans.call_ended(trace)  # first, since the others name its trace
         self.metrics.call_ended(trace)
         self._sink.info(line := self._render(**call_line(trace)))
+        if trace.pipeline not in self.figures:  # it may have left the plan since
+            return
         if trace.is_timed:
             self.figures[trace.pipeline].call_ended(trace)
         if trace.budget_id:
@@ -57,8 +70,9 @@ class Recorder:
         if self._spans is not None:
             self._spans.run_ended(run)
         self.metrics.run_ended(run)
-        self.figures[run.pipeline].run_ended(run)
-        self.history[run.pipeline].run_ended(run)
+        if run.pipeline in self.figures:
+            self.figures[run.pipeline].run_ended(run)
+            self.history[run.pipeline].run_ended(run)
 
 
 class _DroppedLines(Collector):

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from gateway.core.clock import to_ms
+from gateway.core.clock import to_ms, unix_time
 from gateway.core.trace import Attempt, Trace
 from gateway.store.run import Run
 
@@ -76,6 +76,11 @@ def run_line(run: Run) -> Line:
         "calls": run.call_count,
         "stages": stages,
     }
+
+
+def plan_line(error: str | None) -> Line:
+    line = {"v": FORMAT_VERSION, "event": "plan", "ts": _timestamp(unix_time()), "applied": error is None}
+    return line | _known({"error": error})
 
 
 def _event(trace: Trace) -> str:

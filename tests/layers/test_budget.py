@@ -66,7 +66,7 @@ async def test_a_made_up_id_links_the_next_call_even_on_another_gateway():
     run = first.header("x-budget-id")
     assert rig.seen[0].header("x-budget-id") == run and not rig.last_line["linked"]
     assert len(rig.stacks.runs["chat"]) == 0
-    other.stacks.runs["chat"]._unix_offset_s = rig.stacks.runs["chat"]._unix_offset_s  # virtual time has no date
+    other.stacks.runs["chat"]._ids = rig.stacks.runs["chat"]._ids  # virtual time has no date
     await pause(1000)
     for gateway in (other, rig):
         await gateway.call("/chat/generation/x", run=run)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import trustme
 import yaml
 
 from gateway.plan import schema
@@ -37,6 +38,12 @@ def test_every_whole_plan_in_the_docs_loads(tmp_path):
     pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     plans = [block for block in re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL) if "pipelines:" in block]
     assert plans
+    (secrets := tmp_path / "secrets").mkdir()
+    (secrets / "keys").write_text("key")
+    for name in ("ca", "server", "client"):
+        issued = trustme.CA().issue_cert("a.test")
+        issued.cert_chain_pems[0].write_to_path(secrets / f"{name}.crt")
+        issued.private_key_pem.write_to_path(secrets / f"{name}.key")
     for text in plans:
         (tmp_path / "plan.yaml").write_text(text)
         assert load(tmp_path / "plan.yaml", {"LLM_KEY": "key"}).warnings == []

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 
 import httpx
 
-from gateway.server.hosting import listen
+from tests.support.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 RECIPES = Path(__file__).parent / "servers"
@@ -18,15 +19,10 @@ INSTALLED = Path(os.environ.get("REAL_SERVERS_DIR") or ROOT / ".servers").resolv
 TOOLS = INSTALLED / "operations/bin"
 
 
-def free_port():
-    with listen("127.0.0.1", 0) as placeholder:
-        return placeholder.getsockname()[1]
-
-
 @contextlib.contextmanager
-def server(folder, health_path, command, *, is_ready=None, **environment):
+def server(folder, health_path, command, *, is_ready=None, port=None, **environment):
     """`{port}` in the command is filled in. `is_ready(port)` stands in for a `health_path`."""
-    port, output = free_port(), folder / "server.out"
+    port, output = port or free_port(), folder / "server.out"
     environment = os.environ | environment | {"DIR": str(INSTALLED), "PORT": str(port)}
     arguments = [str(argument).replace("{port}", str(port)) for argument in command]
     with output.open("wb") as file:
@@ -44,6 +40,16 @@ def server(folder, health_path, command, *, is_ready=None, **environment):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # its own process group, for the workers that it started
         process.wait()
+
+
+def accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def valkey(folder, *flags, port=None):
+    command = [INSTALLED / "fleet/bin/valkey-server", "--port", "{port}", "--save", "", "--dir", folder, *flags]
+    return server(folder, None, [*command, "--bind", "127.0.0.1"], is_ready=accepts, port=port)
 
 
 def _is_healthy(url):

@@ -166,3 +166,12 @@ async def test_an_error_after_a_resend_is_not_to_be_retried():
         rig.upstream.handler = breaks
         got = await client.call("POST /p/s/v1/embeddings", body={})
     assert (got.status, got.header("x-budget-decisions"), got.header("x-should-retry")) == (502, "resend", "false")
+
+
+@pytest.mark.parametrize("status", [200, 500])
+async def test_a_queued_call_takes_over_a_connection_unless_that_has_carried_a_crash(monkeypatch, status):
+    monkeypatch.setattr("gateway.transport._HANDOVER_S", 30)
+    plan = one_stage("http", 50_000, upstream={"max_concurrency": 1})
+    async with running(plan, answers(status=status, after=300)) as rig:
+        await asyncio.gather(*[(await rig.connect()).call("POST /p/s/x", body={}) for _ in range(5)])
+        assert len(rig.seen) == 5 and any(peer.nth_on_connection for peer in rig.seen) == (status == 200)

@@ -9,6 +9,7 @@ import h11
 
 from gateway.plan.schema import Plan
 from gateway.server.hosting import listen, url_of
+from gateway.server.reload import PlanFile
 from gateway.server.run import Gateway
 from tests.support.rig import Got, Lines
 
@@ -135,27 +136,50 @@ async def until(condition):
 
 
 @contextlib.asynccontextmanager
-async def running(plan, handler):
-    """Upstreams whose URL is the placeholder `http://u` are pointed at a server that runs `handler`."""
+async def running(plan, handler, *, path=None, tls=None):
+    """Upstreams whose URL is the placeholder `http://u` are pointed at a server that runs `handler`.
+
+    With a `path`, the plan is written there and watched, and `write` replaces it. With `tls`, the server speaks that.
+    """
     upstream, log, clients = Upstream(handler), Lines(), []
     listener, data, admin = (listen("127.0.0.1", 0) for _ in range(3))
-    plan = json.loads(json.dumps(plan).replace('"http://u"', json.dumps(url_of(listener))))
-    for each in plan["upstreams"].values():
-        each.setdefault("health", False)  # so that the upstream sees only the test's own requests
-    gateway = Gateway(Plan.model_validate(plan), data, admin, log)
+    url = url_of(listener, "https" if tls else "http")
+
+    def text_of(plan):
+        plan = json.loads(json.dumps(plan).replace('"http://u"', json.dumps(url)).replace("{port}", url.split(":")[2]))
+        for each in plan["upstreams"].values():
+            each.setdefault("health", False)  # so that the upstream sees only the test's own requests
+        return json.dumps(plan)
+
+    def write(plan):
+        path.write_text(text_of(plan))
+
+    if path is None:
+        gateway = Gateway(Plan.model_validate_json(text_of(plan)), data, admin, log)
+    else:
+        write(plan)
+        plan_file = PlanFile(path)
+        gateway = Gateway(plan_file.read().plan, data, admin, log, plan_file=plan_file)
     address = data.getsockname()
 
-    async def connect():
-        clients.append(Client(*await asyncio.open_connection(*address)))
+    async def connect(port=address[1], **options):
+        clients.append(Client(*await asyncio.open_connection(address[0], port, **options)))
         return clients[-1]
 
-    urls = {"url": url_of(data), "admin_url": url_of(admin)}
-    server = await asyncio.start_server(upstream.serve, sock=listener, backlog=2048)
+    urls = {"url": url_of(data), "admin_url": url_of(admin), "write": write, "text_of": text_of}
+    server = await asyncio.start_server(upstream.serve, sock=listener, backlog=2048, ssl=tls)
     serving = asyncio.create_task(gateway.run())
     try:
         await until(gateway.is_ready)
         yield SimpleNamespace(
-            upstream=upstream, seen=upstream.seen, log=log, connect=connect, stop=gateway.stop, **urls
+            upstream=upstream,
+            seen=upstream.seen,
+            log=log,
+            connect=connect,
+            stop=gateway.stop,
+            gateway=gateway,
+            serving=serving,
+            **urls,
         )
     finally:
         for client in clients:

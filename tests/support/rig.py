@@ -9,8 +9,9 @@ from gateway.core.clock import now
 from gateway.plan.schema import Plan
 from gateway.server.asgi import HANG_UP
 from gateway.server.proxy import Proxy
+from gateway.server.reload import PlanState
 from gateway.server.state import StateMetrics
-from gateway.stack import Stacks
+from gateway.stack import Outside, Stacks
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.tracing.spans import Spans
 from tests.support.fake_transport import FakeTransport
@@ -101,15 +102,23 @@ class Lines:
 
 
 class Rig:
-    def __init__(self, plan, handler, tracer_provider=None):
+    def __init__(self, plan, handler, tracer_provider=None, sharing=None, **outside):
         plan = Plan.model_validate(plan)
         spans = tracer_provider and Spans(plan, tracer_provider)
         self.upstream, self.log = FakeTransport(handler), Lines()
         self.seen = self.upstream.seen
         self.recorder = Recorder(plan, self.log, spans)
-        self.stacks = Stacks(plan, spans.around(self.upstream) if spans else self.upstream, self.recorder, Random(1))
-        self.recorder.metrics.registry.register(StateMetrics(self.stacks))
+        transport = spans.around(self.upstream) if spans else self.upstream
+        self._outside = Outside(transport, self.recorder, Random(1), **outside)
+        self.stacks = Stacks(plan, self._outside, sharing)
+        self.recorder.metrics.registry.register(StateMetrics(lambda: self.stacks, PlanState()))
         self._proxy = Proxy(self.stacks, self.recorder)
+
+    def follow(self, plan):
+        plan = Plan.model_validate(plan)
+        self.stacks = Stacks(plan, self._outside, self.stacks.sharing, self.stacks)
+        self._proxy.follow(self.stacks)
+        self.recorder.follow(plan)
 
     @property
     def last_line(self):
@@ -117,7 +126,9 @@ class Rig:
 
     @property
     def in_flight(self):
-        return self.metric("in_flight") + sum(replica.in_flight for replica in self.stacks.fleet.paces)
+        return self.metric("in_flight") + sum(
+            replica.in_flight for part in self.stacks.fleet.parts.values() for replica in part.pool.replicas
+        )
 
     def metric(self, name, **labels):
         samples = (sample for family in self.recorder.metrics.registry.collect() for sample in family.samples)

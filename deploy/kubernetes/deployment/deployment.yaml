@@ -6,7 +6,7 @@ spec: # the autoscaler sets the replicas
   selector:
     matchLabels: {app.kubernetes.io/name: gateway}
   strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1} # so a broken plan stops the rollout, and not the service
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1} # so a pod that cannot start stops the rollout, and not the service
   template:
     metadata:
       labels: {app.kubernetes.io/name: gateway}
@@ -15,7 +15,7 @@ spec: # the autoscaler sets the replicas
       priorityClassName: latency-critical
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 45 # the pause below, and 30 s for calls under way
+      terminationGracePeriodSeconds: 45 # 5 s while the nodes notice, and 25 s or the longest budget for calls under way
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -53,8 +53,5 @@ spec: # the autoscaler sets the replicas
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          lifecycle:
-            preStop: # until every node has stopped sending it new connections
-              sleep: {seconds: 5}
       volumes:
         - {name: plan, configMap: {name: gateway-plan}}

@@ -4,7 +4,7 @@ metadata:
   name: gateway
 spec:
   selector: {app.kubernetes.io/name: gateway}
-  # Each gateway keeps its own runs, so all calls from one application pod must reach the same one.
+  # With no store, each gateway keeps its own runs, so all of an application pod's calls must reach the same one.
   sessionAffinity: ClientIP
   ports:
     - {name: http, port: 8700, targetPort: http}

@@ -6,7 +6,7 @@ resources: [application.yaml]
 patches:
   - path: gateway.yaml
 configMapGenerator:
-  # Its name gets a hash of the plan, so applying an edit replaces the pods one by one.
-  - {name: application-plan, files: [plan.yaml]}
+  # Under a fixed name, an edit reaches the running gateways. Without the option, it replaces the pods one by one.
+  - {name: application-plan, files: [plan.yaml], options: {disableNameSuffixHash: true}}
 images:
   - {name: latency-budget-gateway, newTag: 0.1.0} # add newName: your registry's name for it

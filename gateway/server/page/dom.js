@@ -45,7 +45,8 @@ export function percent(share) {
 
 /** The class that gives a stage the same colour everywhere. */
 export function hue(pipeline, stage) {
-  return `hue-${Math.max(pipeline.stages.findIndex((each) => each.name === stage), 0) % 6}`;
+  const position = pipeline.stages.findIndex((each) => each.name === stage);
+  return position < 0 ? "hue-none" : `hue-${position % 6}`;
 }
 
 /** Leaves alone what somebody is selecting, such as an id to copy. */

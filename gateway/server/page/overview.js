@@ -106,7 +106,7 @@ export function pools(pipeline, status) {
 }
 
 export function upstreams(pipeline, all) {
-  const names = new Set(pipeline.stages.flatMap((stage) => stage.upstreams));
+  const names = new Set([pipeline.entry ?? [], ...pipeline.stages.map((stage) => stage.upstreams)].flat());
   const rows = [...names].map((name) => {
     const breakers = pipeline.stages.flatMap((stage) =>
       stage.breakers.filter((breaker) => breaker.upstream === name).map((breaker) => ({ ...breaker, stage })),

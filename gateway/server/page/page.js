@@ -36,6 +36,13 @@ function showRuns(data, pipelines, query) {
   listedFor = query;
 }
 
+function notices({ plan, store }) {
+  return [
+    plan.error && el("span.bad", el("strong", "The edited plan was not applied."), ` ${plan.error}`),
+    store && store.state !== "up" && el("span.warn", el("strong", `The store is ${store.state}.`), " This gateway goes on alone."),
+  ];
+}
+
 function showAll(status, name, data, query) {
   const names = Object.keys(status.pipelines);
   if (String(names) !== String([...picker.options].map((option) => option.value))) {
@@ -43,6 +50,7 @@ function showAll(status, name, data, query) {
   }
   picker.value = name;
   const pipeline = status.pipelines[name];
+  show("notices", notices(status));
   show("verdict", verdict(pipeline, status.upstreams, data));
   show("tiles", overview.tiles(pipeline, data));
   show("window", `the last ${data.window_s / 60} minutes, or ${data.most_samples.toLocaleString("en-US")} calls`);
@@ -74,7 +82,8 @@ async function refresh() {
   if (!isPaused && !document.hidden) timer = setTimeout(refresh, EVERY_MS);
   document.body.classList.toggle("stale", !loaded);
   if (!loaded) return show("state", el("span.bad", "The gateway does not answer. These figures are old."));
-  show("state", loaded[0].ready ? el("span.muted", isPaused ? "Paused" : "Live") : el("span.bad", "Stopping"));
+  const live = loaded[0].store?.gateways > 1 ? `Live: one of ${loaded[0].store.gateways} gateways` : "Live";
+  show("state", loaded[0].ready ? el("span.muted", isPaused ? "Paused" : live) : el("span.bad", "Stopping"));
   showAll(...loaded);
 }
 

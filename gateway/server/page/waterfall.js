@@ -34,8 +34,9 @@ export function waterfall({ run, calls }, pipelines) {
   const overlaps = (one, other) =>
     Math.min(start(one) + one.elapsed_ms, start(other) + other.elapsed_ms) - Math.max(start(one), start(other)) > 1;
   // A call beside a longer one is drawn over half of it.
-  const bars = slowestFirst.map((call, at) =>
-    bar(call, slowestFirst.slice(0, at).some((other) => overlaps(call, other)) ? ".half" : ""),
+  const stages = slowestFirst.filter((call) => call.stage !== "entry");
+  const bars = (stages.length ? stages : slowestFirst).map((call, at) =>
+    bar(call, stages.slice(0, at).some((other) => overlaps(call, other)) ? ".half" : ""),
   );
   const notable = slowestFirst.toSorted((one, other) => (one.outcome === "ok") - (other.outcome === "ok"));
   const shown = new Set(notable.slice(0, MOST_CALLS_SHOWN));

@@ -58,7 +58,7 @@ def of_call(call: Call) -> Attributes:
 def of_inference(plan: Plan, sent: Call) -> Attributes:
     """By the GenAI conventions. `sent` is the request that was answered, or the caller's if none was."""
     trace, output = sent.trace, sent.trace.output
-    stage = next(stage for stage in plan.pipelines[trace.pipeline].stages if stage.name == trace.stage)
+    stage = next(stage for stage in plan.pipelines[trace.pipeline].called if stage.name == trace.stage)
     kind = plan.upstreams[stage.upstreams[0]].kind
     dialect = DIALECTS[kind]
     if (operation := dialect.operation(sent)) is None:

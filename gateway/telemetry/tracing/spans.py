@@ -35,6 +35,7 @@ _FAILED = (Outcome.TIMEOUT, Outcome.SHED, Outcome.ERROR)
 @dataclass(slots=True, eq=False)
 class _Open:
     call: Call
+    plan: Plan  # under which it began
     span: Span | None = None  # started once the call's run is known
     attempts: list[tuple[Attempt, Call, Span]] = field(default_factory=list)
 
@@ -53,7 +54,7 @@ class _Ids(RandomIdGenerator):
 
 class Spans:
     def __init__(self, plan: Plan, provider: TracerProvider) -> None:
-        self._plan = plan
+        self.plan = plan
         self._ids = provider.id_generator = _Ids()
         self._sampler = provider.sampler
         self._tracer = provider.get_tracer("gateway")
@@ -80,7 +81,7 @@ class Spans:
         return traced
 
     def call_began(self, call: Call) -> None:
-        self._open[call.trace] = _Open(call)
+        self._open[call.trace] = _Open(call, self.plan)
 
     def call_ended(self, trace: Trace) -> None:
         opened = self._open.pop(trace, None)
@@ -92,7 +93,7 @@ class Spans:
         answered = next(
             (sent for attempt, sent, _ in reversed(opened.attempts) if attempt is trace.output.attempt), None
         )
-        span.set_attributes(attributes.of_inference(self._plan, answered or opened.call))
+        span.set_attributes(attributes.of_inference(opened.plan, answered or opened.call))
         if trace.outcome in _FAILED:
             span.set_status(StatusCode.ERROR, trace.error)
             span.set_attribute("error.type", trace.error or trace.outcome.value)
@@ -100,7 +101,8 @@ class Spans:
 
     def run_ended(self, run: Run) -> None:
         ids = _ids_of(run.pipeline, run.id, run.started_at)
-        if not any(call.trace_id == format_trace_id(ids[0]) for call in run.calls):
+        calls = [*run.calls, run.entry] if run.entry else run.calls
+        if not any(call.trace_id == format_trace_id(ids[0]) for call in calls):
             return
         self._ids.chosen = ids
         span = self._tracer.start_span(run.pipeline, Context(), start_time=int(run.started_unix * 1e9))
@@ -109,7 +111,7 @@ class Spans:
         if run.missed:
             span.set_status(StatusCode.ERROR)
         last_answer_ns = int((run.started_unix + run.elapsed_s) * 1e9)
-        span.end(max(last_answer_ns, *(_unix_ns(call, call.ended_at or 0) for call in run.calls)))
+        span.end(max(last_answer_ns, *(_unix_ns(call, call.ended_at or 0) for call in calls)))
 
     def _end_children(self, opened: _Open, ended_at: float) -> None:
         trace = opened.call.trace

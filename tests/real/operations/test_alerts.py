@@ -18,6 +18,8 @@ OWNED = STAGE | {"owner": "trust"}
 PIPELINE = {"pipeline": "chat"}
 GATEWAY = {"job": "pods", "instance": "a:8701"}
 VLLM = {"job": "vllm", "instance": "v:8000", "model_name": "m"}
+BROKEN = "The gateway at a:8701 refuses its edited plan, and could not start with it."
+ALONE = "The gateway at a:8701 finds its store slow or gone, and goes on alone."
 WEEK = 7 * 24 * 60
 
 
@@ -213,6 +215,10 @@ CASES = [
     Case("GatewayMissing", "it is there", scraped("1+0x20", "1+0x20"), 15),
     Case("GatewayLagging", "2% of timers are late", lag(588), 20, GATEWAY, "Deadlines on a:8701 are 30ms late at p99."),
     Case("GatewayLagging", "0.5% are", lag(597), 20),
+    Case("PlanNotApplied", "it stays broken", series("gateway_plan_broken", GATEWAY, "0 1+0x9"), 5, GATEWAY, BROKEN),
+    Case("PlanNotApplied", "it is mended at once", series("gateway_plan_broken", GATEWAY, "0 0 0 1 0 0"), 5),
+    Case("StoreUnavailable", "it is gone", series("gateway_store_up", GATEWAY, "1+0x5 0+0x9"), 10, GATEWAY, ALONE),
+    Case("StoreUnavailable", "it restarts", series("gateway_store_up", GATEWAY, "1+0x5 0 1+0x9"), 8),
 ]
 
 

@@ -16,7 +16,7 @@ import yaml
 from gateway.lab.processes import child
 from gateway.plan.load import load
 from gateway.server.hosting import listen
-from tests.real.programs import ROOT, TOOLS, eventually, output_of, server
+from tests.real.programs import ROOT, TOOLS, eventually, output_of, server, valkey
 from tests.support.dashboards import BOARDS, panels
 
 RECORDED = Path(__file__).parents[1] / "recorded"
@@ -24,7 +24,8 @@ RECORDED = Path(__file__).parents[1] / "recorded"
 
 @pytest.fixture(scope="module")
 def services():
-    whole = output_of(TOOLS / "docker-compose", "--profile", "*", "config", "--format", "json", env={})
+    environment = {"STORE_URL": "valkey://valkey:6379"}
+    whole = output_of(TOOLS / "docker-compose", "--profile", "*", "config", "--format", "json", env=environment)
     return json.loads(whole)["services"]
 
 
@@ -87,6 +88,8 @@ def stack(services, tmp_path_factory):
 
         with listen("127.0.0.1", 0) as absent:  # as in the stack without the traces profile
             addresses["jaeger:4318"] = f"127.0.0.1:{absent.getsockname()[1]}"
+        store = cleanup.enter_context(valkey(tmp_path_factory.mktemp("valkey"), *services["valkey"]["command"][1:]))
+        addresses["valkey:6379"] = f"127.0.0.1:{store.port}"
         urls = start("mock", "--port", 0).server_urls().values()
         ports = enumerate(urls, port_after("--port", services["mock"]))
         addresses |= {f"mock:{port}": url.removeprefix("http://") for port, url in ports}

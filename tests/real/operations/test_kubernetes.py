@@ -9,10 +9,11 @@ import pytest
 import yaml
 
 from gateway.lab.processes import child
-from tests.real.programs import INSTALLED, ROOT, TOOLS, free_port, output_of, server
+from tests.real.programs import INSTALLED, ROOT, TOOLS, output_of, server
+from tests.support.ports import free_port
 
 MANIFESTS = ROOT / "deploy/kubernetes"
-each_variant = pytest.mark.parametrize("variant", ["sidecar", "deployment", "dedicated-gpu"])
+each_variant = pytest.mark.parametrize("variant", ["sidecar", "deployment", "shared-store", "dedicated-gpu"])
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +93,8 @@ def test_every_selector_and_config_map_is_found(variant):
     selectors += [each["spec"]["selector"]["matchLabels"] for each in rendered(variant, "PodDisruptionBudget")]
     assert all(sum(selector.items() <= each.items() for each in labels) == 1 for selector in selectors)
     maps = {each["metadata"]["name"]: each["data"] for each in rendered(variant, "ConfigMap")}
-    used = [volume["configMap"] for pod in pods(variant) for volume in pod["spec"]["volumes"] if "configMap" in volume]
+    volumes = [volume for pod in pods(variant) for volume in pod["spec"].get("volumes", [])]
+    used = [volume["configMap"] for volume in volumes if "configMap" in volume]
     assert {each["name"] for each in used} == set(maps)
     assert all(item["key"] in maps[each["name"]] for each in used for item in each.get("items", []))
 

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from gateway.lab.processes import child
-from tests.real.programs import free_port
+from tests.support.ports import free_port
 from tests.support.upstreams import CHAT
 
 MARKUP = '<img src=x onerror="document.title=1"></code><b>&amp; é#?'

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Install real servers for the tests, each once, under $REAL_SERVERS_DIR (default: .servers).
-# usage: install.sh llama|triton|chroma|vllm|minilm|operations|chromium ...
+# usage: install.sh llama|triton|chroma|vllm|minilm|operations|fleet|chromium ...
 set -eu
 HERE=$(cd "$(dirname "$0")" && pwd)
 DIR=${REAL_SERVERS_DIR:-$HERE/../../../.servers}
@@ -56,6 +56,10 @@ install_operations() {
     [ -e debian/usr/bin/promtool ] || { apt-get download -qq promtool && dpkg -x promtool_*.deb debian; }
     ln -s "$PWD/debian/usr/bin/prometheus" "$PWD/debian/usr/bin/promtool" bin
   )
+}
+
+install_fleet() {
+  from_conda_forge fleet valkey-server=9.1.0 nginx
 }
 
 install_chromium() {

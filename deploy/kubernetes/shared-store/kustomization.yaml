@@ -1,0 +1,21 @@
+# The shared gateways, with a Valkey through which they share runs, the cache and limits.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: latency-budget
+resources: [../deployment, valkey.yaml]
+patches:
+  - patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: gateway}
+      spec:
+        template:
+          spec:
+            containers:
+              - name: gateway
+                env: [{name: STORE_URL, value: "valkey://valkey:6379"}] # the plan has `store: ${STORE_URL:-}`
+  - patch: | # any gateway can now take any call of a run
+      apiVersion: v1
+      kind: Service
+      metadata: {name: gateway}
+      spec: {sessionAffinity: None}

@@ -1,0 +1,170 @@
+"""The blocks that hold credentials: keys, certificates and the store's address. No message repeats their values."""
+
+import re
+import ssl
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+
+from gateway.plan.block import Block
+from gateway.plan.problems import Mistake
+from gateway.plan.values import Count, Milliseconds, Name, any_case, one_or_many
+
+_STORE_SCHEMES = ("valkey", "valkeys", "redis", "rediss")
+
+
+def _keys(value: object) -> object:
+    """A variable or a file may hold several."""
+    items: list[Any] = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise Mistake("holds something that is not a key.", 'Write it like ["${GATEWAY_KEY}"].')
+    keys = [key.strip() for item in items for key in re.split(r"[,\r\n]", item) if key.strip()]
+    if not keys:
+        raise Mistake("holds no key, so no caller could get in.", "Check the variable or file that it comes from.")
+    if not all(key.isprintable() for key in keys):
+        raise Mistake("holds a key with a control character.", "Remove it.")
+    return keys
+
+
+def _beside_the_plan(text: str, about: ValidationInfo) -> str:
+    return str((about.context or {}).get("folder", Path()) / Path(text.strip()))
+
+
+def _store_url(text: str) -> str:
+    text = text.strip()
+    try:
+        parts = urlsplit(text if "://" in text else f"valkey://{text}")
+        is_valid = parts.scheme in _STORE_SCHEMES and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not re.fullmatch(r"/?\d{0,5}", parts.path) or parts.query or parts.fragment:
+        fix = "Write it like valkey://valkey:6379/0, or valkeys:// for TLS. Give a password under `password`."
+        raise Mistake("is not the URL of a Valkey or Redis server.", fix)
+    return parts.geturl()
+
+
+File = Annotated[str, AfterValidator(_beside_the_plan)]
+Door = Annotated[Literal["entry", "ports"], BeforeValidator(any_case)]
+
+
+class Auth(Block):
+    """Who may call the gateway."""
+
+    keys_: Annotated[list[str], BeforeValidator(_keys, list[str] | str)] = Field(alias="keys", repr=False)
+    """Callers must send one of them as X-Gateway-Key."""
+    open: Annotated[list[Door], BeforeValidator(one_or_many, list[Door] | Door)] = Field([])
+    """What needs no key: entry routes, and the stages' own ports."""
+
+
+class ListenerTls(Block):
+    """HTTPS for callers."""
+
+    cert: File
+    """A PEM file with the gateway's certificate, and then its chain."""
+    key: File | None = None
+    """A PEM file with its private key. Default: it is in the same file."""
+
+    @property
+    def files(self) -> list[str]:
+        return list(filter(None, (self.cert, self.key)))
+
+    @cached_property
+    def context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        _load_identity(context, self.cert, self.key)
+        return context
+
+
+class ClientTls(Block):
+    """How the gateway checks a server, and proves who it is itself."""
+
+    ca: File | None = None
+    """A PEM file with the authorities to trust, in place of the system's."""
+    cert: File | None = None
+    """A PEM file with the gateway's client certificate."""
+    key: File | None = None
+    """A PEM file with its private key. Default: it is in the same file."""
+
+    @model_validator(mode="after")
+    def _key_has_a_certificate(self) -> Self:
+        if self.key and not self.cert:
+            raise Mistake("has a key but no certificate.", "Add `cert`.")
+        return self
+
+    @property
+    def files(self) -> list[str]:
+        return list(filter(None, (self.ca, self.cert, self.key)))
+
+    @cached_property
+    def context(self) -> ssl.SSLContext:
+        _check_readable(self.ca)
+        try:
+            context = ssl.create_default_context(cafile=self.ca)
+        except ssl.SSLError:
+            raise Mistake(f"{self.ca} holds no certificate in PEM form.", _CONVERT) from None
+        if self.cert:
+            _load_identity(context, self.cert, self.key)
+        return context
+
+
+class Store(Block):
+    """A Valkey or Redis server through which gateways share runs, the cache and limits."""
+
+    url: Annotated[str, AfterValidator(_store_url)] = Field(repr=False)
+    """valkey:// or redis://, or valkeys:// or rediss:// for TLS."""
+    password: str | None = Field(None, repr=False)
+    """In place of one in the URL."""
+    timeout_ms: Milliseconds = 20
+    """The longest that a call waits for it. It is also never over a tenth of the stage's budget."""
+    prefix: Name = "gateway"
+    """Begins every key. Gateways that should not share anything need different ones."""
+    gateways: Count = Field(default=1, ge=1, le=1000)
+    """How many gateways to reckon with in splitting limits, until the store has first answered."""
+    tls: ClientTls | None = None
+    """A private authority, or a client certificate."""
+
+    @property
+    def address(self) -> str:
+        """The part of its URL that may be shown."""
+        return urlsplit(self.url).netloc.rpartition("@")[2]
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.url.startswith(("valkeys:", "rediss:"))
+
+
+def store_or_url(value: object) -> object:
+    """An empty one is none, so that a variable can switch it on."""
+    if not isinstance(value, str):
+        return value
+    return None if value.strip().lower() in ("", "memory", "false") else {"url": value}
+
+
+_CONVERT = "It should begin with -----BEGIN; `openssl x509 -inform der` converts a binary one."
+
+
+def _check_readable(*files: str | None) -> None:
+    for file in filter(None, files):
+        try:
+            Path(file).open("rb").close()
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or "it is not a file's name"
+            shown = "The file" if "-----" in file else file  # the PEM text itself, pasted in place of a path
+            raise Mistake(f"{shown} cannot be read: {reason}.", "Give its path, from the plan's folder.") from None
+
+
+def _load_identity(context: ssl.SSLContext, cert: str, key: str | None) -> None:
+    def refuse_to_ask() -> NoReturn:
+        raise Mistake(f"The key in {key or cert} has a passphrase.", "Remove that, with `openssl pkey`.")
+
+    _check_readable(cert, key)
+    try:
+        context.load_cert_chain(cert, key, refuse_to_ask)
+    except ssl.SSLError as error:
+        if "MISMATCH" in (error.reason or ""):
+            raise Mistake(f"The key in {key or cert} is not that of {cert}.", "Give the matching pair.") from None
+        files = f"{cert} and {key} do" if key else f"{cert} does"
+        raise Mistake(f"{files} not hold a certificate and its private key in PEM form.", _CONVERT) from None

@@ -1,0 +1,31 @@
+"""Lets in only callers that have one of the plan's keys."""
+
+import hashlib
+import hmac
+from ipaddress import ip_address
+
+from gateway.core import headers as h
+from gateway.core.failures import Rejected
+from gateway.plan.access import Auth
+from gateway.plan.schema import Plan
+
+
+class Keys:
+    def __init__(self, planned: Auth) -> None:
+        self.open = planned.open
+        # Digests, so that not even a key's length shows in the time that a comparison takes.
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in planned.keys_]
+
+    def check(self, headers: h.Headers) -> None:
+        given = h.first(headers, h.GATEWAY_KEY)
+        digest = hashlib.sha256((given or b"").strip()).digest()
+        if not sum(hmac.compare_digest(digest, known) for known in self._digests):
+            cause = "The X-Gateway-Key is not known." if given else "This gateway needs a key, sent as X-Gateway-Key."
+            raise Rejected(401, "invalid_key", cause)
+
+
+def exposure(plan: Plan, host: str) -> str | None:
+    """A warning, if other machines can call without a key."""
+    if plan.auth is not None or ip_address(host).is_loopback:
+        return None
+    return f"Warning: anyone who can reach {host} can call every stage, since the plan has no `auth.keys`."

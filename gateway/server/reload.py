@@ -1,0 +1,105 @@
+"""Applies a plan again when its file, or a secret or certificate that it names, changes.
+
+The files are polled. Change notices miss a ConfigMap's swapped symlink, network mounts and a container's bind mounts.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from gateway.core.clock import now, unix_time
+from gateway.plan.load import Loaded, load
+from gateway.plan.problems import PlanError
+from gateway.plan.schema import Plan
+
+_POLL_S = 0.3
+_TRY_AGAIN_S = 1.0  # a missing secret may appear, or a port come free, with no change to any file that is watched
+_MOST_PROBLEMS = 5
+
+_notices = logging.getLogger("gateway")
+
+_Stamp = tuple[int, int, int, int] | None
+
+
+class CannotApply(Exception):
+    pass
+
+
+class PlanState:
+    """For /status and the metrics."""
+
+    def __init__(self) -> None:
+        self.applied_at = unix_time()
+        self.applied = self.refused = 0
+        self.error: str | None = None  # why the file is not the plan in force
+
+
+class PlanFile:
+    def __init__(self, path: Path) -> None:
+        self.state, self._path = PlanState(), path
+        self._stamps: dict[Path, _Stamp] = {}
+        self._was_asked = asyncio.Event()
+
+    def read(self) -> Loaded:
+        # Before it is read, so that a change in between is seen.
+        self._stamps = self._stamps_of([self._path, *self._stamps])
+        loaded = load(self._path)
+        self._stamps = {file: self._stamps.get(file) or _stamp(file) for file in (self._path, *loaded.files)}
+        return loaded
+
+    def ask_for_reload(self) -> None:
+        self._was_asked.set()
+
+    async def watch(self, apply: Callable[[Plan], None], tell: Callable[[str | None], None]) -> None:
+        """Until it is cancelled. `apply` may raise CannotApply, and `tell` hears of each outcome."""
+        if not await asyncio.to_thread(self._path.is_file):  # a pipe can be read only once
+            return
+        before, tried_at = self._stamps, now()
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._was_asked.wait(), _POLL_S)
+            # In a thread, since a network mount may hang.
+            stamps = await asyncio.to_thread(self._stamps_of, list(self._stamps))
+            is_settled, before = stamps == before, stamps  # half of a plan may well be a valid one
+            is_new = self._was_asked.is_set() or (is_settled and stamps != self._stamps)
+            if is_new or (is_settled and self.state.error and now() - tried_at >= _TRY_AGAIN_S):
+                self._was_asked.clear()
+                await self._reload(apply, tell, is_new=is_new)
+                tried_at = now()
+
+    async def _reload(self, apply: Callable[[Plan], None], tell: Callable[[str | None], None], *, is_new: bool) -> None:
+        state = self.state
+        try:
+            loaded = await asyncio.to_thread(self.read)
+            apply(loaded.plan)
+        except (PlanError, CannotApply) as error:
+            why = "\n".join(str(error).splitlines()[:_MOST_PROBLEMS])
+        except Exception:
+            why = "The gateway itself failed to apply it; its standard error has the traceback."
+            if is_new:
+                _notices.exception("The plan could not be applied.")
+        else:
+            state.applied_at, state.applied, state.error = unix_time(), state.applied + 1, None
+            _notices.warning("The plan %s has been applied.", self._path)
+            for warning in loaded.warnings:
+                _notices.warning("Warning: %s", warning)
+            tell(None)
+            return
+        if is_new or why != state.error:
+            state.refused, state.error = state.refused + 1, why
+            _notices.warning("The edited plan was not applied, so the last good one stays.\n%s", why)
+            tell(why)
+
+    @staticmethod
+    def _stamps_of(files: list[Path]) -> dict[Path, _Stamp]:
+        return {file: _stamp(file) for file in files}
+
+
+def _stamp(file: Path) -> _Stamp:
+    try:
+        about = file.stat()
+    except OSError:
+        return None
+    return about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns

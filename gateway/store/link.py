@@ -1,0 +1,104 @@
+"""The way to the shared store. No call depends on it: an answer may be missing, and nobody waits long for one."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from gateway.core.clock import now
+
+Command = tuple[bytes | str | int, ...]
+Send = Callable[[list[Command]], Awaitable[list[Any]]]
+
+MAX_WAITING_BYTES = 16 << 20
+_COMMAND_BYTES = 1024  # about what one takes, without its values
+_GIVE_UP_S = 1.0
+_SLOW_ANSWERS = 3
+_BUDGET_SHARE = 0.1
+
+_notices = logging.getLogger("gateway")
+
+
+class StoreFailed(Exception):
+    pass
+
+
+class Link:
+    """What is asked while one batch travels goes in the next, so one connection serves any rate, in order."""
+
+    def __init__(self, send: Send, address: str, prefix: str, timeout_s: float) -> None:
+        self.address, self.prefix, self.timeout_s = address, prefix, timeout_s
+        self.error: str | None = "It has not answered yet."
+        self.misses = 0  # times that a call went on without it
+        self._send = send
+        self._waiting: list[tuple[Command, asyncio.Future[Any]]] = []
+        self._waiting_bytes = 0
+        self._has_work = asyncio.Event()
+        self._sent_at: float | None = None
+        self._slow_answers = 0  # in a row
+        self._was_down = False
+
+    @property
+    def state(self) -> str:
+        return "down" if self.error else "slow" if self._slow_answers >= _SLOW_ANSWERS else "up"
+
+    def ask(self, *command: bytes | str | int, even_if_down: bool = False) -> asyncio.Future[Any]:
+        """Its result is None if the store did not answer."""
+        answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        size = _COMMAND_BYTES + sum(len(part) for part in command if isinstance(part, bytes))
+        if not even_if_down and (self.error or self._waiting_bytes + size > MAX_WAITING_BYTES):
+            answer.set_result(None)
+        else:
+            self._waiting.append((command, answer))
+            self._waiting_bytes += size
+            self._has_work.set()
+        return answer
+
+    async def wait_for(self, answer: asyncio.Future[Any], budget_s: float) -> None:
+        """Briefly, and not at all if it is unlikely to come. It is not cancelled, since it is of use even when late."""
+        is_stalled = self._sent_at is not None and now() - self._sent_at > self.timeout_s
+        if self.state == "up" and not (answer.done() or is_stalled):
+            await asyncio.wait([answer], timeout=min(self.timeout_s, _BUDGET_SHARE * budget_s))
+        self.misses += bool(self.error) or not answer.done()
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        try:
+            while True:
+                await self._has_work.wait()
+                self._has_work.clear()
+                await self._send_waiting()
+        finally:
+            self.error = "It is no longer used."
+            self._answer(self._take(), [])
+
+    def _take(self) -> list[tuple[Command, asyncio.Future[Any]]]:
+        batch, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        return batch
+
+    async def _send_waiting(self) -> None:
+        batch, results = self._take(), []
+        self._sent_at = now()
+        try:
+            async with asyncio.timeout(max(_GIVE_UP_S, 2 * self.timeout_s)):
+                results = await self._send([command for command, _ in batch])
+        except (StoreFailed, TimeoutError) as error:
+            self._change_to(str(error) or "It does not answer.")
+        else:
+            self._slow_answers = self._slow_answers + 1 if now() - self._sent_at > self.timeout_s else 0
+            self._change_to(None)
+        finally:
+            self._sent_at = None
+            self._answer(batch, results)
+
+    def _answer(self, batch: list[tuple[Command, asyncio.Future[Any]]], results: list[Any]) -> None:
+        for position, (_, answer) in enumerate(batch):
+            if not answer.done():
+                answer.set_result(results[position] if results else None)
+
+    def _change_to(self, error: str | None) -> None:
+        if error and not self._was_down:
+            _notices.warning("The store at %s cannot be used, so this gateway goes on alone. %s", self.address, error)
+        elif self._was_down and not error:
+            _notices.warning("The store at %s is in use again.", self.address)
+        self.error, self._was_down = error, bool(error)

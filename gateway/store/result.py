@@ -1,0 +1,31 @@
+"""What a call's ending means for its run."""
+
+from enum import StrEnum
+
+from gateway.core.outcome import UNANSWERED, Outcome
+from gateway.core.trace import Trace
+
+REFUSED = "refused"
+
+_SERVERS_OWN_4XX = (408, 424, 429)  # too slow, broken, too busy
+
+
+class Result(StrEnum):
+    WHOLE = "whole"
+    SHORTENED = "shortened"
+    FAILED = "failed"
+
+
+def result_of(trace: Trace) -> Result:
+    if trace.outcome in UNANSWERED or trace.status >= 400 or trace.apologised:
+        return Result.FAILED
+    is_fresh_from_cache = trace.outcome is Outcome.CACHED and trace.error is None
+    return Result.WHOLE if trace.outcome is Outcome.OK or is_fresh_from_cache else Result.SHORTENED
+
+
+def service_of(trace: Trace) -> str | None:
+    """As `result_of`, but without blame for what the caller did: None if it left, and `refused` for a bad request."""
+    if trace.outcome in (Outcome.CANCELLED, Outcome.REJECTED):
+        return None
+    is_refused = trace.outcome is Outcome.OK and trace.status >= 400 and trace.status not in _SERVERS_OWN_4XX
+    return REFUSED if is_refused else result_of(trace).value
