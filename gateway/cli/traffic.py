@@ -57,8 +57,9 @@ async def _drive(urls: dict[str, str], rate: float, seconds: float | None, luck:
         await _require_the_demos_plan(session, urls["generation"])
         say(f"Sending {rate:g} runs a second to {urls['generation'].removesuffix('/generation')}. Ctrl-C stops it.")
         async with asyncio.TaskGroup() as tasks:
-            on_signal("SIGINT", tasks.create_task(arrive()).cancel)
-            on_signal("SIGTERM", tasks.create_task(arrive()).cancel)
+            arriving = tasks.create_task(arrive())
+            for name in ("SIGINT", "SIGTERM"):
+                on_signal(name, arriving.cancel)
     report()
 
 
