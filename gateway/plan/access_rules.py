@@ -30,6 +30,9 @@ def mistakes(plan: Plan) -> Iterator[Finding]:
                 yield Finding(("pipelines", name, "stages", position, "port"), cause, "Choose another.")
             elif stage.port is not None:
                 taken[stage.port] = f"{name}/{stage.name}"
+
+
+def unreadable(plan: Plan) -> Iterator[Finding]:
     for at, block in certificates(plan).items():
         try:
             block.context  # noqa: B018 (it reads the files, and is kept)

@@ -1,12 +1,12 @@
 """Puts pydantic's errors into the words of someone editing a plan."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from gateway.plan import access, capacity, mechanisms, schema
+from gateway.plan import access, capacity, mechanisms, schema, targets
 from gateway.plan.block import Block
 from gateway.plan.problems import Finding, Location, Mistake, suggest
 
@@ -21,7 +21,7 @@ _BLOCKS: dict[str, type[Block]] = {
     "merge": capacity.Merge,
     "pools": capacity.Pool,
     "pipelines": schema.Pipeline,
-    "targets": schema.Targets,
+    "targets": targets.Targets,
     "stages": schema.Stage,
     "health": mechanisms.Health,
     "warm_up": mechanisms.WarmUp,
@@ -62,8 +62,9 @@ _EXAMPLES = {
 _OTHER_WORDS = {"timeout": "budget_ms", "timeout_ms": "budget_ms", "type": "kind", "base_url": "urls"}
 
 
-def explain(error: ValidationError) -> Iterator[Finding]:
-    findings = [(details, _finding(details)) for details in error.errors()]
+def explain(error: ValidationError, unknown_key: Callable[[Location, str], Finding] | None = None) -> Iterator[Finding]:
+    """`unknown_key` is for a file that is not a plan."""
+    findings = [(details, _finding(details, unknown_key or _unknown_key)) for details in error.errors()]
     # A misspelt key is also a missing one, but it is one mistake.
     suggested = {
         (found.location[:-1], found.fix) for details, found in findings if details["type"] == "extra_forbidden"
@@ -74,7 +75,7 @@ def explain(error: ValidationError) -> Iterator[Finding]:
             yield found
 
 
-def _finding(details: ErrorDetails) -> Finding:
+def _finding(details: ErrorDetails, unknown_key: Callable[[Location, str], Finding]) -> Finding:
     location, kind = tuple(details["loc"]), details["type"]
     key = next((step for step in reversed(location) if isinstance(step, str)), "plan")
     subject = "The name" if key == "[key]" else f"`{key}`"
@@ -84,7 +85,7 @@ def _finding(details: ErrorDetails) -> Finding:
     if isinstance(mistake := details.get("ctx", {}).get("error"), Mistake):
         return Finding(location, f"{subject} {mistake.cause}", mistake.fix)
     if kind == "extra_forbidden":
-        return _unknown_key(location, key)
+        return unknown_key(location, key)
     if kind == "missing":
         return Finding(location, f"{subject} is missing.", "Add it to the block that starts here.")
     if kind == "literal_error" and location[0] == "auth":
@@ -128,6 +129,8 @@ def _unknown_key(location: Location, key: str) -> Finding:
 def _block_at(location: Location) -> type[Block]:
     if location in (("tls",), ("store", "tls")):
         return access.ListenerTls if len(location) == 1 else access.ClientTls
+    if location[2:3] == ("stages",) and location[-1] == "targets":
+        return targets.Percentiles
     # The second step is a name of the user's choosing, which might be `stages`.
     keys = [step for step in (*location[:1], *location[2:]) if isinstance(step, str)]
     return _BLOCKS[keys[-1] if keys else ""]

@@ -20,9 +20,12 @@ class Loaded(NamedTuple):
     files: list[Path]  # the secrets and certificates that it names
 
 
-def load(path: Path, environment: Mapping[str, str] = os.environ) -> Loaded:
-    variables = Variables(environment, path.parent)
-    root = source.read(path, variables)
+def load(
+    path: Path, environment: Mapping[str, str] = os.environ, *, needs_secrets: bool = True, text: str | None = None
+) -> Loaded:
+    """A command that calls no upstream needs no secrets. `text` stands in for the file's own."""
+    variables = Variables(environment, path.parent, needs_secrets=needs_secrets)
+    root = source.read(path, variables, text)
 
     def placed(findings: Iterable[Finding]) -> list[Problem]:
         problems = (
@@ -36,7 +39,8 @@ def load(path: Path, environment: Mapping[str, str] = os.environ) -> Loaded:
         plan = Plan.model_validate(stated, context={"folder": path.parent})
     except ValidationError as error:
         raise PlanError(*placed(explain(error))) from None
-    if mistakes := placed([*rules.mistakes(plan), *capacity_rules.mistakes(plan), *access_rules.mistakes(plan)]):
+    found = [*rules.mistakes(plan), *capacity_rules.mistakes(plan), *access_rules.mistakes(plan)]
+    if mistakes := placed([*found, *(access_rules.unreadable(plan) if needs_secrets else ())]):
         raise PlanError(*mistakes)
     warnings = placed([*advice.warnings(plan), *capacity_rules.warnings(plan), *access_rules.warnings(plan)])
     certificates = (Path(file) for block in access_rules.certificates(plan).values() for file in block.files)

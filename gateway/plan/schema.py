@@ -11,6 +11,7 @@ from gateway.plan.block import Block, as_flag, on_or_off
 from gateway.plan.capacity import Batch, Merge, Pool, Shard
 from gateway.plan.mechanisms import BlockStep, Breaker, Cache, Health, Hedge, Retry, Step, Tokens, WarmUp
 from gateway.plan.problems import Mistake
+from gateway.plan.targets import Percentiles, Targets
 from gateway.plan.values import (
     Concurrency,
     Correlate,
@@ -21,7 +22,6 @@ from gateway.plan.values import (
     Milliseconds,
     Name,
     Number,
-    Objective,
     PathPattern,
     Seconds,
     SomeSeconds,
@@ -112,6 +112,8 @@ class Stage(Block):
     """Overrides the pipeline's mode."""
     owner: str | None = None
     """Who answers for its latency; shown by check, /status, the log and alerts."""
+    targets: Percentiles | None = None
+    """What `gateway report` holds its calls to."""
     priority: Priority = "normal"
     """Its place in a queue, and who is shed first. X-Budget-Priority can lower it for a call."""
     model: str | None = None
@@ -174,24 +176,6 @@ class Stage(Block):
         return [name for name in (self.upstream, *others) if name is not None]
 
 
-class Targets(Block):
-    """What dashboards and alerts hold a pipeline's runs to. They change no call."""
-
-    p50_ms: Milliseconds | None = None
-    """Half of the runs should end within this."""
-    p95_ms: Milliseconds | None = None
-    """95% of the runs should end within this."""
-    p99_ms: Milliseconds | None = None
-    """99% of the runs should end within this."""
-    on_time: Objective = 0.99
-    """The share of runs that should be answered within the budget."""
-
-    @property
-    def percentiles_ms(self) -> dict[str, float]:
-        stated = {"p50": self.p50_ms, "p95": self.p95_ms, "p99": self.p99_ms}
-        return {name: target_ms for name, target_ms in stated.items() if target_ms is not None}
-
-
 class Pipeline(Block):
     """The stages that one request crosses."""
 
@@ -204,7 +188,7 @@ class Pipeline(Block):
     borrow: Flag = False
     """Each stage's max_ms defaults to its budget plus the buffer."""
     targets: Targets = Targets()
-    """What dashboards and alerts hold its runs to."""
+    """What reports, dashboards and alerts hold its runs to."""
     entry: str | None = None
     """The upstream that is the application itself, reached at /{pipeline}/entry/..."""
     correlate: Correlate | None = None

@@ -49,8 +49,8 @@ class Node:
         return node.line
 
 
-def read(path: Path, variables: Variables) -> Node:
-    text = _text_of(path)
+def read(path: Path, variables: Variables, text: str | None = None) -> Node:
+    text = text_of(path)[0] if text is None else text
     reader = _Reader(yaml.parse(variables.mask(text), _LOADER), variables)
     try:
         return reader.document()
@@ -60,7 +60,9 @@ def read(path: Path, variables: Variables) -> Node:
         raise PlanError(_syntax_problem(path, text, error)) from None
 
 
-def _text_of(path: Path) -> str:
+def text_of(path: Path) -> tuple[str, str]:
+    """And its encoding."""
+
     def refuse(cause: str, fix: str, line: int | None = None) -> PlanError:
         return PlanError(Problem(str(path), line, cause, fix))
 
@@ -72,7 +74,7 @@ def _text_of(path: Path) -> str:
     if len(raw) > MAX_FILE_BYTES:
         raise refuse("The file is larger than 1 MB, the limit for a plan.", "Check that it is the right file.")
     try:
-        return raw.decode(json.detect_encoding(raw))
+        return raw.decode(encoding := json.detect_encoding(raw)), encoding
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise refuse("The file is neither UTF-8 nor UTF-16 text.", "Save it as UTF-8.", line) from None

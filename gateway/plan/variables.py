@@ -11,16 +11,18 @@ from pathlib import Path
 
 from gateway.plan.problems import Mistake
 
-_REFERENCE = re.compile(r"\$\$\{|\$\{(?:[^{}\n]|\{[^{}\n]*\})*\}")
+REFERENCE = re.compile(r"\$\$\{|\$\{(?:[^{}\n]|\{[^{}\n]*\})*\}")
 _PARTS = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^{}]*))?\}")
 _FILE = re.compile(r"\$\{file:(?!-)([^{}]+)\}")
+_ABSENT = "unset"
 _SHORTEST_SECRET = 12
 _MAX_FILE_BYTES = 64 << 10
 _MASK = re.compile("\U000f0000(\\d+)\U000f0001")  # private-use characters, which YAML takes as text
 
 
 class Variables:
-    def __init__(self, environment: Mapping[str, str], folder: Path) -> None:
+    def __init__(self, environment: Mapping[str, str], folder: Path, *, needs_secrets: bool = True) -> None:
+        self._needs_secrets = needs_secrets
         self.files: list[Path] = []  # those that have been read
         self._environment, self._folder = environment, folder
         self._references: dict[str, str] = {}
@@ -32,7 +34,7 @@ class Variables:
             self._references[number] = found[0]
             return f"\U000f0000{number}\U000f0001"
 
-        return _REFERENCE.sub(hide, text)
+        return REFERENCE.sub(hide, text)
 
     def fill(self, text: str) -> str:
         def filled(found: re.Match[str]) -> str:
@@ -66,6 +68,8 @@ class Variables:
         value = self._environment.get(name)
         if not value and default is not None:
             return default
+        if value is None and not self._needs_secrets:
+            return _ABSENT
         if value is None:
             raise Mistake(
                 f"The environment variable {name} is not set.", f"Set it, or give a default: ${{{name}:-value}}."
@@ -84,4 +88,6 @@ class Variables:
             reason = error.strerror or "it cannot be opened"
         except ValueError:
             reason = "it is not text"
+        if not self._needs_secrets:
+            return _ABSENT
         raise Mistake(f"The file {path} cannot be read: {reason}.", "Give its path, from the plan's folder.")

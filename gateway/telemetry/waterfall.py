@@ -30,6 +30,7 @@ def call_line(trace: Trace) -> Line:
     details = {
         "error": trace.error,
         "shortened": trace.shortened or None,
+        "apologised": trace.apologised or None,
         "mode": "observe" if trace.observed else None,
         "would": trace.would,
         "owner": trace.owner,

@@ -81,6 +81,10 @@ class Answer(ABC):
         return False
 
     @property
+    def text(self) -> str:
+        return next(iter(self._texts()), "")
+
+    @property
     def error_status(self) -> int:
         """The status that the server would have given its error, had it not already said 200."""
         details = (self.error or {}).get("error")
