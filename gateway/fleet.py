@@ -57,17 +57,17 @@ class Fleet:
         self._luck, self._lookup, self._peers, self._kept = luck, lookup, peers, kept
         self.limits = plan.limits_by_name
         self.gates = {name: kept.of(Gate, name) for name in self.limits}
-        self._automatic = {
-            name: kept.of(AutoLimit, planned.reserve, about=name)
-            for name, planned in self.limits.items()
-            if planned.max_concurrency == "auto"
-        }
         before: dict[str, Part] = {} if earlier is None else earlier.parts
         self.by_upstream = {
             name: [self._part(part, urls, upstream, before.get(part)) for part, urls in upstream.parts(name).items()]
             for name, upstream in plan.upstreams.items()
         }
         self.parts: dict[str, Part] = {part.name: part for parts in self.by_upstream.values() for part in parts}
+        self._automatic = {
+            name: kept.of(AutoLimit, planned.reserve, about=(name, self._pools_behind(self.gates[name])))
+            for name, planned in self.limits.items()
+            if planned.max_concurrency == "auto"
+        }
         self.paces = kept.of(PerReplica, Paces)
         if peers is not None:
             peers.limits, peers.on_change = list(self.limits), self._take_shares
@@ -82,6 +82,9 @@ class Fleet:
         gate = self.gates[upstream.pool or name] if upstream.has_limit else None
         retries = self._kept.of(RetryBudget, about=pool)
         return Part(name, upstream, DIALECTS[upstream.kind], pool, roster, warden, gate, retries)
+
+    def _pools_behind(self, gate: Gate) -> frozenset[Pool]:
+        return frozenset(part.pool for part in self.parts.values() if part.gate is gate)
 
     def _take_shares(self) -> None:
         for name, planned in self.limits.items():

@@ -31,6 +31,7 @@ from gateway.layers.hedge import hedge
 from gateway.layers.intake import intake
 from gateway.layers.observe import observe
 from gateway.layers.receive import receive
+from gateway.layers.redirects import redirects
 from gateway.layers.retry import retry
 from gateway.layers.rewrite import last_call, rename_model
 from gateway.layers.settings import fields_of, fitting_of, patience_of, standard_of
@@ -125,6 +126,7 @@ class Stacks:
             # Above the fallback chain, which needs the body to answer in the shape that was asked for.
             work = intake(work, each.dialect, each.stage.idempotent)
             if time is None:
+                work = redirects(work, self.plan.upstreams[each.stage.upstreams[0]].all_urls)
                 work = entry(work, runs, correlate, until_first_token=streams)
             else:
                 work = budget(work, time, runs, correlate, until_first_token=streams)

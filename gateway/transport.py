@@ -3,6 +3,7 @@
 import asyncio
 import math
 import re
+from collections.abc import Callable
 from weakref import WeakSet
 
 import aiohttp
@@ -15,9 +16,10 @@ from gateway.core.clock import now
 from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
+from gateway.policy import handover
+from gateway.policy.per_replica import PerReplica
 
 _KEEP_ALIVE_S = 4.0  # vLLM, SGLang and Qdrant close idle connections after 5 s
-_HANDOVER_S = 0.05  # far less than any server lets a connection idle
 _LINGER_S = 0.25
 _MAX_HEADER_BYTES = 64 << 10
 _AUTOMATIC_HEADERS = ("Accept", "Accept-Encoding", "Content-Type", "User-Agent")
@@ -31,9 +33,10 @@ class Transport:
 
     def __init__(self) -> None:
         self._pooled = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S))
-        self._handed_over = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=_HANDOVER_S))
+        self._handed_over = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=handover.WINDOW_S))
         self._fresh = _session(aiohttp.TCPConnector(limit=0, force_close=True))
         self._used: WeakSet[object] = WeakSet()
+        self._handovers = PerReplica(handover.Handover)
 
     async def __call__(self, call: Call) -> Reply:
         # An upstream may close an idle connection just as a request goes out, and nothing shows whether
@@ -46,9 +49,30 @@ class Transport:
                 if not (sending.reused and failure.code == "upstream_closed"):
                     raise
             call.trace.decide("resend", "the upstream closed an idle connection")
-        elif call.was_queued:  # the call before it has only just ended, and a worker would be idle while it connects
-            return await _Sending(call, self._used).through(self._handed_over)
+        elif call.was_queued and call.replica is not None:  # a worker would be idle while it connects
+            state = self._handovers[call.replica]
+            if state.is_trusted or state.starts_trial(now()):
+                return await self._hand_over(call, state)
         return await _Sending(call, self._used).through(self._fresh)
+
+    async def _hand_over(self, call: Call, state: handover.Handover) -> Reply:
+        sending, is_trial = _Sending(call, self._used), not state.is_trusted
+        try:
+            reply = await sending.through(self._handed_over)
+        except UpstreamFailed as failure:
+            if sending.reused and failure.code == "upstream_closed":
+                state.saw_lost_request()
+            raise
+
+        def look() -> None:
+            state.saw_trial(stayed_open=sending.is_connected())
+
+        def watch(_: Outcome) -> None:
+            asyncio.get_running_loop().call_later(handover.WATCH_S, look)
+
+        if is_trial:
+            reply.on_close(watch)
+        return reply
 
     async def aclose(self) -> None:
         for session in (self._pooled, self._handed_over, self._fresh):
@@ -74,6 +98,7 @@ class _Sending:
         self._call = call
         self._used = used
         self.reused = False
+        self.is_connected: Callable[[], bool] = lambda: False
 
     async def through(self, session: aiohttp.ClientSession) -> Reply:
         call = self._call
@@ -114,6 +139,8 @@ class _Sending:
     def connected(self, request: aiohttp.ClientRequest, connection: Connection) -> None:
         self.reused = connection.protocol in self._used
         self._used.add(connection.protocol)
+        if connection.protocol is not None:
+            self.is_connected = connection.protocol.is_connected
         if math.isfinite(self._call.deadline_at):
             left_s = self._call.deadline_at - self._call.told_early_s - now()
             request.headers["x-remaining-budget-ms"] = str(max(int(left_s * 1000), 0))

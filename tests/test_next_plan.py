@@ -54,6 +54,8 @@ async def test_an_automatic_limit_is_kept():
     learned = rig.metric("pool_limit")
     rig.follow(one_stage("http", 900, upstream={"max_concurrency": "auto"}))
     assert rig.metric("pool_limit") == learned > 12
+    rig.follow(one_stage("http", 900, upstream={"max_concurrency": "auto", "urls": "other"}))
+    assert rig.metric("pool_limit") == 4
 
 
 @pytest.mark.parametrize(("urls", "is_kept"), [(["http://u"], True), (["http://u", "http://v"], True), (["v"], False)])
@@ -98,6 +100,11 @@ async def test_a_changed_budget_moves_the_edge_and_loses_no_count():
     assert [within(edge) for edge in ("0.075", "0.1", "0.12", "0.13", "0.14", "+Inf")] == [0, 3, 0, 0, 3, 3]
     assert (rig.metric("stage_duration_seconds_count"), rig.metric("stage_duration_seconds_sum")) == (3, approx(0.27))
     assert rig.metric("stage_budget_seconds") == 0.14
+    rig.upstream.handler = answers(after=130)
+    await rig.call("/p/s/x")
+    for budget_ms in (120, 140):
+        rig.follow(one_stage("http", budget_ms))
+    assert within("0.14") == 4
 
 
 async def test_an_old_plan_is_let_go():

@@ -60,7 +60,8 @@ async def _probe_store(planned: Store) -> Probe:
         async with contextlib.aclosing(Valkey(planned)) as send, asyncio.timeout(_PATIENCE_S):
             await send([("PING",)])
             started_at = now()
-            await send([("EVAL", "return redis.call('TIME')", 0)])
+            if not isinstance(result := (await send([("EVAL", "return redis.call('TIME')", 0)]))[0], list):
+                raise result if isinstance(result, StoreFailed) else StoreFailed("It does not answer as Valkey would.")
             took_ms = (now() - started_at) * 1000
     except (NoStoreClient, StoreFailed, TimeoutError) as error:
         return Probe("store", planned.address, False, str(error) or f"no answer within {_PATIENCE_S:g} s.")

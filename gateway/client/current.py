@@ -1,13 +1,12 @@
 """The budget of the code that is running, kept in a context variable."""
 
-import contextlib
 import functools
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Literal, ParamSpec, TypeVar
+from typing import Generic, Literal, ParamSpec, TypeVar
 
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = ("high", "normal", "low")
@@ -15,6 +14,7 @@ MAX_ID_LENGTH = 200
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Opened = TypeVar("Opened", bound="Budget | None")
 
 
 class Budget:
@@ -32,8 +32,7 @@ class Budget:
 _current: ContextVar[Budget | None] = ContextVar("gateway_budget", default=None)
 
 
-@contextlib.contextmanager
-def budget(ms: float, *, run_id: str | None = None, priority: Priority | None = None) -> Iterator[Budget]:
+def budget(ms: float, *, run_id: str | None = None, priority: Priority | None = None) -> "_Within[Budget]":
     """Calls made inside share `ms` milliseconds. Inside another budget it can shorten that one, but never extend it."""
     if isinstance(ms, bool) or not isinstance(ms, int | float) or math.isnan(ms):
         raise TypeError(f"A budget is a number of milliseconds, not {ms!r}.")
@@ -48,9 +47,7 @@ def budget(ms: float, *, run_id: str | None = None, priority: Priority | None = 
             run_id, has_started = outer.id, outer._has_started
         deadline = min(deadline, outer._deadline)
         priority = max(filter(None, (priority, outer.priority)), key=PRIORITIES.index, default=None)
-    opened = Budget(run_id or os.urandom(16).hex(), deadline, priority, has_started=has_started)
-    with _within(opened):
-        yield opened
+    return _Within(Budget(run_id or os.urandom(16).hex(), deadline, priority, has_started=has_started))
 
 
 def remaining_ms() -> float:
@@ -78,7 +75,7 @@ def carry(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def carried(*args: P.args, **kwargs: P.kwargs) -> T:
-        with _within(current):
+        with _Within(current):
             return function(*args, **kwargs)
 
     return carried
@@ -89,12 +86,17 @@ def is_usable_id(text: object) -> bool:
     return is_short_text and str(text).isascii() and str(text).isprintable() and text == str(text).strip()
 
 
-@contextlib.contextmanager
-def _within(opened: Budget | None) -> Iterator[None]:
-    # Not `reset`: a streaming response's generator may be resumed in another context, where that raises.
-    before = _current.get()
-    _current.set(opened)
-    try:
-        yield
-    finally:
-        _current.set(before)
+class _Within(Generic[Opened]):
+    """Not a decorator, as contextlib would make it: around a coroutine function that would silently do nothing."""
+
+    def __init__(self, opened: Opened) -> None:
+        self._opened = opened
+
+    def __enter__(self) -> Opened:
+        self._before = _current.get()
+        _current.set(self._opened)
+        return self._opened
+
+    def __exit__(self, *_: object) -> None:
+        # Not `reset`: a streaming response's generator may be resumed in another context, where that raises.
+        _current.set(self._before)

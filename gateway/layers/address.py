@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from ssl import SSLContext
 
+from yarl import URL
+
 from gateway.core import headers as h
 from gateway.core.call import Call, Service
 from gateway.core.clock import now
@@ -27,7 +29,7 @@ def address(
         url = dialect.locate(replica.url, call.path)
         sent_headers = h.without(call.headers, own_names) + own_headers
         if replica.host is not None and b"host" not in own_names:
-            sent_headers.append((b"host", replica.host.encode("idna")))
+            sent_headers.append((b"host", (URL(f"//{replica.host}").host_port_subcomponent or "").encode()))
 
         def release(_: Outcome | None = None) -> None:
             replica.in_flight -= 1

@@ -12,6 +12,9 @@ from gateway.store.runs import Runs
 def budget(inner: Service, time: StageTime, runs: Runs, correlate: bytes | None, *, until_first_token: bool) -> Service:
     async def budgeted(call: Call) -> Reply:
         trace, stated_s, own_id = call.trace, claims.time_left_s(call), claims.run_id(call.headers)
+        # Baggage also reaches a service that is a stage, and each call to that is a run of its own pipeline.
+        if not own_id and not runs.is_of_another_pipeline(carried_id := claims.baggage_id(call.headers)):
+            own_id = carried_id
         run_id = own_id or claims.correlated_id(call.headers, correlate)
         trace.until_first_token = until_first_token
         trace.remaining_s = trace.budget_s if stated_s is None else min(stated_s, trace.budget_s)

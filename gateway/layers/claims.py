@@ -43,7 +43,11 @@ def run_id(headers: h.Headers) -> str:
     value = h.first(headers, h.BUDGET_ID) or b""
     if len(value) > MAX_ID_BYTES:
         raise Rejected(400, "invalid_budget_id", f"X-Budget-Id is longer than {MAX_ID_BYTES} bytes.")
-    return h.as_text(value) or _as_id(next(iter(baggage.values(headers, baggage.ID)), ""))
+    return h.as_text(value)
+
+
+def baggage_id(headers: h.Headers) -> str:
+    return _as_id(next(iter(baggage.values(headers, baggage.ID)), ""))
 
 
 def correlated_id(headers: h.Headers, name: bytes | None) -> str:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from gateway.plan.block import Block
+from gateway.plan.block import Block, as_flag
 from gateway.plan.problems import Mistake
 from gateway.plan.values import Count, Milliseconds, Name, any_case, one_or_many
 
@@ -21,7 +21,10 @@ def _keys(value: object) -> object:
     items: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise Mistake("holds something that is not a key.", 'Write it like ["${GATEWAY_KEY}"].')
-    keys = [key.strip() for item in items for key in re.split(r"[,\r\n]", item) if key.strip()]
+    lines = (line for item in items for line in item.splitlines() if not line.lstrip().startswith("#"))
+    keys = [key.strip() for line in lines for key in line.partition(" #")[0].split(",") if key.strip()]
+    if any(re.fullmatch(r"\$[A-Z_][A-Z0-9_]*|\$\(\w+\)|(file|env):.*", key) for key in keys):
+        raise Mistake("holds what looks like the name of a key, and not the key.", "Write ${NAME} or ${file:PATH}.")
     if not keys:
         raise Mistake("holds no key, so no caller could get in.", "Check the variable or file that it comes from.")
     if not all(key.isprintable() for key in keys):
@@ -37,7 +40,8 @@ def _store_url(text: str) -> str:
     text = text.strip()
     try:
         parts = urlsplit(text if "://" in text else f"valkey://{text}")
-        is_valid = parts.scheme in _STORE_SCHEMES and parts.hostname and parts.port != 0
+        is_valid = parts.scheme in _STORE_SCHEMES and parts.hostname and parts.port != 0 and as_flag(text) is None
+        (parts.hostname or "").encode("idna")
     except ValueError:
         is_valid = False
     if not is_valid or not re.fullmatch(r"/?\d{0,5}", parts.path) or parts.query or parts.fragment:
@@ -138,9 +142,10 @@ class Store(Block):
 
 def store_or_url(value: object) -> object:
     """An empty one is none, so that a variable can switch it on."""
-    if not isinstance(value, str):
-        return value
-    return None if value.strip().lower() in ("", "memory", "false") else {"url": value}
+    url = value.get("url") if isinstance(value, dict) else value
+    if isinstance(url, str) and url.strip().lower() in ("", "memory", "false"):
+        return None
+    return {"url": value} if isinstance(value, str) else value
 
 
 _CONVERT = "It should begin with -----BEGIN; `openssl x509 -inform der` converts a binary one."
@@ -166,5 +171,9 @@ def _load_identity(context: ssl.SSLContext, cert: str, key: str | None) -> None:
     except ssl.SSLError as error:
         if "MISMATCH" in (error.reason or ""):
             raise Mistake(f"The key in {key or cert} is not that of {cert}.", "Give the matching pair.") from None
+        has_key = [b"PRIVATE KEY-----" in Path(file).read_bytes() for file in (cert, key or cert)]
+        if not has_key[1] and b"-----BEGIN" in Path(key or cert).read_bytes():
+            fix = "Swap `cert` and `key`." if has_key[0] else "Give the key's file under `key`."
+            raise Mistake(f"{key or cert} holds no private key.", fix) from None
         files = f"{cert} and {key} do" if key else f"{cert} does"
         raise Mistake(f"{files} not hold a certificate and its private key in PEM form.", _CONVERT) from None

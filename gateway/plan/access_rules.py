@@ -21,7 +21,9 @@ def mistakes(plan: Plan) -> Iterator[Finding]:
     for name, pipeline in plan.pipelines.items():
         at: Location = ("pipelines", name, "entry")
         if pipeline.entry is not None and pipeline.entry not in plan.upstreams:
-            yield Finding(at, f"There is no upstream {pipeline.entry!r}.", suggest(pipeline.entry, plan.upstreams))
+            is_url = ":" in pipeline.entry
+            fix = "List it under `upstreams`, and give its name." if is_url else suggest(pipeline.entry, plan.upstreams)
+            yield Finding(at, f"There is no upstream {pipeline.entry!r}.", fix)
         elif pipeline.entry is not None and plan.upstreams[pipeline.entry].shards:
             yield Finding(at, f"The application, {pipeline.entry!r}, cannot have shards.", "List it under `urls`.")
         for position, stage in enumerate(pipeline.stages):

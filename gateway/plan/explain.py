@@ -79,8 +79,8 @@ def _finding(details: ErrorDetails, unknown_key: Callable[[Location, str], Findi
     location, kind = tuple(details["loc"]), details["type"]
     key = next((step for step in reversed(location) if isinstance(step, str)), "plan")
     subject = "The name" if key == "[key]" else f"`{key}`"
-    if key == "[key]" and "headers" in location:
-        subject = "A key under `headers`"
+    if "headers" in location[2:-1]:  # with a slip in the spacing, the key holds the secret
+        subject = "A key under `headers`" if key == "[key]" else "A value under `headers`"
 
     if isinstance(mistake := details.get("ctx", {}).get("error"), Mistake):
         return Finding(location, f"{subject} {mistake.cause}", mistake.fix)
@@ -109,6 +109,8 @@ def _unknown_key(location: Location, key: str) -> Finding:
     known = _block_at(location[:-1]).keys()
     if location[0] in ("auth", "store"):  # it may be a misplaced secret
         return Finding(location, f"A key under `{location[0]}` is not known.", suggest(key, known))
+    if location == ("tls", "ca"):
+        return Finding(location, "The gateway does not check its callers' certificates.", "Remove `ca`; use `auth`.")
     cause = f"The key {key[:80]!r} is not known here."
     if re.fullmatch(r"\d{3}(ms)?", key):
         return Finding(location, cause, "Inside braces a comma ends a value: write 2000, not 2,000.")

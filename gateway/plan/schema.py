@@ -19,9 +19,9 @@ from gateway.plan.values import (
     Flag,
     HeaderName,
     HeaderValue,
+    Megabytes,
     Milliseconds,
     Name,
-    Number,
     PathPattern,
     Seconds,
     SomeSeconds,
@@ -217,9 +217,9 @@ class Pipeline(Block):
 class Limits(Block):
     """Limits on every call."""
 
-    max_body_mb: Number = Field(default=64, gt=0, le=4096)
+    max_body_mb: Megabytes = Field(default=64, gt=0, le=4096)
     """A larger request gets 413."""
-    cache_mb: Number = Field(default=64, gt=0, le=65_536)
+    cache_mb: Megabytes = Field(default=64, gt=0, le=65_536)
     """The most memory that stored answers may take, for all stages together."""
     side_call_ms: Milliseconds = 60_000
     """The time limit for model lists, health checks, metadata and writes."""

@@ -134,7 +134,9 @@ class _Reader:
         assert isinstance(event, yaml.NodeEvent)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise Mistake(f"The alias *{event.anchor} has no finished anchor above it.", "Define it first.")
+                raise Mistake(
+                    "An alias here has no finished anchor above it.", "Define it first, or put the * in quotes."
+                )
             node = self._anchors[event.anchor]
             self._count(node.size, depth + node.depth)
             return node
@@ -162,7 +164,7 @@ class _Reader:
 
     def _scalar(self, event: yaml.ScalarEvent) -> Node:
         if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
-            raise Mistake(f"The YAML tag {event.tag} means nothing here.", "Remove it; for variables, write ${NAME}.")
+            raise Mistake("A YAML tag means nothing here.", "For variables, write ${NAME}; or put the ! in quotes.")
         text = self._variables.fill(event.value)
         size = 1 + len(text) // 100  # a long text counts for more, since each alias repeats it
         if event.style or event.tag == "tag:yaml.org,2002:str":

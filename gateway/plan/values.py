@@ -73,6 +73,10 @@ def _objective(value: object) -> float:
     return round(share, 9)
 
 
+def _megabytes(value: object) -> object:
+    return re.sub(r"(?i)\s*mi?b?$", "", value.strip()) if isinstance(value, str) else value
+
+
 def _concurrency(value: object) -> object:
     text = str(value).strip().lower().removesuffix(".0")
     if text != "auto" and not (re.fullmatch(r"[0-9]{1,6}", text) and 1 <= int(text) <= 100_000):
@@ -136,7 +140,7 @@ def _header_name(text: str) -> str:
 
 def _correlate(text: str) -> str:
     name = text.strip().lower()
-    if not _HEADER_NAME.fullmatch(name):
+    if not _HEADER_NAME.fullmatch(name) or name in ("true", "false", "yes", "no", "on", "off", "trace"):
         raise Mistake("is not a header name.", "Write it like traceparent or X-Request-Id.")
     if re.search("authorization|cookie|(api|gateway)-?key|secret|token", name):
         raise Mistake("names a header with credentials, and a run's id is logged.", "Choose another.")
@@ -196,6 +200,7 @@ Objective = Annotated[float, BeforeValidator(_objective), _or_text("number")]
 Target = Annotated[str, AfterValidator(_target)]
 Concurrency = Annotated[int | Literal["auto"], BeforeValidator(_concurrency), _or_text("integer")]
 Number = Annotated[float, _or_text("number")]
+Megabytes = Annotated[float, BeforeValidator(_megabytes), _or_text("number")]
 Count = Annotated[int, _or_text("integer")]
 Flag = Annotated[bool, _or_text("boolean")]
 Name = Annotated[str, AfterValidator(_name)]

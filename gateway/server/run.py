@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from random import Random
 from typing import TYPE_CHECKING
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # OpenTelemetry is an extra
 LEAST_PATIENCE_S = 25.0  # for calls that no budget ends: streams after their first token, side calls, observe mode
 _LAST_WORDS_S = 1.0
 _POLL_S = 0.02
+_AFTER_A_FAULT_S = 10.0
 
 _notices = logging.getLogger("gateway")
 
@@ -80,22 +81,24 @@ class Gateway:
         earlier = self._proxy.stacks
         if earlier.plan.auth is not None and (warning := exposure(plan, self._address)) is not None:
             _notices.warning(warning)
-        is_same_store = earlier.sharing is not None and earlier.sharing.is_for(plan.store)
-        sharing = earlier.sharing if is_same_store else _sharing_of(plan)
+        sharing = earlier.sharing
+        if sharing is not None and plan.store is not None:
+            sharing.follow(plan.store)
+        elif sharing is not None:
+            sharing.leave()
+            sharing = None
+        elif (sharing := _sharing_of(plan)) is not None:
+            self._tasks.create_task(sharing.run())
         self._proxy.follow(Stacks(plan, self._outside, sharing, earlier))
         self._recorder.follow(plan)
         self._longest_budget_s = max(self._longest_budget_s, _longest_budget_s(plan))
-        if earlier.sharing is not None and not is_same_store:
-            earlier.sharing.leave()
-        if sharing is not None and not is_same_store:
-            self._tasks.create_task(sharing.run())
         self._look_after_replicas()
         self._listeners.serve(self._proxy, self._tasks)
 
     def _look_after_replicas(self) -> None:
         if self._wardens is not None:
             self._wardens.cancel()
-        self._wardens = self._tasks.create_task(self._proxy.stacks.fleet.look_after_replicas())
+        self._wardens = self._tasks.create_task(_undying(self._proxy.stacks.fleet.look_after_replicas))
 
     async def run(self) -> None:
         """Until `stop`, and then until the calls under way have ended."""
@@ -123,13 +126,13 @@ class Gateway:
         proxy, listeners = self._proxy, self._listeners
         listeners.retire_connections()
         await self._wait(self._delay_s, lambda: False)
-        give_up_at = now() + max(self._longest_budget_s + _LAST_WORDS_S, LEAST_PATIENCE_S)
+        give_up_at, call_s = now() + LEAST_PATIENCE_S, self._longest_budget_s + _LAST_WORDS_S
         # An application behind an entry route may have no other way to its stages.
         proxy.starts_runs = False
-        await self._wait(give_up_at - now(), lambda: not proxy.has_entry_calls)
+        await self._wait(max(LEAST_PATIENCE_S - call_s, call_s), lambda: not proxy.has_entry_calls)
         listeners.stop()
         closed = self._tasks.create_task(listeners.closed())
-        await self._wait(give_up_at - now(), closed.done)
+        await self._wait(max(give_up_at - now(), call_s), closed.done)
         proxy.end_streams()
         await self._wait(_LAST_WORDS_S, closed.done)
         listeners.stop(at_once=True)
@@ -151,6 +154,16 @@ class Gateway:
             stacks.sharing.leave()
         for runs in stacks.runs.values():
             runs.close()
+
+
+async def _undying(chore: Callable[[], Awaitable[None]]) -> None:
+    """A fault in a chore must not take the calls with it."""
+    while True:
+        try:
+            return await chore()
+        except Exception:
+            _notices.exception("Looking after the replicas failed inside the gateway, and starts again.")
+            await asyncio.sleep(_AFTER_A_FAULT_S)
 
 
 def _sharing_of(plan: Plan) -> Sharing | None:

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 from gateway.core.clock import now
 
@@ -23,6 +24,12 @@ class StoreFailed(Exception):
     pass
 
 
+class _Asked(NamedTuple):
+    command: Command
+    answer: asyncio.Future[Any]
+    is_heartbeat: bool
+
+
 class Link:
     """What is asked while one batch travels goes in the next, so one connection serves any rate, in order."""
 
@@ -31,7 +38,7 @@ class Link:
         self.error: str | None = "It has not answered yet."
         self.misses = 0  # times that a call went on without it
         self._send = send
-        self._waiting: list[tuple[Command, asyncio.Future[Any]]] = []
+        self._waiting: list[_Asked] = []
         self._waiting_bytes = 0
         self._has_work = asyncio.Event()
         self._sent_at: float | None = None
@@ -42,14 +49,14 @@ class Link:
     def state(self) -> str:
         return "down" if self.error else "slow" if self._slow_answers >= _SLOW_ANSWERS else "up"
 
-    def ask(self, *command: bytes | str | int, even_if_down: bool = False) -> asyncio.Future[Any]:
-        """Its result is None if the store did not answer."""
+    def ask(self, *command: bytes | str | int, is_heartbeat: bool = False) -> asyncio.Future[Any]:
+        """Its result is None if the store did not answer, or refused. A heartbeat decides whether it can be used."""
         answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         size = _COMMAND_BYTES + sum(len(part) for part in command if isinstance(part, bytes))
-        if not even_if_down and (self.error or self._waiting_bytes + size > MAX_WAITING_BYTES):
+        if not is_heartbeat and (self.error or self._waiting_bytes + size > MAX_WAITING_BYTES):
             answer.set_result(None)
         else:
-            self._waiting.append((command, answer))
+            self._waiting.append(_Asked(command, answer, is_heartbeat))
             self._waiting_bytes += size
             self._has_work.set()
         return answer
@@ -72,7 +79,7 @@ class Link:
             self.error = "It is no longer used."
             self._answer(self._take(), [])
 
-    def _take(self) -> list[tuple[Command, asyncio.Future[Any]]]:
+    def _take(self) -> list[_Asked]:
         batch, self._waiting, self._waiting_bytes = self._waiting, [], 0
         return batch
 
@@ -81,20 +88,23 @@ class Link:
         self._sent_at = now()
         try:
             async with asyncio.timeout(max(_GIVE_UP_S, 2 * self.timeout_s)):
-                results = await self._send([command for command, _ in batch])
+                results = await self._send([asked.command for asked in batch])
         except (StoreFailed, TimeoutError) as error:
             self._change_to(str(error) or "It does not answer.")
         else:
             self._slow_answers = self._slow_answers + 1 if now() - self._sent_at > self.timeout_s else 0
-            self._change_to(None)
+            for asked, result in zip(batch, results, strict=True):
+                if asked.is_heartbeat:
+                    why = str(result) if isinstance(result, StoreFailed) else "It does not answer as Valkey would."
+                    self._change_to(None if isinstance(result, list) else why)
         finally:
             self._sent_at = None
             self._answer(batch, results)
 
-    def _answer(self, batch: list[tuple[Command, asyncio.Future[Any]]], results: list[Any]) -> None:
-        for position, (_, answer) in enumerate(batch):
-            if not answer.done():
-                answer.set_result(results[position] if results else None)
+    def _answer(self, batch: list[_Asked], results: list[Any]) -> None:
+        for asked, result in zip_longest(batch, results):
+            if not asked.answer.done():
+                asked.answer.set_result(result if isinstance(result, list) else None)  # each script gives a list
 
     def _change_to(self, error: str | None) -> None:
         if error and not self._was_down:

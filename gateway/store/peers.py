@@ -1,9 +1,11 @@
 """Which other gateways are alive, so that each can take its share of a limit."""
 
 import asyncio
+import contextlib
 import math
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 from gateway.core.clock import now
 from gateway.store.link import Link
@@ -57,7 +59,7 @@ class Peers:
             if (alive := await self._beat(_HERE, *self.limits)) is None:
                 self._seen_at = dict.fromkeys(self._seen_at, math.inf)
             else:
-                self._update({name.decode(): frozenset(limits.decode().split()) for name, limits in alive})
+                self._update(dict(_read(alive)))
             self.has_tried.set()
             await asyncio.sleep(_BEAT_S)
 
@@ -66,9 +68,9 @@ class Peers:
         if not self._link.error:
             await self._beat()
 
-    def _beat(self, *limits: str) -> asyncio.Future[list[tuple[bytes, bytes]] | None]:
+    def _beat(self, *limits: str) -> asyncio.Future[list[Any] | None]:
         key = f"{self._link.prefix}:gateways"
-        return self._link.ask("EVAL", _BEAT, 1, key, self._id, " ".join(limits), _LISTED_MS, even_if_down=True)
+        return self._link.ask("EVAL", _BEAT, 1, key, self._id, " ".join(limits), _LISTED_MS, is_heartbeat=True)
 
     def _update(self, listed: dict[str, frozenset[str]]) -> None:
         listed.pop(self._id, None)
@@ -79,3 +81,10 @@ class Peers:
         if others != self._others:
             self._others = others
             self.on_change()
+
+
+def _read(alive: list[Any]) -> Iterator[tuple[str, frozenset[str]]]:
+    for gateway in alive:
+        with contextlib.suppress(ValueError, TypeError, AttributeError):  # not written by a gateway
+            name, limits = gateway
+            yield name.decode(), frozenset(limits.decode().split())

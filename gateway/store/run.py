@@ -13,6 +13,9 @@ from gateway.store.result import Result, result_of, service_of
 
 QUIET_S = 1.0
 MAX_LISTED_CALLS = 256
+ELSEWHERE = "elsewhere"  # the decision that marks a call which another gateway has told of
+
+FAIR_SHARE = 0.8  # of its budget. An outsider who allows a run less cannot make the pipeline miss its target.
 
 _BUSY_S = 10.0
 _TELLING_S = 0.05  # for another gateway's last call to reach the store
@@ -51,6 +54,7 @@ class Run:
     is_ours: bool = True  # this gateway reports it
     is_agreed: bool = False  # with the store
     claim: asyncio.Future[Any] | None = None  # while the store is being asked
+    is_entered: bool = False  # it began at an entry route, of this gateway or another
     entry: Trace | None = None
     margin_s: float = 0.0  # its stages end this much sooner, for the application to answer in time
     has_ended: bool = False  # its entry call, or else a last stage, has answered
@@ -78,7 +82,14 @@ class Run:
     @property
     def missed(self) -> bool:
         """Whether it counts against the share that should be answered on time."""
-        return self._was_let_down or not self.on_time
+        is_hurried = self.is_entered and self.deadline_at - self.started_at < FAIR_SHARE * self.budget_s
+        return (self._was_let_down or not self.on_time) and not is_hurried
+
+    def may_be_over(self, *, is_first_stage: bool) -> bool:
+        """For a `correlate` id, while the store cannot say. Too much time does less harm than none."""
+        if self.has_ended or now() >= self.deadline_at:
+            return True
+        return is_first_stage and not (self._in_flight or self.is_entered)
 
     def set_clock(self, started_at: float, had_s: float) -> None:
         self.started_unix += started_at - self.started_at
@@ -98,9 +109,9 @@ class Run:
             self._is_superseded = True
             self._wake_at(now())
 
-    def enter(self, trace: Trace, margin_s: float, *, is_correlated: bool) -> None:
+    def enter(self, trace: Trace, *, is_correlated: bool) -> None:
         """It then lasts exactly as long as this call."""
-        self.entry, self.margin_s, trace.run_started_at = trace, margin_s, self.started_at
+        self.entry, trace.run_started_at = trace, self.started_at
 
         def ended() -> None:
             self._end(is_correlated=is_correlated)
@@ -120,7 +131,7 @@ class Run:
         def ended() -> None:
             self._in_flight -= 1
             self._answered += trace.outcome not in UNANSWERED
-            if is_last_stage and self.entry is None:
+            if is_last_stage and not self.is_entered:
                 self._end(is_correlated=is_correlated)
             self._count(trace, is_last_stage=is_last_stage)
             if self.is_ours and self.reports is not None and self.entry is None and not self._in_flight:
@@ -176,6 +187,7 @@ class Run:
     def _take_in(self, told: list[tuple[Trace, bool]]) -> None:
         for trace, is_last_stage in told:
             self.reached_last_stage |= is_last_stage
+            self.has_ended |= is_last_stage and not self.is_entered
             self._count(trace, is_last_stage=is_last_stage)
         if told and len(self.calls) == self.call_count:  # they fall between its own, which have been counted
             self.path = CriticalPath(self.started_at)

@@ -34,3 +34,6 @@ class RunIds:
         if found is None or found[1] != self._mark:
             return None
         return MadeUp(int(found[2], 16) / 1e6 - self._unix_offset_s, int(found[3], 16) / 1e6, bool(found[4]))
+
+    def is_of_another_pipeline(self, run_id: str) -> bool:
+        return (found := _MADE_UP.fullmatch(run_id)) is not None and found[1] != self._mark

@@ -1,6 +1,6 @@
 """One pipeline's runs by id, in bounded memory."""
 
-import secrets
+import random
 from collections import OrderedDict
 from collections.abc import Container
 from functools import partial
@@ -46,24 +46,36 @@ class Runs:
         if is_new := run is None or (may_restart and run.has_ended):
             run = self._start(trace)
         assert run is not None
-        if self._shared is not None:
-            if (is_new and run.is_ours) or is_correlated:
-                offered = self._new(trace) if may_restart and not is_new else run
-                run.claim = self._shared.claim(offered, partial(self._agree, offered), may_restart=may_restart)
-            if run.claim is not None:
-                await self._shared.link.wait_for(run.claim, time.budget_ms / 1000 if time.budget_ms else trace.budget_s)
-                run.claim = None if run.claim is None or run.claim.done() else run.claim
-                run = self._runs.get(run.id, run)
-        run.add(trace, is_last_stage=time.is_last, is_correlated=is_correlated)
+        try:
+            if self._shared is not None:
+                budget_s, is_known = time.budget_ms / 1000 if time.budget_ms else trace.budget_s, not is_new
+                offered = self._new(trace) if may_restart and is_known else run
+                if (is_new and run.is_ours) or is_correlated:
+                    run.others = self._shared
+                    run.claim = self._shared.claim(offered, partial(self._agree, offered), may_restart=may_restart)
+                is_in_doubt = not await self._has_answered(run, budget_s) and is_correlated and is_known
+                if is_in_doubt and run.may_be_over(is_first_stage=may_restart):
+                    self._keep(offered if may_restart else self._new(trace))
+        finally:  # even if its caller has left, or nothing would ever report the run
+            run = self._runs.get(run.id, run)
+            run.add(trace, is_last_stage=time.is_last, is_correlated=is_correlated)
         return run
+
+    async def _has_answered(self, run: Run, budget_s: float) -> bool:
+        if (claim := run.claim) is None or self._shared is None:
+            return True
+        await self._shared.link.wait_for(claim, budget_s)
+        if claim.done() and run.claim is claim:
+            run.claim = None
+        return claim.done() and claim.result() is not None
 
     def enter(self, trace: Trace, margin_s: float) -> None:
         """Start a run at its entry call, under an id that tells other gateways its clock and not to count it."""
         trace.budget_id = self._ids.make_up(trace.started_at, trace.remaining_s - margin_s, is_of_entry=True)
         self._remembered(trace.budget_id, trace)
-        run = self._keep(self._new(trace))
+        run = self._entered(trace, margin_s)
         run.token = run.id
-        run.enter(trace, margin_s, is_correlated=False)
+        run.enter(trace, is_correlated=False)
 
     async def enter_as(self, run_id: str, trace: Trace, margin_s: float) -> bool:
         """The same under a `correlate` id. False if that would join or displace a run under way."""
@@ -72,15 +84,23 @@ class Runs:
         if self._ids.read(run_id) or (known is not None and not known.has_ended and (known.is_ours or not can_ask)):
             return False
         trace.budget_id = run_id
+        run, clocks = self._entered(trace, margin_s), list[Clock]()
+        try:
+            if self._shared is not None:
+                claim = self._shared.claim(run, clocks.append, may_restart=True)
+                await self._shared.link.wait_for(claim, trace.budget_s)
+        finally:
+            is_free = not clocks or clocks[0].token == run.token
+            run.enter(trace, is_correlated=True) if is_free else self._agree(run, clocks[0])
+        return is_free
+
+    def _entered(self, trace: Trace, margin_s: float) -> Run:
         run = self._keep(self._new(trace))
-        if self._shared is not None:
-            clocks: list[Clock] = []
-            await self._shared.link.wait_for(self._shared.claim(run, clocks.append, may_restart=True), trace.budget_s)
-            if clocks and clocks[0].token != run.token:
-                self._agree(run, clocks[0])
-                return False
-        run.enter(trace, margin_s, is_correlated=True)
-        return True
+        run.is_entered, run.margin_s = True, margin_s
+        return run
+
+    def is_of_another_pipeline(self, run_id: str) -> bool:
+        return self._ids.is_of_another_pipeline(run_id)
 
     def _remembered(self, run_id: str, trace: Trace) -> Run | None:
         forget_before = trace.started_at - self._memory_s
@@ -91,7 +111,7 @@ class Runs:
 
     def _new(self, trace: Trace) -> Run:
         times = trace.started_at, trace.started_unix, trace.started_at + trace.remaining_s
-        token = secrets.token_hex(8) if self._shared else ""
+        token = f"{random.getrandbits(64):016x}"
         return Run(self._pipeline, trace.budget_id, trace.budget_s, *times, self._reports, self._shared, token)
 
     def _start(self, trace: Trace) -> Run:
@@ -125,6 +145,7 @@ class Runs:
                     times = run.started_at, run.started_unix, run.deadline_at
                     run = self._keep(Run(run.pipeline, run.id, run.budget_s, *times, self._reports, self._shared))
                 run.set_clock(clock.started_at, min(clock.had_s, run.budget_s))
+                run.is_entered, run.margin_s = clock.margin_s is not None, clock.margin_s or 0
                 run.hand_over(clock.token)
         if run is not None:
             run.is_agreed = True

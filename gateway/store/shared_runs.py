@@ -11,20 +11,21 @@ from gateway.core.clock import now
 from gateway.core.outcome import Outcome
 from gateway.core.trace import Trace
 from gateway.store.link import Link
-from gateway.store.run import MAX_LISTED_CALLS, Run
+from gateway.store.run import ELSEWHERE, MAX_LISTED_CALLS, Run
 
 # Times are in microseconds by the store's own clock, so the gateways' clocks need not agree.
 _CLAIM = """
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
-local run = redis.call('HMGET', KEYS[1], 'token', 'start', 'had', 'ended')
+local run = redis.call('HMGET', KEYS[1], 'token', 'start', 'had', 'ended', 'margin')
 if run[1] and not (run[4] and ARGV[5] == '1') then
-  return {run[1], now - run[2], tonumber(run[3])}
+  return {run[1], now - run[2], tonumber(run[3]), tonumber(run[5])}
 end
 redis.call('DEL', KEYS[1])
 redis.call('HSET', KEYS[1], 'token', ARGV[1], 'start', string.format('%.0f', now - ARGV[2]), 'had', ARGV[3])
+redis.call('HSET', KEYS[1], 'margin', ARGV[6])
 redis.call('PEXPIRE', KEYS[1], ARGV[4])
-return {ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])}
+return {ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[6])}
 """
 _END = "if redis.call('HGET', KEYS[1], 'token') == ARGV[1] then redis.call('HSET', KEYS[1], 'ended', 1) end"
 _TELL = """
@@ -38,6 +39,7 @@ class Clock(NamedTuple):
     token: str
     started_at: float
     had_s: float
+    margin_s: float | None  # None unless it began at an entry route
 
 
 class SharedRuns:
@@ -47,14 +49,22 @@ class SharedRuns:
     def claim(self, run: Run, then: Callable[[Clock], None], *, may_restart: bool) -> asyncio.Future[Any]:
         """`then` gets the clock of whichever run has this id: this one, unless another gateway was first."""
         age_us, had_us = (int(s * 1e6) for s in (now() - run.started_at, run.deadline_at - run.started_at))
-        asked_at, values = now(), (run.token, age_us, had_us, self._memory_ms, int(may_restart))
+        margin_us = int(run.margin_s * 1e6) if run.is_entered else -1
+        asked_at, values = now(), (run.token, age_us, had_us, self._memory_ms, int(may_restart), margin_us)
 
         def answered(answer: asyncio.Future[Any]) -> None:
             if answer.result() is not None:
-                token, age_us, had_us = answer.result()
+                token, age_us, had_us, margin_us = answer.result()
                 # A late answer was given at some time since. The earliest errs on the side of the deadline.
                 given_at = max(asked_at, now() - self.link.timeout_s)
-                then(Clock(token.decode(), given_at - age_us / 1e6, had_us / 1e6))
+                then(
+                    Clock(
+                        token.decode(),
+                        given_at - age_us / 1e6,
+                        had_us / 1e6,
+                        None if margin_us < 0 else margin_us / 1e6,
+                    )
+                )
 
         answer = self.link.ask("EVAL", _CLAIM, 1, self._key(run), *values)
         answer.add_done_callback(answered)
@@ -96,5 +106,7 @@ def _read(run: Run, told: list[bytes]) -> list[tuple[Trace, bool]]:
                 error,
                 apologised,
             )
+            trace.budget_id, trace.linked, trace.run_started_at = run.id, True, run.started_at
+            trace.decide(ELSEWHERE, "another gateway had this call, and its log has the details")
             calls.append((trace, bool(is_last)))
     return calls

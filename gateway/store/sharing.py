@@ -1,9 +1,7 @@
 """One gateway's membership of a store, from its first heartbeat to its goodbye."""
 
 import asyncio
-import contextlib
 from importlib.util import find_spec
-from pathlib import Path
 
 from gateway.plan.access import Store
 from gateway.store.link import Link
@@ -23,13 +21,16 @@ class Sharing:
     def __init__(self, planned: Store) -> None:
         from gateway.store.valkey import Valkey
 
-        self.planned, self._client = planned, Valkey(planned)
+        self._client = Valkey(planned)
         self.link = Link(self._client, planned.address, planned.prefix, planned.timeout_ms / 1000)
         self.peers = Peers(self.link, planned.gateways)
-        self._certificates, self._is_leaving = _certificates(planned), asyncio.Event()
+        self._is_leaving = asyncio.Event()
 
-    def is_for(self, planned: Store | None) -> bool:
-        return planned == self.planned and self._certificates == _certificates(planned)
+    def follow(self, planned: Store) -> None:
+        """The other gateways stay known, so that limits hold across the edit."""
+        self._client.follow(planned)
+        link = self.link
+        link.address, link.prefix, link.timeout_s = planned.address, planned.prefix, planned.timeout_ms / 1000
 
     def leave(self) -> None:
         self._is_leaving.set()
@@ -45,9 +46,3 @@ class Sharing:
                 sending.cancel()
         finally:
             await self._client.aclose()
-
-
-def _certificates(planned: Store) -> list[bytes]:
-    with contextlib.suppress(OSError):
-        return [Path(file).read_bytes() for file in (planned.tls.files if planned.tls else ())]
-    return []

@@ -1,9 +1,10 @@
 """The only place that knows the store's client, which is an extra."""
 
+import contextlib
+from pathlib import Path
 from typing import Any
 
 import valkey.asyncio
-from valkey.exceptions import ValkeyError
 
 from gateway.plan.access import Store
 from gateway.store.link import Command, StoreFailed
@@ -11,30 +12,52 @@ from gateway.store.link import Command, StoreFailed
 
 class Valkey:
     def __init__(self, planned: Store) -> None:
-        options: dict[str, Any] = {"socket_timeout": None}  # the link has its own
-        if planned.password:
-            options["password"] = planned.password
-        if planned.uses_tls:
-            options["ssl_check_hostname"] = True  # the client's default is not to
-        if planned.uses_tls and (tls := planned.tls):
-            options |= {"ssl_ca_certs": tls.ca, "ssl_certfile": tls.cert, "ssl_keyfile": tls.key or tls.cert}
-        self._client = valkey.asyncio.Valkey.from_url(planned.url, **options)
+        self._client: valkey.asyncio.Valkey | None = None
+        self._made_for: object = None
+        self.follow(planned)
+
+    def follow(self, planned: Store) -> None:
+        """It connects again before its next commands, if the address or a credential has changed."""
+        self._planned, self._wanted = planned, (planned.url, planned.password, _certificates(planned))
 
     async def __call__(self, commands: list[Command]) -> list[Any]:
+        """A command that the server refuses has a StoreFailed for its result."""
         try:
+            if self._client is None or self._made_for != self._wanted:
+                await self.aclose()
+                self._client, self._made_for = _client_for(self._planned), self._wanted
             async with self._client.pipeline(transaction=False) as pipeline:
                 for command in commands:
                     pipeline.execute_command(*command)
+                # Raised by the client, a refusal would quote its command, and with it a stored answer.
                 results: list[Any] = await pipeline.execute(raise_on_error=False)
-        except (ValkeyError, OSError) as error:
+        except Exception as error:  # whatever listens there may say anything
             raise StoreFailed(_words(error)) from None
-        # Raised by the client, the error would quote its command, and with it a stored answer.
-        if refusal := next((result for result in results if isinstance(result, Exception)), None):
-            raise StoreFailed(_words(refusal))
-        return results
+        return [StoreFailed(_words(result)) if isinstance(result, Exception) else result for result in results]
 
     async def aclose(self) -> None:
-        await self._client.aclose()
+        client, self._client = self._client, None
+        if client is not None:
+            with contextlib.suppress(Exception):
+                await client.aclose()
+
+
+def _client_for(planned: Store) -> valkey.asyncio.Valkey:
+    options: dict[str, Any] = {"socket_timeout": None}  # the link has its own
+    if planned.password:
+        options["password"] = planned.password
+    if planned.uses_tls:
+        options["ssl_check_hostname"] = True  # the client's default is not to
+    if planned.uses_tls and (tls := planned.tls):
+        options |= {"ssl_ca_certs": tls.ca, "ssl_certfile": tls.cert, "ssl_keyfile": tls.key or tls.cert}
+    client: valkey.asyncio.Valkey = valkey.asyncio.Valkey.from_url(planned.url, **options)
+    return client
+
+
+def _certificates(planned: Store) -> list[bytes]:
+    with contextlib.suppress(OSError):
+        return [Path(file).read_bytes() for file in (planned.tls.files if planned.tls else ())]
+    return []
 
 
 def _words(error: Exception) -> str:

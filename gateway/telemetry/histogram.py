@@ -1,10 +1,13 @@
 """A histogram whose edges follow the plan, and which loses no count when they change."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from prometheus_client import Histogram, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
+
+_MOST_RETIRED_EDGES = 50
 
 _Series = tuple[str, tuple[tuple[str, str], ...]]  # a sample's name, and its labels but for the edge
 
@@ -14,7 +17,8 @@ class MovableHistogram(Collector):
         self._name, self._about, self._labels = name, about, tuple(labels)
         self._edges: list[float] = []
         self._current = self._new([1])
-        self._earlier: dict[_Series, dict[float, float]] = {}
+        self._by_edge: dict[_Series, dict[float, float]] = {}
+        self._starts: dict[tuple[_Series, float], float] = {}  # a new edge has the count of the old one below it
 
     def _new(self, edges: list[float]) -> Histogram:
         return Histogram(self._name, self._about, self._labels, namespace="gateway", registry=None, buckets=edges)
@@ -25,25 +29,27 @@ class MovableHistogram(Collector):
     def move_to(self, edges: list[float]) -> None:
         if edges == self._edges:
             return
-        earlier: dict[_Series, dict[float, float]] = {}
         for sample in next(self.collect()).samples:
-            earlier.setdefault(_series(sample), {})[_edge(sample)] = sample.value
-        self._edges, self._current, self._earlier = edges, self._new(edges), earlier
-        for _, labels in earlier:
+            # Edges that have gone are kept too, so that one that comes back does not start lower than it was.
+            by_edge = self._by_edge.setdefault(_series(sample), {})
+            by_edge.pop(_edge(sample), None)
+            by_edge[_edge(sample)] = sample.value
+            if len(by_edge) > len(self._edges) + _MOST_RETIRED_EDGES:
+                del by_edge[next(iter(by_edge))]
+        self._edges, self._current = edges, self._new(edges)
+        self._starts = {
+            (series, edge): max((count for other, count in by_edge.items() if other <= edge), default=0)
+            for series, by_edge in self._by_edge.items()
+            for edge in ([*edges, math.inf] if series[0].endswith("_bucket") else [math.inf])
+        }
+        for _, labels in self._by_edge:
             self._current.labels(**dict(labels))
 
     def collect(self) -> Iterator[Metric]:
         (family,) = self._current.collect()
-        if self._earlier:
-            family.samples = [each._replace(value=each.value + self._before(each)) for each in family.samples]
+        if starts := self._starts:
+            family.samples = [s._replace(value=s.value + starts.get((_series(s), _edge(s)), 0)) for s in family.samples]
         yield family
-
-    def _before(self, sample: Sample) -> float:
-        """A new edge starts with the count of the old one below it."""
-        by_edge, edge = self._earlier.get(_series(sample), {}), _edge(sample)
-        if edge in by_edge:
-            return by_edge[edge]
-        return max((count for other, count in by_edge.items() if other <= edge), default=0)
 
 
 def _series(sample: Sample) -> _Series:

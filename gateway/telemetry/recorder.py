@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from gateway.core.call import Call
 from gateway.core.trace import Trace
 from gateway.plan.schema import Plan
-from gateway.store.run import Run
+from gateway.store.run import ELSEWHERE, Run
 from gateway.telemetry.figures import Figures
 from gateway.telemetry.history import History
 from gateway.telemetry.log import json_renderer
@@ -72,6 +72,8 @@ class Recorder:
         self.metrics.run_ended(run)
         if run.pipeline in self.figures:
             self.figures[run.pipeline].run_ended(run)
+            for call in (call for call in run.calls if call.has_decided(ELSEWHERE)):
+                self.history[run.pipeline].call_ended(call, self._render(**call_line(call)))
             self.history[run.pipeline].run_ended(run)
 
 

@@ -196,3 +196,45 @@ async def test_behind_the_entry_a_correlated_id_is_kept_unless_its_run_is_under_
     assert [each == value for each in seen] == [True, False, True] and len(rig.log.of("run")) == 3
     remaining_ms = [line["remaining_in_ms"] for line in rig.log.of("call") if line["stage"] == "generation"]
     assert remaining_ms == approx([1950, 470, 1950], abs=1)
+
+
+async def test_an_outsider_who_allows_too_little_time_spends_none_of_the_error_budget():
+    rig = fronted(hangs)
+    assert [(await rig.call(ENTRY, left=left)).status for left in (0, 100)] == [504, 504]
+    await pause(1)
+    assert (rig.metric("runs_total"), rig.metric("runs_missed_total")) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("location", "prefix", "expected"),
+    [
+        ("http://app/ask?q=1", None, "/chat/entry/ask?q=1"),
+        ("https://app/chat/entry/ask", None, "/chat/entry/ask"),
+        ("http://app//ask", "/", "/ask"),
+        ("http://app/ask", "//elsewhere", "/ask"),
+        ("https://login.example.com/", None, "https://login.example.com/"),
+    ],
+)
+async def test_the_application_learns_its_public_address_and_its_redirects_stay_on_it(location, prefix, expected):
+    async def application(seen):
+        seen.send(b"", 307, location=location)
+
+    rig, sent = fronted(application), {"host": "chat.example.com", "x-forwarded-for": "10.0.0.1"}
+    assert (await rig.call(ENTRY, headers=sent | {"x-forwarded-prefix": prefix})).header("location") == expected
+    told = [rig.seen[0].header(f"x-forwarded-{name}") for name in ("host", "proto", "for", "prefix")]
+    assert told == ["chat.example.com", "http", "10.0.0.1, unknown", prefix or "/chat/entry"]
+
+
+async def test_a_service_that_is_a_stage_may_be_called_twice_although_baggage_reaches_its_own_pipeline():
+    async def application(seen):
+        for _ in range(2):
+            await rig.call("/inner/s/x", headers={"baggage": seen.header("baggage")})
+            await pause(500)
+        seen.send({})
+
+    plan = five_stages(entry="app")
+    plan["upstreams"]["app"] = {"kind": "http", "urls": ["http://app"]}
+    plan["pipelines"]["inner"] = {"budget_ms": 100, "stages": [{"name": "s", "upstream": "u", "budget_ms": 100}]}
+    rig = Rig(plan, by_host(app=application, u=answers()))
+    await rig.call(ENTRY)
+    assert [line["status"] for line in rig.log.of("call")] == [200] * 3

@@ -57,3 +57,14 @@ async def test_a_call_on_a_replica_that_has_gone_ends_as_it_would():
         call = asyncio.create_task(rig.call("/p/s/x"))
         addresses[:] = ["10.0.0.2"]
         assert (await call).status == 200 and rig.metric("replica_ready", replica="http://10.0.0.1:8000/api") == 0
+
+
+async def test_the_longest_name_that_a_service_may_have():
+    async def lookup(_):
+        return ["10.0.0.1"]
+
+    rig = Rig(one_stage("http", 100, upstream={"urls": f"dns+http://{'a' * 63}:8000"}), answers(), lookup=lookup)
+    warden = asyncio.create_task(rig.stacks.fleet.look_after_replicas())
+    await pause(1)
+    assert (await rig.call("/p/s/x")).status == 200 and rig.seen[0].header("host") == f"{'a' * 63}:8000"
+    warden.cancel()

@@ -45,6 +45,7 @@ def test_a_secret_comes_from_a_file_beside_the_plan_however_that_was_saved(read,
         ("v:6379", "v:6379"),
         ('{url: "rediss://v", password: "${KEY}"}', "v"),
         ("${EMPTY}", None),
+        ('{url: "${EMPTY}", gateways: 2}', None),
         ("${UNSET:-}", None),
     ],
 )
@@ -67,10 +68,20 @@ def test_a_store_is_a_url_or_a_block(read, typed, address):
         ({"top": f"store: http://:{SECRET}@v"}, "not the URL of a Valkey"),
         ({"top": f"store: redis://:{SECRET}/x@v"}, "under `password`"),
         ({"top": "tls: {cert: none.crt}"}, "none.crt cannot be read: No such file"),
-        ({"top": "tls: {cert: a.crt}"}, "does not hold a certificate and its private key"),
+        ({"top": "tls: {cert: a.crt}"}, "holds no private key. Give the key's file"),
+        ({"top": "tls: {cert: b.key, key: a.crt}"}, "Swap"),
+        ({"top": "auth: {keys: $GATEWAY_KEY}"}, "the name of a key"),
+        ({"top": "store: true"}, "not the URL"),
+        ({"top": "store: valkey://a..b"}, "not the URL"),
+        ({"top": f"auth: {{keys: [*{SECRET}]}}"}, "quotes"),
+        ({"top": f"auth: {{keys: [!{SECRET} ]}}"}, "quotes"),
+        ({"upstream": f"headers: {{Authorization:{SECRET}}}"}, "under `headers`"),
+        ({"upstream": f"headers: {{Authorization Bearer {SECRET}}}"}, "under `headers`"),
+        ({"pipeline": "correlate: true"}, "not a header name"),
+        ({"pipeline": "entry: http://app"}, "under `upstreams`"),
         ({"top": "tls: {cert: a.crt, key: b.key}"}, "is not that of"),
         ({"top": 'tls: {cert: "${file:a.crt}", key: "${file:b.key}"}'}, "The file cannot be read"),
-        ({"top": "tls: {cert: a.crt, ca: a.crt}"}, "not known here"),
+        ({"top": "tls: {cert: a.crt, ca: a.crt}"}, "does not check"),
         ({"upstream": "tls: {ca: b.key}"}, "holds no certificate"),
         ({"upstream": "tls: {key: b.key}"}, "no certificate"),
         ({"upstream": 'headers: {a: "${file:none}"}'}, "none cannot be read"),
@@ -85,3 +96,8 @@ def test_a_mistake_is_named_and_no_secret_is(read, parts, words):
     with pytest.raises(PlanError, match=words) as raised:
         read(**parts)
     assert SECRET not in str(raised.value) and "BEGIN EC" not in str(raised.value)
+
+
+def test_a_comment_among_keys_is_no_key(read, tmp_path):
+    (tmp_path / "keys").write_text("# old, team a\none, two # team b\n\n  #three\n")
+    assert read('auth: {keys: "${file:keys}"}').plan.auth.keys_ == ["one", "two"]

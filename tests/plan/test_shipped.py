@@ -10,7 +10,6 @@ import trustme
 import yaml
 
 from gateway.plan import schema
-from gateway.plan.block import Block
 from gateway.plan.load import load
 
 ROOT = Path(__file__).parents[2]
@@ -51,5 +50,6 @@ def test_every_whole_plan_in_the_docs_loads(tmp_path):
 
 def test_the_docs_name_every_key():
     page = (ROOT / "docs" / "plan.md").read_text()
-    keys = {key for block in Block.__subclasses__() for key in block.keys()}  # noqa: SIM118
+    blocks = json.loads(json_schema())
+    keys = {key for block in (blocks, *blocks["$defs"].values()) for key in block.get("properties", ())}
     assert [key for key in keys if not re.search(rf"[`.]{key}`", page)] == []

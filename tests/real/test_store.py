@@ -105,6 +105,32 @@ async def test_an_entry_run_lists_the_calls_that_went_to_another_gateway(store):
     assert [run["calls"] for run in one.log.of("run")] == [1] and not other.log.of("run")
 
 
+async def test_behind_the_entry_a_loop_on_another_gateway_stays_in_its_run(store):
+    async def upstream(peer):
+        for stage in ("first", "last", "first") if peer.header("x-budget-entry") else ():
+            got = await call(other, stage, f"X-Session: {peer.header('x-session')}")
+            results.append(left_ms(got))
+        peer.send({})
+
+    results = []
+    async with two(plan(store.planned, entry="u", correlate="x-session"), upstream) as (one, other):
+        await call(one, "entry", "X-Session: s")
+    assert results == sorted(results, reverse=True) and [run["calls"] for run in one.log.of("run")] == [3]
+
+
+async def test_an_edit_to_the_store_keeps_the_share_of_a_limit_and_the_runs_under_way(store):
+    contents = plan(store.planned)
+    contents["upstreams"]["u"]["max_concurrency"] = 8
+    async with two(contents) as (one, other):
+        await until(lambda: one.gateway._proxy.stacks.fleet.gates["u"].limit.value == 4)
+        await call(one, "first", "X-Budget-Id: r")
+        contents["store"] = {"url": store.planned["url"].replace("valkey", "redis"), "timeout_ms": 4000}
+        one.gateway.follow(Plan.model_validate_json(one.text_of(contents)))
+        assert one.gateway._proxy.stacks.fleet.gates["u"].limit.value == 4
+        await call(other, "last", "X-Budget-Id: r")
+    assert [run["calls"] for run in one.log.of("run")] == [2]
+
+
 @pytest.mark.parametrize("stage", [{"cache": {"ttl_s": 60}}, {"fallback": ["cache"]}])
 async def test_one_gateways_answer_is_the_others_for_the_same_caller(store, stage):
     async def once(peer):

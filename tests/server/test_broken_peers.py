@@ -168,10 +168,19 @@ async def test_an_error_after_a_resend_is_not_to_be_retried():
     assert (got.status, got.header("x-budget-decisions"), got.header("x-should-retry")) == (502, "resend", "false")
 
 
-@pytest.mark.parametrize("status", [200, 500])
-async def test_a_queued_call_takes_over_a_connection_unless_that_has_carried_a_crash(monkeypatch, status):
-    monkeypatch.setattr("gateway.transport._HANDOVER_S", 30)
-    plan = one_stage("http", 50_000, upstream={"max_concurrency": 1})
-    async with running(plan, answers(status=status, after=300)) as rig:
-        await asyncio.gather(*[(await rig.connect()).call("POST /p/s/x", body={}) for _ in range(5)])
-        assert len(rig.seen) == 5 and any(peer.nth_on_connection for peer in rig.seen) == (status == 200)
+@pytest.mark.parametrize(("status", "closes"), [(200, False), (500, False), (200, True)])
+async def test_a_queued_call_takes_over_a_connection_only_from_a_server_that_keeps_them_open(
+    monkeypatch, status, closes
+):
+    monkeypatch.setattr("gateway.policy.handover.WINDOW_S", 30)
+    monkeypatch.setattr("gateway.policy.handover.WATCH_S", 0.5)
+
+    async def upstream(peer):
+        await answers(status=status, after=300)(peer)
+        if closes:
+            asyncio.get_running_loop().call_later(0.005, peer.drop)
+
+    async with running(one_stage("http", 50_000, upstream={"max_concurrency": 1}), upstream) as rig:
+        results = await asyncio.gather(*[(await rig.connect()).call("POST /p/s/x", body={}) for _ in range(7)])
+        assert {got.status for got in results} == {status} and len(rig.seen) == 7
+        assert any(peer.nth_on_connection for peer in rig.seen) == (status == 200 and not closes)

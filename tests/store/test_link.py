@@ -119,3 +119,24 @@ async def test_a_gateway_that_starts_without_the_store_reckons_with_the_planned_
     store.is_gone = True
     async with gateway(store, limited(8), assumed=3) as rig:
         assert limits(rig) == [2]
+
+
+async def test_without_the_store_a_session_is_not_held_to_a_run_that_may_have_ended_elsewhere():
+    store = Store()
+    store.is_gone = True
+    async with gateway(store, five_stages(correlate="x-session")) as rig:
+        for stage in ("intent", "intent", "safety", "safety"):
+            assert (await rig.call(f"/chat/{stage}/x", headers={"x-session": "s"})).status == 200
+            await pause(4000)
+
+
+@pytest.mark.parametrize(("answer", "is_up"), [(b"OK", 0), (StoreFailed("No."), 0), ([b"x", (b"\xff", b"gpu")], 1)])
+async def test_a_store_that_says_anything_fails_no_call(answer, is_up):
+    async def store(commands):
+        return [answer if each[3].endswith(":gateways") else StoreFailed("Wrong type.") for each in commands]
+
+    async with gateway(store, limited(8)) as rig:
+        assert (await rig.call("/p/s/x", run="r")).status == 200 and (rig.metric("store_up"), limits(rig)) == (
+            is_up,
+            [8],
+        )

@@ -2,7 +2,7 @@
 #
 # Replace this with your own plan.
 version: 1
-store: ${STORE_URL:-} # the shared-store overlay sets it
+store: {url: "${STORE_URL:-}", gateways: 2} # none, unless the shared-store overlay sets it
 
 upstreams:
   llm: {kind: openai, urls: ["http://vllm:8000"]}

@@ -13,7 +13,7 @@ patches:
           spec:
             containers:
               - name: gateway
-                env: [{name: STORE_URL, value: "valkey://valkey:6379"}] # the plan has `store: ${STORE_URL:-}`
+                env: [{name: STORE_URL, value: "valkey://valkey:6379"}] # for the plan's `store`
   - patch: | # any gateway can now take any call of a run
       apiVersion: v1
       kind: Service

@@ -82,7 +82,8 @@ async function refresh() {
   if (!isPaused && !document.hidden) timer = setTimeout(refresh, EVERY_MS);
   document.body.classList.toggle("stale", !loaded);
   if (!loaded) return show("state", el("span.bad", "The gateway does not answer. These figures are old."));
-  const live = loaded[0].store?.gateways > 1 ? `Live: one of ${loaded[0].store.gateways} gateways` : "Live";
+  const { store } = loaded[0];
+  const live = store?.state === "up" && store.gateways > 1 ? `Live: the calls to one of ${store.gateways} gateways` : "Live";
   show("state", loaded[0].ready ? el("span.muted", isPaused ? "Paused" : live) : el("span.bad", "Stopping"));
   showAll(...loaded);
 }

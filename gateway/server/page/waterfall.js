@@ -35,7 +35,7 @@ export function waterfall({ run, calls }, pipelines) {
     Math.min(start(one) + one.elapsed_ms, start(other) + other.elapsed_ms) - Math.max(start(one), start(other)) > 1;
   // A call beside a longer one is drawn over half of it.
   const stages = slowestFirst.filter((call) => call.stage !== "entry");
-  const bars = (stages.length ? stages : slowestFirst).map((call, at) =>
+  const bars = stages.map((call, at) =>
     bar(call, stages.slice(0, at).some((other) => overlaps(call, other)) ? ".half" : ""),
   );
   const notable = slowestFirst.toSorted((one, other) => (one.outcome === "ok") - (other.outcome === "ok"));
@@ -88,7 +88,7 @@ export function waterfall({ run, calls }, pipelines) {
   if (run) ending = el(`span.${run.on_time ? RESULTS[run.result] : "bad"}`, run.on_time ? run.result : `late, ${run.result}`);
   if (isAlone) ending = el(`span.${level(first)}`, first.outcome);
   const id = titled(first.budget_id, el("code", readable(first.budget_id).replace(/^gw-[\da-f-]{20,}-/, "gw-…")));
-  const element = el("details.run", el("summary", row(id, track(bars), elapsed, ending)));
+  const element = el("details.run", el("summary", row(id, track(calls.filter((call) => call.stage === "entry").map((call) => bar(call)), bars), elapsed, ending)));
   const fill = () => element.append(el("div.calls", header(), ordered.filter((call) => shown.has(call)).map(details)));
   element.addEventListener("toggle", fill, { once: true });
   return element;
