@@ -6,7 +6,7 @@ BIN := .venv/bin
 SYNC := $(UV) sync --quiet --frozen --inexact --all-extras --python "$(PYTHON)"
 INSTALL_SERVERS := PYTHON="$(PYTHON)" sh tests/real/servers/install.sh
 
-.PHONY: help install demo test test-real test-vllm lint schema dashboards clean
+.PHONY: help install demo test test-real test-vllm bench lint schema dashboards clean
 
 help: ## list these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1: /p' Makefile
@@ -28,8 +28,11 @@ test-real: $(UV) ## against real model servers, Prometheus, Chromium and a Kuber
 
 test-vllm: $(UV) ## the same generation tests against real vLLM (4 GB)
 	@$(SYNC) --all-groups
-	@$(INSTALL_SERVERS) vllm minilm triton
+	@$(INSTALL_SERVERS) vllm minilm triton llama
 	$(BIN)/pytest -q tests/real -m vllm $(ARGS)
+
+bench: install ## how `gateway report` scales, on a quiet machine
+	$(BIN)/python benchmarks/report.py $(ARGS)
 
 lint: $(UV) ## ruff, mypy and import-linter
 	@$(SYNC) --all-groups

@@ -2,17 +2,29 @@
 
 import asyncio
 import inspect
+import time
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gateway.core.clock import new_event_loop
-from tests.support.virtual_time import VirtualLoop
+from gateway.core.clock import new_event_loop, now
+from tests.support.virtual_time import EPOCH, VirtualLoop
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def virtual_dates(monkeypatch):
+    def unix_time(real=time.time):
+        try:
+            return EPOCH + now()
+        except RuntimeError:
+            return real()
+
+    monkeypatch.setattr(time, "time", unix_time)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,7 +1,6 @@
 """The entry route, baggage and `correlate`."""
 
 import asyncio
-import time
 
 import pytest
 from opentelemetry import baggage
@@ -12,20 +11,11 @@ from gateway.core.clock import now
 from tests.support.rig import Rig, five_stages
 from tests.support.traffic import by_host
 from tests.support.upstreams import answers, hangs, streams
-from tests.support.virtual_time import pause
+from tests.support.virtual_time import EPOCH, pause
 
-ENTRY, EPOCH = "/chat/entry/ask", 1_800_000_000
+pytestmark = pytest.mark.usefixtures("virtual_dates")
 
-
-@pytest.fixture(autouse=True)
-def _wall_clock_follows_virtual_time(monkeypatch):
-    def unix_time(real=time.time):
-        try:
-            return EPOCH + now()
-        except RuntimeError:
-            return real()
-
-    monkeypatch.setattr(time, "time", unix_time)
+ENTRY = "/chat/entry/ask"
 
 
 def fronted(application, **pipeline):

@@ -50,6 +50,6 @@ def test_every_whole_plan_in_the_docs_loads(tmp_path):
 
 def test_the_docs_name_every_key():
     page = (ROOT / "docs" / "plan.md").read_text()
-    blocks = json.loads(json_schema())
+    blocks = json.loads(schema.json_schema())
     keys = {key for block in (blocks, *blocks["$defs"].values()) for key in block.get("properties", ())}
     assert [key for key in keys if not re.search(rf"[`.]{key}`", page)] == []

@@ -3,6 +3,8 @@
 import asyncio
 import selectors
 
+EPOCH = 1_800_000_000  # the Unix time of its zero, with the fixture `virtual_dates`
+
 
 class _JumpingSelector(selectors.SelectSelector):
     now = 5_000.0  # far from zero, so that a duration mistaken for an instant fails

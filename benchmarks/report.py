@@ -1,0 +1,70 @@
+"""How `gateway report` scales: its time and memory on a log, and on one ten times as long.
+
+The log is the real stack's own lines for five stages, repeated under new ids and times.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from random import Random
+
+import orjson
+from rich.progress import track
+
+from gateway.core.outcome import Outcome
+from gateway.core.trace import Attempt, Output, Trace
+from gateway.telemetry.waterfall import call_line
+
+MEDIANS_S = {"intent": 0.024, "retrieval": 0.045, "generation": 1.0, "safety": 0.038, "extraction": 0.05}
+RUNS_A_SECOND = 200
+START = datetime(2026, 1, 5, tzinfo=UTC).timestamp()
+
+
+def write_log(path: Path, calls: int) -> None:
+    luck = Random(1)
+    with path.open("wb") as file:
+        for run in track(range(calls // len(MEDIANS_S)), f"Writing {calls:,} calls", transient=True):
+            began_at = at = run / RUNS_A_SECOND
+            for stage, median_s in MEDIANS_S.items():
+                took_s = median_s * luck.lognormvariate(0, 0.3)
+                trace = Trace(at, START + at, "chat", stage, budget_id=f"{run:032x}", linked=True, read_at=at)
+                trace.budget_s, trace.remaining_s, trace.allowance_s = 3, 3 - (at - began_at), 2 * median_s
+                trace.attempts.append(Attempt(stage, f"http://{stage}:8000", "first", at, at + took_s, 200))
+                if stage == "generation":
+                    trace.output = Output(first_token_at=at + took_s / 6, tokens=50, s_per_token=took_s / 60)
+                    trace.decide("cap", "a limit of 120 tokens")
+                trace.outcome, trace.status, trace.ended_at = Outcome.OK, 200, (at := at + took_s)
+                file.write(orjson.dumps(call_line(trace)) + b"\n")
+
+
+def measured(path: Path) -> tuple[float, float]:
+    """Seconds, and the most megabytes held."""
+    began_at = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "gateway", "report", path, "--json"], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("gateway report failed.")
+    return time.perf_counter() - began_at, usage.ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, default=1_000_000, help="in the longer log")
+    calls = parser.parse_args().calls
+    with tempfile.TemporaryDirectory() as folder:
+        figures = {}
+        for count in (5, calls // 10, calls):
+            write_log(path := Path(folder) / "waterfall.jsonl", count)
+            figures[count] = min(measured(path) for _ in range(2))
+            print(f"{count:>10,} calls, {path.stat().st_size / 1e6:5.0f} MB: %5.1f s, %4.0f MB" % figures[count])
+    start_s, short_s, long_s = (seconds for seconds, _ in figures.values())
+    print(f"Ten times the input takes {(long_s - start_s) / (short_s - start_s):.1f} times as long, without start-up.")
+
+
+if __name__ == "__main__":
+    main()

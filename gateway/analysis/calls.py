@@ -1,0 +1,92 @@
+"""A call as the log tells it. Only the fields that every release writes are required."""
+
+import math
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from gateway.core.outcome import UNANSWERED
+from gateway.store.result import Result
+
+_UNANSWERED = frozenset(map(str, UNANSWERED))
+_LONGEST_MS = 1e10
+# This runs for every line of a log, and a named tuple's own constructor and an enum's members are slow.
+_new, _WHOLE = tuple.__new__, Result.WHOLE
+
+
+class Sent(NamedTuple):
+    upstream: str
+    after_ms: float
+    elapsed_ms: float
+    is_repeat: bool  # a retry or a fallback; a hedge only runs beside the first
+
+
+class Logged(NamedTuple):
+    pipeline: str
+    stage: str
+    run_id: str
+    start_ms: float  # Unix time
+    elapsed_ms: float
+    budget_ms: float  # the pipeline's
+    remaining_ms: float
+    allowance_ms: float
+    outcome: str
+    status: int
+    result: Result
+    is_linked: bool = True
+    error: str | None = None
+    queue_ms: float | None = None
+    first_token_ms: float | None = None
+    tokens: float | None = None
+    ms_per_token: float | None = None
+    request_bytes: float | None = None
+    would: str | None = None
+    owner: str | None = None
+    priority: str | None = None
+    is_batched: bool = False
+    attempts: tuple[Sent, ...] | None = None
+
+    @property
+    def end_ms(self) -> float:
+        return self.start_ms + self.elapsed_ms
+
+
+def logged(line: dict[str, Any]) -> Logged:
+    """Raises KeyError, TypeError or ValueError if it is not a call line that can be used."""
+    pipeline, stage, run_id, outcome = line["pipeline"], line["stage"], line["budget_id"], line["outcome"]
+    elapsed_ms, budget_ms, status, get = line["elapsed_ms"], line["budget_ms"], line["status"], line.get
+    remaining_ms, allowance_ms, began = (
+        line["remaining_in_ms"],
+        line["allowance_ms"],
+        datetime.fromisoformat(line["ts"]),
+    )
+    if not (type(pipeline) is type(stage) is type(run_id) is type(outcome) is str):
+        raise TypeError("A name is not text.")
+    if not (
+        0 <= elapsed_ms < _LONGEST_MS and 0 < budget_ms < _LONGEST_MS and math.isfinite(remaining_ms + allowance_ms)
+    ):
+        raise ValueError("A time is out of range.")
+    error, would, owner, priority, attempts = map(get, ("error", "would", "owner", "priority", "attempts"))
+    amounts = get("queue_ms"), get("first_token_ms"), get("tokens"), get("ms_per_token"), get("request_bytes")
+    for amount in amounts:
+        if amount is not None and not 0 <= amount < _LONGEST_MS:
+            raise ValueError("An amount is out of range.")
+    if type(error or "") is not str or not type(would or "") is type(owner or "") is type(priority or "") is str:
+        raise TypeError("A word is not text.")
+    if outcome == "ok" and status < 400:
+        result = _WHOLE
+    elif status >= 400 or outcome in _UNANSWERED or get("apologised"):
+        result = Result.FAILED
+    else:
+        result = _WHOLE if outcome == "cached" and error is None else Result.SHORTENED
+    start_ms = (began if began.tzinfo else began.replace(tzinfo=UTC)).timestamp() * 1000
+    required = pipeline, stage, run_id, start_ms, elapsed_ms, budget_ms, remaining_ms, allowance_ms, outcome, status
+    sent = None if attempts is None else tuple(map(_sent, attempts))
+    rest = would, owner, priority, "batch_size" in line, sent
+    return _new(Logged, (*required, result, get("linked") is not False, error, *amounts, *rest))
+
+
+def _sent(attempt: dict[str, Any]) -> Sent:
+    upstream, after_ms, elapsed_ms = attempt["upstream"], attempt["start_ms"], attempt["elapsed_ms"]
+    if not (type(upstream) is str and abs(after_ms) < _LONGEST_MS and 0 <= elapsed_ms < _LONGEST_MS):
+        raise ValueError("An attempt is out of range.")
+    return _new(Sent, (upstream, after_ms, elapsed_ms, attempt["role"] in ("retry", "fallback")))

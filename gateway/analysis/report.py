@@ -1,0 +1,97 @@
+"""A summary as the document that `report --json` prints, and from which its tables and its page are drawn."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from gateway.analysis.blame import phases, slow_runs
+from gateway.analysis.runs import LoggedRun
+from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
+from gateway.analysis.verdicts import Check, overall
+from gateway.plan.schema import Pipeline, Plan, Stage
+from gateway.store.result import Result
+
+Figures = dict[str, Any]
+
+
+def of_pipelines(summary: Summary, plan: Plan | None) -> Figures:
+    planned = plan.pipelines if plan else {}
+    return {name: of_pipeline(each, planned.get(name)) for name, each in sorted(summary.pipelines.items())}
+
+
+def of_pipeline(measured: PipelineSummary, planned: Pipeline | None) -> Figures:
+    stages = {stage.name: stage for stage in planned.stages} if planned else {}
+    names = [name for name in dict.fromkeys([*stages, *measured.stages]) if name in measured.stages]
+    owners = {name: stages[name].owner if name in stages else measured.stages[name].owner for name in names}
+    budget_ms, times = planned.budget_ms if planned else measured.budget_ms, measured.elapsed.figures()
+    is_observed = any(stage.would for stage in measured.stages.values())
+    return {
+        "runs": measured.runs,
+        "unlinked_calls": measured.unlinked_calls,
+        "budget_ms": budget_ms,
+        **times,
+        **measured.first_token.figures("first_token_"),
+        "budget_use": _use(times, budget_ms),
+        "on_time": measured.on_time,
+        "whole_on_time": measured.whole_on_time,
+        **{str(result): measured.results[result] for result in Result},
+        "would_degrade": measured.would_degrade if is_observed else None,
+        "stages": {name: _of_stage(measured.stages[name], stages.get(name), owners[name]) for name in names},
+        "slow_runs": slow_runs(measured, owners),
+    }
+
+
+def _of_stage(measured: StageSummary, planned: Stage | None, owner: str | None) -> Figures:
+    budget_ms, times = planned.budget_ms if planned else None, measured.elapsed.figures()
+    return {
+        "calls": measured.outcomes.total(),
+        "owner": owner,
+        "budget_ms": budget_ms,
+        **times,
+        **measured.first_token.figures("first_token_"),
+        **measured.queue.figures("queue_"),
+        "budget_use": _use(times, budget_ms),
+        "tokens": int(measured.tokens),
+        **{str(result): measured.results[result] for result in Result},
+        "outcomes": dict(measured.outcomes.most_common()),
+        "would": {outcome: count for outcome, count in measured.would.most_common() if outcome}
+        if measured.would
+        else None,
+    }
+
+
+def _use(times: dict[str, float | None], budget_ms: float | None) -> dict[str, float] | None:
+    known = {name.removesuffix("_ms"): time_ms for name, time_ms in times.items() if time_ms is not None}
+    return {name: round(time_ms / budget_ms, 4) for name, time_ms in known.items()} if budget_ms and known else None
+
+
+def of_checks(checks: list[Check]) -> Figures:
+    return {"verdict": overall(checks) if checks else None, "checks": [check._asdict() for check in checks]}
+
+
+def of_run(run: LoggedRun) -> Figures:
+    calls = [
+        {
+            "stage": call.stage,
+            "start_ms": round(call.start_ms - run.start_ms, 3),
+            "elapsed_ms": call.elapsed_ms,
+            "allowance_ms": call.allowance_ms,
+            "outcome": call.outcome,
+            "result": call.result,
+            "error": call.error,
+            "parts_ms": {part: round(end_ms - start_ms, 3) for part, start_ms, end_ms in phases(call)},
+        }
+        for call in filter(None, (run.entry, *run.calls))
+    ]
+    return {
+        "pipeline": run.first.pipeline,
+        "id": run.first.run_id,
+        "ts": timestamp(run.start_ms),
+        "had_ms": run.had_ms,
+        "elapsed_ms": round(run.elapsed_ms, 3),
+        "result": run.result,
+        "calls": calls,
+    }
+
+
+def timestamp(unix_ms: float) -> str:
+    return datetime.fromtimestamp(unix_ms / 1000, UTC).isoformat(timespec="seconds").replace("+00:00", "Z")

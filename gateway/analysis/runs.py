@@ -1,0 +1,116 @@
+"""Puts calls together into runs, in bounded memory."""
+
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+
+from gateway.analysis.calls import Logged
+from gateway.core.trace import ENTRY
+from gateway.store.result import Result
+from gateway.store.run import FAIR_SHARE
+
+MAX_OPEN_CALLS = 100_000
+
+_SILENCE_MS = 10_000  # and three budgets, as the gateway itself waits for a late call
+_LOOK_EVERY = 256
+_START = attrgetter("start_ms")
+_SEVERITY = tuple(Result)
+
+_Open = dict[tuple[str, str], list[Logged]]
+
+
+class LoggedRun:
+    """Or a call that belongs to none, if `is_linked` is false."""
+
+    __slots__ = ("calls", "elapsed_ms", "entry", "first", "is_linked", "result", "start_ms")
+
+    def __init__(self, calls: list[Logged], start_ms: float | None = None) -> None:
+        """`start_ms` is when it was due, if that is known."""
+        calls.sort(key=_START)
+        self.first, self.entry = calls[0], None
+        self.start_ms = self.first.start_ms if start_ms is None else start_ms
+        is_linked, end_ms, results = False, self.start_ms, set()
+        for call in calls:
+            began_ms, elapsed_ms = call.start_ms, call.elapsed_ms
+            is_linked |= call.is_linked
+            results.add(call.result)
+            if began_ms + elapsed_ms > end_ms:
+                end_ms = began_ms + elapsed_ms
+            if call.stage == ENTRY:
+                self.entry = call
+        self.is_linked = is_linked
+        self.result: Result = results.pop() if len(results) == 1 else max(results, key=_SEVERITY.index)
+        self.calls = calls if self.entry is None else [call for call in calls if call.stage != ENTRY]
+        self.elapsed_ms = (end_ms if self.entry is None else self.entry.end_ms) - self.start_ms
+
+    @property
+    def had_ms(self) -> float:
+        return self.first.remaining_ms
+
+    @property
+    def is_answered_on_time(self) -> bool:
+        """As the gateway counts it: what the caller did wrong, or its leaving, is no miss."""
+        if self.entry is not None and self.had_ms < FAIR_SHARE * self.entry.budget_ms:
+            return True
+        if self.result is Result.FAILED and any(map(is_let_down, filter(None, (*self.calls, self.entry)))):
+            return False
+        return self.elapsed_ms <= self.had_ms
+
+    @property
+    def first_token_ms(self) -> float | None:
+        """Of the last call that streamed, since that is the one that the user sees or hears."""
+        for call in (self.entry, *reversed(self.calls)):
+            if call is not None and call.first_token_ms is not None:
+                return call.start_ms + call.first_token_ms - self.start_ms
+        return None
+
+
+def is_let_down(call: Logged) -> bool:
+    is_refused = call.outcome == "ok" and call.status not in (408, 424, 429)
+    return call.result is Result.FAILED and not is_refused and call.outcome not in ("cancelled", "rejected")
+
+
+def assemble(calls: Iterable[Logged]) -> Iterator[LoggedRun]:
+    """The first call of a run may be marked unlinked: it was given the id that the later ones sent back."""
+    open_runs: _Open = {}
+    held = 0
+    for count, call in enumerate(calls):
+        if not call.run_id:  # refused before it had one
+            continue
+        key = call.pipeline, call.run_id
+        # Taken out and put back, so that the one that has been silent for longest comes first.
+        if (known := open_runs.pop(key, None)) is None:
+            known = []
+        elif _starts_another(known, call):
+            held -= len(known)
+            yield LoggedRun(known)
+            known = []
+        known.append(call)
+        open_runs[key] = known
+        held += 1
+        if count % _LOOK_EVERY:
+            continue
+        for ended in _take_ended(open_runs, call.end_ms, held - MAX_OPEN_CALLS):
+            held -= len(ended)
+            yield LoggedRun(ended)
+    yield from map(LoggedRun, open_runs.values())
+
+
+def _take_ended(open_runs: _Open, at_ms: float, calls_too_many: int) -> list[list[Logged]]:
+    keys = []
+    for key, calls in open_runs.items():
+        if calls_too_many <= 0 and abs(at_ms - calls[-1].end_ms) <= _SILENCE_MS + 3 * calls[-1].budget_ms:
+            break
+        keys.append(key)
+        calls_too_many -= len(calls)
+    return [open_runs.pop(key) for key in keys]
+
+
+def _starts_another(known: list[Logged], call: Logged) -> bool:
+    """A trace or a session spans many runs. Each begins at the same stage, with a later deadline."""
+    first, last = known[0], known[-1]
+    if call.start_ms - last.start_ms - last.elapsed_ms > _SILENCE_MS + 3 * last.budget_ms:
+        return True
+    if call.stage != first.stage and last.stage != ENTRY:
+        return False
+    deadline_ms = max(each.start_ms + each.remaining_ms for each in (first, last))
+    return call.start_ms + call.remaining_ms > deadline_ms + 5 and call.start_ms >= last.end_ms - 1

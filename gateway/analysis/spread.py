@@ -1,0 +1,53 @@
+"""The percentiles of any number of times, in bounded memory: exact up to 50,000 of them, and within 0.1% beyond."""
+
+import math
+from array import array
+from collections import Counter
+
+import numpy
+from numpy.typing import NDArray
+
+PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+
+_MOST_EXACT = 50_000
+_STEP = math.log(1.002)
+_LEAST_MS = 0.001
+
+
+class Spread:
+    __slots__ = ("_buckets", "_folded", "_values")
+
+    def __init__(self) -> None:
+        self._values = array("d")
+        self._buckets: Counter[int] = Counter()
+        self._folded = 0
+
+    def __len__(self) -> int:
+        return len(self._values) + self._folded
+
+    def add(self, value: float) -> None:
+        self._values.append(value)
+        if len(self._values) > _MOST_EXACT:
+            steps = numpy.rint(numpy.log(numpy.maximum(self._values, _LEAST_MS)) / _STEP).astype(int)
+            buckets, counts = numpy.unique(steps, return_counts=True)
+            self._buckets.update(dict(zip(buckets.tolist(), counts.tolist(), strict=True)))
+            self._values, self._folded = array("d"), len(self)
+
+    def weighted(self) -> tuple[NDArray[numpy.float64], NDArray[numpy.int64]]:
+        values = numpy.concatenate([self._values, numpy.exp(_STEP * numpy.array(list(self._buckets), float))])
+        counts = numpy.concatenate([numpy.ones(len(self._values), int), numpy.array([*self._buckets.values()], int)])
+        return values, counts
+
+    def percentile(self, share: float, *others: "Spread") -> float:
+        """By nearest rank, of these values together with those of `others`. There must be at least one."""
+        values, counts = map(numpy.concatenate, zip(*(each.weighted() for each in (self, *others)), strict=True))
+        order = numpy.argsort(values)
+        ranks = numpy.cumsum(counts[order])
+        return float(values[order][numpy.searchsorted(ranks, math.ceil(round(share * ranks[-1], 6)))])
+
+    def count_above(self, limit: float) -> int:
+        values, counts = self.weighted()
+        return int(counts[values > limit].sum())
+
+    def figures(self, prefix: str = "") -> dict[str, float | None]:
+        return {f"{prefix}{name}_ms": round(self.percentile(q), 3) if self else None for name, q in PERCENTILES.items()}

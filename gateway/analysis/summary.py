@@ -1,0 +1,164 @@
+"""All that is kept of a log: counts, spreads, the slowest runs and a fair sample of the rest."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from random import Random
+
+from cachetools import LRUCache
+
+from gateway.analysis.calls import Logged
+from gateway.analysis.reading import BadLog
+from gateway.analysis.runs import LoggedRun, assemble
+from gateway.analysis.spread import Spread
+from gateway.store.result import Result
+
+MAX_NAMES = 1000  # pipelines, stages and upstreams together
+MOST_SLOW_RUNS = 500
+LONGEST_KEPT_RUN = 256  # calls
+
+
+@dataclass(slots=True)
+class StageSummary:
+    elapsed: Spread = field(default_factory=Spread)
+    first_token: Spread = field(default_factory=Spread)
+    queue: Spread = field(default_factory=Spread)
+    endings: defaultdict[tuple[str, Result], int] = field(
+        default_factory=lambda: defaultdict(int)
+    )  # quicker than a Counter
+    would: Counter[str] = field(default_factory=Counter)  # in observe mode
+    tokens: float = 0
+    owner: str | None = None
+
+    @property
+    def outcomes(self) -> Counter[str]:
+        return sum((Counter({outcome: count}) for (outcome, _), count in self.endings.items()), Counter())
+
+    @property
+    def results(self) -> Counter[Result]:
+        return sum((Counter({result: count}) for (_, result), count in self.endings.items()), Counter())
+
+
+@dataclass(slots=True)
+class Demand:
+    """The requests that one upstream got."""
+
+    elapsed: Spread = field(default_factory=Spread)
+    by_minute: defaultdict[float, int] = field(default_factory=lambda: defaultdict(int))
+
+
+@dataclass(slots=True)
+class PipelineSummary:
+    budget_ms: float = 0
+    stages: dict[str, StageSummary] = field(default_factory=dict)
+    elapsed: Spread = field(default_factory=Spread)
+    first_token: Spread = field(default_factory=Spread)
+    results: Counter[Result] = field(default_factory=Counter)
+    on_time: int = 0
+    whole_on_time: int = 0
+    would_degrade: int = 0
+    unlinked_calls: int = 0
+    slowest: list[tuple[float, int, LoggedRun]] = field(default_factory=list)  # a heap
+    sample: list[LoggedRun] = field(default_factory=list)  # unlinked calls too
+    offered: int = 0  # to the sample
+
+    @property
+    def runs(self) -> int:
+        return len(self.elapsed)
+
+
+class Summary:
+    def __init__(self, sample_size: int = 500) -> None:
+        self.pipelines: dict[str, PipelineSummary] = {}
+        self.demands: dict[str | tuple[str, str], Demand] = {}  # by upstream, or by stage if the log names none
+        self.start_ms, self.end_ms = float("inf"), float("-inf")
+        self._sample_size, self._luck, self._names = sample_size, Random(1), 0
+        self._batches: LRUCache[tuple[str, float], bool] = LRUCache(1000)
+
+    def read(self, calls: Iterable[Logged]) -> "Summary":
+        for run in assemble(calls):
+            self.add(run)
+        return self
+
+    def add(self, run: LoggedRun) -> None:
+        first = run.first
+        if (pipeline := self.pipelines.get(first.pipeline)) is None:
+            pipeline = self.pipelines[self._named(first.pipeline)] = PipelineSummary()
+        self.start_ms, self.end_ms = min(self.start_ms, run.start_ms), max(self.end_ms, run.start_ms + run.elapsed_ms)
+        pipeline.budget_ms, would_degrade = first.budget_ms, False
+        for call in run.calls:
+            self._add_call(pipeline, call)
+            would_degrade |= call.would is not None and call.would != call.outcome
+        if run.entry is not None:
+            self._add_demand(run.entry)
+        if run.is_linked:
+            pipeline.would_degrade += would_degrade
+            self._add_run(pipeline, run)
+        else:
+            pipeline.unlinked_calls += len(run.calls)
+        self._offer(pipeline, run)
+
+    def _add_call(self, pipeline: PipelineSummary, call: Logged) -> None:
+        if (stage := pipeline.stages.get(call.stage)) is None:
+            stage = pipeline.stages[self._named(call.stage)] = StageSummary()
+        stage.endings[call.outcome, call.result] += 1
+        if call.outcome == "rejected":
+            return
+        stage.elapsed.add(call.elapsed_ms)
+        stage.owner = call.owner
+        if call.first_token_ms is not None:
+            stage.first_token.add(call.first_token_ms)
+        if call.queue_ms is not None:
+            stage.queue.add(call.queue_ms)
+        if call.would is not None:
+            stage.would[call.would if call.would != call.outcome else ""] += 1
+        if call.tokens:
+            stage.tokens += call.tokens
+        self._add_demand(call)
+
+    def _add_demand(self, call: Logged) -> None:
+        if call.attempts is None:
+            self._saw_request((call.pipeline, call.stage), call.start_ms, call.elapsed_ms)
+        for upstream, after_ms, elapsed_ms, _ in call.attempts or ():
+            if call.is_batched:  # all of its members list it
+                if (upstream, elapsed_ms) in self._batches:
+                    continue
+                self._batches[upstream, elapsed_ms] = True
+            self._saw_request(upstream, call.start_ms + after_ms, elapsed_ms)
+
+    def _saw_request(self, name: str | tuple[str, str], start_ms: float, elapsed_ms: float) -> None:
+        if (demand := self.demands.get(name)) is None:
+            self._named("")
+            demand = self.demands[name] = Demand()
+        demand.elapsed.add(elapsed_ms)
+        demand.by_minute[start_ms // 60_000] += 1
+
+    def _add_run(self, pipeline: PipelineSummary, run: LoggedRun) -> None:
+        pipeline.elapsed.add(run.elapsed_ms)
+        pipeline.results[run.result] += 1
+        if run.is_answered_on_time:
+            pipeline.on_time += 1
+            pipeline.whole_on_time += run.result is Result.WHOLE
+        if (first_token_ms := run.first_token_ms) is not None:
+            pipeline.first_token.add(first_token_ms)
+        if len(run.calls) <= LONGEST_KEPT_RUN:
+            if len(pipeline.slowest) < MOST_SLOW_RUNS:
+                heapq.heappush(pipeline.slowest, (run.elapsed_ms, pipeline.offered, run))
+            elif run.elapsed_ms > pipeline.slowest[0][0]:
+                heapq.heapreplace(pipeline.slowest, (run.elapsed_ms, pipeline.offered, run))
+
+    def _offer(self, pipeline: PipelineSummary, run: LoggedRun) -> None:
+        if len(run.calls) > LONGEST_KEPT_RUN:
+            return
+        pipeline.offered += 1
+        if len(pipeline.sample) < self._sample_size:
+            pipeline.sample.append(run)
+        elif (position := int(self._luck.random() * pipeline.offered)) < self._sample_size:
+            pipeline.sample[position] = run
+
+    def _named(self, name: str) -> str:
+        self._names += 1
+        if self._names > MAX_NAMES:
+            raise BadLog(f"The logs name more than {MAX_NAMES:,} pipelines, stages and upstreams.")
+        return name

@@ -1,0 +1,1 @@
+"""Proposes stage budgets by replaying logged runs."""

@@ -1,0 +1,57 @@
+"""How long each logged call would have taken, had nothing stopped it."""
+
+from dataclasses import dataclass
+
+import numpy
+from numpy.typing import NDArray
+
+from gateway.analysis.calls import Logged
+from gateway.store.result import Result
+
+Times = NDArray[numpy.float64]
+
+# After these, more time would have given a whole answer. After any other it would not.
+_OUT_OF_TIME = (None, "deadline_exceeded", "no_time_left", "too_little_time", "overtaken", "no_answer_text")
+_TAIL_FROM = 0.8
+_UNKNOWN_TAIL, _HEAVIEST_TAIL = 0.7, 2.0
+
+
+def was_stopped(call: Logged) -> bool:
+    """Its time is only a lower bound on what it needed."""
+    return call.result is not Result.WHOLE and call.outcome not in ("ok", "error") and call.error in _OUT_OF_TIME
+
+
+def was_lost(call: Logged) -> bool:
+    """No budget would have saved it."""
+    return call.result is not Result.WHOLE and not was_stopped(call)
+
+
+@dataclass
+class Needs:
+    """Of one stage's calls, in their order."""
+
+    ms: Times
+    usable_ms: Times  # without the lost calls
+    stopped_share: float
+
+    def percentile(self, share: float) -> float:
+        return float(numpy.quantile(self.usable_ms, share, method="inverted_cdf"))
+
+
+def needs_of(calls: list[Logged], luck: numpy.random.Generator) -> Needs:
+    """A stopped call gets a time beyond its bound, drawn from a Pareto tail fitted with those bounds counted."""
+    times_ms = numpy.array([max(call.elapsed_ms, 0.001) for call in calls], float)
+    stopped, lost = (numpy.array([holds(call) for call in calls]) for holds in (was_stopped, was_lost))
+    if stopped.any():
+        whole_ms = times_ms[~stopped & ~lost]
+        tail_ms = numpy.quantile(whole_ms, _TAIL_FROM) if whole_ms.size else times_ms[stopped].max()
+        in_tail = (times_ms >= tail_ms) & ~lost
+        ended = (in_tail & ~stopped).sum()
+        heaviness = numpy.log(times_ms[in_tail] / tail_ms).sum() / ended if ended >= 5 else _UNKNOWN_TAIL
+        far = stopped & in_tail
+        times_ms[far] *= numpy.exp(luck.exponential(numpy.clip(heaviness, 0.02, _HEAVIEST_TAIL), far.sum()))
+        # One that was stopped early, in a run that was late, is like any call that took longer than that.
+        near, known_ms = stopped & ~in_tail, numpy.sort(times_ms[(~stopped & ~lost) | far])
+        above = numpy.minimum(numpy.searchsorted(known_ms, times_ms[near]), known_ms.size - 1)
+        times_ms[near] = known_ms[luck.integers(above, known_ms.size)]
+    return Needs(times_ms, times_ms if lost.all() else times_ms[~lost], float(stopped.mean()))

@@ -1,0 +1,183 @@
+"""What `tune` proposes for one pipeline, and why."""
+
+import math
+from collections.abc import Container, Iterator
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy
+
+from gateway.analysis.runs import LoggedRun
+from gateway.analysis.spread import PERCENTILES
+from gateway.analysis.tuning.replay import Outcomes, Replay
+from gateway.analysis.tuning.search import KEYS, Search, Split, applied, diverts_when_slow, rounded
+from gateway.plan.problems import show_ms
+from gateway.plan.schedule import schedule
+from gateway.plan.schema import Pipeline, Plan, Stage
+
+FEWEST_RUNS, ENOUGH_RUNS = 20, 500
+
+_ROUGH_FROM = 0.05  # of a stage's calls, stopped early
+_HEDGE_GAIN, _HEDGE_GAIN_OF_BUDGET = 0.3, 0.02
+
+Changes = dict[tuple[str, str], float]  # by stage, and key such as budget_ms or tokens.ttft_ms
+
+
+class Proposal(NamedTuple):
+    changes: Changes
+    figures: dict[str, Any]
+
+
+class CannotTune(Exception):
+    pass
+
+
+def propose(plan: Plan, name: str, sample: list[LoggedRun], pinned: Container[tuple[str, str]]) -> Proposal:
+    pipeline = plan.pipelines[name]
+    called = {stage.name for stage in pipeline.stages if stage.upstream}
+    if not any(call.stage in called for run in sample for call in run.calls):
+        raise CannotTune("The logs have no call to its stages.")
+    replay = Replay(pipeline, sample)
+    if replay.runs < FEWEST_RUNS:
+        raise CannotTune(f"The logs have only {replay.runs} of its runs, and it takes at least {FEWEST_RUNS}.")
+    split = Search(pipeline, replay, pinned).best()
+    if split is None:
+        raise CannotTune("The times that cannot be changed leave the other stages no room.")
+    tuned = applied(pipeline, split)
+    before, after = replay.under(pipeline), replay.under(tuned)
+    is_complete = all(stage.budget_ms for stage in pipeline.stages if stage.name in replay.needs)
+    is_kept = is_complete and schedule(pipeline).buffer_ms >= 0 and _is_better(before, after)
+    if is_kept:
+        tuned, after, split = pipeline, before, {}
+    changes = _stated(pipeline, split) | {key: ms for key, ms in _guesses(plan, pipeline, replay) if key not in pinned}
+    observed = [stage.name for stage in pipeline.stages if stage.name in replay.needs and pipeline.observes(stage)]
+    figures = {
+        "runs": replay.runs,
+        "before": _predicted(before),
+        "after": _predicted(after),
+        "unavoidably_degraded": round(float(replay.unhurried.is_degraded.mean()), 4),
+        "stages": {stage.name: _of_stage(stage, replay) for stage in tuned.stages if stage.name in replay.needs},
+        "enforce_first": max(observed, key=lambda stage: _variation_ms(replay, stage), default=None),
+        "hedge": dict(_hedges(plan, pipeline, replay)),
+        "unmet_targets": list(_unmet(pipeline, replay, after)),
+        "notes": list(_notes(tuned, replay, pinned, is_kept=is_kept)),
+    }
+    return Proposal(changes, figures)
+
+
+def _is_better(one: Outcomes, other: Outcomes) -> bool:
+    return bool(one.is_degraded.sum() < other.is_degraded.sum() and one.is_missed.sum() <= other.is_missed.sum())
+
+
+def _stated(pipeline: Pipeline, split: Split) -> Changes:
+    """Without what the plan says already, by its own words or by default."""
+    tuned, changes = applied(pipeline, split), {}
+    for (name, key), time_ms in split.items():
+        was, now = (next(stage for stage in each.stages if stage.name == name) for each in (pipeline, tuned))
+        is_default = key != "budget_ms" and time_ms == now.budget_ms and not (key == "max_ms" and pipeline.borrow)
+        if getattr(was, key) != time_ms and not (is_default and getattr(was, key) is None):
+            changes[name, key] = time_ms
+    return changes
+
+
+def _guesses(plan: Plan, pipeline: Pipeline, replay: Replay) -> Iterator[tuple[tuple[str, str], float]]:
+    for stage in pipeline.stages:
+        generates = stage.upstream and plan.upstreams[stage.upstream].kind in ("openai", "triton")
+        if not (generates and stage.tokens and stage.partial and stage.until == "end"):
+            continue
+        own = [call for call in replay.calls[stage.name] if call.tokens and call.outcome in ("ok", "partial")]
+        paces_ms = [call.ms_per_token for call in own if call.ms_per_token]
+        waits_ms = [call.first_token_ms - (call.queue_ms or 0) for call in own if call.first_token_ms]
+        found = {"ms_per_token": median(paces_ms), "ttft_ms": median(waits_ms)} if paces_ms and waits_ms else {}
+        sizes = numpy.array([call.tokens or 0 for call in own])
+        if not found and len(set(sizes.tolist())) >= 5:  # not streamed: the line through time against length
+            slope, start = numpy.polyfit(sizes - 1, [call.elapsed_ms for call in own], 1)
+            found = {"ms_per_token": float(slope), "ttft_ms": float(start)}
+        for key, time_ms in found.items():
+            was_ms = getattr(stage.tokens, key)
+            if time_ms > 0 and (was_ms is None or abs(was_ms - time_ms) > 0.1 * time_ms):
+                yield (stage.name, f"tokens.{key}"), rounded(time_ms, round)
+
+
+def _predicted(outcomes: Outcomes) -> dict[str, float]:
+    shares = {"on_time": 1 - outcomes.is_missed.mean(), "degraded": outcomes.is_degraded.mean()}
+    times_ms = {f"{name}_ms": numpy.quantile(outcomes.elapsed_ms, share) for name, share in PERCENTILES.items()}
+    return {key: round(float(value), 4) for key, value in (shares | times_ms).items()}
+
+
+def _of_stage(stage: Stage, replay: Replay) -> dict[str, Any]:
+    needs = replay.needs[stage.name]
+    needs_ms = {f"needs_{name}_ms": round(needs.percentile(share), 3) for name, share in PERCENTILES.items()}
+    return {key: getattr(stage, key) for key in KEYS} | needs_ms | {"stopped_early": round(needs.stopped_share, 4)}
+
+
+def _variation_ms(replay: Replay, stage: str) -> float:
+    return replay.needs[stage].percentile(0.99) - replay.needs[stage].percentile(0.5)
+
+
+def _hedges(plan: Plan, pipeline: Pipeline, replay: Replay) -> Iterator[tuple[str, dict[str, float]]]:
+    """If a copy sent at the p95 would take as long as any other call."""
+    for stage in pipeline.stages:
+        if stage.name not in replay.needs or stage.hedge or replay.generates(stage):
+            continue
+        if plan.upstreams[stage.upstreams[0]].kind == "http" and not stage.idempotent:
+            continue
+        needs = replay.needs[stage.name]
+        copies_ms = needs.percentile(0.95) + numpy.random.default_rng(1).permutation(needs.usable_ms)
+        before_ms, after_ms = (
+            needs.percentile(0.99),
+            float(numpy.quantile(numpy.minimum(needs.usable_ms, copies_ms), 0.99)),
+        )
+        if before_ms - after_ms >= max(_HEDGE_GAIN * before_ms, _HEDGE_GAIN_OF_BUDGET * pipeline.budget_ms):
+            yield stage.name, {"p99_ms": round(before_ms, 3), "hedged_p99_ms": round(after_ms, 3)}
+
+
+def _unmet(pipeline: Pipeline, replay: Replay, after: Outcomes) -> Iterator[str]:
+    targets, needed_ms = pipeline.targets, replay.unhurried.elapsed_ms + pipeline.budget_ms - replay.had_ms
+    if (on_time := 1 - after.is_missed.mean()) < targets.on_time:
+        total_ms = float(numpy.quantile(needed_ms, targets.on_time))
+        cause = (
+            f"Whole runs would take a budget of {show_ms(rounded(total_ms))}; hedges and fallbacks would also help."
+            if total_ms > pipeline.budget_ms
+            else "The rest are lost to errors, sheds or the application's own time, which no budget mends."
+        )
+        yield f"No split answers {targets.on_time * 100:g}% on time: the best gives {on_time:.1%}. {cause}"
+    for name, target_ms in targets.percentiles_ms.items():
+        if (time_ms := float(numpy.quantile(after.elapsed_ms, PERCENTILES[name]))) > target_ms:
+            yield (
+                f"No split meets the {name} target of {show_ms(target_ms)} without cutting answers that have time: "
+                f"it would be {show_ms(math.ceil(time_ms))}."
+            )
+
+
+def _notes(tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]], *, is_kept: bool) -> Iterator[str]:
+    if is_kept:
+        yield "The present budgets degrade fewer runs than any that were found, so they stay."
+    if replay.runs < ENOUGH_RUNS:
+        yield f"With only {replay.runs} runs, the tails are guesses. Log at least {ENOUGH_RUNS}."
+    if not replay.is_linked:
+        yield "No call is linked to a run, so each gets exactly its budget_ms. Linked calls could share their time."
+    borrowing = []
+    for stage in (stage for stage in tuned.stages if stage.upstream):
+        if (needs := replay.needs.get(stage.name)) is None:
+            yield f"The logs have no call to {stage.name}, so it stays as it is."
+            continue
+        if keys := [key for key in KEYS if (stage.name, key) in pinned]:
+            yield f"{stage.name} keeps its {' and '.join(keys)}, where the plan has a variable or an anchor."
+        if needs.stopped_share > _ROUGH_FROM:
+            yield (
+                f"{needs.stopped_share:.0%} of the calls to {stage.name} were stopped early, so its tail is an "
+                "estimate. Tune again on the next log, or observe it for a while."
+            )
+        if diverts_when_slow(stage, replay) and needs.percentile(0.99) > (stage.budget_ms or math.inf):
+            yield (
+                f"Over 1% of the calls to {stage.name} will exceed its budget, so its breaker may open and send "
+                "more to its fallback than is predicted. `breaker: false` prevents that."
+            )
+        elif needs.percentile(0.95) > (stage.budget_ms or math.inf):
+            borrowing.append(stage.name)
+    if borrowing:
+        yield (
+            f"Over 5% of the calls to {', '.join(borrowing)} will borrow past their budget_ms, so alerts will call "
+            "them slow. Larger budgets would degrade more runs."
+        )

@@ -1,0 +1,183 @@
+"""Replays logged runs under other budgets, all at once."""
+
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+from gateway.analysis.calls import Logged
+from gateway.analysis.runs import LoggedRun, is_let_down
+from gateway.analysis.tuning.needs import Needs, Times, needs_of, was_lost
+from gateway.plan.schedule import StageTime, schedule
+from gateway.plan.schema import Pipeline, Stage
+from gateway.store.result import Result
+
+MOST_CALLS = 64  # of one run
+
+Flags = NDArray[numpy.bool_]
+
+
+class _Step(NamedTuple):
+    call: Logged
+    waits: bool  # for all calls before it; otherwise it runs beside them
+    gap_ms: float  # the application's own time
+
+
+class _Column(NamedTuple):
+    """The nth calls of those runs that have so many, which are the first rows."""
+
+    stage: NDArray[numpy.int64]
+    waits: Flags
+    gap_ms: Times
+    need_ms: Times
+    useful_ms: Times  # with this much it has some text to end with
+    is_lost: Flags
+    is_failed: Flags
+
+
+class Outcomes(NamedTuple):
+    elapsed_ms: Times
+    is_degraded: Flags  # shortened, failed or late
+    is_missed: Flags  # failed or late
+    degraded_calls: int
+
+
+@dataclass
+class _Stages:
+    """Each field has a value for each stage."""
+
+    budget_ms: Times
+    min_ms: Times
+    max_ms: Times
+    later_ms: Times
+    need_ms: Times
+    optional: Flags
+
+    @classmethod
+    def of(cls, times: list[StageTime]) -> "_Stages":
+        rows = [(t.budget_ms or numpy.nan, t.min_ms, t.max_ms, t.later_ms, t.need_ms) for t in times]
+        budget_ms, min_ms, max_ms, later_ms, need_ms = numpy.array(rows, float).T
+        return cls(budget_ms, min_ms, max_ms, later_ms, need_ms, numpy.array([time.optional for time in times]))
+
+
+def allowances_ms(times: list[StageTime], stage: NDArray[numpy.int64], remaining_ms: Times) -> Times:
+    """`StageTime.allowance_ms` for many calls. A test holds the two equal."""
+    return _allowances_ms(_Stages.of(times), stage, remaining_ms)
+
+
+def _allowances_ms(stages: _Stages, stage: NDArray[numpy.int64], remaining_ms: Times) -> Times:
+    budget_ms, need_ms, spare_ms = stages.budget_ms[stage], stages.need_ms[stage], remaining_ms - stages.later_ms[stage]
+    fair_share = numpy.where(stages.optional, 0, stages.min_ms / numpy.maximum(stages.min_ms + stages.need_ms, 1e-9))
+    late_ms = numpy.minimum(budget_ms, numpy.maximum(remaining_ms - need_ms, remaining_ms * fair_share[stage]))
+    allowance_ms = numpy.where(spare_ms >= budget_ms, numpy.minimum(stages.max_ms[stage], spare_ms), late_ms)
+    return numpy.maximum(numpy.where(numpy.isnan(budget_ms), spare_ms, allowance_ms), 0)
+
+
+class Replay:
+    def __init__(self, pipeline: Pipeline, sample: list[LoggedRun]) -> None:
+        """There must be a call to one of its stages in `sample`."""
+        self._stages = {stage.name: stage for stage in pipeline.stages if stage.upstream}
+        linked = [run for run in sample if run.is_linked and any(call.stage in self._stages for call in run.calls)]
+        self.is_linked = bool(linked)
+        runs = self._completed(linked, pipeline) if linked else self._made_up(sample)
+        runs.sort(key=lambda run: -len(run[0]))
+        self.runs = len(runs)
+        # What had been spent before its first call is spent under any budget.
+        self.had_ms = numpy.array([pipeline.budget_ms - spent_ms for _, spent_ms, _ in runs])
+        self._last_ms = numpy.array([last_ms for *_, last_ms in runs])
+        self.calls = {name: [s.call for run in runs for s in run[0] if s.call.stage == name] for name in self._stages}
+        luck = numpy.random.default_rng(1)
+        self.needs: dict[str, Needs] = {name: needs_of(calls, luck) for name, calls in self.calls.items() if calls}
+        self._columns = self._tabled([steps for steps, *_ in runs])
+        self.application_ms = self.under(None, only_application=True).elapsed_ms
+        self.unhurried = self.under(None)
+
+    def generates(self, stage: Stage) -> bool:
+        """Within its allowance, which then mostly depends on the answer's length."""
+        return stage.until == "end" and any(call.tokens for call in self.calls[stage.name][:200])
+
+    def _steps(self, run: LoggedRun) -> list[_Step]:
+        steps: list[_Step] = []
+        began_ms, ended_ms = run.start_ms, run.start_ms
+        for call in [call for call in run.calls if call.stage in self._stages][:MOST_CALLS]:
+            waits = not steps or call.start_ms >= ended_ms - min(1, call.elapsed_ms / 2)
+            began_ms = ended_ms if waits else began_ms
+            steps.append(_Step(call, waits, max(call.start_ms - began_ms, 0)))
+            ended_ms = max(ended_ms, call.end_ms)
+        return steps
+
+    def _completed(self, runs: list[LoggedRun], pipeline: Pipeline) -> list[tuple[list[_Step], float, float]]:
+        """A run that ended at a timeout would have gone on, so it borrows the rest of one that did."""
+        order, luck, completed = list(self._stages), Random(1), []
+        stepped = [self._steps(run) for run in runs]
+        donors = [steps for steps in stepped if steps[-1].call.result is not Result.FAILED]
+        for run, steps in zip(runs, stepped, strict=True):
+            last = steps[-1].call
+            if last.result is Result.FAILED and donors and not was_lost(last):
+                later = order[order.index(last.stage) + 1 :]
+                steps = [*steps, *(step for step in luck.choice(donors) if step.call.stage in later)][:MOST_CALLS]
+            after_ms = max(run.start_ms + run.elapsed_ms - max(call.end_ms for call in run.calls), 0)
+            completed.append((steps, max(run.first.budget_ms - run.had_ms, 0) if run.first.is_linked else 0, after_ms))
+        return completed
+
+    def _made_up(self, sample: list[LoggedRun]) -> list[tuple[list[_Step], float, float]]:
+        """Calls that belong to no run are dealt into runs of one from each stage."""
+        by_stage = [[call for run in sample for call in run.calls if call.stage == name] for name in self._stages]
+        by_stage = list(filter(None, by_stage))
+        count = max(map(len, by_stage))
+        return [([_Step(calls[n % len(calls)], True, 0) for calls in by_stage], 0, 0) for n in range(count)]
+
+    def _tabled(self, runs: list[list[_Step]]) -> list[_Column]:
+        position, needs_ms = {name: n for n, name in enumerate(self._stages)}, self.needs
+        upcoming = {name: iter(needs.ms.tolist()) for name, needs in needs_ms.items()}
+        rows: list[list[tuple[object, ...]]] = [[] for _ in runs[0]]
+        for steps in runs:
+            for column, (call, waits, gap_ms) in zip(rows, steps, strict=False):
+                is_lost, useful_ms = was_lost(call), _useful_ms(self._stages[call.stage], call)
+                is_failed = is_lost and is_let_down(call)
+                column.append(
+                    (position[call.stage], waits, gap_ms, next(upcoming[call.stage]), useful_ms, is_lost, is_failed)
+                )
+        return [_Column(*map(numpy.array, zip(*column, strict=True))) for column in rows]
+
+    def under(self, pipeline: Pipeline | None, *, only_application: bool = False) -> Outcomes:
+        """As if every stage enforced; with no pipeline, as if none did."""
+        times = None if pipeline is None else schedule(pipeline).stages
+        stages = None if times is None else _Stages.of([times[name] for name in self._stages])
+        has_stand_in = numpy.array(
+            [stage.can_do_without or len(stage.upstreams) > 1 for stage in self._stages.values()]
+        )
+        began_ms, ended_ms = numpy.zeros(self.runs), numpy.zeros(self.runs)
+        is_degraded, is_failed, degraded_calls = numpy.zeros(self.runs, bool), numpy.zeros(self.runs, bool), 0
+        for column in self._columns:
+            rows = slice(len(column.stage))
+            began_ms[rows] = numpy.where(column.waits, ended_ms[rows], began_ms[rows])
+            start_ms, took_ms = began_ms[rows] + column.gap_ms, column.need_ms * (not only_application)
+            if stages is not None:
+                allowed_ms = _allowances_ms(stages, column.stage, self.had_ms[rows] - start_ms)
+                if not self.is_linked:
+                    allowed_ms = numpy.where(
+                        numpy.isnan(budget_ms := stages.budget_ms[column.stage]), allowed_ms, budget_ms
+                    )
+                # The gateway stops a little early, so that the answer has left in time.
+                allowed_ms -= numpy.minimum(numpy.minimum(1 + allowed_ms / 100, allowed_ms / 10), 4)
+                is_stopped, took_ms = took_ms > allowed_ms, numpy.minimum(took_ms, allowed_ms)
+                is_degraded[rows] |= is_stopped
+                is_failed[rows] |= is_stopped & (allowed_ms < column.useful_ms) & ~has_stand_in[column.stage]
+                degraded_calls += int(is_stopped.sum())
+            is_degraded[rows] |= column.is_lost
+            is_failed[rows] |= column.is_failed
+            ended_ms[rows] = numpy.maximum(ended_ms[rows], start_ms + took_ms)
+        is_late = (elapsed_ms := ended_ms + self._last_ms) > self.had_ms
+        return Outcomes(elapsed_ms, is_degraded | is_late, is_failed | is_late, degraded_calls)
+
+
+def _useful_ms(stage: Stage, call: Logged) -> float:
+    if not (stage.partial and stage.until == "end" and (call.tokens or call.outcome == "partial")):
+        return numpy.inf
+    fewest = stage.tokens.min if stage.tokens else 1
+    if call.first_token_ms is None:  # observed, and not streamed
+        return call.elapsed_ms * min(0.1 + fewest / (call.tokens or 10), 1)
+    return call.first_token_ms + (fewest - 1) * (call.ms_per_token or 0)

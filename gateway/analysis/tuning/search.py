@@ -1,0 +1,172 @@
+"""Finds the split that degrades the fewest runs, starting from the usual one and leaving it only for a real gain."""
+
+import math
+from collections.abc import Callable, Container, Iterator
+from operator import itemgetter
+
+import numpy
+
+from gateway.analysis.tuning.replay import Replay
+from gateway.plan.schedule import schedule
+from gateway.plan.schema import Pipeline, Stage
+
+KEYS = ("budget_ms", "min_ms", "max_ms")
+
+Split = dict[tuple[str, str], float]  # by stage and key
+
+_HEADROOM, _BUFFER = 1.5, 0.1
+_LEAN = ((0.995, 0.9, 0.5), (0.995, 0.5, 0.5), (0.9, 0.5, 0.5), (0.5, 0.5, 0.5))
+_PARTS = (1, 0.7, 0.5, 0.3, 0.15, 0.07, 0.03)
+_FACTORS = (0.5, 0.7, 0.85, 0.93, 1.07, 1.2, 1.5, 2, 4)
+_MOST_ROUNDS = 12
+# Beside one for each degraded run. Between equals, a shorter answer beats none, and one degraded call beats two.
+_FOR_A_MISS, _FOR_A_CALL, _PAST_THE_TARGET = 0.2, 0.05, 2.0
+
+
+def applied(pipeline: Pipeline, split: Split) -> Pipeline:
+    stages = [
+        stage.model_copy(update={key: split[stage.name, key] for key in KEYS if (stage.name, key) in split})
+        for stage in pipeline.stages
+    ]
+    return pipeline.model_copy(update={"stages": stages})
+
+
+def rounded(time_ms: float, way: Callable[[float], int] = math.ceil) -> float:
+    """To steps that a person would choose."""
+    step = next((step for below, step in ((5, 0.1), (100, 1), (500, 5), (5000, 10)) if time_ms < below), 100)
+    return round(max(way(round(time_ms / step, 6)), 1) * step, 1)
+
+
+def diverts_when_slow(stage: Stage, replay: Replay) -> bool:
+    """As a breaker does once over 1% of the calls exceed the budget. Generation is judged by its first token."""
+    has_other_answer = stage.can_do_without or len(stage.upstreams) > 1 or "cache" in stage.fallback
+    return stage.breaker is not None and has_other_answer and not replay.generates(stage)
+
+
+class Search:
+    def __init__(self, pipeline: Pipeline, replay: Replay, pinned: Container[tuple[str, str]]) -> None:
+        self._pipeline, self._replay, self._pinned = pipeline, replay, pinned
+        self._stages = [stage for stage in pipeline.stages if stage.name in replay.needs]
+        self._free = [stage for stage in self._stages if (stage.name, "budget_ms") not in pinned]
+        self._least_gain = max(1.5, replay.runs / 2000)  # less would only fit this log's luck
+        # A budget also tells breakers and alerts what is slow. So it starts as near the p99 as the total allows, and
+        # only one whose stage can borrow may be searched further down.
+        self._wanted_ms = self._fitting((0.995, 0.99, 0.99), (0.995, 0.9, 0.9), *_LEAN)
+        self._floors_ms = {name: min(ms, self._wanted_ms[name]) for name, ms in self._fitting(*_LEAN).items()}
+
+    def _chain_ms(self, budgets_ms: dict[str, float]) -> float:
+        return schedule(applied(self._pipeline, {(name, "budget_ms"): ms for name, ms in budgets_ms.items()})).chain_ms
+
+    def _fitting(self, *choices: tuple[float, float, float]) -> dict[str, float]:
+        """The first choice that leaves a buffer. Each has a percentile for diverting, plain and generating stages."""
+        times_ms = {}
+        for diverting, plain, generating in choices:
+            for stage in self._free:
+                share = generating if self._replay.generates(stage) else plain
+                share = diverting if diverts_when_slow(stage, self._replay) else share
+                times_ms[stage.name] = self._replay.needs[stage.name].percentile(share)
+            if self._chain_ms(times_ms) <= (1 - _BUFFER) * self._pipeline.budget_ms:
+                return times_ms
+        return self._scaled(times_ms, self._pipeline.budget_ms / 2)
+
+    def _scaled(
+        self, weights: dict[str, float], total_ms: float, floors_ms: dict[str, float] | None = None
+    ) -> dict[str, float]:
+        """In proportion, but not below the floors, so that the longest chain takes the total."""
+
+        def times(factor: float) -> dict[str, float]:
+            return {name: max(factor * weight, (floors_ms or {}).get(name, 0.001)) for name, weight in weights.items()}
+
+        low, high = 0.0, total_ms / max(min(weights.values(), default=1), 0.001)
+        for _ in range(50):
+            middle = (low + high) / 2
+            low, high = (middle, high) if self._chain_ms(times(middle)) <= total_ms else (low, middle)
+        return times(low)
+
+    def _usual_budgets(self) -> dict[str, float]:
+        """In proportion to p50 and p99, with headroom, and a buffer that covers the application's own time."""
+        total_ms = self._pipeline.budget_ms
+        reserved_ms = sum(stage.budget_ms or 0 for stage in self._pipeline.stages if not stage.upstream)
+        unplanned_ms = float(numpy.quantile(self._replay.application_ms, 0.95)) - reserved_ms
+        buffer_ms = min(max(_BUFFER * total_ms, unplanned_ms), total_ms / 2)
+        weights = {name: sum(map(self._replay.needs[name].percentile, (0.5, 0.99))) for name in self._wanted_ms}
+        return self._scaled(weights, total_ms - buffer_ms, self._wanted_ms)
+
+    def _around(self, budgets_ms: dict[str, float]) -> Split:
+        split: Split = {(name, "budget_ms"): rounded(ms) for name, ms in budgets_ms.items()}
+        if self._chain_ms({name: ms for (name, _), ms in split.items()}) > self._pipeline.budget_ms:
+            split = {(name, "budget_ms"): rounded(ms, math.floor) for name, ms in budgets_ms.items()}
+        for stage in self._stages if self._replay.is_linked else ():
+            needs, can_shorten = self._replay.needs[stage.name], stage.partial and self._replay.generates(stage)
+            if not stage.optional:
+                split[stage.name, "min_ms"] = rounded(needs.percentile(0.5 if can_shorten else 0.99))
+            split[stage.name, "max_ms"] = rounded(_HEADROOM * needs.percentile(0.999))
+        return {key: ms for key, ms in split.items() if key not in self._pinned}
+
+    def _mended(self, split: Split) -> Split:
+        """With each min_ms and max_ms on its side of the budget, and no max_ms that the stage could never get."""
+        times, mended = schedule(applied(self._pipeline, split)), dict(split)
+        for (name, key), time_ms in split.items():
+            time = times.stages[name]
+            if key == "min_ms":
+                mended[name, key] = min(time_ms, time.budget_ms or time_ms)
+            elif key == "max_ms":
+                reachable_ms = rounded(max(times.budget_ms - time.later_ms, 0.1), math.floor)
+                mended[name, key] = max(min(time_ms, reachable_ms), time.budget_ms or 0)
+        return mended
+
+    def _fits(self, split: Split) -> bool:
+        pipeline = applied(self._pipeline, split)
+        stages = [stage for stage in pipeline.stages if stage.budget_ms]
+        is_ordered = all((s.min_ms or 0) <= (s.budget_ms or 0) <= (s.max_ms or math.inf) for s in stages)
+        return is_ordered and schedule(pipeline).buffer_ms >= 0
+
+    def _cost(self, split: Split) -> float:
+        if not self._fits(split := self._mended(split)):
+            return math.inf
+        outcomes = self._replay.under(applied(self._pipeline, split))
+        missed = int(outcomes.is_missed.sum())
+        past_target = max(missed - (1 - self._pipeline.targets.on_time) * self._replay.runs, 0)
+        others = _FOR_A_MISS * missed + _FOR_A_CALL * outcomes.degraded_calls + _PAST_THE_TARGET * past_target
+        return float(outcomes.is_degraded.sum() + others)
+
+    def _near(self, split: Split, name: str, key: str) -> Iterator[Split]:
+        least_ms = {"budget_ms": self._floors_ms.get(name, 0), "min_ms": self._replay.needs[name].percentile(0.1)}
+        from_ms = self._mended(split)[name, key]
+        for time_ms in dict.fromkeys(rounded(max(from_ms * factor, least_ms.get(key, 0))) for factor in _FACTORS):
+            yield (moved := split | {(name, key): time_ms})
+            for other in self._floors_ms if key == "budget_ms" and time_ms > from_ms else ():
+                if other != name and (left_ms := split[other, key] - (time_ms - from_ms)) >= self._floors_ms[other]:
+                    yield moved | {(other, key): rounded(left_ms, math.floor)}
+
+    def _descended(self, split: Split) -> tuple[float, Split]:
+        cost = self._cost(split)
+        for _ in range(_MOST_ROUNDS):
+            before = cost
+            for name, key in list(split):
+                tried = ((self._cost(each), each) for each in self._near(split, name, key))
+                if (best := min(tried, key=itemgetter(0)))[0] + self._least_gain < cost:
+                    cost, split = best
+            if cost == before:
+                break
+        return cost, split
+
+    def _eased(self, split: Split, cost: float, usual_ms: dict[str, float]) -> Split:
+        """With each budget as far back towards the usual one as costs next to nothing."""
+        for name in sorted(usual_ms, key=usual_ms.__getitem__):
+            gap_ms = max(usual_ms[name] - split[name, "budget_ms"], 0)
+            tries = (
+                split | {(name, "budget_ms"): rounded(split[name, "budget_ms"] + gap_ms * part)} for part in _PARTS
+            )
+            split = next((each for each in tries if self._cost(each) <= cost + self._least_gain / 2), split)
+        return split
+
+    def best(self) -> Split | None:
+        """None if what cannot be changed leaves no room."""
+        usual_ms = self._usual_budgets()
+        cost, split = self._descended(self._around(usual_ms))
+        # Small budgets leave more to borrow, but no single step from the usual split may show that.
+        lean_cost, lean = self._descended(self._around(self._floors_ms))
+        if lean_cost + self._least_gain < cost:
+            cost, split = lean_cost, self._eased(lean, lean_cost, usual_ms)
+        return self._mended(split) if cost < math.inf else None

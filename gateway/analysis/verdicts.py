@@ -1,0 +1,181 @@
+"""The release gate: figures against the plan's targets, and against a baseline."""
+
+import math
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import NamedTuple
+
+from gateway.analysis.spread import PERCENTILES, Spread
+from gateway.analysis.summary import PipelineSummary, Summary
+from gateway.plan.schema import Pipeline, Plan
+from gateway.plan.targets import Percentiles
+from gateway.store.result import Result
+
+# A percentile is only as good as the number of samples beyond it.
+_BEYOND_TO_JUDGE, _BEYOND_TO_COMPARE = 5, 20
+_FEWEST = 20
+_CHANCE = 0.001  # of a false alarm, for each end-to-end figure. All of a pipeline's other figures share twice that.
+_LEAST_MS, _LEAST_SHARE_OF_BUDGET, _LEAST_POINTS = 1.0, 0.005, 0.01
+
+
+class Verdict(StrEnum):
+    """From best to worst."""
+
+    PASSED = "passed"
+    TOO_FEW = "too_few"
+    FAILED = "failed"
+
+
+class Check(NamedTuple):
+    pipeline: str
+    stage: str | None
+    figure: str  # such as p95_ms, first_token_p50_ms or on_time
+    against: str  # target or baseline
+    verdict: Verdict
+    measured: float | None
+    reference: float | None
+    samples: int
+    needed: int  # samples
+    is_required: bool = True  # with too few samples for it, the whole check is undecided
+
+
+def overall(checks: list[Check]) -> Verdict:
+    counted = [each.verdict for each in checks if each.is_required or each.verdict is not Verdict.TOO_FEW]
+    return max(counted, key=list(Verdict).index, default=Verdict.TOO_FEW)
+
+
+def against_targets(summary: Summary, plan: Plan) -> list[Check]:
+    return [
+        check
+        for name, pipeline in plan.pipelines.items()
+        for check in of_pipeline(name, pipeline, summary.pipelines.get(name) or PipelineSummary())
+    ]
+
+
+def of_pipeline(name: str, planned: Pipeline, measured: PipelineSummary) -> Iterator[Check]:
+    targets, runs = planned.targets, measured.runs
+    is_stated = "targets" in planned.model_fields_set
+    verdict, needed = _judged(runs - measured.on_time, runs, targets.on_time)
+    share, is_required = measured.on_time / runs if runs else None, is_stated or bool(runs)
+    yield Check(name, None, "on_time", "target", verdict, share, targets.on_time, runs, needed, is_required)
+    yield from _of_percentiles(name, None, targets, measured.elapsed, measured.first_token)
+    for stage in (stage for stage in planned.stages if stage.targets):
+        own = measured.stages.get(stage.name)
+        spreads = (own.elapsed, own.first_token) if own else (Spread(), Spread())
+        yield from _of_percentiles(name, stage.name, stage.targets or Percentiles(), *spreads)
+
+
+def _of_percentiles(
+    name: str, stage: str | None, targets: Percentiles, whole: Spread, first: Spread
+) -> Iterator[Check]:
+    for prefix, spread, stated in (
+        ("", whole, targets.percentiles_ms),
+        ("first_token_", first, targets.first_token_ms),
+    ):
+        for percentile, target_ms in stated.items():
+            share, figure = PERCENTILES[percentile], f"{prefix}{percentile}_ms"
+            verdict, needed = _judged(spread.count_above(target_ms), len(spread), share)
+            measured_ms = round(spread.percentile(share), 3) if spread else None
+            yield Check(name, stage, figure, "target", verdict, measured_ms, target_ms, len(spread), needed)
+
+
+def _judged(misses: int, samples: int, share: float) -> tuple[Verdict, int]:
+    """A few samples can show that a target is missed, if nearly all miss it, but never that it is met."""
+    needed, allowed = _needed(share, _BEYOND_TO_JUDGE), round((1 - share) * samples, 6)
+    if samples >= needed:
+        return Verdict.FAILED if misses > allowed else Verdict.PASSED, needed
+    chance = sum(_binomial(samples, count, 1 - share) for count in range(misses, min(samples, misses + 200) + 1))
+    return Verdict.FAILED if misses > allowed and chance < _CHANCE else Verdict.TOO_FEW, needed
+
+
+def _needed(share: float, beyond: int) -> int:
+    return max(math.ceil(round(beyond / (1 - share), 3)), _FEWEST)
+
+
+def against_baseline(summary: Summary, baseline: Summary, material: float) -> list[Check]:
+    checks: list[Check] = []
+    for name, before in baseline.pipelines.items():
+        checks += _Comparison(name, summary.pipelines.get(name) or PipelineSummary(), before, material).checks()
+    return checks
+
+
+class _Comparison:
+    def __init__(self, name: str, now: PipelineSummary, before: PipelineSummary, material: float) -> None:
+        self._name, self._now, self._before, self._material = name, now, before, material
+        self._least_ms = max(_LEAST_MS, _LEAST_SHARE_OF_BUDGET * before.budget_ms)
+
+    def checks(self) -> Iterator[Check]:
+        now, before = self._now, self._before
+        others: list[tuple[str | None, str, Spread, Spread]] = [
+            (None, "first_token_", now.first_token, before.first_token)
+        ]
+        for name, was in before.stages.items():
+            if own := now.stages.get(name):
+                others += [
+                    (name, "", own.elapsed, was.elapsed),
+                    (name, "first_token_", own.first_token, was.first_token),
+                ]
+        others = [each for each in others if each[2] and each[3]]
+        if before.runs:
+            yield from self._of_times(None, "", now.elapsed, before.elapsed, _CHANCE, is_main=True)
+            yield self._of_share("on_time", now.on_time, before.on_time)
+            yield self._of_share("whole", now.results[Result.WHOLE], before.results[Result.WHOLE])
+        for stage, prefix, spread, was_spread in others:
+            is_main = not (before.runs or prefix)  # with no linked calls, the stages are all that there is
+            yield from self._of_times(
+                stage, prefix, spread, was_spread, 2 * _CHANCE / (3 * len(others)), is_main=is_main
+            )
+
+    def _of_times(
+        self, stage: str | None, prefix: str, now: Spread, before: Spread, chance: float, *, is_main: bool
+    ) -> Iterator[Check]:
+        """Each percentile is tested by itself, so a worse tail cannot hide behind a better median."""
+        for percentile, share in PERCENTILES.items():
+            samples, needed = min(len(now), len(before)), _needed(share, _BEYOND_TO_COMPARE)
+            now_ms, before_ms = (round(each.percentile(share), 3) if each else None for each in (now, before))
+            verdict = Verdict.PASSED if samples >= needed else Verdict.TOO_FEW
+            if (
+                now_ms
+                and before_ms is not None
+                and now_ms - before_ms > max(self._material * before_ms, self._least_ms)
+            ):
+                edge_ms = now.percentile(share, before)
+                edge_ms = edge_ms if edge_ms < now_ms - 0.001 else before_ms  # many calls may end at one deadline
+                if _chance_of(now.count_above(edge_ms), len(now), before.count_above(edge_ms), len(before)) < chance:
+                    verdict = Verdict.FAILED
+            figure, is_required = f"{prefix}{percentile}_ms", is_main and percentile != "p99"
+            yield Check(self._name, stage, figure, "baseline", verdict, now_ms, before_ms, samples, needed, is_required)
+
+    def _of_share(self, figure: str, good_now: int, good_before: int) -> Check:
+        """A release that cuts or sheds more is faster, and must not pass for that."""
+        now, before, needed = self._now.runs, self._before.runs, _needed(0.95, _BEYOND_TO_COMPARE)
+        share_now, share_before = good_now / now if now else None, good_before / before
+        verdict = Verdict.PASSED if min(now, before) >= needed else Verdict.TOO_FEW
+        is_material = share_now is not None and share_before - share_now > max(
+            _LEAST_POINTS, self._material * (1 - share_before)
+        )
+        if is_material and _chance_of(now - good_now, now, before - good_before, before) < _CHANCE:
+            verdict = Verdict.FAILED
+        return Check(self._name, None, figure, "baseline", verdict, share_now, share_before, min(now, before), needed)
+
+
+def _chance_of(bad: int, samples: int, bad_before: int, samples_before: int) -> float:
+    """Fisher's exact test, one-sided: that so many of all the bad ones would fall to this side by chance."""
+    all_bad, everything = bad + bad_before, samples + samples_before
+    if bad * everything <= all_bad * samples:
+        return 1.0
+    total = 0.0
+    for count in range(bad, min(all_bad, samples) + 1):
+        ways = _log_choose(samples, count) + _log_choose(samples_before, all_bad - count)
+        total += (term := math.exp(ways - _log_choose(everything, all_bad)))
+        if term <= 1e-9 * total:
+            break
+    return total
+
+
+def _binomial(samples: int, count: int, chance: float) -> float:
+    return math.exp(_log_choose(samples, count) + count * math.log(chance) + (samples - count) * math.log1p(-chance))
+
+
+def _log_choose(of: int, count: int) -> float:
+    return math.lgamma(of + 1) - math.lgamma(count + 1) - math.lgamma(of - count + 1)

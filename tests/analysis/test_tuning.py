@@ -1,0 +1,120 @@
+from random import Random
+
+import numpy
+import pytest
+from pytest import approx
+
+from gateway.analysis.calls import logged
+from gateway.analysis.tuning.needs import needs_of
+from gateway.analysis.tuning.proposal import CannotTune, propose
+from gateway.analysis.tuning.replay import allowances_ms
+from gateway.plan.schedule import schedule
+from gateway.plan.schema import Plan
+from tests.support import logs
+from tests.support.logs import around, call
+
+
+def proposed(lines, pinned=(), search=(), answer=(), **pipeline):
+    stages = [{"name": "search", "upstream": "u", **dict(search)}, {"name": "answer", "upstream": "u", **dict(answer)}]
+    pipelines = {"chat": {"budget_ms": 1000, "mode": "observe", "stages": stages, **pipeline}}
+    plan = Plan.model_validate({"upstreams": {"u": {"kind": "openai", "urls": "u"}}, "pipelines": pipelines})
+    return propose(plan, "chat", logs.summary(lines, 10_000).pipelines["chat"].sample, pinned)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_replay_uses_the_gateways_own_allowances(seed):
+    luck, stages = Random(seed), []
+    for number in range(5):
+        budget_ms = luck.uniform(1, 300)
+        times = {
+            "budget_ms": budget_ms,
+            "min_ms": budget_ms * luck.uniform(0.1, 1),
+            "max_ms": budget_ms * luck.uniform(1, 3),
+        }
+        after = luck.sample([stage["name"] for stage in stages], luck.randint(0, number))
+        stages.append(
+            {
+                "name": f"s{number}",
+                "optional": luck.random() < 0.3,
+                "after": after,
+                **(times if luck.random() < 0.9 else {}),
+            }
+        )
+    pipeline = Plan.model_validate({"pipelines": {"p": {"budget_ms": 1500, "stages": stages}}}).pipelines["p"]
+    times, cases = (
+        list(schedule(pipeline).stages.values()),
+        [(luck.randrange(5), luck.uniform(-100, 1500)) for _ in range(200)],
+    )
+    stage, remaining_ms = map(numpy.array, zip(*cases, strict=True))
+    assert allowances_ms(times, stage, remaining_ms) == approx([times[n].allowance_ms(ms) for n, ms in cases])
+
+
+def test_a_call_that_was_stopped_is_a_lower_bound():
+    luck = Random(1)
+    true_ms = [100 * luck.lognormvariate(0, 0.4) for _ in range(4000)]
+    stopped = {"outcome": "timeout", "status": 504, "error": "deadline_exceeded"}
+    calls = [logged(call("s", 0, 150, **stopped) if ms > 150 else call("s", 0, ms)) for ms in true_ms]
+    needs = needs_of(calls, numpy.random.default_rng(1))
+    assert needs.stopped_share == approx(0.155, abs=0.02) and needs.percentile(0.95) == approx(193, 0.1)
+    assert all(need_ms > 150 for need_ms, ms in zip(needs.ms, true_ms, strict=True) if ms > 150)
+
+
+def test_a_stage_that_always_timed_out_gets_more_time():
+    timed_out = (100, {"outcome": "timeout", "status": 504})
+    _, figures = proposed(logs.runs(500, search=around(50), answer=lambda _: timed_out), answer={"budget_ms": 104})
+    assert figures["stages"]["answer"]["budget_ms"] > 300 and "were stopped early" in figures["notes"][0]
+
+
+def test_an_error_is_no_matter_of_budgets():
+    def answer(luck):
+        return (1, {"outcome": "error", "status": 502, "error": "upstream_error"}) if luck.random() < 0.1 else 300
+
+    _, figures = proposed(logs.runs(1000, search=around(50), answer=answer))
+    assert figures["after"]["degraded"] == figures["unavoidably_degraded"] == approx(0.1, abs=0.02)
+    assert "no budget mends" in figures["unmet_targets"][0]
+
+
+def test_it_says_when_no_split_can_meet_a_target():
+    _, figures = proposed(logs.runs(1000, search=around(300), answer=around(600)), targets={"p50_ms": 500})
+    on_time, median = figures["unmet_targets"]
+    assert "No split answers 99% on time" in on_time and "a budget of 14" in on_time and "p50 target" in median
+
+
+def test_it_names_the_stage_to_enforce_first_and_where_a_hedge_would_pay():
+    def search(luck):
+        return 50 + 400 * (luck.random() < 0.03)
+
+    _, figures = proposed(logs.runs(1000, search=search, answer=around(400, 0.05)))
+    assert (figures["enforce_first"], figures["hedge"]) == ("search", {"search": {"p99_ms": 450, "hedged_p99_ms": 100}})
+
+
+@pytest.mark.parametrize("is_streamed", [True, False])
+def test_token_guesses(is_streamed):
+    def answer(luck):
+        tokens = luck.randint(5, 30)
+        return 100 + 20 * (tokens - 1), {"tokens": tokens} | (
+            {"first_token_ms": 100, "ms_per_token": 20} if is_streamed else {}
+        )
+
+    changes, _ = proposed(logs.runs(200, search=around(50), answer=answer))
+    assert (changes["answer", "tokens.ms_per_token"], changes["answer", "tokens.ttft_ms"]) == (20, 100)
+
+
+def test_unlinked_calls_get_budgets_and_nothing_to_borrow():
+    lines = [
+        line | {"linked": False, "budget_id": str(n)}
+        for n, line in enumerate(logs.runs(500, search=around(50), answer=around(400)))
+    ]
+    changes, figures = proposed(lines)
+    assert {key for _, key in changes} == {"budget_ms"} and figures["after"]["degraded"] < 0.01
+
+
+def test_what_is_pinned_stays_and_the_rest_fits_around_it():
+    lines = logs.runs(500, search=around(50), answer=around(400))
+    changes, _ = proposed(lines, {("search", "budget_ms")}, search={"budget_ms": 400})
+    assert ("search", "budget_ms") not in changes and changes["answer", "budget_ms"] <= 600
+
+
+def test_a_few_runs_are_not_enough():
+    with pytest.raises(CannotTune, match="only 5"):
+        proposed(logs.runs(5, search=around(50)))

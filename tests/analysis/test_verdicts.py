@@ -1,0 +1,85 @@
+"""Run with -s for the figures."""
+
+import numpy
+import pytest
+
+from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
+from gateway.analysis.verdicts import against_baseline, against_targets, overall
+from gateway.plan.schema import Plan
+from gateway.store.result import Result
+from tests.support import logs
+
+
+def measured(luck, median_ms=500, sigma=0.25, runs=2000):
+    """A run's time, and five stages that have not changed, each a chance of a false alarm."""
+    pipeline = PipelineSummary(budget_ms=3000, on_time=runs)
+    pipeline.results[Result.WHOLE], pipeline.stages = runs, {name: StageSummary() for name in "abcde"}
+    pipeline.elapsed._values.extend(median_ms * luck.lognormal(0, sigma, runs))
+    for stage in pipeline.stages.values():
+        stage.elapsed._values.extend(500 * luck.lognormal(0, 0.25, runs))
+    summary = Summary()
+    summary.pipelines["chat"] = pipeline
+    return summary
+
+
+@pytest.mark.parametrize(
+    ("change", "now", "least", "most"),
+    [
+        ("none", {}, 0, 2),
+        ("all 10% slower", {"median_ms": 550}, 190, 200),
+        (
+            "p95 10% worse and the median 5% better",
+            {"median_ms": 475, "sigma": 0.25 + numpy.log(1.1 / 0.95) / 1.645},
+            190,
+            200,
+        ),
+        ("all 20% faster", {"median_ms": 400}, 0, 2),
+    ],
+)
+def test_false_alarms_and_catches_in_200_trials(change, now, least, most):
+    trials = (numpy.random.default_rng(seed) for seed in range(200))
+    alarms = sum(overall(against_baseline(measured(luck, **now), measured(luck), 0.05)) == "failed" for luck in trials)
+    print(f"\n{change}: {alarms} alarms")
+    assert least <= alarms <= most
+
+
+def test_a_certain_but_small_change_is_not_material():
+    luck = numpy.random.default_rng(1)
+    now, before = measured(luck, 515, runs=40_000), measured(luck, runs=40_000)
+    assert [overall(against_baseline(now, before, material)) for material in (0.05, 0.01)] == ["passed", "failed"]
+
+
+@pytest.mark.parametrize(("median_ms", "verdict"), [(500, "too_few"), (1000, "failed")])
+def test_few_samples_can_fail_but_never_pass(median_ms, verdict):
+    luck = numpy.random.default_rng(1)
+    assert overall(against_baseline(measured(luck, median_ms, runs=100), measured(luck), 0.05)) == verdict
+
+
+def test_a_release_that_is_faster_because_it_cuts_more_fails():
+    def cut(luck):
+        return (300, {"outcome": "partial"}) if luck.random() < 0.05 else 300
+
+    now, before = (logs.summary(logs.runs(1000, answer=draw)) for draw in (cut, lambda _: 500))
+    assert [check.figure for check in against_baseline(now, before, 0.05) if check.verdict == "failed"] == ["whole"]
+
+
+def test_a_pipeline_that_has_gone_from_the_log_is_no_pass():
+    assert overall(against_baseline(Summary(), logs.summary(logs.runs(1000, answer=lambda _: 5)), 0.05)) == "too_few"
+
+
+@pytest.mark.parametrize(
+    ("runs", "of_pipeline", "of_stage", "verdict"),
+    [
+        (600, {"p99_ms": 400, "first_token_p95_ms": 150}, {"p50_ms": 300, "first_token_p99_ms": 50}, "passed"),
+        (600, {"p50_ms": 399}, {}, "failed"),
+        (600, {"first_token_p95_ms": 149}, {}, "failed"),
+        (600, {}, {"first_token_p50_ms": 49}, "failed"),
+        (100, {"p99_ms": 400}, {}, "too_few"),
+        (10, {"p95_ms": 399}, {}, "failed"),
+    ],
+)
+def test_targets_of_the_pipeline_and_of_a_stage(runs, of_pipeline, of_stage, verdict):
+    stages = [{"name": "search", "upstream": "u"}, {"name": "answer", "upstream": "u", "targets": of_stage}]
+    plan = Plan.model_validate({"pipelines": {"chat": {"budget_ms": 1000, "targets": of_pipeline, "stages": stages}}})
+    summary = logs.summary(logs.runs(runs, search=lambda _: 100, answer=lambda _: (300, {"first_token_ms": 50})))
+    assert overall(against_targets(summary, plan)) == verdict
