@@ -1,8 +1,7 @@
 # yaml-language-server: $schema=plan.schema.json
 #
 # A first plan: measure before choosing any stage budget. Observe mode changes and cuts nothing.
-# Read each stage's elapsed_ms in the waterfall log, give it a budget_ms, see what the log says
-# `would` have happened, and then remove the `mode` line.
+# `gateway init` writes one like it for your servers, and `gateway tune` adds the budgets from its log.
 version: 1
 
 upstreams:

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from gateway.cli.measuring import PlanFile, commands
 from gateway.core.version import VERSION
 from gateway.telemetry.tracing import drop_unknown_propagators
 
@@ -19,7 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="The plan, a YAML file.", show_default=False)]
+app.add_typer(commands)
 
 
 def _port(about: str, highest: int = 65535) -> object:

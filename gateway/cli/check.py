@@ -1,6 +1,5 @@
 """`gateway check`: where a plan's time goes."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from gateway.cli.blocks import new_console
 from gateway.cli.common import load_or_fail
 from gateway.plan.load import load
 from gateway.plan.problems import show_ms
@@ -18,9 +18,7 @@ from gateway.plan.schema import Pipeline, Plan, Stage
 
 def run(plan_file: Path, *, live: bool) -> None:
     plan, warnings, _ = load_or_fail(lambda: load(plan_file))
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    if not (console.is_terminal or os.environ.get("COLUMNS")):
-        console.width = 200
+    console = new_console()
     for name, pipeline in plan.pipelines.items():
         _show(console, name, pipeline)
     for line in (*_capacity(plan), *_access(plan)):

@@ -7,10 +7,12 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
 import typer
+from pydantic import TypeAdapter, ValidationError
 
 from gateway.core.clock import new_event_loop
 from gateway.plan.load import Loaded
 from gateway.plan.problems import PlanError
+from gateway.plan.values import Url
 from gateway.server.hosting import CannotListen, allow_many_sockets, listen
 
 T = TypeVar("T")
@@ -34,6 +36,13 @@ def load_or_fail(load: Callable[[], Loaded]) -> Loaded:
     except PlanError as error:
         shown, hidden = error.problems[:_MOST_PROBLEMS_SHOWN], len(error.problems) - _MOST_PROBLEMS_SHOWN
         fail("\n".join([*map(str, shown), *([f"... and {hidden} more."] if hidden > 0 else [])]))
+
+
+def url_or_fail(text: str) -> str:
+    try:
+        return TypeAdapter(Url).validate_python(text)
+    except ValidationError as error:
+        fail(f"An address {error.errors()[0].get('ctx', {}).get('error', 'is not an HTTP URL.')}")
 
 
 def listen_or_fail(host: str, port: int, option: str) -> socket.socket:

@@ -8,12 +8,10 @@ from collections import Counter
 from random import Random
 
 import aiohttp
-from pydantic import TypeAdapter, ValidationError
 
-from gateway.cli.common import fail, run_async, say
+from gateway.cli.common import fail, run_async, say, url_or_fail
 from gateway.core.clock import now
 from gateway.lab.traffic import STAGES, ask, new_session
-from gateway.plan.values import Url
 from gateway.server.hosting import on_signal
 from gateway.store.result import Result
 
@@ -22,10 +20,7 @@ _REPORT_EVERY_S = 10
 
 
 def run(address: str, rate: float, seconds: float | None, seed: int) -> None:
-    try:
-        url = TypeAdapter(Url).validate_python(address)
-    except ValidationError:
-        fail("The gateway's address is not an HTTP URL. Write it like http://127.0.0.1:8700.")
+    url = url_or_fail(address)
     if not (math.isfinite(rate) and math.isfinite(seconds or 0)):
         fail("--rate and --seconds must be numbers.")
     run_async(_drive({stage: f"{url}/chat/{stage}" for stage in STAGES}, rate, seconds, Random(seed)))

@@ -1,0 +1,105 @@
+"""What a command has to say, apart from how it is shown. Names come from logs, so none of it is markup."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table as RichTable
+from rich.text import Text
+
+Tone = Literal["good", "warn", "bad", ""]
+
+_STYLES = {"good": "green", "warn": "yellow", "bad": "red", "": ""}
+
+
+class Words(NamedTuple):
+    text: str
+    tone: Tone = ""
+
+
+class Heading(NamedTuple):
+    text: str
+
+
+class Table(NamedTuple):
+    headings: list[str]
+    rows: list[list[str | Words]]
+    left: tuple[int, ...] = (0,)  # the other columns hold numbers
+
+
+Block = Heading | Words | Table
+
+
+def ms(time_ms: float | None) -> str:
+    return (
+        "-"
+        if time_ms is None
+        else f"{time_ms:,.0f} ms"
+        if abs(time_ms) >= 20
+        else f"{time_ms:.2g} ms"
+        if abs(time_ms) < 1
+        else f"{time_ms:.1f} ms"
+    )
+
+
+def share(part: float | None, whole: float = 1) -> str:
+    """Never 100% or 0% for what is only nearly so."""
+    if part is None or not whole:
+        return "-"
+    value = part / whole
+    return f"{value:.3%}" if 0 < value < 0.0005 or 0.9995 <= value < 1 else f"{value:.1%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def printable(text: str) -> str:
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def new_console() -> Console:
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if not (console.is_terminal or os.environ.get("COLUMNS")):
+        console.width = 200
+    return console
+
+
+def new_progress() -> Progress:
+    """On standard error, and only for a person."""
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
+
+
+def show(blocks: Iterable[Block]) -> None:
+    console = new_console()
+    for position, block in enumerate(blocks):
+        if isinstance(block, Heading):
+            console.print("\n" * bool(position) + printable(block.text), style="bold")
+        elif isinstance(block, Words):
+            console.print(_text(block))
+        else:
+            table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+            for column, heading in enumerate(block.headings):
+                is_left = column in block.left
+                table.add_column(
+                    Text(heading), justify="left" if is_left else "right", overflow="fold", no_wrap=not is_left
+                )
+            for row in block.rows:
+                table.add_row(*map(_text, row))
+            console.print(table, soft_wrap=False)
+
+
+def _text(cell: str | Words) -> Text:
+    words = Words(cell) if isinstance(cell, str) else cell
+    return Text(printable(words.text), _STYLES[words.tone])
+
+
+def show_json(document: object) -> None:
+    json.dump(document, sys.stdout, indent=2)
+    print()

@@ -1,0 +1,52 @@
+"""A report as one page that needs no other file and runs no script."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from gateway.cli.blocks import Block, Heading, Words, printable
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
+html { color: #1c2128; background: #fff; }
+h2 { font-size: 1.15rem; margin: 2.2rem 0 .4rem; }
+p { margin: .4rem 0; overflow-wrap: anywhere; }
+div { overflow-x: auto; }
+table { border-collapse: collapse; margin: .8rem 0; font-variant-numeric: tabular-nums; }
+th, td { padding: .2rem .7rem; text-align: right; white-space: nowrap; border-bottom: 1px solid #d8dee4; }
+.left { text-align: left; }
+.good { color: #116329; } .warn { color: #7d4e00; } .bad { color: #b3151f; font-weight: 600; }
+svg { max-width: 100%; height: auto; }
+"""
+
+
+class Drawing(str):
+    """SVG of this program's own making."""
+
+    __slots__ = ()
+
+
+def page(blocks: Iterable[Block | Drawing]) -> str:
+    policy = "default-src 'none'; style-src 'unsafe-inline'"
+    head = f'<meta charset="utf-8"><meta http-equiv="content-security-policy" content="{policy}">'
+    head += f'<meta name="viewport" content="width=device-width"><title>Latency report</title><style>{_STYLE}</style>'
+    body = "\n".join(map(_element, blocks))
+    return (
+        f'<!doctype html>\n<html lang="en"><head>{head}</head><body><h1>Latency report</h1>\n{body}\n</body></html>\n'
+    )
+
+
+def _element(block: Block | Drawing) -> str:
+    if isinstance(block, Drawing):
+        return block
+    if isinstance(block, Heading):
+        return _tag("h2", block.text)
+    if isinstance(block, Words):
+        return _tag("p", block)
+    rows: list[tuple[str, Sequence[str | Words]]] = [("th", block.headings), *(("td", row) for row in block.rows)]
+    lines = ("".join(_tag(tag, cell, "left" * (n in block.left)) for n, cell in enumerate(row)) for tag, row in rows)
+    return f"<div><table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table></div>"
+
+
+def _tag(name: str, cell: str | Words, kind: str = "") -> str:
+    text, tone = Words(cell) if isinstance(cell, str) else cell
+    return f'<{name} class="{f"{kind} {tone}".strip()}">{escape(printable(text))}</{name}>'

@@ -1,0 +1,1 @@
+"""Open-loop load through whole pipelines, from a scenario or a log."""

@@ -1,0 +1,136 @@
+"""Makes one call as an application would, and says what its user got."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from ssl import SSLContext
+from typing import Any, NamedTuple
+
+import aiohttp
+import orjson
+
+from gateway.core import headers as h
+from gateway.core.body import Body, parse
+from gateway.core.call import Call
+from gateway.core.clock import now
+from gateway.core.failures import Failure
+from gateway.core.trace import Trace
+from gateway.core.upload import Upload
+from gateway.dialects import DIALECTS, sse
+from gateway.dialects.generation.answer import Answer
+from gateway.dialects.generation.request import Generation
+from gateway.dialects.paths import route_of
+from gateway.plan.schema import Plan, Stage
+from gateway.plan.values import DNS
+from gateway.store.result import Result
+
+_MOST_KEPT_BYTES = 8 << 20
+_FLOWING = ("text/event-stream", "audio/", "application/x-ndjson")
+_CUT = b'"x_budget":{"cut"'
+
+
+class Got(NamedTuple):
+    status: int  # 0 with no answer
+    outcome: str
+    result: Result
+    first_token_at: float | None = None
+    tokens: int | None = None
+    text: str | None = None  # generated
+    body: bytes = b""
+    problem: str | None = None
+
+
+class Caller:
+    """For one stage, through the gateway at `url`, or with none to the stage's replicas in turn."""
+
+    def __init__(self, plan: Plan, pipeline: str, stage: Stage, url: str | None) -> None:
+        upstream = plan.upstreams[stage.upstreams[0]]
+        self.stage, self._dialect, self._is_direct = stage, DIALECTS[upstream.kind], url is None
+        self._tls: SSLContext | bool = True
+        if url is None:
+            self._bases = itertools.cycle([each.removeprefix(DNS) for each in upstream.all_urls])
+            self._headers, self._tls = dict(upstream.headers), upstream.tls.context if upstream.tls else True
+        else:
+            self._bases = itertools.cycle([f"{url}/{pipeline}/{stage.name}"])
+            self._headers = {"X-Gateway-Key": plan.auth.keys_[0]} if plan.auth else {}
+
+    async def call(
+        self,
+        session: aiohttp.ClientSession,
+        method: str,
+        target: str,
+        headers: dict[str, str],
+        body: bytes,
+        on_first_token: Callable[[], object],
+    ) -> Got:
+        path, _, query = target.partition("?")
+        headers = {name.lower(): value for name, value in (headers | self._headers).items()}
+        fields = [(h.CONTENT_TYPE, headers.get("content-type", "").encode())]
+        call = Call(method, path, route_of(path), query, fields, Upload(0), Trace(0, 0), Body(body))
+        if self._is_direct and self.stage.model is not None:
+            call = self._dialect.with_model(call, self.stage.model) or call
+        base = next(self._bases)
+        url = (self._dialect.locate(base, call.path) if self._is_direct else base + path) + f"?{query}" * bool(query)
+        try:
+            raw = call.body.raw if call.body else b""
+            async with session.request(
+                method, url, data=raw or None, headers=headers, ssl=self._tls, allow_redirects=False
+            ) as response:
+                return await self._read(response, self._dialect.generation(call), on_first_token)
+        except TimeoutError:
+            return Got(0, "timeout", Result.FAILED, problem="No answer came within the time limit.")
+        except (aiohttp.ClientError, OSError, Failure) as error:
+            broke = "No connection could be made." if isinstance(error, aiohttp.ClientConnectorError) else None
+            return Got(0, "error", Result.FAILED, problem=broke or "The answer broke off.")
+
+    async def _read(
+        self, response: aiohttp.ClientResponse, request: Generation | None, on_first_token: Callable[[], object]
+    ) -> Got:
+        status, outcome = response.status, response.headers.get("X-Budget-Outcome", "ok")
+        flows = status < 400 and (response.content_type.startswith(_FLOWING) or self.stage.until == "first_token")
+        has_events = status < 400 and response.content_type == "text/event-stream"
+        answer = request.new_answer() if request is not None and has_events else None
+        splitter, body, first_token_at, was_cut = sse.Splitter(), bytearray(), None, False
+        async for chunk in response.content.iter_any():
+            body += chunk[: max(_MOST_KEPT_BYTES - len(body), 0)]
+            for event in splitter.feed(chunk) if answer is not None else ():
+                was_cut |= answer is not None and answer.read(event) and _CUT in event
+            if flows and first_token_at is None and (answer is None or answer.pieces):
+                first_token_at = now()
+                on_first_token()
+        if status >= 400 or (answer is not None and (answer.error or not answer.may_end_here)):
+            problem = _message(answer.error if answer is not None else _json(bytes(body))) or f"It answered {status}."
+            return Got(status, outcome if outcome in ("timeout", "shed") else "error", Result.FAILED, problem=problem)
+        if request is not None and answer is None:
+            answer = request.answer_in(parse(bytes(body)))
+        # A stream's header is as of its first token.
+        was_capped = "cap" in response.headers.get("X-Budget-Decisions", "").split(", ")
+        if outcome == "ok" and (was_cut or (has_events and was_capped and answer is not None and answer.hit_limit)):
+            outcome = "partial"
+        is_fresh = outcome == "cached" and "cache_hit" in response.headers.get("X-Budget-Decisions", "")
+        if outcome == "static" and not self.stage.can_do_without:
+            return Got(status, outcome, Result.FAILED, problem="An apology stood in for the answer.")
+        result = Result.WHOLE if outcome == "ok" or is_fresh else Result.SHORTENED
+        return Got(status, outcome, result, first_token_at, *_written(answer, outcome), bytes(body))
+
+
+def _written(answer: Answer | None, outcome: str) -> tuple[int | None, str | None]:
+    if answer is None:
+        return None, None
+    return 0 if outcome in ("static", "skipped") else answer.tokens(None), answer.text
+
+
+def _json(body: bytes) -> Any:
+    with contextlib.suppress(ValueError):
+        return orjson.loads(body)
+    return body.decode(errors="replace")
+
+
+def _message(error: Any) -> str:
+    while isinstance(error, dict):
+        error = next((error[key] for key in ("error", "message", "detail", "status") if error.get(key)), None)
+    return "" if error is None else " ".join(str(error).split())[:300]
+
+
+def saved_form(got: Got) -> Any:
+    return got.text if got.text is not None else got.problem or _json(got.body)

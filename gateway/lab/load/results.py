@@ -1,0 +1,73 @@
+"""What a load showed, and the search for the highest rate that meets the targets."""
+
+import math
+from collections.abc import Awaitable, Callable
+
+from gateway.analysis import report
+from gateway.analysis.report import Figures
+from gateway.analysis.summary import PipelineSummary
+from gateway.analysis.verdicts import Check, of_pipeline
+from gateway.lab.load.driver import Driven
+from gateway.plan.schema import Pipeline
+
+_LEAST_LAG_MS, _LAG_SHARE = 10.0, 0.01  # of the budget: more, and the figures are partly this process's
+_CLOSE_ENOUGH, _MOST_STEPS = 1.1, 16
+_LEAST_RATE = 0.05
+
+
+def figures(name: str, pipeline: Pipeline, driven: Driven) -> Figures:
+    measured = driven.summary.pipelines.get(name) or PipelineSummary()
+    of_runs, checks = report.of_pipeline(measured, pipeline), list(of_pipeline(name, pipeline, measured))
+    lag_ms, seconds = driven.lag.percentile(0.99) if driven.lag else 0.0, max(driven.seconds, 0.001)
+    return {
+        "pipeline": name,
+        "seconds": round(driven.seconds, 3),
+        "rate_per_s": round(measured.runs / seconds, 3),
+        "goodput_per_s": round(measured.on_time / seconds, 3),
+        "whole_goodput_per_s": round(measured.whole_on_time / seconds, 3),
+        "tokens": sum(stage["tokens"] for stage in of_runs["stages"].values()),
+        "tokens_on_time": driven.tokens_on_time,
+        **{key: value for key, value in of_runs.items() if key not in ("would_degrade", "unlinked_calls")},
+        "problems": [
+            {"stage": stage, "outcome": outcome, "calls": count, "example": driven.examples[stage, outcome]}
+            for (stage, outcome), count in driven.problems.most_common()
+        ],
+        "kept_up": lag_ms <= max(_LEAST_LAG_MS, _LAG_SHARE * pipeline.budget_ms) and not driven.not_started,
+        "own_lag_p99_ms": round(lag_ms, 3),
+        "not_started": driven.not_started,
+        "interrupted": driven.was_interrupted,
+        "missed_targets": [_name_of(check) for check in checks if _is_missed(check)],
+        **report.of_checks(checks),
+    }
+
+
+def _is_missed(check: Check) -> bool:
+    """As measured, however few the samples: a short step of a search has no more."""
+    if check.measured is None or check.reference is None:
+        return False
+    return check.measured < check.reference if check.figure == "on_time" else check.measured > check.reference
+
+
+def _name_of(check: Check) -> str:
+    return check.figure if check.stage is None else f"{check.stage} {check.figure}"
+
+
+async def find_capacity(try_rate: Callable[[float], Awaitable[Figures]], rate: float) -> Figures:
+    """Doubles or halves the rate until the verdict turns, and then narrows it to a tenth."""
+    good, bad, steps = 0.0, math.inf, list[Figures]()
+    best: Figures | None = None
+    while bad > _CLOSE_ENOUGH * good and rate >= _LEAST_RATE and len(steps) < _MOST_STEPS:
+        steps.append(step := await try_rate(rate) | {"asked_per_s": round(rate, 3)})
+        if step["interrupted"] or not step["kept_up"]:
+            break
+        if step["missed_targets"]:
+            bad = rate
+        else:
+            good, best = rate, step
+        rate = 2 * good if math.isinf(bad) else math.sqrt(good * bad) if good else bad / 2
+    return {
+        "capacity_per_s": round(good, 3) if good else None,
+        "missed_at_per_s": None if math.isinf(bad) else round(bad, 3),
+        "at_capacity": best,
+        "steps": steps,
+    }

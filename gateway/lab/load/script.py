@@ -1,0 +1,65 @@
+"""What one run is to do, drawn from a scenario or read from a log."""
+
+from random import Random
+from typing import NamedTuple
+
+from gateway.analysis.runs import LoggedRun
+from gateway.core.trace import ENTRY
+from gateway.lab.load.scenario import Scenario
+from gateway.plan.schedule import schedule
+from gateway.plan.schema import Pipeline
+
+_MOST_AWAITED = 8
+
+
+class Step(NamedTuple):
+    stage: str
+    after: tuple[int, ...]  # the steps that it waits for
+    think_ms: float
+    prompt_tokens: int
+    answer_tokens: int
+    request_bytes: int | None = None  # from a log, in place of `prompt_tokens`
+    priority: str | None = None
+
+
+class Script(NamedTuple):
+    steps: list[Step]
+    is_linked: bool = True
+    spent_ms: float = 0  # of its budget, before its first call
+
+
+class Scripts:
+    def __init__(self, pipeline: Pipeline, scenario: Scenario) -> None:
+        self._scenario, self._order = scenario, list[tuple[str, tuple[int, ...]]]()
+        waits_for: dict[str, list[str]] = {ENTRY: []} | schedule(pipeline).waits_for
+        ends: dict[str, tuple[int, ...]] = {}  # a stage that is left out passes on what it would have waited for
+        for stage, earlier in waits_for.items():
+            ends[stage] = tuple({position for name in earlier for position in ends[name]})
+            for _ in range(scenario.stages[stage].calls if stage in scenario.stages else 0):
+                self._order.append((stage, ends[stage]))
+                ends[stage] = (len(self._order) - 1,)
+
+    def drawn(self, luck: Random) -> Script:
+        mix, stages = self._scenario.mix, self._scenario.stages
+        (kind,) = luck.choices(mix, [each.weight for each in mix])
+        sizes = luck.randint(*kind.prompt_tokens), luck.randint(*kind.answer_tokens)
+        return Script(
+            [
+                Step(stage, after, stages[stage].think_ms or 0, *sizes, None, kind.priority)
+                for stage, after in self._order
+            ]
+        )
+
+    def replaying(self, run: LoggedRun, luck: Random) -> Script | None:
+        """None if it has no call that the scenario can make. The application's own time stays as it was."""
+        stages, usual = self._scenario.stages, self.drawn(luck).steps[0]
+        calls = [call for call in (run.entry, *run.calls) if call is not None and call.stage in stages]
+        steps = []
+        for position, call in enumerate(calls):
+            ended = [(other.end_ms, n) for n, other in enumerate(calls[:position]) if other.end_ms <= call.start_ms + 1]
+            ended = sorted(ended)[-_MOST_AWAITED:]
+            think_ms = max(call.start_ms - (ended[-1][0] if ended else run.start_ms), 0)
+            sizes = usual.prompt_tokens, int(call.tokens or usual.answer_tokens), int(call.request_bytes or 0) or None
+            steps.append(Step(call.stage, tuple(n for _, n in ended), think_ms, *sizes, call.priority))
+        spent_ms = max(run.first.budget_ms - run.had_ms, 0) if run.first.is_linked else 0
+        return Script(steps, run.is_linked, spent_ms) if steps else None
