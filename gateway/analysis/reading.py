@@ -117,7 +117,9 @@ def _calls(lines: Iterator[list[bytes]], tally: Tally) -> Iterator[Logged]:
             if (line := _within(raw, tally)) is None:
                 continue
             version, event = line["v"], line["event"]
-        if version != FORMAT_VERSION:
+        if type(version) is not int:
+            tally.damaged_lines += 1
+        elif version != FORMAT_VERSION:
             tally.newer_lines += 1
         elif event == "call":
             try:

@@ -1,5 +1,6 @@
 """The live page in real Chromium."""
 
+import json
 import os
 import re
 import shutil
@@ -47,7 +48,10 @@ def gateway(serve, mock_urls):
         {"name": "generation", "upstream": "llm", "budget_ms": 100, "mode": "observe"},
     ]
     tools = [{"name": "search", "upstream": "gone", "budget_ms": 30_000, "breaker": {"open_s": 600}}]
-    pipelines = {"chat": {"budget_ms": 60_000, "stages": chat}, "tools": {"budget_ms": 60_000, "stages": tools}}
+    pipelines = {
+        "chat": {"budget_ms": 60_000, "stages": chat, "entry": "gone"},
+        "tools": {"budget_ms": 60_000, "stages": tools},
+    }
     brief = [
         {"name": name, "upstream": "vectors", "budget_ms": 100, "fallback": "skip" if name == "first" else []}
         for name in ("first", "second")
@@ -196,3 +200,14 @@ def test_it_can_be_read_in_light_and_dark_and_on_a_phone(page, gateway, scheme):
     assert contrast >= 4.5 and (background > 0.5) == (scheme == "light")
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
     assert page.locator("#stages").evaluate("table => table.scrollWidth <= table.clientWidth")
+
+
+def test_it_follows_the_plan_and_shows_an_entry_run_a_refused_edit_and_a_store_that_is_gone(page, gateway, tmp_path):
+    run_id = httpx.get(f"{gateway.url}/chat/entry/ask", trust_env=False, timeout=60).headers["x-budget-id"]
+    page.fill("#search", run_id)
+    expect(page.locator("#runs")).to_contain_text("upstream unreachable")
+    plan = json.loads((tmp_path / "plan.yaml").read_text())
+    (tmp_path / "plan.yaml").write_text(json.dumps(plan | {"store": f"127.0.0.1:{free_port()}"}))
+    expect(page.locator("#notices")).to_contain_text("The store is down.")
+    (tmp_path / "plan.yaml").write_text(json.dumps(plan | {"<b>": 1}))
+    expect(page.locator("#notices")).to_contain_text(re.compile("The edited plan was not applied.*'<b>' is not known"))
