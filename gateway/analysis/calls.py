@@ -1,6 +1,5 @@
 """A call as the log tells it. Only the fields that every release writes are required."""
 
-import math
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -8,7 +7,8 @@ from gateway.core.outcome import UNANSWERED
 from gateway.store.result import Result
 
 _UNANSWERED = frozenset(map(str, UNANSWERED))
-_LONGEST_MS = 1e10
+_AMOUNTS = ("queue_ms", "first_token_ms", "tokens", "ms_per_token", "request_bytes", "token_limit")
+_LONGEST_MS, _LAST_DATE_MS = 1e10, 1e14
 # This runs for every line of a log, and a named tuple's own constructor and an enum's members are slow.
 _new, _WHOLE = tuple.__new__, Result.WHOLE
 
@@ -39,15 +39,22 @@ class Logged(NamedTuple):
     tokens: float | None = None
     ms_per_token: float | None = None
     request_bytes: float | None = None
+    token_limit: float | None = None
     would: str | None = None
     owner: str | None = None
     priority: str | None = None
     is_batched: bool = False
     attempts: tuple[Sent, ...] | None = None
+    after_ms: float = 0  # for which it went on streaming, past the time that it is charged
+    run_start_ms: float | None = None  # if its id may name several runs
 
     @property
     def end_ms(self) -> float:
         return self.start_ms + self.elapsed_ms
+
+    @property
+    def written_ms(self) -> float:
+        return self.start_ms + self.elapsed_ms + self.after_ms
 
 
 def logged(line: dict[str, Any]) -> Logged:
@@ -62,11 +69,13 @@ def logged(line: dict[str, Any]) -> Logged:
     if not (type(pipeline) is type(stage) is type(run_id) is type(outcome) is str):
         raise TypeError("A name is not text.")
     if not (
-        0 <= elapsed_ms < _LONGEST_MS and 0 < budget_ms < _LONGEST_MS and math.isfinite(remaining_ms + allowance_ms)
+        0 <= elapsed_ms < _LONGEST_MS
+        and 0 < budget_ms < _LONGEST_MS
+        and abs(remaining_ms) + abs(allowance_ms) < _LONGEST_MS
     ):
         raise ValueError("A time is out of range.")
     error, would, owner, priority, attempts = map(get, ("error", "would", "owner", "priority", "attempts"))
-    amounts = get("queue_ms"), get("first_token_ms"), get("tokens"), get("ms_per_token"), get("request_bytes")
+    amounts = tuple(map(get, _AMOUNTS))
     for amount in amounts:
         if amount is not None and not 0 <= amount < _LONGEST_MS:
             raise ValueError("An amount is out of range.")
@@ -79,9 +88,12 @@ def logged(line: dict[str, Any]) -> Logged:
     else:
         result = _WHOLE if outcome == "cached" and error is None else Result.SHORTENED
     start_ms = (began if began.tzinfo else began.replace(tzinfo=UTC)).timestamp() * 1000
+    after_ms, age_ms = get("total_ms", elapsed_ms) - elapsed_ms, get("run_age_ms")
+    if not (0 < start_ms < _LAST_DATE_MS and 0 <= after_ms < _LONGEST_MS):
+        raise ValueError("Its date is out of range.")
     required = pipeline, stage, run_id, start_ms, elapsed_ms, budget_ms, remaining_ms, allowance_ms, outcome, status
     sent = None if attempts is None else tuple(map(_sent, attempts))
-    rest = would, owner, priority, "batch_size" in line, sent
+    rest = would, owner, priority, "batch_size" in line, sent, after_ms, None if age_ms is None else start_ms - age_ms
     return _new(Logged, (*required, result, get("linked") is not False, error, *amounts, *rest))
 
 

@@ -3,21 +3,21 @@
 import math
 from typing import Any
 
-from gateway.analysis.summary import Summary
+from gateway.analysis.summary import PERIOD_MS, Summary
 from gateway.plan.schema import Plan
 
-_MINUTE_S = 60
+_PERIOD_S = PERIOD_MS / 1000
 
 
 def capacity(summary: Summary, plan: Plan | None, growth: float) -> list[dict[str, Any]]:
-    """Rate times p99: Little's law with room for the tail. In a longer log, the rate is the busiest minute's."""
+    """Rate times p99: Little's law with room for the tail. The rate is that of the busiest ten seconds."""
     span_s = max((summary.end_ms - summary.start_ms) / 1000, 0.001)
     rows: dict[str, dict[str, Any]] = {}
     for key, demand in summary.demands.items():
         upstream = key if isinstance(key, str) else _upstream_of(plan, *key)
         rate = len(demand.elapsed) / span_s
-        if span_s >= 2 * _MINUTE_S:
-            rate = max(demand.by_minute.values()) / _MINUTE_S
+        if span_s >= 2 * _PERIOD_S:
+            rate = max(demand.by_period.values()) / _PERIOD_S
         planned = plan.upstreams.get(upstream.partition("/")[0]) if plan else None
         name = (planned and planned.pool) or upstream
         row = rows.setdefault(name, {"name": name, "upstreams": {}, "rate_per_s": 0, "needed": 0})

@@ -52,7 +52,7 @@ def read(paths: list[Path], tally: Tally, on_bytes: Callable[[int], object] = la
         raise BadLog(f"At most {MAX_FILES} logs can be read at once. Join those of one gateway with `cat`.")
     with contextlib.ExitStack() as cleanup:
         streams = [_calls(_lines(path, _opened(path, cleanup), tally, on_bytes), tally) for path in distinct]
-        yield from streams[0] if len(streams) == 1 else heapq.merge(*streams, key=lambda call: call.end_ms)
+        yield from streams[0] if len(streams) == 1 else heapq.merge(*streams, key=lambda call: call.written_ms)
 
 
 def _opened(path: Path, cleanup: contextlib.ExitStack) -> IO[bytes]:

@@ -51,6 +51,7 @@ def _of_stage(measured: StageSummary, planned: Stage | None, owner: str | None) 
         **measured.queue.figures("queue_"),
         "budget_use": _use(times, budget_ms),
         "tokens": int(measured.tokens),
+        "kept_off_by_breaker": measured.kept_off_by_breaker,
         **{str(result): measured.results[result] for result in Result},
         "outcomes": dict(measured.outcomes.most_common()),
         "would": {outcome: count for outcome, count in measured.would.most_common() if outcome}
@@ -78,6 +79,7 @@ def of_run(run: LoggedRun) -> Figures:
             "outcome": call.outcome,
             "result": call.result,
             "error": call.error,
+            "would": call.would,
             "parts_ms": {part: round(end_ms - start_ms, 3) for part, start_ms, end_ms in phases(call)},
         }
         for call in filter(None, (run.entry, *run.calls))

@@ -12,6 +12,8 @@ MAX_OPEN_CALLS = 100_000
 
 _SILENCE_MS = 10_000  # and three budgets, as the gateway itself waits for a late call
 _LOOK_EVERY = 256
+_FIRST_LOOK = 20_000  # a stream's line comes at its end, so first see how long those last
+_SAME_START_MS = 25  # gateways differ a little
 _START = attrgetter("start_ms")
 _SEVERITY = tuple(Result)
 
@@ -72,7 +74,7 @@ def is_let_down(call: Logged) -> bool:
 def assemble(calls: Iterable[Logged]) -> Iterator[LoggedRun]:
     """The first call of a run may be marked unlinked: it was given the id that the later ones sent back."""
     open_runs: _Open = {}
-    held = 0
+    held, stream_ms = 0, 0.0
     for count, call in enumerate(calls):
         if not call.run_id:  # refused before it had one
             continue
@@ -87,18 +89,20 @@ def assemble(calls: Iterable[Logged]) -> Iterator[LoggedRun]:
         known.append(call)
         open_runs[key] = known
         held += 1
-        if count % _LOOK_EVERY:
+        if call.after_ms > stream_ms:
+            stream_ms = call.after_ms
+        if count % _LOOK_EVERY or count < _FIRST_LOOK:
             continue
-        for ended in _take_ended(open_runs, call.end_ms, held - MAX_OPEN_CALLS):
+        for ended in _take_ended(open_runs, call.written_ms, _SILENCE_MS + 2 * stream_ms, held - MAX_OPEN_CALLS):
             held -= len(ended)
             yield LoggedRun(ended)
     yield from map(LoggedRun, open_runs.values())
 
 
-def _take_ended(open_runs: _Open, at_ms: float, calls_too_many: int) -> list[list[Logged]]:
+def _take_ended(open_runs: _Open, at_ms: float, silence_ms: float, calls_too_many: int) -> list[list[Logged]]:
     keys = []
     for key, calls in open_runs.items():
-        if calls_too_many <= 0 and abs(at_ms - calls[-1].end_ms) <= _SILENCE_MS + 3 * calls[-1].budget_ms:
+        if calls_too_many <= 0 and abs(at_ms - calls[-1].written_ms) <= silence_ms + 3 * calls[-1].budget_ms:
             break
         keys.append(key)
         calls_too_many -= len(calls)
@@ -106,9 +110,11 @@ def _take_ended(open_runs: _Open, at_ms: float, calls_too_many: int) -> list[lis
 
 
 def _starts_another(known: list[Logged], call: Logged) -> bool:
-    """A trace or a session spans many runs. Each begins at the same stage, with a later deadline."""
+    """A trace or a session spans many runs. If its lines do not say, each begins at one stage with a later deadline."""
     first, last = known[0], known[-1]
-    if call.start_ms - last.start_ms - last.elapsed_ms > _SILENCE_MS + 3 * last.budget_ms:
+    if call.run_start_ms is not None and last.run_start_ms is not None:
+        return abs(call.run_start_ms - last.run_start_ms) > _SAME_START_MS
+    if call.start_ms - last.start_ms - last.elapsed_ms - last.after_ms > _SILENCE_MS + 3 * last.budget_ms:
         return True
     if call.stage != first.stage and last.stage != ENTRY:
         return False

@@ -15,6 +15,7 @@ from gateway.analysis.spread import Spread
 from gateway.store.result import Result
 
 MAX_NAMES = 1000  # pipelines, stages and upstreams together
+PERIOD_MS = 10_000
 MOST_SLOW_RUNS = 500
 LONGEST_KEPT_RUN = 256  # calls
 
@@ -29,6 +30,7 @@ class StageSummary:
     )  # quicker than a Counter
     would: Counter[str] = field(default_factory=Counter)  # in observe mode
     tokens: float = 0
+    kept_off_by_breaker: int = 0
     owner: str | None = None
 
     @property
@@ -45,7 +47,7 @@ class Demand:
     """The requests that one upstream got."""
 
     elapsed: Spread = field(default_factory=Spread)
-    by_minute: defaultdict[float, int] = field(default_factory=lambda: defaultdict(int))
+    by_period: defaultdict[float, int] = field(default_factory=lambda: defaultdict(int))
 
 
 @dataclass(slots=True)
@@ -113,6 +115,8 @@ class Summary:
             stage.queue.add(call.queue_ms)
         if call.would is not None:
             stage.would[call.would if call.would != call.outcome else ""] += 1
+        if call.error is not None and call.error.startswith("breaker_"):
+            stage.kept_off_by_breaker += 1
         if call.tokens:
             stage.tokens += call.tokens
         self._add_demand(call)
@@ -132,7 +136,7 @@ class Summary:
             self._named("")
             demand = self.demands[name] = Demand()
         demand.elapsed.add(elapsed_ms)
-        demand.by_minute[start_ms // 60_000] += 1
+        demand.by_period[start_ms // PERIOD_MS] += 1
 
     def _add_run(self, pipeline: PipelineSummary, run: LoggedRun) -> None:
         pipeline.elapsed.add(run.elapsed_ms)

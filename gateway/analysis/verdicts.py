@@ -1,12 +1,13 @@
 """The release gate: figures against the plan's targets, and against a baseline."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
 from gateway.analysis.spread import PERCENTILES, Spread
-from gateway.analysis.summary import PipelineSummary, Summary
+from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
 from gateway.plan.schema import Pipeline, Plan
 from gateway.plan.targets import Percentiles
 from gateway.store.result import Result
@@ -14,6 +15,9 @@ from gateway.store.result import Result
 # A percentile is only as good as the number of samples beyond it.
 _BEYOND_TO_JUDGE, _BEYOND_TO_COMPARE = 5, 20
 _FEWEST = 20
+_FIRST = "first_token_"
+_LEAST_ANSWERED = 0.5
+_SUSPICIOUS = 4  # times the material change: with too few samples to prove that, the check is undecided
 _CHANCE = 0.001  # of a false alarm, for each end-to-end figure. All of a pipeline's other figures share twice that.
 _LEAST_MS, _LEAST_SHARE_OF_BUDGET, _LEAST_POINTS = 1.0, 0.005, 0.01
 
@@ -55,14 +59,26 @@ def against_targets(summary: Summary, plan: Plan) -> list[Check]:
 def of_pipeline(name: str, planned: Pipeline, measured: PipelineSummary) -> Iterator[Check]:
     targets, runs = planned.targets, measured.runs
     is_stated = "targets" in planned.model_fields_set
-    verdict, needed = _judged(runs - measured.on_time, runs, targets.on_time)
-    share, is_required = measured.on_time / runs if runs else None, is_stated or bool(runs)
+    # The log may be from a plan with a larger budget.
+    on_time = min(measured.on_time, runs - measured.elapsed.count_above(planned.budget_ms))
+    verdict, needed = _judged(runs - on_time, runs, targets.on_time)
+    share, is_required = on_time / runs if runs else None, is_stated or bool(runs)
     yield Check(name, None, "on_time", "target", verdict, share, targets.on_time, runs, needed, is_required)
+    yield from _of_answers(name, None, measured.results)
     yield from _of_percentiles(name, None, targets, measured.elapsed, measured.first_token)
     for stage in (stage for stage in planned.stages if stage.targets):
         own = measured.stages.get(stage.name)
+        yield from _of_answers(name, stage.name, own.results if own else Counter())
         spreads = (own.elapsed, own.first_token) if own else (Spread(), Spread())
         yield from _of_percentiles(name, stage.name, stage.targets or Percentiles(), *spreads)
+
+
+def _of_answers(name: str, stage: str | None, results: Counter[Result]) -> Iterator[Check]:
+    """A 4xx or a caller that gives up is no miss, and an error is quick. But with many, the times say nothing."""
+    count = results.total()
+    if _judged(results[Result.FAILED], count, _LEAST_ANSWERED)[0] is Verdict.FAILED:
+        share = 1 - results[Result.FAILED] / count
+        yield Check(name, stage, "answered", "target", Verdict.FAILED, share, _LEAST_ANSWERED, count, _FEWEST)
 
 
 def _of_percentiles(
@@ -70,7 +86,7 @@ def _of_percentiles(
 ) -> Iterator[Check]:
     for prefix, spread, stated in (
         ("", whole, targets.percentiles_ms),
-        ("first_token_", first, targets.first_token_ms),
+        (_FIRST, first, targets.first_token_ms),
     ):
         for percentile, target_ms in stated.items():
             share, figure = PERCENTILES[percentile], f"{prefix}{percentile}_ms"
@@ -106,25 +122,22 @@ class _Comparison:
 
     def checks(self) -> Iterator[Check]:
         now, before = self._now, self._before
-        others: list[tuple[str | None, str, Spread, Spread]] = [
-            (None, "first_token_", now.first_token, before.first_token)
-        ]
-        for name, was in before.stages.items():
-            if own := now.stages.get(name):
-                others += [
-                    (name, "", own.elapsed, was.elapsed),
-                    (name, "first_token_", own.first_token, was.first_token),
-                ]
-        others = [each for each in others if each[2] and each[3]]
+        stages = {name: (now.stages.get(name) or StageSummary(), was) for name, was in before.stages.items()}
+        times: list[tuple[str | None, str, Spread, Spread]] = [(None, _FIRST, now.first_token, before.first_token)]
+        for name, (own, was) in stages.items():
+            times += [(name, "", own.elapsed, was.elapsed), (name, _FIRST, own.first_token, was.first_token)]
+        times = [each for each in times if each[3]]
+        chance = 2 * _CHANCE / (3 * len(times) + len(stages) + 1)
         if before.runs:
             yield from self._of_times(None, "", now.elapsed, before.elapsed, _CHANCE, is_main=True)
-            yield self._of_share("on_time", now.on_time, before.on_time)
-            yield self._of_share("whole", now.results[Result.WHOLE], before.results[Result.WHOLE])
-        for stage, prefix, spread, was_spread in others:
-            is_main = not (before.runs or prefix)  # with no linked calls, the stages are all that there is
-            yield from self._of_times(
-                stage, prefix, spread, was_spread, 2 * _CHANCE / (3 * len(others)), is_main=is_main
-            )
+            yield self._of_share(None, "on_time", (now.on_time, now.runs), (before.on_time, before.runs), _CHANCE)
+            yield self._of_share(None, "whole", _whole(now.results), _whole(before.results), _CHANCE)
+        for stage, prefix, spread, was_spread in times:
+            has_gone = not spread and len(was_spread) >= _FEWEST
+            is_main = has_gone or not (before.runs or prefix)  # with no linked calls, the stages are all that there is
+            yield from self._of_times(stage, prefix, spread, was_spread, chance, is_main=is_main)
+        for name, (own, was) in stages.items():
+            yield self._of_share(name, "whole", _whole(own.results), _whole(was.results), chance)
 
     def _of_times(
         self, stage: str | None, prefix: str, now: Spread, before: Spread, chance: float, *, is_main: bool
@@ -143,20 +156,28 @@ class _Comparison:
                 edge_ms = edge_ms if edge_ms < now_ms - 0.001 else before_ms  # many calls may end at one deadline
                 if _chance_of(now.count_above(edge_ms), len(now), before.count_above(edge_ms), len(before)) < chance:
                     verdict = Verdict.FAILED
-            figure, is_required = f"{prefix}{percentile}_ms", is_main and percentile != "p99"
+            is_suspicious = stage is None and (now_ms or 0) > (1 + _SUSPICIOUS * self._material) * (before_ms or 0)
+            figure, is_required = f"{prefix}{percentile}_ms", is_main and (percentile != "p99" or is_suspicious)
             yield Check(self._name, stage, figure, "baseline", verdict, now_ms, before_ms, samples, needed, is_required)
 
-    def _of_share(self, figure: str, good_now: int, good_before: int) -> Check:
-        """A release that cuts or sheds more is faster, and must not pass for that."""
-        now, before, needed = self._now.runs, self._before.runs, _needed(0.95, _BEYOND_TO_COMPARE)
-        share_now, share_before = good_now / now if now else None, good_before / before
-        verdict = Verdict.PASSED if min(now, before) >= needed else Verdict.TOO_FEW
-        is_material = share_now is not None and share_before - share_now > max(
-            _LEAST_POINTS, self._material * (1 - share_before)
+    def _of_share(
+        self, stage: str | None, figure: str, now: tuple[int, int], before: tuple[int, int], chance: float
+    ) -> Check:
+        """A release that cuts or sheds more is faster, and must not pass for that. Each pair is the good, and all."""
+        share_now, share_before = (good / count if count else None for good, count in (now, before))
+        samples, needed = min(now[1], before[1]), _needed(0.95, _BEYOND_TO_COMPARE)
+        verdict = Verdict.PASSED if samples >= needed else Verdict.TOO_FEW
+        if share_now is not None and share_before is not None:
+            is_material = share_before - share_now > max(_LEAST_POINTS, self._material * (1 - share_before))
+            if is_material and _chance_of(now[1] - now[0], now[1], before[1] - before[0], before[1]) < chance:
+                verdict = Verdict.FAILED
+        return Check(
+            self._name, stage, figure, "baseline", verdict, share_now, share_before, samples, needed, not stage
         )
-        if is_material and _chance_of(now - good_now, now, before - good_before, before) < _CHANCE:
-            verdict = Verdict.FAILED
-        return Check(self._name, None, figure, "baseline", verdict, share_now, share_before, min(now, before), needed)
+
+
+def _whole(results: Counter[Result]) -> tuple[int, int]:
+    return results[Result.WHOLE], results.total()
 
 
 def _chance_of(bad: int, samples: int, bad_before: int, samples_before: int) -> float:

@@ -17,7 +17,7 @@ from gateway.plan.schema import Pipeline, Plan, Stage
 
 
 def run(plan_file: Path, *, live: bool) -> None:
-    plan, warnings, _ = load_or_fail(lambda: load(plan_file))
+    plan, warnings, *_ = load_or_fail(lambda: load(plan_file))
     console = new_console()
     for name, pipeline in plan.pipelines.items():
         _show(console, name, pipeline)

@@ -59,6 +59,9 @@ def run(
     if output is not None and output.is_file() and not force:
         fail(f"{output} exists already. Choose another with --output, or add --force.")
     given = [_parsed(argument) for argument in arguments]
+    names = [name for name, _ in given if name]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        fail(f"The name {twice!r} is given twice. Write replicas as {twice}=URL,URL.")
     found = _named(run_async(_detect_all(given)))
     text = _text(found, pipeline, budget_ms, output)
     try:
@@ -86,7 +89,18 @@ def _parsed(argument: str) -> tuple[str, list[str]]:
 
 async def _detect_all(given: list[tuple[str, list[str]]]) -> list[Found]:
     async with httpx.AsyncClient(trust_env=False, timeout=None) as client:  # as the proxy, which ignores HTTP_PROXY
-        return await asyncio.gather(*(_detect(client, name, urls) for name, urls in given))
+        return await asyncio.gather(*(_detect_replicas(client, name, urls) for name, urls in given))
+
+
+async def _detect_replicas(client: httpx.AsyncClient, name: str, urls: list[str]) -> Found:
+    replicas = await asyncio.gather(*(_detect(client, name, [url]) for url in urls))
+    sure = [each for each in replicas if each.is_sure]
+    if len({each.kind for each in sure}) > 1:
+        kinds = ", ".join(f"{each.urls[0]} is {each.kind}" for each in sure)
+        fail(f"A comma joins replicas of one server, but {kinds}. Put a space between stages.")
+    doubted = ", ".join(each.urls[0] for each in replicas if sure and not each.is_sure)
+    first = (sure or replicas)[0]
+    return first._replace(urls=urls, note=first.note + f" Check {doubted}, which did not say so." * bool(doubted))
 
 
 async def _detect(client: httpx.AsyncClient, name: str, urls: list[str]) -> Found:

@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import aiohttp
 import orjson
+import typer
 from rich.progress import Progress
 
 from gateway.analysis.reading import Tally
@@ -20,11 +22,11 @@ from gateway.cli import load_blocks, logs
 from gateway.cli.blocks import new_progress, show, show_json
 from gateway.cli.common import fail, load_or_fail, run_async, say, url_or_fail
 from gateway.lab.load import results, scenario
-from gateway.lab.load.arrivals import MAX_RUNS, Shape, TooManyRuns, offsets_s
+from gateway.lab.load.arrivals import MAX_RUNS, Shape, TooManyRuns, lasting, offsets_s
 from gateway.lab.load.bodies import Bodies
 from gateway.lab.load.driver import Driver
 from gateway.lab.load.script import Script, Scripts
-from gateway.plan.load import load
+from gateway.plan.load import Loaded, load
 from gateway.plan.problems import PlanError
 from gateway.plan.schema import Plan
 from gateway.server.hosting import on_signal
@@ -32,6 +34,7 @@ from gateway.server.hosting import on_signal
 _REST_S = 2.0  # between the steps of a search, beside one budget
 _START_S = 15.0
 _MOST_REPLAYED = 200_000
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 class Options(NamedTuple):
@@ -45,20 +48,26 @@ class Options(NamedTuple):
     answers: Path | None
     finds_capacity: bool
     seed: int
+    force: bool
     as_json: bool
 
 
 def run(plan_file: Path, scenario_file: Path, options: Options) -> None:
-    logs.refuse_to_overwrite(
-        options.answers, "--save-answers", [plan_file, scenario_file, options.bodies, *options.replay]
-    )
     url = options.url and url_or_fail(options.url)
-    plan = load_or_fail(lambda: load(plan_file, needs_secrets=url is None)).plan
+    loaded = load_or_fail(lambda: _plan(plan_file, scenario_file, needs_secrets=url is None))
+    plan = loaded.plan
     try:
         name, asked = scenario.read(scenario_file, plan)
         driver = Driver(plan, name, asked, Bodies(asked, options.bodies), url, options.seed)
     except PlanError as error:
         fail(error)
+    named = (each for request in asked.stages.values() for each in (request.file, request.samples))
+    inputs = [plan_file, scenario_file, options.bodies, *options.replay]
+    logs.refuse_to_overwrite(
+        options.answers, "--save-answers", [*inputs, *(Path(n) for n in named if isinstance(n, str))]
+    )
+    if options.answers and options.answers.is_file() and options.answers.stat().st_size and not options.force:
+        fail(f"{options.answers} exists already. Choose another with --save-answers, or add --force.")
     stages = [stage for stage in plan.pipelines[name].called if stage.name in asked.stages]
     if url is None and (sharded := [stage.name for stage in stages if plan.upstreams[stage.upstreams[0]].shards]):
         fail(
@@ -68,13 +77,9 @@ def run(plan_file: Path, scenario_file: Path, options: Options) -> None:
     replayed = _replayed(name, scripts, options) if options.replay else None
     with contextlib.ExitStack() as cleanup:
         if url is not None:
-            run_async(_require_gateway(url, plan, name))
+            run_async(_require_gateway(url, loaded, name))
         if options.answers is not None:
-            try:
-                file = cleanup.enter_context(options.answers.open("wb"))
-            except OSError as error:
-                fail(f"{options.answers} cannot be written: {error.strerror}.")
-            driver.on_answer = lambda line: file.write(orjson.dumps(line) + b"\n")
+            driver.on_answer = cleanup.enter_context(_saving(options.answers))
         load_ = _Load(plan, name, driver, scripts, options, cleanup.enter_context(new_progress()))
         try:
             document = run_async(load_.go(replayed))
@@ -82,8 +87,42 @@ def run(plan_file: Path, scenario_file: Path, options: Options) -> None:
             fail(error)
     if options.as_json:
         show_json(document)
+    elif options.finds_capacity:
+        show(load_blocks.of_search(document))
     else:
-        show(load_blocks.of_search(document) if options.finds_capacity else load_blocks.of_load(document))
+        show(load_blocks.of_load(document, by_period=options.shape.ramp_to is not None or bool(options.shape.spikes)))
+    if driver.should_stop:
+        raise typer.Exit(_INTERRUPTED)
+
+
+def _plan(plan_file: Path, scenario_file: Path, *, needs_secrets: bool) -> Loaded:
+    try:
+        return load(plan_file, needs_secrets=needs_secrets)
+    except PlanError:
+        with contextlib.suppress(PlanError):
+            load(scenario_file, needs_secrets=False)
+            fail(f"{scenario_file} is a plan. Give the plan first, and then the scenario.")
+        raise
+
+
+@contextlib.contextmanager
+def _saving(path: Path) -> Iterator[Callable[[Figures], None]]:
+    """What the file holds stays until there is an answer to replace it."""
+    is_first = path.is_file()
+
+    def save(line: Figures) -> None:
+        nonlocal is_first
+        if is_first:
+            is_first = False
+            file.truncate(0)
+        file.write(orjson.dumps(line) + b"\n")
+
+    try:
+        file = path.open("ab")
+    except OSError as error:
+        fail(f"{path} cannot be written: {error.strerror}.")
+    with file:
+        yield save
 
 
 class _Load:
@@ -117,11 +156,11 @@ class _Load:
         self._steps += 1
         shape, runs = self._options.shape._replace(rate=rate), self._options.runs
         offsets, luck = offsets_s(shape, Random(self._options.seed), runs), Random(f"{self._options.seed}/mix")
-        seconds = (
-            shape.seconds if runs is None else 2 * runs / (rate + (rate if shape.ramp_to is None else shape.ramp_to))
-        )
         due = ((offset_s, self._scripts.drawn(luck)) for offset_s in offsets)
-        return await self._drive(due, len(offsets), seconds, f"{rate:.3g} runs a second")
+        figures = await self._drive(due, len(offsets), lasting(shape, runs).seconds, f"{rate:.4g} runs a second")
+        if self._options.finds_capacity:
+            say(f"Tried {rate:.4g} runs a second. Missed: {', '.join(figures['missed_targets']) or 'nothing'}.")
+        return figures
 
     async def _drive(self, due: Iterable[tuple[float, Script]], count: int, seconds: float, title: str) -> Figures:
         bar = self._progress.add_task(title, total=count)
@@ -153,10 +192,13 @@ def _replayed(name: str, scripts: Scripts, options: Options) -> list[tuple[float
     if len(timed) > _MOST_REPLAYED:
         fail(f"At most {_MOST_REPLAYED:,} runs can be replayed at once. Choose a part with --runs or --seconds.")
     say(f"Replaying {len(timed):,} runs over {timed[-1][0]:,.0f} s.")
+    if scripts.lengthened:
+        say(f"{scripts.lengthened:,} logged answers had been shortened. Each is asked for at its request's own limit.")
     return timed
 
 
-async def _require_gateway(url: str, plan: Plan, name: str) -> None:
+async def _require_gateway(url: str, loaded: Loaded, name: str) -> None:
+    plan = loaded.plan
     headers, code = {"X-Gateway-Key": plan.auth.keys_[0]} if plan.auth else {}, None
     try:
         async with aiohttp.ClientSession() as session, asyncio.timeout(_START_S):
@@ -174,6 +216,10 @@ async def _require_gateway(url: str, plan: Plan, name: str) -> None:
         fail(f"The certificate of {url} is not trusted. Name its authority's file in SSL_CERT_FILE.")
     except (aiohttp.ClientError, TimeoutError, ValueError):
         fail(f"No gateway answers at {url}. Start `gateway serve`, or give --url, or --direct.")
+    if code == "invalid_key" and loaded.unset:
+        fail(f"The gateway wants a key, and the plan's {', '.join(loaded.unset)} is not set here.")
+    if code != "unknown_stage" and (path := urlsplit(url).path):
+        fail(f"--url takes the gateway's own address. Leave out {path}.")
     if code != "unknown_stage":
         why = {"invalid_key": "refuses the plan's key", "unknown_pipeline": f"has no pipeline {name!r}"}
         fail(f"What answers at {url} {why.get(code or '', 'is not the port that applications call')}.")

@@ -7,19 +7,38 @@ from gateway.cli import report_blocks
 from gateway.cli.blocks import Block, Heading, Table, Words, counted, ms, share
 
 _MOST_PROBLEMS = 5
+_COLUMNS = ["runs", "on time", "whole", "p50", "p99"]
 
 
-def of_load(figures: Figures) -> Iterator[Block]:
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def of_load(figures: Figures, *, by_period: bool) -> Iterator[Block]:
     way = "straight to the upstreams" if figures["direct"] else "through the gateway"
-    yield Words(f"{figures['rate_per_s']:,.3g} runs a second for {figures['seconds']:,.0f} s, {way}.")
+    rate = f"{_number(figures['rate_per_s'])} runs a second{' on average' * by_period}"
+    yield Words(f"{rate} for {_number(figures['seconds'])} s, {way}.")
     yield from _doubts(figures)
     yield from report_blocks.of_pipeline(figures["pipeline"], figures)
+    if len(figures["by_priority"]) > 1:
+        yield Table(["priority", *_COLUMNS], [[word, *_cells(each)] for word, each in figures["by_priority"].items()])
+    if by_period:
+        yield Table(
+            ["due from", *_COLUMNS], [[f"{each['from_s']:g} s", *_cells(each)] for each in figures["by_period"]]
+        )
     goodput, whole = figures["goodput_per_s"], figures["whole_goodput_per_s"]
-    yield Words(f"Goodput: {goodput:,.2f} runs a second on time, {whole:,.2f} of them whole.")
+    yield Words(
+        f"Goodput over {_number(figures['duration_s'])} s: {goodput:,.2f} runs a second on time, {whole:,.2f} whole."
+    )
     if figures["tokens"]:
         yield Words(f"Tokens delivered: {figures['tokens']:,}, of which {figures['tokens_on_time']:,} in runs on time.")
     yield from _problems(figures)
     yield from report_blocks.of_checks(figures)
+
+
+def _cells(figures: Figures) -> list[str]:
+    shares = (share(figures[key], figures["runs"]) for key in ("on_time", "whole"))
+    return [f"{figures['runs']:,}", *shares, ms(figures["p50_ms"]), ms(figures["p99_ms"])]
 
 
 def _problems(figures: Figures) -> Iterator[Block]:
@@ -33,6 +52,9 @@ def _problems(figures: Figures) -> Iterator[Block]:
 def _doubts(figures: Figures) -> Iterator[Block]:
     if figures["interrupted"]:
         yield Words("It was stopped early.", "warn")
+    if names := ", ".join(figures["unmeasured_targets"]):
+        fix = "A first token needs a request with `stream: true`, and a stage's target needs that stage."
+        yield Words(f"This scenario cannot measure the target {names}. {fix}", "bad")
     if not figures["kept_up"]:
         unsent = f", and {counted(figures['not_started'], 'run')} never started" * bool(figures["not_started"])
         yield Words(
@@ -44,16 +66,11 @@ def _doubts(figures: Figures) -> Iterator[Block]:
 
 def of_search(document: Figures) -> Iterator[Block]:
     rows: list[list[str | Words]] = [
-        [
-            f"{step['asked_per_s']:,.3g}",
-            f"{step['runs']:,}",
-            *(share(step[key], step["runs"]) for key in ("on_time", "whole")),
-            *(ms(step[key]) for key in ("p50_ms", "p99_ms")),
-            Words(", ".join(step["missed_targets"]), "bad"),
-        ]
+        [_number(step["asked_per_s"]), *_cells(step), Words(", ".join(step["missed_targets"]), "bad")]
         for step in sorted(document["steps"], key=lambda step: step["asked_per_s"])
+        if step["runs"]
     ]
-    yield Table(["runs a second", "runs", "on time", "whole", "p50", "p99", "missed"], rows, (6,))
+    yield Table(["runs a second", *_COLUMNS, "missed"], rows, (6,))
     yield from _doubts(last := document["steps"][-1])
     if (best := document["at_capacity"]) is None:
         yield Heading(
@@ -61,10 +78,9 @@ def of_search(document: Figures) -> Iterator[Block]:
         )
         yield from _problems(last)
         return
+    whole = share(best["whole"], best["runs"])
     bound = "Capacity" if document["missed_at_per_s"] else "Capacity is at least"
-    yield Heading(
-        f"{bound}: {document['capacity_per_s']:,.3g} runs a second, {share(best['whole'], best['runs'])} of them whole."
-    )
+    yield Heading(f"{bound}: {_number(document['capacity_per_s'])} runs a second, {whole} of them whole.")
     if best["verdict"] == "too_few":
         yield Words(
             f"That rests on {counted(best['runs'], 'run')}, too few for the tail. Raise --seconds to be sure.", "warn"

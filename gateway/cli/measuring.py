@@ -25,7 +25,9 @@ def _number(text: str, least: float, most: float, example: str) -> float:
     except ValueError:
         number = math.nan
     if not least <= number <= most:
-        raise typer.BadParameter(f"{text[:40]!r} is out of range, or not a number. Write it like {example}.")
+        raise typer.BadParameter(
+            f"{text[:40]!r} is not a number from {least:.10g} to {most:.10g}. Write it like {example}."
+        )
     return number
 
 
@@ -36,6 +38,13 @@ def _between(least: float, most: float, example: str, about: str, suffix: str = 
         return _number(str(text).strip().lower().removesuffix(suffix), least, most, example)
 
     return typer.Option(parser=parsed, metavar="N", help=about, **more)
+
+
+def _time_ms(text: object) -> float:
+    parts = re.fullmatch(r"(.*?) ?(ms|s)?", str(text).strip().lower(), re.DOTALL)
+    assert parts is not None
+    scale = 1000 if parts[2] == "s" else 1
+    return scale * _number(parts[1], 1 / scale, 86_400_000 / scale, "3000 or 3s")
 
 
 def _growth(text: str) -> float:
@@ -62,7 +71,7 @@ def init(
         Path | None, typer.Option("--output", "-o", help="Write it here, not to standard output.")
     ] = None,
     pipeline: Annotated[str, typer.Option(help="The pipeline's name.")] = "chat",
-    budget_ms: Annotated[float, _between(1, 86_400_000, "3000", "What users will wait in all.", "ms")] = 3000,
+    budget_ms: Annotated[float, typer.Option(parser=_time_ms, metavar="N", help="What users will wait in all.")] = 3000,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -82,7 +91,7 @@ def load(
     direct: Annotated[bool, typer.Option("--direct", help="Skip the gateway, for comparison.")] = False,
     rate: Annotated[
         float | None,
-        _between(0.001, math.inf, "10 or inf", "Runs a second; inf sends --runs at once.", show_default="4"),
+        _between(0, math.inf, "10 or inf", "Runs a second; inf sends --runs at once.", show_default="4"),
     ] = None,
     burstiness: Annotated[
         float | None, _between(0.01, math.inf, "0.5", "1 is Poisson, lower is burstier, inf is even.", show_default="1")
@@ -98,7 +107,8 @@ def load(
         list[str] | None, typer.Option(metavar="AT:FOR:TIMES", help="From second AT, FOR seconds, multiply the rate.")
     ] = None,
     replay: Annotated[
-        list[Path] | None, typer.Option(metavar="LOG", help="Take arrivals, stages and sizes from this log.")
+        list[Path] | None,
+        typer.Option(metavar="LOG", help="Take arrivals, stages and sizes from this log; repeatable."),
     ] = None,
     speed: Annotated[
         float | None, _between(0.001, 1e6, "3", "Replay arrivals this many times faster.", "x", show_default="1")
@@ -109,12 +119,13 @@ def load(
         bool, typer.Option("--find-capacity", help="Find the highest rate that meets the targets.")
     ] = False,
     seed: Annotated[int, typer.Option(help="Seeds the arrivals and the requests.")] = 1,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file of --save-answers.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Drive whole pipelines, open loop, from a scenario or from a log's arrivals."""
     from gateway.cli.common import fail
     from gateway.cli.load import Options, run
-    from gateway.lab.load.arrivals import Shape, Spike
+    from gateway.lab.load.arrivals import Shape, Spike, lasting
 
     shaping = {"--rate": rate, "--burstiness": burstiness, "--ramp-to": ramp_to, "--spike": spike or None}
     given = [name for name, value in shaping.items() if value is not None]
@@ -122,6 +133,7 @@ def load(
     refusals = {
         f"With --replay, {[*given, '--find-capacity'][0]} has no effect: the log sets the pace. Use --speed.": replay
         and (given or find_capacity),
+        "--rate 0 sends nothing without --ramp-to.": rate is not None and rate + (ramp_to or 0) < 0.001,
         "--speed is for --replay.": speed is not None and not replay,
         "Give --runs or --seconds, not both.": runs and seconds and not replay,
         "--find-capacity tries steady rates, so leave out --ramp-to and --spike.": find_capacity and moves,
@@ -136,12 +148,13 @@ def load(
         if parts is None:
             fail(f"--spike {text[:40]!r} is not AT:FOR:TIMES. 20:5:3 triples the rate from second 20 to 25.")
         spikes.append(Spike(*(_number(part, 0, 1e6, "20:5:3") for part in parts.groups())))
-        if not runs and spikes[-1].at_s >= (seconds or DEFAULT_SECONDS):
-            fail(f"--spike {text} would begin after the load has ended. Raise --seconds.")
-    shape = Shape(rate or DEFAULT_RATE, seconds or DEFAULT_SECONDS, burstiness or 1, ramp_to, tuple(spikes))
+    rate = DEFAULT_RATE if rate is None else rate
+    shape = Shape(rate, seconds or DEFAULT_SECONDS, burstiness or 1, ramp_to, tuple(spikes))
+    if any(each.at_s >= lasting(shape, runs).seconds for each in spikes):
+        fail(f"A --spike would begin after the load has ended. Raise {'--runs' if runs else '--seconds'}.")
     replaying = replay or [], speed or 1, seconds or math.inf
     options = Options(
-        None if direct else url, shape, runs, *replaying, bodies, save_answers, find_capacity, seed, as_json
+        None if direct else url, shape, runs, *replaying, bodies, save_answers, find_capacity, seed, force, as_json
     )
     run(plan, scenario, options)
 

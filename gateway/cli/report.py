@@ -61,6 +61,7 @@ def run(paths: list[Path], options: Options) -> None:
     notes += [f"The plan has no pipeline {name}." for name in summary.pipelines if plan and name not in plan.pipelines]
     if options.html is not None:
         logs.write(options.html, page(_blocks(document, notes, summary, baseline)).encode())
+        say(f"Wrote {options.html}.")
     if options.as_json:
         show_json(document)
     else:
@@ -117,6 +118,7 @@ def _show_run(paths: list[Path], run_id: str, options: Options) -> None:
 
         blocks = (block for each in runs for block in (next(report_blocks.of_run(each)), waterfall(each)))
         logs.write(options.html, page(blocks).encode())
+        say(f"Wrote {options.html}.")
     if options.as_json:
         show_json({"runs": runs})
     else:

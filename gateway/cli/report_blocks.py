@@ -49,6 +49,9 @@ def of_pipeline(name: str, figures: Figures) -> Iterator[Block]:
             [stage, *(ms(each[f"first_token_{rank}_ms"]) for rank in PERCENTILES)] for stage, each in streamed
         ]
         yield Table(["first token", *PERCENTILES], rows)
+    for stage, each in figures["stages"].items():
+        if count := each["kept_off_by_breaker"]:
+            yield Words(f"An open breaker kept {counted(count, 'call')} to {stage} from their upstream.", "warn")
 
 
 def _times_row(name: str, figures: Figures) -> list[str | Words]:
@@ -66,7 +69,7 @@ def _times_row(name: str, figures: Figures) -> list[str | Words]:
 def of_slow_runs(slow: Figures | None) -> Iterator[Block]:
     if slow is None:
         return
-    yield Heading(f"The slowest {counted(slow['runs'], 'run')}, from {ms(slow['from_ms'])}: their mean critical path")
+    yield Heading(f"The mean critical path of the slowest {counted(slow['runs'], 'run')}, from {ms(slow['from_ms'])}")
     parts = [part for part in PARTS if any(row["parts_ms"][part] >= 0.5 for row in slow["critical_path"])]
     rows: list[list[str | Words]] = [
         [row["stage"], *(ms(row["parts_ms"][part] or None) for part in parts), ms(row["slow_ms"]), ms(row["usual_ms"])]
@@ -96,7 +99,7 @@ def of_observing(figures: Figures) -> Iterator[Block]:
         for name, stage in figures["stages"].items()
         if (would := stage["would"]) is not None
     ]
-    yield Table(["stage", "changed", "into"], rows, (0, 2))
+    yield Table(["stage", "calls that it changes", "their outcomes"], rows, (0, 2))
     if figures["runs"]:
         yield Words(
             f"{share(figures['would_degrade'], figures['runs'])} of the runs would have had a call cut or replaced."
@@ -134,7 +137,12 @@ def of_checks(document: Figures) -> Iterator[Block]:
         return
     yield Heading("Checks")
     yield Table(["of", "figure", "measured", "against", "", "verdict"], list(map(_check_row, checks)), (0, 1, 4, 5))
-    words = {"passed": "Passed.", "failed": "Failed.", "too_few": "Too few samples to tell, which is not a pass."}
+    failed = [" ".join(map(str, _check_row(check)[:2])) for check in checks if check["verdict"] == "failed"]
+    words = {
+        "passed": "Passed.",
+        "failed": f"Failed: {', '.join(dict.fromkeys(failed))}.",
+        "too_few": "Too few samples to tell, which is not a pass.",
+    }
     yield Words(words[document["verdict"]], _TONES[document["verdict"]])
 
 
@@ -168,6 +176,8 @@ def of_run(run: Figures) -> Iterator[Block]:
             cells[first:last] = _PART_MARKS[part] * (last - first)
         times = map(ms, (call["start_ms"], call["elapsed_ms"], call["allowance_ms"]))
         outcome = call["outcome"] + f" ({call['error']})" * bool(call["error"])
+        if call["would"] is not None:
+            outcome += ", observed" + f"; enforced: {call['would']}" * (call["would"] != call["outcome"])
         rows.append([call["stage"], Words("".join(["|", *cells, "|"]), tone), *times, Words(outcome, tone)])
     axis = "0" + ms(width_ms).rjust(_BAR_CELLS + 1)
     yield Table(["stage", axis, "start", "took", "allowed", "outcome"], rows, (0, 5))

@@ -25,7 +25,7 @@ def run(
     path: Path, address: tuple[str, int], admin_address: tuple[str, int], log_file: Path | None, stop_delay_s: float
 ) -> None:
     plan_file = PlanFile(path)
-    plan, warnings, _ = load_or_fail(plan_file.read)
+    plan, warnings, *_ = load_or_fail(plan_file.read)
     for warning in warnings:
         say(f"Warning: {warning}")
     data = listen_or_fail(*address, "--host or --port")

@@ -33,7 +33,7 @@ from gateway.plan.source import text_of
 
 SAMPLED_RUNS = 10_000
 
-_EDITED_KEYS = (*KEYS, "tokens.ms_per_token", "tokens.ttft_ms")
+_EDITED_KEYS = (*KEYS, "tokens.ms_per_token", "tokens.ttft_ms", "breaker.slow_ms")
 
 
 def run(plan_file: Path, paths: list[Path], output: Path | None, *, as_json: bool) -> None:
@@ -42,7 +42,7 @@ def run(plan_file: Path, paths: list[Path], output: Path | None, *, as_json: boo
         text, encoding = text_of(plan_file)
     except PlanError as error:
         fail(error)
-    plan = load_or_fail(lambda: load(plan_file, needs_secrets=False, text=text)).plan
+    plan, warned, *_ = load_or_fail(lambda: load(plan_file, needs_secrets=False, text=text))
     summary, read = logs.summarised(paths, SAMPLED_RUNS)
     if not summary.pipelines:
         fail(logs.why_empty(paths, read))
@@ -66,11 +66,13 @@ def run(plan_file: Path, paths: list[Path], output: Path | None, *, as_json: boo
     show(report_blocks.of_reading(read))
     for line in diff:
         new_console().print(Text(line, {"+": "green", "-": "red", "@": "dim"}.get(line[:1], "")))
+    known = {warning.cause for warning in warned}
     ending = f"Wrote {output}." if output else "Nothing was written: add --output FILE."
     show(
         [
             *(block for name, figures in pipelines.items() for block in _blocks(name, figures)),
             *(Words(f"Pipeline {name} stays as it is. {reason}", "warn") for name, reason in skipped.items()),
+            *(Words(f"Warning: {each.cause} {each.fix}", "warn") for each in warnings if each.cause not in known),
             Words(ending if diff else f"Nothing needs to change. {ending if output else ''}".strip()),
         ]
     )

@@ -47,6 +47,7 @@ class Output:
     longest_gap_s: float = 0.0
     tokens: int | None = None
     prompt_tokens: int | None = None  # the server's own count
+    token_limit: int | None = None  # the request's own
     token_cap: int | None = None
     s_per_token: float | None = None
     whole: dict[str, Any] | None = None  # a finished stream in its unstreamed form, if the cache wants it
@@ -69,6 +70,7 @@ class Trace:
 
     budget_id: str = ""
     linked: bool = False
+    is_correlated: bool = False  # its id may name other runs before and after
     run_started_at: float | None = None  # tells apart the runs of an id that is used again
     trace_id: str | None = None  # OpenTelemetry's, if this call's spans are kept
     budget_s: float = 0.0  # the pipeline's
@@ -77,6 +79,7 @@ class Trace:
     until_first_token: bool = False
     priority: Priority = Priority.NORMAL
     is_ranked: bool = False  # its pipeline has something that acts on priorities
+    asked_priority: Priority | None = None
     progress: int = 0  # calls of its run that came before it
 
     request_bytes: int = 0

@@ -15,7 +15,8 @@ _notices = logging.getLogger("gateway")
 
 def breaker(inner: Service, state: Breaker, standard: Standard, upstream: str, *, queues: bool) -> Service:
     def finding() -> str:
-        budget = f", against a budget_ms of {standard.budget_s * 1000:g}" * (state.open_for is not Cause.FAILING)
+        key = "budget_ms" if standard.slow_s == standard.budget_s else "slow_ms"
+        budget = f", against a {key} of {standard.slow_s * 1000:g}" * (state.open_for is not Cause.FAILING)
         return f"upstream {upstream} is {state.open_for} ({state.evidence}{budget})"
 
     async def guarded(call: Call) -> Reply:

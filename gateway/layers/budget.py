@@ -16,7 +16,7 @@ def budget(inner: Service, time: StageTime, runs: Runs, correlate: bytes | None,
         if not own_id and not runs.is_of_another_pipeline(carried_id := claims.baggage_id(call.headers)):
             own_id = carried_id
         run_id = own_id or claims.correlated_id(call.headers, correlate)
-        trace.until_first_token = until_first_token
+        trace.until_first_token, trace.asked_priority = until_first_token, claims.named_priority(call.headers)
         trace.remaining_s = trace.budget_s if stated_s is None else min(stated_s, trace.budget_s)
         if run_id:
             trace.budget_id, trace.linked = run_id, True

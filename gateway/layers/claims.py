@@ -75,3 +75,12 @@ def priority(headers: h.Headers) -> Priority:
             raise Rejected(400, "invalid_priority", cause)
     words += baggage.values(headers, baggage.PRIORITY)
     return max((PRIORITIES[word] for word in words if word in PRIORITIES), default=Priority.HIGH)
+
+
+def named_priority(headers: h.Headers) -> Priority | None:
+    """For the log alone, where nothing acts on priorities, so nothing is refused."""
+    try:
+        asked = priority(headers)
+    except Rejected:
+        return None
+    return None if asked is Priority.HIGH else asked

@@ -55,7 +55,7 @@ async def judged(
         report_once(standard.of_failure(failure, call.deadline_at - started_at()))
         raise
     except BaseException:
-        is_slow = leg.was_overtaken and standard.is_fair(call.deadline_at - started_at())
+        is_slow = leg.was_overtaken and standard.shows_slowness(call.deadline_at - started_at())
         report_once(Verdict.SLOW if is_slow else Verdict.IGNORED)
         raise
     output = reply.output or Output()

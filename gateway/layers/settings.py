@@ -16,11 +16,12 @@ _TIMER_SLACK_S = 0.002  # a gap that idle_ms ended may measure a little less tha
 
 def standard_of(stage: Stage) -> Standard:
     budget_s, patience = (stage.budget_ms or math.inf) / 1000, patience_of(stage)
+    slow_s = stage.breaker.slow_ms / 1000 if stage.breaker and stage.breaker.slow_ms else budget_s
     if patience.until_first_token:
-        return Standard(budget_s, min(budget_s, patience.first_token_s), patience.idle_s - _TIMER_SLACK_S)
-    # With no limits of its own, an answer is slow if one silence takes half of the budget.
-    first_token_s = patience.first_token_s if stage.first_token_ms else budget_s / 2
-    return Standard(budget_s, first_token_s, patience.idle_s - _TIMER_SLACK_S if stage.idle_ms else budget_s / 2)
+        return Standard(budget_s, min(slow_s, patience.first_token_s), patience.idle_s - _TIMER_SLACK_S, slow_s)
+    # With no limits of its own, an answer is slow if one silence takes half of its time.
+    first_token_s = patience.first_token_s if stage.first_token_ms else slow_s / 2
+    return Standard(budget_s, first_token_s, patience.idle_s - _TIMER_SLACK_S if stage.idle_ms else slow_s / 2, slow_s)
 
 
 def patience_of(stage: Stage) -> Patience:

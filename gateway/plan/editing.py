@@ -10,7 +10,18 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from gateway.plan.variables import REFERENCE
 
 _MASK = "\U000f0000"
-_ORDER = ("name", "upstream", "budget_ms", "min_ms", "max_ms", "tokens", "ms_per_token", "ttft_ms")
+_ORDER = (
+    "name",
+    "upstream",
+    "budget_ms",
+    "min_ms",
+    "max_ms",
+    "tokens",
+    "ms_per_token",
+    "ttft_ms",
+    "breaker",
+    "slow_ms",
+)
 
 
 class PlanText:
@@ -37,7 +48,7 @@ class PlanText:
         if (node := self._stage(pipeline, position)) is None:
             return False
         for part in key.split("."):
-            if self._uses[id(node)] > 1:
+            if self._uses[id(node)] > 1 or (isinstance(node, ScalarNode) and _MASK in node.value):
                 return False
             if (own := _value(node, part)) is None:
                 inherited = _value(node, part, merged=True)

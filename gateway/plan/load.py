@@ -18,6 +18,7 @@ class Loaded(NamedTuple):
     plan: Plan
     warnings: list[Problem]
     files: list[Path]  # the secrets and certificates that it names
+    unset: list[str]  # the secrets that it did without
 
 
 def load(
@@ -44,4 +45,4 @@ def load(
         raise PlanError(*mistakes)
     warnings = placed([*advice.warnings(plan), *capacity_rules.warnings(plan), *access_rules.warnings(plan)])
     certificates = (Path(file) for block in access_rules.certificates(plan).values() for file in block.files)
-    return Loaded(plan, warnings, [*variables.files, *certificates])
+    return Loaded(plan, warnings, [*variables.files, *certificates], variables.unset)

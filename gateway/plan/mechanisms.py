@@ -54,6 +54,8 @@ class Breaker(Block):
     """And each with at least this many calls. It opens at once if half of the last so many were lost."""
     open_s: SomeSeconds = 5
     """The rest before it probes, doubling up to a minute."""
+    slow_ms: Milliseconds | None = None
+    """A call that takes longer is slow. Default: budget_ms. Raise it for a stage that is meant to borrow."""
 
 
 class Cache(Block):

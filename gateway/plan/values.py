@@ -84,7 +84,7 @@ def _concurrency(value: object) -> object:
     return text if text == "auto" else int(text)
 
 
-def _target(text: str) -> str:
+def as_target(text: str) -> str:
     return quote(text if text.startswith("/") else f"/{text}", safe="/%:@+=,;?&")
 
 
@@ -197,7 +197,7 @@ Milliseconds = Annotated[float, BeforeValidator(_milliseconds), _or_text("number
 Seconds = Annotated[float, BeforeValidator(_seconds), _or_text("number")]
 SomeSeconds = Annotated[Seconds, AfterValidator(_above_zero)]
 Objective = Annotated[float, BeforeValidator(_objective), _or_text("number")]
-Target = Annotated[str, AfterValidator(_target)]
+Target = Annotated[str, AfterValidator(as_target)]
 Concurrency = Annotated[int | Literal["auto"], BeforeValidator(_concurrency), _or_text("integer")]
 Number = Annotated[float, _or_text("number")]
 Megabytes = Annotated[float, BeforeValidator(_megabytes), _or_text("number")]

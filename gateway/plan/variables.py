@@ -24,6 +24,7 @@ class Variables:
     def __init__(self, environment: Mapping[str, str], folder: Path, *, needs_secrets: bool = True) -> None:
         self._needs_secrets = needs_secrets
         self.files: list[Path] = []  # those that have been read
+        self.unset: list[str] = []
         self._environment, self._folder = environment, folder
         self._references: dict[str, str] = {}
         self._secrets: dict[str, str] = {}
@@ -69,6 +70,7 @@ class Variables:
         if not value and default is not None:
             return default
         if value is None and not self._needs_secrets:
+            self.unset.append(name)
             return _ABSENT
         if value is None:
             raise Mistake(
@@ -89,5 +91,6 @@ class Variables:
         except ValueError:
             reason = "it is not text"
         if not self._needs_secrets:
+            self.unset.append(str(path))
             return _ABSENT
         raise Mistake(f"The file {path} cannot be read: {reason}.", "Give its path, from the plan's folder.")

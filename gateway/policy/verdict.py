@@ -17,7 +17,7 @@ class Verdict(Enum):
     GOOD = auto()
     SLOW = auto()  # it answered late, or stalled, or its fallback overtook it
     LATE = auto()  # nothing came in a fair allowance
-    LATE_OR_LONG = auto()  # the same, but the answer may just have been too long for it
+    LATE_OR_LONG = auto()  # the same, but a good answer may just have needed longer
     FAILED = auto()
     OVERLOADED = auto()
     IGNORED = auto()  # it says nothing about the upstream
@@ -33,9 +33,13 @@ class Standard(NamedTuple):
     budget_s: float
     first_token_s: float
     token_gap_s: float
+    slow_s: float
 
     def is_fair(self, allowed_s: float) -> bool:
         return allowed_s >= _FAIR_SHARE * self.budget_s
+
+    def shows_slowness(self, waited_s: float) -> bool:
+        return waited_s >= _FAIR_SHARE * self.slow_s
 
     def of_answer(self, status: int, outcome: Outcome, output: Output, waited_s: float) -> Verdict:
         """`waited_s` is to its first token or byte, or to all of it if it came in one piece."""
@@ -44,7 +48,7 @@ class Standard(NamedTuple):
         if status >= 400:
             return Verdict.OVERLOADED if status in _OVERLOAD_STATUSES else Verdict.IGNORED
         # A capped answer takes all of its budget by design, so its total time says nothing.
-        limit_s = self.first_token_s if output.has_tokens else self.budget_s
+        limit_s = self.first_token_s if output.has_tokens else self.slow_s
         is_slow = (waited_s > limit_s and not output.is_whole_text) or output.longest_gap_s >= self.token_gap_s
         return Verdict.SLOW if is_slow else Verdict.GOOD
 
@@ -59,4 +63,5 @@ class Standard(NamedTuple):
             return Verdict.SLOW if failure.output.longest_gap_s >= self.token_gap_s else Verdict.IGNORED
         if failure.code != "deadline_exceeded" or not self.is_fair(allowed_s):
             return Verdict.IGNORED
-        return Verdict.LATE_OR_LONG if failure.output and failure.output.is_whole_text else Verdict.LATE
+        is_whole_text = failure.output is not None and failure.output.is_whole_text
+        return Verdict.LATE if self.shows_slowness(allowed_s) and not is_whole_text else Verdict.LATE_OR_LONG

@@ -111,7 +111,7 @@ class Run:
 
     def enter(self, trace: Trace, *, is_correlated: bool) -> None:
         """It then lasts exactly as long as this call."""
-        self.entry, trace.run_started_at = trace, self.started_at
+        self.entry, trace.run_started_at, trace.is_correlated = trace, self.started_at, is_correlated
 
         def ended() -> None:
             self._end(is_correlated=is_correlated)
@@ -122,6 +122,7 @@ class Run:
 
     def add(self, trace: Trace, *, is_last_stage: bool, is_correlated: bool) -> None:
         trace.run_started_at, trace.progress = self.started_at, self._in_flight + self._answered
+        trace.is_correlated = is_correlated
         self._in_flight += 1
         if is_last_stage and self.reports is not None:
             self.reached_last_stage, self._last_stage = True, trace.stage

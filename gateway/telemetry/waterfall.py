@@ -27,21 +27,24 @@ def call_line(trace: Trace) -> Line:
             "remaining_out_ms": to_ms(trace.remaining_s - trace.elapsed_s),
         }
     line |= {"elapsed_ms": to_ms(trace.elapsed_s), "outcome": trace.outcome, "status": trace.status}
+    priority = trace.priority if trace.is_ranked else trace.asked_priority
     details = {
         "error": trace.error,
         "shortened": trace.shortened or None,
         "apologised": trace.apologised or None,
         "mode": "observe" if trace.observed else None,
         "would": trace.would,
+        "run_age_ms": to_ms(trace.started_at - (trace.run_started_at or 0)) if trace.is_correlated else None,
         "owner": trace.owner,
         "trace_id": trace.trace_id,
-        "priority": trace.priority.word if trace.is_ranked else None,
+        "priority": None if priority is None else priority.word,
         "batch_size": trace.batch_size,
         "queue_ms": trace.queue_s and to_ms(trace.queue_s),
         "total_ms": to_ms(trace.ended_at - trace.started_at) if trace.until_first_token else None,
         "first_token_ms": trace.first_token_at and to_ms(trace.first_token_at - trace.started_at),
         "ms_per_token": trace.output.s_per_token and to_ms(trace.output.s_per_token),
         "tokens": trace.output.tokens,
+        "token_limit": trace.output.token_limit,
         "token_cap": trace.output.token_cap,
         "request_bytes": trace.request_bytes,
         "attempts": [_attempt(attempt, trace.started_at, trace.ended_at) for attempt in trace.attempts],

@@ -50,13 +50,14 @@ def test_what_cannot_be_used_is_counted(tmp_path):
     odd = [
         call("a", 0, 5) | {"elapsed_ms": "5"},
         call("a", 0, -1),
+        call("a", 0, 5, ts="0001-01-01T00:00:00+01:00"),
         call("a", 0, 5, ts="soon"),
         call(7, 0, 5),
         call("a", 0, 5, attempts=[1]),
     ]
     others = "INFO: starting\n[1]\n{}\nnull\n" + "x" * (5 << 20) + "\n" + logs.text([{"v": 2, "event": "call"}])
     _, tally = read(tmp_path, (others + logs.text(odd) + CLEAN + CLEAN[:40]).encode())
-    assert tally == reading.Tally(calls=600, other_lines=5, damaged_lines=6, newer_lines=1)
+    assert tally == reading.Tally(calls=600, other_lines=5, damaged_lines=7, newer_lines=1)
 
 
 def test_a_gzip_file_that_was_cut_short_gives_what_it_has(tmp_path):
@@ -72,8 +73,8 @@ def test_a_run_on_several_gateways_comes_together(tmp_path):
 
 def test_runs_are_let_go_as_the_log_goes_on():
     taken = []
-    lines = (taken.append(1) or logged(line) for line in logs.runs(5000, search=lambda _: 50))
-    assert max(len(taken) - count for count, _ in enumerate(runs.assemble(lines))) < 500
+    lines = (taken.append(1) or logged(line) for line in logs.runs(25_000, search=lambda _: 50))
+    assert [len(taken) - count for count, _ in enumerate(runs.assemble(lines))][-2000] < 500
 
 
 @pytest.mark.parametrize(

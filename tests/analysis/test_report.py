@@ -1,4 +1,5 @@
 import asyncio
+from random import Random
 
 import pytest
 from pytest import approx
@@ -77,7 +78,7 @@ async def test_observe_mode_shows_what_enforcing_would_have_cut():
     assert (figures["would_degrade"], figures["stages"]["s"]["would"]) == (1, {"timeout": 1})
 
 
-def test_capacity_is_the_busiest_minutes_rate_times_p99_and_a_pool_adds_its_upstreams_up():
+def test_capacity_is_the_busiest_rate_times_p99_and_a_pool_adds_its_upstreams_up():
     busy = logs.runs(1200, every_ms=50, search=lambda _: 100, answer=lambda _: 500)
     quiet = (call("search", 600_000 + number * 10_000, 100, f"q{number}", 0) for number in range(5))
     stages = [{"name": "search", "upstream": "a"}, {"name": "answer", "upstream": "b"}]
@@ -96,3 +97,22 @@ async def test_a_batch_is_one_request():
     rig = Rig(one_stage("openai", 1000, batch={}), Workers(9, lambda _: 20 + len(rig.seen) / 100, embeds))
     await poisson(500, 1, lambda _: rig.call("/p/s/v1/embeddings", {"input": ["a"]}))
     assert len(logs.summary(rig.log.of("call")).demands["u"].elapsed) == len(rig.seen) < 300
+
+
+@pytest.mark.usefixtures("virtual_dates")
+async def test_the_runs_of_one_session_are_told_apart_as_the_gateway_tells_them():
+    plan = five_stages(correlate="x-session")
+    plan["pipelines"]["chat"]["stages"][1]["after"] = []
+    rig, luck = Rig(plan, lambda seen: answers(after=luck.uniform(10, 60))(seen)), Random(1)
+    for number in range(40):
+        sent = {"headers": {"x-session": "s"}, "left": 3000 - 50 * number}
+        await asyncio.gather(*(rig.call(f"/chat/{stage}/x", **sent) for stage in ("intent", "retrieval")))
+        await rig.call("/chat/extraction/x", **sent)
+    await pause(60_000)
+    assert logs.summary(rig.log.of("call")).pipelines["chat"].runs == len(rig.log.of("run")) == 40
+
+
+def test_a_run_waits_for_the_line_of_its_long_stream():
+    lines = list(logs.runs(12_000, search=lambda _: 50, answer=lambda _: (100, {"total_ms": 60_000})))
+    lines.sort(key=lambda line: logged(line).written_ms)
+    assert logs.summary(lines).pipelines["chat"].runs == 12_000

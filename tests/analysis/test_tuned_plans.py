@@ -133,3 +133,16 @@ async def test_it_halves_the_avoidable_degraded_runs_and_predicts_its_own_share(
     predicted = figures["after"]["degraded"]
     print(f"from an enforced log: avoidable {avoidable:.1%}; degraded {degraded:.1%}, predicted {predicted:.1%}")
     assert avoidable <= usual_avoidable / 2
+
+
+@pytest.mark.usefixtures("virtual_dates")
+async def test_a_fallback_that_is_added_later_does_not_take_the_calls_that_are_meant_to_borrow():
+    def tight(luck):
+        return [(0, {"first": straggling(300, 0.5)(luck)}), (0, {"last": straggling(30, 0.3, 0.08, 500)(luck)})]
+
+    observing = with_times(plan_of(900, first={}, last={}), {}, mode="observe")
+    plan, figures = tuned(observing, (await driven(observing, tight, 1000, seed=1))[0])
+    last = plan["pipelines"]["p"]["stages"][1]
+    last["fallback"] = [{"static": {"json": {}}}]
+    _, degraded, _ = await driven(plan, tight, 1000, seed=2)
+    assert last["breaker"]["slow_ms"] > last["budget_ms"] and abs(figures["after"]["degraded"] - degraded) <= 0.02

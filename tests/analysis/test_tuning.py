@@ -77,7 +77,7 @@ def test_an_error_is_no_matter_of_budgets():
 def test_it_says_when_no_split_can_meet_a_target():
     _, figures = proposed(logs.runs(1000, search=around(300), answer=around(600)), targets={"p50_ms": 500})
     on_time, median = figures["unmet_targets"]
-    assert "No split answers 99% on time" in on_time and "a budget of 14" in on_time and "p50 target" in median
+    assert "No split answers 99% on time" in on_time and "`budget_ms: 14" in on_time and "p50 target" in median
 
 
 def test_it_names_the_stage_to_enforce_first_and_where_a_hedge_would_pay():
@@ -116,5 +116,35 @@ def test_what_is_pinned_stays_and_the_rest_fits_around_it():
 
 
 def test_a_few_runs_are_not_enough():
-    with pytest.raises(CannotTune, match="only 5"):
+    with pytest.raises(CannotTune, match="Only 5"):
         proposed(logs.runs(5, search=around(50)))
+
+
+@pytest.mark.parametrize("ending", [{"outcome": "error", "status": 502}, {"status": 404}])
+def test_a_stage_that_was_down_keeps_its_budget(ending):
+    changes, figures = proposed(
+        logs.runs(500, search=around(50), answer=lambda _: (1, ending)), answer={"budget_ms": 600}
+    )
+    assert {stage for stage, _ in changes} == {"search"} and any(
+        "to answer, so it stays" in n for n in figures["notes"]
+    )
+
+
+@pytest.mark.parametrize("linked", [5, 100])
+def test_a_budget_allows_for_the_calls_that_cannot_borrow(linked):
+    alone = (line | {"linked": False} for line in logs.runs(1000, 2, search=lambda _: 200))
+    changes, _ = proposed([*logs.runs(linked, search=lambda _: 10, answer=lambda _: 500), *alone])
+    assert changes["search", "budget_ms"] >= 205
+
+
+def test_a_limit_on_the_first_token_and_the_other_targets_count():
+    answer = {"first_token_ms": 50, "targets": {"p50_ms": 10}}
+    lines = logs.runs(100, search=around(50), answer=lambda _: (300, {"first_token_ms": 100, "tokens": 9}))
+    _, figures = proposed(lines, answer=answer, targets={"first_token_p50_ms": 20})
+    assert figures["after"]["degraded"] == 1 and len(figures["unmet_targets"]) == 3
+
+
+def test_a_budget_stays_between_the_times_that_are_not_tuned():
+    lines = (line | {"linked": False} for line in logs.runs(100, search=around(50)))
+    changes, _ = proposed(lines, search={"budget_ms": 100, "min_ms": 90, "max_ms": 110})
+    assert 90 <= changes.get(("search", "budget_ms"), 100) <= 110

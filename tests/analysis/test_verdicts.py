@@ -60,7 +60,7 @@ def test_a_release_that_is_faster_because_it_cuts_more_fails():
         return (300, {"outcome": "partial"}) if luck.random() < 0.05 else 300
 
     now, before = (logs.summary(logs.runs(1000, answer=draw)) for draw in (cut, lambda _: 500))
-    assert [check.figure for check in against_baseline(now, before, 0.05) if check.verdict == "failed"] == ["whole"]
+    assert {check.figure for check in against_baseline(now, before, 0.05) if check.verdict == "failed"} == {"whole"}
 
 
 def test_a_pipeline_that_has_gone_from_the_log_is_no_pass():
@@ -83,3 +83,29 @@ def test_targets_of_the_pipeline_and_of_a_stage(runs, of_pipeline, of_stage, ver
     plan = Plan.model_validate({"pipelines": {"chat": {"budget_ms": 1000, "targets": of_pipeline, "stages": stages}}})
     summary = logs.summary(logs.runs(runs, search=lambda _: 100, answer=lambda _: (300, {"first_token_ms": 50})))
     assert overall(against_targets(summary, plan)) == verdict
+
+
+def unlinked(lines):
+    return (line | {"linked": False} for line in lines)
+
+
+def test_quick_errors_are_no_gain_even_with_no_runs():
+    failing = (1, {"outcome": "error", "status": 502})
+    now, before = (logs.summary(unlinked(logs.runs(600, answer=lambda _, t=t: t))) for t in (failing, 500))
+    assert overall(against_baseline(now, before, 0.05)) == "failed"
+
+
+@pytest.mark.parametrize(
+    "answer", [(1, {"status": 404}), (500, {"outcome": "cancelled", "status": 499}), (2000, {"remaining_in_ms": 3000})]
+)
+def test_runs_with_no_answer_or_on_a_larger_budget_do_not_meet_the_targets(answer):
+    plan = Plan.model_validate({"pipelines": {"chat": {"budget_ms": 1000, "stages": [{"name": "answer"}]}}})
+    assert overall(against_targets(logs.summary(logs.runs(600, answer=lambda _: answer)), plan)) == "failed"
+
+
+@pytest.mark.parametrize(
+    "stages", [{"a": lambda _: 100}, {"a": lambda _: 100, "b": lambda luck: 50 + 800 * (luck.random() < 0.014)}]
+)
+def test_a_stage_that_has_gone_or_a_tail_that_looks_far_worse_is_no_pass(stages):
+    before = logs.summary(logs.runs(600, a=lambda _: 100, b=lambda _: 50))
+    assert overall(against_baseline(logs.summary(logs.runs(600, **stages)), before, 0.05)) != "passed"

@@ -41,6 +41,7 @@ pipelines:
 def gateway(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("plan.yaml").write_text(PLAN)
+    Path("scenario").write_text("stages: {search: {path: /, samples: few}}")
     for name, count, median_ms in (("old", 600, 500), ("same", 601, 500), ("slow", 602, 650), ("few", 30, 500)):
         Path(name).write_text(logs.text(logs.runs(count, count, search=around(50, 0.1), answer=around(median_ms, 0.1))))
     return lambda line, **options: CliRunner().invoke(app, line.split(), **options)
@@ -52,7 +53,7 @@ def gateway(tmp_path, monkeypatch):
         ("report same --plan plan.yaml --baseline old --check", 0, "Passed."),
         ("report slow --baseline old --check", 1, "worse"),
         ("report slow --baseline old --check --material 50%", 0, "Passed."),
-        ("report slow --baseline old", 0, "Failed."),
+        ("report slow --baseline old", 0, "Failed: chat p50"),
         ("report slow --plan plan.yaml --check", 1, "missed"),
         ("report few --plan plan.yaml --check", 3, "too few: 30 of 100"),
         ("report plan.yaml --plan plan.yaml --check", 3, "There is no call in plan.yaml"),
@@ -70,6 +71,12 @@ def gateway(tmp_path, monkeypatch):
         ("load plan.yaml s --rate nan", 2, "not a number"),
         ("load plan.yaml s --spike 90:5:3", 2, "after the load has ended"),
         ("load plan.yaml absent", 2, "The scenario cannot be read"),
+        ("load plan.yaml s --runs 9 --spike 20:5:3", 2, "Raise --runs"),
+        ("load plan.yaml s --rate 0", 2, "without --ramp-to"),
+        ("load scenario plan.yaml", 2, "Give the plan first"),
+        ("load plan.yaml scenario --save-answers few --force", 2, "also being read"),
+        ("load plan.yaml scenario --save-answers old", 2, "exists already"),
+        ("init a=a:1 a=b:1 --budget-ms 3s", 2, "given twice"),
         ("init a:1 --output plan.yaml", 2, "exists already"),
         ("init ftp://a", 2, "not an HTTP URL"),
     ],

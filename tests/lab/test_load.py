@@ -25,6 +25,7 @@ from tests.support.rig import five_stages, one_stage
 from tests.support.upstreams import STREAM, Llm, answers, breaks, chunk, streams
 
 CHAT = Plan.model_validate(five_stages())
+STEP = {"interrupted": False, "all_refused": False, "unmeasured_targets": []}
 ASKS = {"path": "/v1/chat/completions", "json": STREAM | {"max_tokens": "{{answer_tokens}}"}}
 
 
@@ -67,6 +68,13 @@ def test_ramps_and_spikes(shape, by_ten_seconds):
         ("stages: {intent: {path: /x, json: {}, file: f}}", "Keep one"),
         ("stages: {intent: {path: /x}}\nmix: [{prompt_tokens: many}]", ":2: `prompt_tokens` is not a size"),
         ("pipeline: other\nstages: {intent: {path: /x}}", "no pipeline 'other'"),
+        ("stages: {intent: {path: 'http://a/x'}}", "is a whole URL"),
+        ("stages: {intent: {path: /chat/intent/v2/x}}", "Write /v2/x"),
+        ("stages: {intent: {path: /x, json: {a: '{{ prompt-text }}'}}}", "'prompt-text' is not known"),
+        ("stages: {intent: {path: /x, json: {a: '{{prompt:500}}'}}}", "takes no number"),
+        ("stages: {intent: {path: /x, samples: [{a: '{{prompt}}'}]}}", "sent as they are"),
+        ("stages: {intent: {path: /x, samples: []}}", "at least one body"),
+        ("stages: {intent: {path: /x, think_ms: 0}}\nmix: [{weight: 0}]", "Every weight is 0"),
         (json.dumps(five_stages()), "Give the plan first"),
     ],
 )
@@ -171,7 +179,7 @@ async def test_when_it_cannot_keep_up_it_says_so_and_the_wait_is_in_the_times(re
 @pytest.mark.parametrize(("start", "true_capacity"), [(4, 37), (100, 0.7), (4, 0)])
 async def test_the_search_finds_the_highest_rate_that_meets_the_targets(start, true_capacity):
     async def try_rate(rate):
-        return {"interrupted": False, "kept_up": True, "missed_targets": ["p95_ms"] * (rate > true_capacity)}
+        return STEP | {"kept_up": True, "missed_targets": ["p95_ms"] * (rate > true_capacity)}
 
     found = await results.find_capacity(try_rate, start)
     assert true_capacity / 1.1 <= (found["capacity_per_s"] or 0) <= true_capacity and len(found["steps"]) <= 12
@@ -179,7 +187,46 @@ async def test_the_search_finds_the_highest_rate_that_meets_the_targets(start, t
 
 async def test_the_search_stops_where_it_cannot_keep_up_itself():
     async def try_rate(rate):
-        return {"interrupted": False, "kept_up": rate < 20, "missed_targets": []}
+        return STEP | {"kept_up": rate < 20, "missed_targets": []}
 
     found = await results.find_capacity(try_rate, 4)
     assert (found["capacity_per_s"], found["missed_at_per_s"]) == (16, None)
+
+
+@pytest.mark.parametrize("doubt", [{"all_refused": True}, {"unmeasured_targets": ["first_token_p95_ms"]}])
+async def test_the_search_judges_no_rate_by_a_scenario_that_cannot_show_it(doubt):
+    async def try_rate(rate):
+        return STEP | {"kept_up": True, "missed_targets": []} | doubt
+
+    found = await results.find_capacity(try_rate, 4)
+    assert (found["capacity_per_s"], len(found["steps"])) == (None, 1)
+
+
+def test_a_count_of_runs_holds_with_a_spike():
+    offsets = offsets_s(Shape(5, 30, math.inf, spikes=(Spike(0, 1, 3),)), Random(1), runs=20)
+    assert (len(offsets), sum(each < 0.99 for each in offsets), offsets[-1]) == (20, 15, approx(1.8, abs=0.01))
+
+
+@pytest.mark.parametrize(("logged_too", "asks_for"), [({"token_limit": 300}, 300), ({}, 154)])
+def test_a_replay_does_not_take_a_cut_answer_for_a_short_one(read, logged_too, asks_for):
+    run = LoggedRun([logged(call("generation", 0, 500, tokens=77, outcome="partial", **logged_too))])
+    script = Scripts(CHAT.pipelines["chat"], read({"stages": {"generation": ASKS}})).replaying(run, Random(1))
+    assert script.steps[0].answer_tokens == asks_for
+
+
+def test_samples_may_be_lines_that_were_written_for_a_replay(read):
+    lines = [{"stage": stage, "json": [stage]} for stage in ("safety", "intent")]
+    asked = read({"stages": {"intent": {"path": "/", "samples": lines}}})
+    assert Bodies(asked, None).of(Step("intent", (), 0, 7, 9), "r", "", Random(1)).body == b'["intent"]'
+
+
+@pytest.mark.sockets
+async def test_an_observed_log_has_what_a_replay_needs_and_paths_are_filled(read):
+    request = ASKS | {
+        "path": ASKS["path"] + "?q={{prompt}}",
+        "headers": {"X-Budget-Priority": "low", "X-Run": "{{run}}"},
+    }
+    _, saved, rig = await loaded(read, one_stage("openai", 30_000, mode="observe"), Llm(length=2), request, runs=1)
+    (line,), (peer,) = rig.log.of("call"), rig.seen
+    assert (line["priority"], line["token_limit"], saved[0]["json"]["max_tokens"]) == ("low", 400, 400)
+    assert peer.header("x-run") == line["budget_id"] and peer.target.count("%20") == 99

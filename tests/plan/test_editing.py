@@ -54,3 +54,7 @@ def test_json_stays_json():
 )
 def test_a_variable_or_a_shared_value_is_left_alone(stages):
     assert not PlanText(HEAD + stages).can_set("p", 0, "max_ms")
+
+
+def test_a_variable_that_switches_a_block_is_left_alone():
+    assert not PlanText(HEAD + "    - {name: s, tokens: ${FITS:-true}}").can_set("p", 0, "tokens.ttft_ms")

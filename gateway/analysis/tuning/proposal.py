@@ -1,7 +1,7 @@
 """What `tune` proposes for one pipeline, and why."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -9,15 +9,18 @@ import numpy
 
 from gateway.analysis.runs import LoggedRun
 from gateway.analysis.spread import PERCENTILES
-from gateway.analysis.tuning.replay import Outcomes, Replay
-from gateway.analysis.tuning.search import KEYS, Search, Split, applied, diverts_when_slow, rounded
+from gateway.analysis.tuning.replay import FEWEST, Outcomes, Replay
+from gateway.analysis.tuning.search import KEYS, Search, Split, applied, rounded
+from gateway.core.percentile import percentile
 from gateway.plan.problems import show_ms
 from gateway.plan.schedule import schedule
 from gateway.plan.schema import Pipeline, Plan, Stage
+from gateway.plan.targets import Percentiles
 
-FEWEST_RUNS, ENOUGH_RUNS = 20, 500
+ENOUGH_RUNS = 500
 
 _ROUGH_FROM = 0.05  # of a stage's calls, stopped early
+_SLOW_MARGIN = 1.2
 _HEDGE_GAIN, _HEDGE_GAIN_OF_BUDGET = 0.3, 0.02
 
 Changes = dict[tuple[str, str], float]  # by stage, and key such as budget_ms or tokens.ttft_ms
@@ -38,30 +41,33 @@ def propose(plan: Plan, name: str, sample: list[LoggedRun], pinned: Container[tu
     if not any(call.stage in called for run in sample for call in run.calls):
         raise CannotTune("The logs have no call to its stages.")
     replay = Replay(pipeline, sample)
-    if replay.runs < FEWEST_RUNS:
-        raise CannotTune(f"The logs have only {replay.runs} of its runs, and it takes at least {FEWEST_RUNS}.")
+    if replay.runs < FEWEST:
+        raise CannotTune(f"Only {replay.runs} logged runs call its stages, and it takes at least {FEWEST}.")
     split = Search(pipeline, replay, pinned).best()
     if split is None:
         raise CannotTune("The times that cannot be changed leave the other stages no room.")
     tuned = applied(pipeline, split)
     before, after = replay.under(pipeline), replay.under(tuned)
-    is_complete = all(stage.budget_ms for stage in pipeline.stages if stage.name in replay.needs)
+    is_complete = all(stage.budget_ms for stage in pipeline.stages if stage.name in replay.measured)
     is_kept = is_complete and schedule(pipeline).buffer_ms >= 0 and _is_better(before, after)
     if is_kept:
         tuned, after, split = pipeline, before, {}
-    changes = _stated(pipeline, split) | {key: ms for key, ms in _guesses(plan, pipeline, replay) if key not in pinned}
-    observed = [stage.name for stage in pipeline.stages if stage.name in replay.needs and pipeline.observes(stage)]
-    figures = {
+    others = (*_guesses(plan, pipeline, replay), *_slow_marks(tuned, replay))
+    changes = _stated(pipeline, split) | {key: time_ms for key, time_ms in others if key not in pinned}
+    observed = [stage.name for stage in pipeline.stages if stage.name in replay.measured and pipeline.observes(stage)]
+    figures: dict[str, Any] = {
         "runs": replay.runs,
         "before": _predicted(before),
         "after": _predicted(after),
         "unavoidably_degraded": round(float(replay.unhurried.is_degraded.mean()), 4),
-        "stages": {stage.name: _of_stage(stage, replay) for stage in tuned.stages if stage.name in replay.needs},
+        "stages": {stage.name: _of_stage(stage, replay) for stage in tuned.stages if stage.name in replay.measured},
         "enforce_first": max(observed, key=lambda stage: _variation_ms(replay, stage), default=None),
         "hedge": dict(_hedges(plan, pipeline, replay)),
-        "unmet_targets": list(_unmet(pipeline, replay, after)),
+        "unmet_targets": list(_unmet(pipeline, replay, after, sample)),
         "notes": list(_notes(tuned, replay, pinned, is_kept=is_kept)),
     }
+    if is_complete and _stated(pipeline, split) and after.is_degraded.sum() >= before.is_degraded.sum():
+        figures["notes"].insert(0, "The new budgets only follow the measured times: they degrade no fewer runs.")
     return Proposal(changes, figures)
 
 
@@ -99,6 +105,15 @@ def _guesses(plan: Plan, pipeline: Pipeline, replay: Replay) -> Iterator[tuple[t
                 yield (stage.name, f"tokens.{key}"), rounded(time_ms, round)
 
 
+def _slow_marks(tuned: Pipeline, replay: Replay) -> Iterator[tuple[tuple[str, str], float]]:
+    """Or a stage that is meant to borrow would open its breaker, and with a fallback, now or later, lose answers."""
+    for stage in tuned.stages:
+        if stage.breaker and stage.name in replay.measured and not replay.generates(stage):
+            needs = replay.needs[stage.name]
+            if needs.percentile(0.99) > (stage.breaker.slow_ms or stage.budget_ms or math.inf):
+                yield (stage.name, "breaker.slow_ms"), rounded(_SLOW_MARGIN * needs.percentile(0.995))
+
+
 def _predicted(outcomes: Outcomes) -> dict[str, float]:
     shares = {"on_time": 1 - outcomes.is_missed.mean(), "degraded": outcomes.is_degraded.mean()}
     times_ms = {f"{name}_ms": numpy.quantile(outcomes.elapsed_ms, share) for name, share in PERCENTILES.items()}
@@ -118,7 +133,7 @@ def _variation_ms(replay: Replay, stage: str) -> float:
 def _hedges(plan: Plan, pipeline: Pipeline, replay: Replay) -> Iterator[tuple[str, dict[str, float]]]:
     """If a copy sent at the p95 would take as long as any other call."""
     for stage in pipeline.stages:
-        if stage.name not in replay.needs or stage.hedge or replay.generates(stage):
+        if stage.name not in replay.measured or stage.hedge or replay.generates(stage):
             continue
         if plan.upstreams[stage.upstreams[0]].kind == "http" and not stage.idempotent:
             continue
@@ -132,20 +147,34 @@ def _hedges(plan: Plan, pipeline: Pipeline, replay: Replay) -> Iterator[tuple[st
             yield stage.name, {"p99_ms": round(before_ms, 3), "hedged_p99_ms": round(after_ms, 3)}
 
 
-def _unmet(pipeline: Pipeline, replay: Replay, after: Outcomes) -> Iterator[str]:
+def _unmet(pipeline: Pipeline, replay: Replay, after: Outcomes, sample: list[LoggedRun]) -> Iterator[str]:
     targets, needed_ms = pipeline.targets, replay.unhurried.elapsed_ms + pipeline.budget_ms - replay.had_ms
     if (on_time := 1 - after.is_missed.mean()) < targets.on_time:
         total_ms = float(numpy.quantile(needed_ms, targets.on_time))
         cause = (
-            f"Whole runs would take a budget of {show_ms(rounded(total_ms))}; hedges and fallbacks would also help."
+            f"That many whole runs need `budget_ms: {rounded(total_ms):g}`; hedges and fallbacks would also help."
             if total_ms > pipeline.budget_ms
             else "The rest are lost to errors, sheds or the application's own time, which no budget mends."
         )
         yield f"No split answers {targets.on_time * 100:g}% on time: the best gives {on_time:.1%}. {cause}"
-    for name, target_ms in targets.percentiles_ms.items():
-        if (time_ms := float(numpy.quantile(after.elapsed_ms, PERCENTILES[name]))) > target_ms:
+    yield from _beyond("the ", targets.percentiles_ms, after.elapsed_ms.tolist())
+    for stage in (stage for stage in pipeline.stages if stage.targets and stage.name in replay.measured):
+        stated, calls = stage.targets or Percentiles(), replay.calls[stage.name]
+        yield from _beyond(f"{stage.name}'s ", stated.percentiles_ms, replay.needs[stage.name].usable_ms.tolist())
+        yield from _beyond(
+            f"{stage.name}'s first-token ", stated.first_token_ms, [each.first_token_ms for each in calls]
+        )
+    yield from _beyond(
+        "the first-token ", targets.first_token_ms, [run.first_token_ms for run in sample if run.is_linked]
+    )
+
+
+def _beyond(whose: str, targets_ms: dict[str, float], times_ms: Iterable[float | None]) -> Iterator[str]:
+    known_ms = [time_ms for time_ms in times_ms if time_ms is not None]
+    for name, target_ms in targets_ms.items() if known_ms else ():
+        if (time_ms := percentile(known_ms, PERCENTILES[name])) > target_ms:
             yield (
-                f"No split meets the {name} target of {show_ms(target_ms)} without cutting answers that have time: "
+                f"No split meets {whose}{name} target of {show_ms(target_ms)} without stopping calls that have time: "
                 f"it would be {show_ms(math.ceil(time_ms))}."
             )
 
@@ -159,9 +188,13 @@ def _notes(tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]], 
         yield "No call is linked to a run, so each gets exactly its budget_ms. Linked calls could share their time."
     borrowing = []
     for stage in (stage for stage in tuned.stages if stage.upstream):
-        if (needs := replay.needs.get(stage.name)) is None:
-            yield f"The logs have no call to {stage.name}, so it stays as it is."
+        if stage.name not in replay.measured:
+            unmeasured = "" if stage.budget_ms else " Give it a budget_ms and tune again, or the others leave it none."
+            yield f"The logs have too few usable calls to {stage.name}, so it stays as it is.{unmeasured}"
             continue
+        needs = replay.needs[stage.name]
+        if stage.name in replay.unlinked:
+            yield f"Some calls to {stage.name} are unlinked. Its budget_ms allows for them; the prediction does not."
         if keys := [key for key in KEYS if (stage.name, key) in pinned]:
             yield f"{stage.name} keeps its {' and '.join(keys)}, where the plan has a variable or an anchor."
         if needs.stopped_share > _ROUGH_FROM:
@@ -169,15 +202,15 @@ def _notes(tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]], 
                 f"{needs.stopped_share:.0%} of the calls to {stage.name} were stopped early, so its tail is an "
                 "estimate. Tune again on the next log, or observe it for a while."
             )
-        if diverts_when_slow(stage, replay) and needs.percentile(0.99) > (stage.budget_ms or math.inf):
+        if (key := (stage.name, "breaker.slow_ms")) in pinned and key in dict(_slow_marks(tuned, replay)):
             yield (
-                f"Over 1% of the calls to {stage.name} will exceed its budget, so its breaker may open and send "
-                "more to its fallback than is predicted. `breaker: false` prevents that."
+                f"Over 1% of the calls to {stage.name} will count as slow, so its breaker may open and send "
+                "more to a fallback than is predicted. Raise its `breaker.slow_ms`."
             )
         elif needs.percentile(0.95) > (stage.budget_ms or math.inf):
             borrowing.append(stage.name)
     if borrowing:
         yield (
             f"Over 5% of the calls to {', '.join(borrowing)} will borrow past their budget_ms, so alerts will call "
-            "them slow. Larger budgets would degrade more runs."
+            "them slow. Larger budgets would degrade more runs: time that no stage owns goes to whichever needs it."
         )

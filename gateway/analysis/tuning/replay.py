@@ -15,6 +15,7 @@ from gateway.plan.schema import Pipeline, Stage
 from gateway.store.result import Result
 
 MOST_CALLS = 64  # of one run
+FEWEST = 20  # runs, or calls to one stage, to go by
 
 Flags = NDArray[numpy.bool_]
 
@@ -80,8 +81,9 @@ class Replay:
         """There must be a call to one of its stages in `sample`."""
         self._stages = {stage.name: stage for stage in pipeline.stages if stage.upstream}
         linked = [run for run in sample if run.is_linked and any(call.stage in self._stages for call in run.calls)]
-        self.is_linked = bool(linked)
-        runs = self._completed(linked, pipeline) if linked else self._made_up(sample)
+        alone = [call for run in sample if not run.is_linked for call in run.calls if call.stage in self._stages]
+        self.is_linked = len(linked) >= FEWEST or not alone
+        runs = self._completed(linked) if self.is_linked else self._made_up(sample)
         runs.sort(key=lambda run: -len(run[0]))
         self.runs = len(runs)
         # What had been spent before its first call is spent under any budget.
@@ -90,6 +92,10 @@ class Replay:
         self.calls = {name: [s.call for run in runs for s in run[0] if s.call.stage == name] for name in self._stages}
         luck = numpy.random.default_rng(1)
         self.needs: dict[str, Needs] = {name: needs_of(calls, luck) for name, calls in self.calls.items() if calls}
+        # The times of errors say nothing of what a stage needs.
+        self.measured = {name for name, calls in self.calls.items() if _are_enough(calls)}
+        unlinked = {name: [call for call in alone if call.stage == name] for name in self._stages if self.is_linked}
+        self.unlinked = {name: needs_of(calls, luck) for name, calls in unlinked.items() if _are_enough(calls)}
         self._columns = self._tabled([steps for steps, *_ in runs])
         self.application_ms = self.under(None, only_application=True).elapsed_ms
         self.unhurried = self.under(None)
@@ -108,7 +114,7 @@ class Replay:
             ended_ms = max(ended_ms, call.end_ms)
         return steps
 
-    def _completed(self, runs: list[LoggedRun], pipeline: Pipeline) -> list[tuple[list[_Step], float, float]]:
+    def _completed(self, runs: list[LoggedRun]) -> list[tuple[list[_Step], float, float]]:
         """A run that ended at a timeout would have gone on, so it borrows the rest of one that did."""
         order, luck, completed = list(self._stages), Random(1), []
         stepped = [self._steps(run) for run in runs]
@@ -135,8 +141,10 @@ class Replay:
         rows: list[list[tuple[object, ...]]] = [[] for _ in runs[0]]
         for steps in runs:
             for column, (call, waits, gap_ms) in zip(rows, steps, strict=False):
-                is_lost, useful_ms = was_lost(call), _useful_ms(self._stages[call.stage], call)
-                is_failed = is_lost and is_let_down(call)
+                stage = self._stages[call.stage]
+                is_silent = (call.first_token_ms or 0) - (call.queue_ms or 0) > (stage.first_token_ms or numpy.inf)
+                is_lost, useful_ms = is_silent or was_lost(call), _useful_ms(stage, call)
+                is_failed = not _has_stand_in(stage) if is_silent else is_lost and is_let_down(call)
                 column.append(
                     (position[call.stage], waits, gap_ms, next(upcoming[call.stage]), useful_ms, is_lost, is_failed)
                 )
@@ -146,9 +154,7 @@ class Replay:
         """As if every stage enforced; with no pipeline, as if none did."""
         times = None if pipeline is None else schedule(pipeline).stages
         stages = None if times is None else _Stages.of([times[name] for name in self._stages])
-        has_stand_in = numpy.array(
-            [stage.can_do_without or len(stage.upstreams) > 1 for stage in self._stages.values()]
-        )
+        has_stand_in = numpy.array(list(map(_has_stand_in, self._stages.values())))
         began_ms, ended_ms = numpy.zeros(self.runs), numpy.zeros(self.runs)
         is_degraded, is_failed, degraded_calls = numpy.zeros(self.runs, bool), numpy.zeros(self.runs, bool), 0
         for column in self._columns:
@@ -172,6 +178,14 @@ class Replay:
             ended_ms[rows] = numpy.maximum(ended_ms[rows], start_ms + took_ms)
         is_late = (elapsed_ms := ended_ms + self._last_ms) > self.had_ms
         return Outcomes(elapsed_ms, is_degraded | is_late, is_failed | is_late, degraded_calls)
+
+
+def _are_enough(calls: list[Logged]) -> bool:
+    return sum(not was_lost(call) for call in calls) >= FEWEST
+
+
+def _has_stand_in(stage: Stage) -> bool:
+    return stage.can_do_without or len(stage.upstreams) > 1
 
 
 def _useful_ms(stage: Stage, call: Logged) -> float:

@@ -46,7 +46,7 @@ def diverts_when_slow(stage: Stage, replay: Replay) -> bool:
 class Search:
     def __init__(self, pipeline: Pipeline, replay: Replay, pinned: Container[tuple[str, str]]) -> None:
         self._pipeline, self._replay, self._pinned = pipeline, replay, pinned
-        self._stages = [stage for stage in pipeline.stages if stage.name in replay.needs]
+        self._stages = [stage for stage in pipeline.stages if stage.name in replay.measured]
         self._free = [stage for stage in self._stages if (stage.name, "budget_ms") not in pinned]
         self._least_gain = max(1.5, replay.runs / 2000)  # less would only fit this log's luck
         # A budget also tells breakers and alerts what is slow. So it starts as near the p99 as the total allows, and
@@ -65,6 +65,8 @@ class Search:
                 share = generating if self._replay.generates(stage) else plain
                 share = diverting if diverts_when_slow(stage, self._replay) else share
                 times_ms[stage.name] = self._replay.needs[stage.name].percentile(share)
+                if unlinked := self._replay.unlinked.get(stage.name):  # those cannot borrow
+                    times_ms[stage.name] = max(times_ms[stage.name], 1.05 * unlinked.percentile(diverting) + 1)
             if self._chain_ms(times_ms) <= (1 - _BUFFER) * self._pipeline.budget_ms:
                 return times_ms
         return self._scaled(times_ms, self._pipeline.budget_ms / 2)
@@ -100,8 +102,15 @@ class Search:
             needs, can_shorten = self._replay.needs[stage.name], stage.partial and self._replay.generates(stage)
             if not stage.optional:
                 split[stage.name, "min_ms"] = rounded(needs.percentile(0.5 if can_shorten else 0.99))
-            split[stage.name, "max_ms"] = rounded(_HEADROOM * needs.percentile(0.999))
-        return {key: ms for key, ms in split.items() if key not in self._pinned}
+            limits_ms = stage.first_token_ms, stage.idle_ms, stage.hedge.after_ms if stage.hedge else None
+            split[stage.name, "max_ms"] = rounded(_HEADROOM * max([needs.percentile(0.999), *filter(None, limits_ms)]))
+        split = {key: ms for key, ms in split.items() if key not in self._pinned}
+        for stage in self._free:  # between the times that stay as they are
+            least_ms, most_ms = (None if (stage.name, key) in split else getattr(stage, key) for key in KEYS[1:])
+            split[stage.name, "budget_ms"] = min(
+                max(split[stage.name, "budget_ms"], least_ms or 0), most_ms or math.inf
+            )
+        return split
 
     def _mended(self, split: Split) -> Split:
         """With each min_ms and max_ms on its side of the budget, and no max_ms that the stage could never get."""
@@ -169,4 +178,7 @@ class Search:
         lean_cost, lean = self._descended(self._around(self._floors_ms))
         if lean_cost + self._least_gain < cost:
             cost, split = lean_cost, self._eased(lean, lean_cost, usual_ms)
+        for stage in self._stages if self._pipeline.borrow else ():  # `borrow` may give it enough already
+            without = {key: ms for key, ms in split.items() if key != (stage.name, "max_ms")}
+            split = without if stage.max_ms is None and self._cost(without) <= self._cost(split) else split
         return self._mended(split) if cost < math.inf else None

@@ -5,10 +5,12 @@ from random import Random
 from typing import NamedTuple
 
 import numpy
+from numpy.typing import NDArray
 
 MAX_RUNS = 1_000_000
 
 _SLICES = 20_000
+_LONGEST_S = 1e9
 
 
 class Spike(NamedTuple):
@@ -29,19 +31,37 @@ class TooManyRuns(Exception):
     pass
 
 
-def offsets_s(shape: Shape, luck: Random, runs: int | None = None) -> list[float]:
-    """With `runs`, it lasts as long as those take at that rate."""
-    if math.isinf(shape.rate):
-        return [0.0] * (runs or 1)
+def lasting(shape: Shape, runs: int | None) -> Shape:
+    """With the seconds that so many runs take."""
+    if runs is None or math.isinf(shape.rate):
+        return shape if runs is None else shape._replace(seconds=0)
+    low_s, high_s = 0.0, 1.0
+    while _expected(shape._replace(seconds=high_s))[1][-1] < runs and high_s < _LONGEST_S:
+        low_s, high_s = high_s, 2 * high_s
+    for _ in range(40):
+        middle_s = (low_s + high_s) / 2
+        is_short = _expected(shape._replace(seconds=middle_s))[1][-1] < runs
+        low_s, high_s = (middle_s, high_s) if is_short else (low_s, middle_s)
+    return shape._replace(seconds=high_s)
+
+
+def _expected(shape: Shape) -> tuple[NDArray[numpy.float64], NDArray[numpy.float64]]:
+    """Times, and how many runs are due by each."""
     last_rate = shape.rate if shape.ramp_to is None else shape.ramp_to
-    seconds = shape.seconds if runs is None else 2 * runs / (shape.rate + last_rate)
-    edges_s = numpy.linspace(0, seconds, _SLICES + 1)
+    edges_s = numpy.linspace(0, shape.seconds, _SLICES + 1)
     middles_s = (edges_s[1:] + edges_s[:-1]) / 2
-    rates = shape.rate + (last_rate - shape.rate) * middles_s / seconds
+    rates = shape.rate + (last_rate - shape.rate) * middles_s / shape.seconds
     for at_s, for_s, times in shape.spikes:
         rates[(at_s <= middles_s) & (middles_s < at_s + for_s)] *= times
-    expected = numpy.concatenate([[0], numpy.cumsum(rates) * seconds / _SLICES])
-    if (count := max(round(expected[-1]), 1)) > MAX_RUNS:
+    return edges_s, numpy.concatenate([[0], numpy.cumsum(rates) * shape.seconds / _SLICES])
+
+
+def offsets_s(shape: Shape, luck: Random, runs: int | None = None) -> list[float]:
+    """With `runs`, it lasts as long as those take."""
+    if math.isinf(shape.rate):
+        return [0.0] * (runs or 1)
+    edges_s, expected = _expected(lasting(shape, runs))
+    if (count := runs or max(round(expected[-1]), 1)) > MAX_RUNS:
         raise TooManyRuns(f"That would be {count:,} runs, and the most is {MAX_RUNS:,}.")
     # Drawn at an even rate and scaled to fill the time, then moved to where the rate puts them.
     gaps = [1 if math.isinf(shape.burstiness) else luck.gammavariate(shape.burstiness, 1) for _ in range(count)]

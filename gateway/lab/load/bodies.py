@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import orjson
 
@@ -20,45 +21,11 @@ from gateway.plan.problems import PlanError, Problem, suggest
 MAX_FILE_BYTES = 256 << 20
 
 # Each is one token for the usual tokenisers. They are drawn at random, so that no prefix cache flatters the result.
-_WORDS = [
-    "time",
-    "day",
-    "year",
-    "way",
-    "man",
-    "thing",
-    "world",
-    "life",
-    "hand",
-    "part",
-    "child",
-    "eye",
-    "place",
-    "work",
-    "week",
-    "case",
-    "point",
-    "home",
-    "water",
-    "room",
-    "night",
-    "school",
-    "state",
-    "family",
-    "group",
-    "country",
-    "house",
-    "market",
-    "order",
-    "price",
-    "light",
-    "road",
-    "story",
-    "fact",
-    "book",
-    "word",
-    "side",
-]
+_WORDS = re.findall(
+    r"\w+",
+    "time day year way man thing world life hand part child eye place work week case point home water room night "
+    "school state family group country house market order price light road story fact book word side",
+)
 _BYTES_PER_WORD = sum(map(len, _WORDS)) / len(_WORDS) + 1
 _LONGEST_PROMPT = 2_000_000  # words
 _NEAREST = 5
@@ -80,7 +47,7 @@ class Bodies:
             elif request.samples:
                 listed = request.samples
                 documents = listed if isinstance(listed, list) else [each for _, each in _lines(Path(listed))]
-                samples[stage] = [Sample(orjson.dumps(document)) for document in documents]
+                samples[stage] = _samples_for(stage, documents)
         if real_requests is not None:
             samples |= self._real(real_requests)
         self._samples = {stage: sorted(each, key=lambda sample: len(sample.body)) for stage, each in samples.items()}
@@ -94,10 +61,7 @@ class Bodies:
             if stage not in self._stages:
                 cause = f"The scenario has no stage {stage[:80]!r}."
                 raise PlanError(Problem(str(path), number, cause, suggest(stage, self._stages)))
-            own_path = line.get("path")
-            found[stage].append(
-                Sample(orjson.dumps(line["json"]), f"/{own_path.lstrip('/')}" if isinstance(own_path, str) else None)
-            )
+            found[stage].append(_unwrapped(line))
         return found
 
     def of(self, step: Step, run_id: str, answer: str, luck: Random) -> Sample:
@@ -112,14 +76,37 @@ class Bodies:
             return luck.choice(samples)
         if (template := self._stages[step.stage].template) is None:
             return Sample(b"")
-        values = {"prompt_tokens": step.prompt_tokens, "answer_tokens": step.answer_tokens, "run": run_id}
-        values |= {"prompt": "", "answer": answer}
-        words = step.prompt_tokens
+        values, words = _values(step, run_id, answer), step.prompt_tokens
         if step.request_bytes is not None:
             rest = len(orjson.dumps(_filled(template, values, luck)))
             words = values["prompt_tokens"] = max(round((step.request_bytes - rest) / _BYTES_PER_WORD), 1)
         values["prompt"] = " ".join(luck.choices(_WORDS, k=min(words, _LONGEST_PROMPT)))
         return Sample(orjson.dumps(_filled(template, values, luck)))
+
+
+def filled_text(text: str, step: Step, run_id: str, answer: str, luck: Random) -> str:
+    """For a path or a header, so each value is percent-encoded."""
+    if "{{" not in text:
+        return text
+    values = _values(step, run_id, answer) | {"prompt": " ".join(luck.choices(_WORDS, k=step.prompt_tokens))}
+    return PLACEHOLDER.sub(lambda found: quote(str(_filled(found[0], values, luck)), safe=""), text)
+
+
+def _values(step: Step, run_id: str, answer: str) -> dict[str, Any]:
+    sizes = {"prompt_tokens": step.prompt_tokens, "answer_tokens": step.answer_tokens}
+    return sizes | {"run": run_id, "prompt": "", "answer": answer}
+
+
+def _samples_for(stage: str, documents: list[Any]) -> list[Sample]:
+    """A file that was written for --bodies serves too."""
+    is_wrapped = all(isinstance(each, dict) and {"stage", "json"} <= each.keys() for each in documents)
+    own = [_unwrapped(each) for each in documents if each["stage"] == stage] if is_wrapped else []
+    return own or [Sample(orjson.dumps(document)) for document in documents]
+
+
+def _unwrapped(line: dict[str, Any]) -> Sample:
+    path = line.get("path")
+    return Sample(orjson.dumps(line["json"]), f"/{path.lstrip('/')}" if isinstance(path, str) else None)
 
 
 def _filled(template: Any, values: dict[str, Any], luck: Random) -> Any:

@@ -99,7 +99,7 @@ class Caller:
                 first_token_at = now()
                 on_first_token()
         if status >= 400 or (answer is not None and (answer.error or not answer.may_end_here)):
-            problem = _message(answer.error if answer is not None else _json(bytes(body))) or f"It answered {status}."
+            problem = _message(answer.error if answer is not None else as_json(bytes(body))) or f"It answered {status}."
             return Got(status, outcome if outcome in ("timeout", "shed") else "error", Result.FAILED, problem=problem)
         if request is not None and answer is None:
             answer = request.answer_in(parse(bytes(body)))
@@ -120,7 +120,7 @@ def _written(answer: Answer | None, outcome: str) -> tuple[int | None, str | Non
     return 0 if outcome in ("static", "skipped") else answer.tokens(None), answer.text
 
 
-def _json(body: bytes) -> Any:
+def as_json(body: bytes) -> Any:
     with contextlib.suppress(ValueError):
         return orjson.loads(body)
     return body.decode(errors="replace")
@@ -133,4 +133,4 @@ def _message(error: Any) -> str:
 
 
 def saved_form(got: Got) -> Any:
-    return got.text if got.text is not None else got.problem or _json(got.body)
+    return got.text if got.text is not None else got.problem or as_json(got.body)

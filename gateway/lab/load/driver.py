@@ -2,9 +2,10 @@
 
 import asyncio
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -15,18 +16,33 @@ from gateway.analysis.runs import LoggedRun
 from gateway.analysis.spread import Spread
 from gateway.analysis.summary import Summary
 from gateway.core.clock import now, unix_time
-from gateway.lab.load.bodies import Bodies
-from gateway.lab.load.caller import Caller, Got, saved_form
+from gateway.lab.load.bodies import Bodies, filled_text
+from gateway.lab.load.caller import Caller, Got, as_json, saved_form
 from gateway.lab.load.scenario import Scenario
 from gateway.lab.load.script import Script, Step
 from gateway.plan.schema import Plan
 from gateway.store.result import Result
 
 MAX_OPEN_RUNS = 5000
+PERIODS = 10
 
 _LEAST_PATIENCE_S, _PATIENCE_IN_BUDGETS = 60, 10
 _TICK_S = 0.01
 _KEEP_ALIVE_S = 4  # model servers close idle connections after 5 s
+
+
+@dataclass
+class Group:
+    """Some of the runs: those of one priority, or of one part of the time."""
+
+    elapsed: Spread = field(default_factory=Spread)
+    on_time: int = 0
+    whole: int = 0
+
+    def add(self, run: LoggedRun) -> None:
+        self.elapsed.add(run.elapsed_ms)
+        self.on_time += run.is_answered_on_time
+        self.whole += run.result is Result.WHOLE
 
 
 @dataclass
@@ -37,8 +53,12 @@ class Driven:
     tokens_on_time: int = 0
     problems: Counter[tuple[str, str]] = field(default_factory=Counter)  # by stage and outcome
     examples: dict[tuple[str, str], str] = field(default_factory=dict)
+    by_priority: defaultdict[str, Group] = field(default_factory=lambda: defaultdict(Group))
+    by_period: defaultdict[int, Group] = field(default_factory=lambda: defaultdict(Group))
+    refused_runs: int = 0  # by a 4xx, which no lower rate would mend
     was_interrupted: bool = False
-    seconds: float = 0
+    seconds: float = 0  # in which runs arrived
+    duration_s: float = 0  # until the last had ended
 
 
 class Driver:
@@ -72,12 +92,14 @@ class Driver:
                     if len(running) >= MAX_OPEN_RUNS:
                         driven.not_started += 1
                         continue
+                    period = min(int(PERIODS * offset_s / seconds), PERIODS - 1) if seconds else 0
                     run = _Run(self, session, driven, script, number, f"load-{mark}-{number}")
-                    running.add(task := tasks.create_task(run.go(began_at + offset_s)))
+                    running.add(task := tasks.create_task(run.go(began_at + offset_s, period)))
                     task.add_done_callback(running.discard)
                     await asyncio.sleep(0)
             watching.cancel()
-        driven.seconds = driven.seconds or now() - began_at
+        driven.duration_s = max(now() - began_at, driven.seconds)
+        driven.seconds = driven.seconds or driven.duration_s
         return driven
 
 
@@ -101,13 +123,16 @@ class _Run:
         # True once the steps that wait for it may start, and false if they never will.
         self._ready = [asyncio.get_running_loop().create_future() for _ in script.steps]
 
-    async def go(self, due_at: float) -> None:
-        driver = self._driver
+    async def go(self, due_at: float, period: int) -> None:
+        driver, driven = self._driver, self._driven
         await asyncio.gather(*(self._take(position, step) for position, step in enumerate(self._script.steps)))
         run = LoggedRun(self._calls, (due_at + driver.unix_offset_s) * 1000)
-        self._driven.summary.add(run)
+        driven.summary.add(run)
+        driven.by_priority[self._script.steps[0].priority or "as planned"].add(run)
+        driven.by_period[period].add(run)
+        driven.refused_runs += any(400 <= call.status < 500 and call.status not in (408, 429) for call in self._calls)
         if run.is_answered_on_time:
-            self._driven.tokens_on_time += int(sum(call.tokens or 0 for call in self._calls))
+            driven.tokens_on_time += int(sum(call.tokens or 0 for call in self._calls))
         driver.on_run()
 
     async def _take(self, position: int, step: Step) -> None:
@@ -126,12 +151,21 @@ class _Run:
         # By its number, so that the same seed sends the same requests to another plan.
         luck = Random(f"{self._driver.seed}/{self._number}/{position}")
         body, path = self._driver.bodies.of(step, self._id, self._answer, luck)
-        headers, began_at = self._headers(step, has_json=bool(body) and request.file is None) | request.headers, now()
+        fill = partial(filled_text, step=step, run_id=self._id, answer=self._answer, luck=luck)
+        headers = self._headers(step, has_json=bool(body) and request.file is None)
+        headers |= {name: fill(value) for name, value in request.headers.items()}
+        path, began_at = path or fill(request.path), now()
         method = request.method or ("POST" if body else "GET")
-        got = await caller.call(
-            self._session, method, path or request.path, headers, body, let_go if streams else lambda: None
-        )
+        got = await caller.call(self._session, method, path, headers, body, let_go if streams else lambda: None)
         self._note(step, got, began_at, (got.first_token_at if streams else None) or now())
+        if (save := self._driver.on_answer) is not None:
+            about = {"run": self._number, "budget_id": self._id, "stage": step.stage, "priority": step.priority}
+            sent = {"path": path, "json": None if request.file else as_json(body)}
+            save(
+                about
+                | sent
+                | {"outcome": got.outcome, "status": got.status, "tokens": got.tokens, "answer": saved_form(got)}
+            )
         let_go(got.result is not Result.FAILED or caller.stage.optional)
 
     def _headers(self, step: Step, *, has_json: bool) -> dict[str, str]:
@@ -155,6 +189,3 @@ class _Run:
         if got.problem is not None:
             driven.problems[step.stage, got.outcome] += 1
             driven.examples.setdefault((step.stage, got.outcome), got.problem)
-        if driver.on_answer is not None:
-            about = {"run": self._number, "budget_id": self._id, "stage": step.stage, "outcome": got.outcome}
-            driver.on_answer(about | {"status": got.status, "tokens": got.tokens, "answer": saved_form(got)})

@@ -7,7 +7,7 @@ from gateway.analysis import report
 from gateway.analysis.report import Figures
 from gateway.analysis.summary import PipelineSummary
 from gateway.analysis.verdicts import Check, of_pipeline
-from gateway.lab.load.driver import Driven
+from gateway.lab.load.driver import PERIODS, Driven, Group
 from gateway.plan.schema import Pipeline
 
 _LEAST_LAG_MS, _LAG_SHARE = 10.0, 0.01  # of the budget: more, and the figures are partly this process's
@@ -22,9 +22,10 @@ def figures(name: str, pipeline: Pipeline, driven: Driven) -> Figures:
     return {
         "pipeline": name,
         "seconds": round(driven.seconds, 3),
+        "duration_s": round(driven.duration_s, 3),
         "rate_per_s": round(measured.runs / seconds, 3),
-        "goodput_per_s": round(measured.on_time / seconds, 3),
-        "whole_goodput_per_s": round(measured.whole_on_time / seconds, 3),
+        "goodput_per_s": round(measured.on_time / max(driven.duration_s, 0.001), 3),
+        "whole_goodput_per_s": round(measured.whole_on_time / max(driven.duration_s, 0.001), 3),
         "tokens": sum(stage["tokens"] for stage in of_runs["stages"].values()),
         "tokens_on_time": driven.tokens_on_time,
         **{key: value for key, value in of_runs.items() if key not in ("would_degrade", "unlinked_calls")},
@@ -32,6 +33,13 @@ def figures(name: str, pipeline: Pipeline, driven: Driven) -> Figures:
             {"stage": stage, "outcome": outcome, "calls": count, "example": driven.examples[stage, outcome]}
             for (stage, outcome), count in driven.problems.most_common()
         ],
+        "by_priority": {word: _of_group(group) for word, group in sorted(driven.by_priority.items())},
+        "by_period": [
+            {"from_s": round(period * driven.seconds / PERIODS, 3)} | _of_group(group)
+            for period, group in sorted(driven.by_period.items())
+        ],
+        "all_refused": 0 < measured.runs == driven.refused_runs,
+        "unmeasured_targets": [_name_of(check) for check in checks if measured.whole_on_time and not check.samples],
         "kept_up": lag_ms <= max(_LEAST_LAG_MS, _LAG_SHARE * pipeline.budget_ms) and not driven.not_started,
         "own_lag_p99_ms": round(lag_ms, 3),
         "not_started": driven.not_started,
@@ -41,11 +49,15 @@ def figures(name: str, pipeline: Pipeline, driven: Driven) -> Figures:
     }
 
 
+def _of_group(group: Group) -> Figures:
+    return {"runs": len(group.elapsed), "on_time": group.on_time, "whole": group.whole, **group.elapsed.figures()}
+
+
 def _is_missed(check: Check) -> bool:
     """As measured, however few the samples: a short step of a search has no more."""
     if check.measured is None or check.reference is None:
         return False
-    return check.measured < check.reference if check.figure == "on_time" else check.measured > check.reference
+    return check.measured > check.reference if check.figure.endswith("_ms") else check.measured < check.reference
 
 
 def _name_of(check: Check) -> str:
@@ -58,7 +70,7 @@ async def find_capacity(try_rate: Callable[[float], Awaitable[Figures]], rate: f
     best: Figures | None = None
     while bad > _CLOSE_ENOUGH * good and rate >= _LEAST_RATE and len(steps) < _MOST_STEPS:
         steps.append(step := await try_rate(rate) | {"asked_per_s": round(rate, 3)})
-        if step["interrupted"] or not step["kept_up"]:
+        if step["interrupted"] or not step["kept_up"] or step["all_refused"] or step["unmeasured_targets"]:
             break
         if step["missed_targets"]:
             bad = rate

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
+from urllib.parse import unquote
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from gateway.core.trace import ENTRY
 from gateway.plan import source
@@ -15,10 +16,10 @@ from gateway.plan.block import Block
 from gateway.plan.explain import explain
 from gateway.plan.problems import Finding, Location, Mistake, PlanError, Problem, suggest
 from gateway.plan.schema import Plan, Priority
-from gateway.plan.values import Count, HeaderName, HeaderValue, Json, Milliseconds, Number, Target
+from gateway.plan.values import Count, HeaderName, HeaderValue, Json, Milliseconds, Number, as_target
 from gateway.plan.variables import Variables
 
-PLACEHOLDER = re.compile(r"\{\{\s*(\w+)(?::(\d{1,4}))?\s*\}\}")
+PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w .-]*?)(?::(\d{1,4}))?\s*\}\}")
 PLACEHOLDERS = ("prompt", "prompt_tokens", "answer_tokens", "answer", "run", "vector")
 
 
@@ -30,28 +31,40 @@ def _range(value: object) -> object:
     return min(map(int, texts)), max(map(int, texts))
 
 
+def _path(text: str) -> str:
+    if "://" in text.partition("?")[0]:
+        raise Mistake("is a whole URL.", "Give what the upstream gets after its address, like /v1/chat/completions.")
+    return re.sub("%7B%7B.*?%7D%7D", lambda placeholder: unquote(placeholder[0]), as_target(text))
+
+
+def _none_for_zero(value: object) -> object:
+    return None if re.fullmatch(r"0+(\.0*)? ?(ms|s)?", str(value).strip()) else value
+
+
 Range = Annotated[tuple[int, int], BeforeValidator(_range)]
 
 
 class Request(Block):
-    path: Target
+    path: Annotated[str, AfterValidator(_path)]
     method: Annotated[str, BeforeValidator(lambda text: str(text).upper()), Field(pattern="^[A-Z]+$")] | None = None
     headers: dict[HeaderName, HeaderValue] = Field({})
     template: Json = Field(None, alias="json")
     samples: Annotated[list[Json] | File | None, Field(union_mode="left_to_right")] = None
     file: File | None = None
-    think_ms: Milliseconds | None = None
+    think_ms: Annotated[Milliseconds | None, BeforeValidator(_none_for_zero)] = None
     calls: Count = Field(default=1, ge=1, le=100)
 
     @model_validator(mode="after")
     def _has_one_body(self) -> Self:
         if sum(body is not None for body in (self.template, self.samples, self.file)) > 1:
             raise Mistake("has more than one of `json`, `samples` and `file`.", "Keep one.")
+        if self.samples == []:
+            raise Mistake("has no `samples`.", "List at least one body.")
         return self
 
 
 class Kind(Block):
-    weight: Number = Field(default=1, gt=0, le=1e9)
+    weight: Number = Field(default=1, ge=0, le=1e9)
     prompt_tokens: Range = (100, 100)
     answer_tokens: Range = (50, 50)
     priority: Priority | None = None
@@ -105,6 +118,8 @@ def _mistakes(scenario: Scenario, plan: Plan) -> Iterator[Finding]:
     if (pipeline := plan.pipelines.get(name := scenario.pipeline or next(iter(plan.pipelines)))) is None:
         yield Finding(("pipeline",), f"The plan has no pipeline {name!r}.", suggest(name, plan.pipelines))
         return
+    if not any(kind.weight for kind in scenario.mix):
+        yield Finding(("mix",), "Every weight is 0.", "Raise one.")
     called = [stage.name for stage in pipeline.called]
     for stage, request in scenario.stages.items():
         if stage not in called:
@@ -113,15 +128,27 @@ def _mistakes(scenario: Scenario, plan: Plan) -> Iterator[Finding]:
             )
         elif stage == ENTRY and len(scenario.stages) > 1:
             yield Finding(("stages", stage), "Behind `entry` the application calls the stages.", "List it alone.")
-        for word in _placeholders(request.template):
-            if word not in PLACEHOLDERS:
-                cause = f"The placeholder {word!r} is not known."
-                yield Finding(("stages", stage, "json"), cause, suggest(word, PLACEHOLDERS))
+        if request.path.startswith(prefix := f"/{name}/{stage}/"):
+            fix = f"Write {request.path[len(prefix) - 1 :][:80]}."
+            yield Finding(("stages", stage, "path"), "The path begins with the gateway's own prefix.", fix)
+        yield from _wrong_placeholders(("stages", stage), request)
 
 
-def _placeholders(template: Any) -> Iterator[str]:
+def _wrong_placeholders(at: Location, request: Request) -> Iterator[Finding]:
+    for key, template in (("json", request.template), ("path", request.path), ("headers", request.headers)):
+        for found in _placeholders(template):
+            if found[1] not in PLACEHOLDERS:
+                cause = f"The placeholder {found[1][:80]!r} is not known."
+                yield Finding((*at, key), cause, suggest(found[1], PLACEHOLDERS))
+            elif found[2] and found[1] != "vector":
+                yield Finding((*at, key), f"{found[0]} takes no number.", "Sizes belong under `mix`.")
+    if isinstance(request.samples, list) and any(found[1] in PLACEHOLDERS for found in _placeholders(request.samples)):
+        yield Finding((*at, "samples"), "Samples are sent as they are.", "Placeholders belong under `json`.")
+
+
+def _placeholders(template: Any) -> Iterator[re.Match[str]]:
     if isinstance(template, str):
-        yield from (found[1] for found in PLACEHOLDER.finditer(template))
+        yield from PLACEHOLDER.finditer(template)
     elif isinstance(template, dict | list):
         for part in template.values() if isinstance(template, dict) else template:
             yield from _placeholders(part)

@@ -3,6 +3,7 @@
 from random import Random
 from typing import NamedTuple
 
+from gateway.analysis.calls import Logged
 from gateway.analysis.runs import LoggedRun
 from gateway.core.trace import ENTRY
 from gateway.lab.load.scenario import Scenario
@@ -31,6 +32,7 @@ class Script(NamedTuple):
 class Scripts:
     def __init__(self, pipeline: Pipeline, scenario: Scenario) -> None:
         self._scenario, self._order = scenario, list[tuple[str, tuple[int, ...]]]()
+        self.lengthened = 0  # replayed answers that the log has only a part of
         waits_for: dict[str, list[str]] = {ENTRY: []} | schedule(pipeline).waits_for
         ends: dict[str, tuple[int, ...]] = {}  # a stage that is left out passes on what it would have waited for
         for stage, earlier in waits_for.items():
@@ -59,7 +61,18 @@ class Scripts:
             ended = [(other.end_ms, n) for n, other in enumerate(calls[:position]) if other.end_ms <= call.start_ms + 1]
             ended = sorted(ended)[-_MOST_AWAITED:]
             think_ms = max(call.start_ms - (ended[-1][0] if ended else run.start_ms), 0)
-            sizes = usual.prompt_tokens, int(call.tokens or usual.answer_tokens), int(call.request_bytes or 0) or None
+            sizes = (
+                usual.prompt_tokens,
+                self._answer_tokens(call, usual.answer_tokens),
+                int(call.request_bytes or 0) or None,
+            )
             steps.append(Step(call.stage, tuple(n for _, n in ended), think_ms, *sizes, call.priority))
         spent_ms = max(run.first.budget_ms - run.had_ms, 0) if run.first.is_linked else 0
         return Script(steps, run.is_linked, spent_ms) if steps else None
+
+    def _answer_tokens(self, call: Logged, usual: int) -> int:
+        """Asking only for what was left of a shortened answer would flatter any plan."""
+        if call.outcome == "ok" or not call.tokens:
+            return int(call.tokens or call.token_limit or usual)
+        self.lengthened += 1
+        return int(call.token_limit or max(usual, 2 * call.tokens))

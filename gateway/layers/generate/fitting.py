@@ -14,6 +14,8 @@ from gateway.policy.meter import Meter
 from gateway.policy.pace import Guess, Paces
 from gateway.policy.samples import Workload
 
+_MOST_TOKENS = 1 << 31  # a larger limit is a way to say that there is none
+
 
 class Fitting(NamedTuple):
     """What the plan lets a stage do to its answers."""
@@ -30,6 +32,7 @@ class Job:
     def __init__(self, call: Call, request: Generation, fitting: Fitting, paces: Mapping[Replica, Paces]) -> None:
         assert call.replica is not None and call.output is not None
         self.output = call.output
+        self.output.token_limit = limit if 0 < (limit := request.own_limit or 0) < _MOST_TOKENS else None
         self.call = call
         self.request = request
         self.fitting = fitting
