@@ -1,6 +1,6 @@
 #!/bin/sh
 # Install real servers for the tests, each once, under $REAL_SERVERS_DIR (default: .servers).
-# usage: install.sh llama|triton|chroma|vllm|minilm|operations|fleet|chromium ...
+# usage: install.sh llama|triton|chroma|vllm|minilm|operations|fleet|chromium|litellm|router ...
 set -eu
 HERE=$(cd "$(dirname "$0")" && pwd)
 DIR=${REAL_SERVERS_DIR:-$HERE/../../../.servers}
@@ -60,6 +60,17 @@ install_operations() {
 
 install_fleet() {
   from_conda_forge fleet valkey-server=9.1.0 nginx
+}
+
+# For the benchmarks. Without `proxy-runtime` and compiled bytecode, LiteLLM would look twice as slow as it is.
+install_litellm() {
+  environment litellm uv
+  "$DIR/litellm/bin/uv" pip install --quiet --compile-bytecode -p "$DIR/litellm/bin/python" \
+    'litellm[proxy,proxy-runtime]==1.108.22'
+}
+
+install_router() {
+  environment router vllm-router==0.1.17
 }
 
 install_chromium() {

@@ -1,0 +1,1 @@
+"""The gateway beside its peers, on loopback. docs/benchmarks.md has the method."""

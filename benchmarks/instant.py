@@ -1,0 +1,78 @@
+"""An OpenAI-compatible upstream that costs next to nothing, so that what is measured is the proxy.
+
+Embeddings are answered at once. A chat streams `max_tokens` tokens, with its prompt as the milliseconds between them.
+Any other POST is never answered.
+"""
+
+import asyncio
+import sys
+from random import Random
+from typing import Any
+
+import httptools
+import orjson
+
+from gateway.cli.common import run_async
+
+_VECTOR = {"object": "embedding", "index": 0, "embedding": [round(Random(n).gauss(0, 1), 7) for n in range(384)]}
+_USAGE = {"prompt_tokens": 256, "total_tokens": 256}
+_EMBEDDING = orjson.dumps({"object": "list", "model": "m", "data": [_VECTOR], "usage": _USAGE})
+_CHUNK = {"id": "chatcmpl-0123456789abcdef", "object": "chat.completion.chunk", "created": 1, "model": "m"}
+_STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+
+
+def _framed(data: bytes) -> bytes:
+    return b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data)
+
+
+def _event(delta: dict[str, str], finish_reason: str | None = None) -> bytes:
+    choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+    return _framed(orjson.dumps(_CHUNK | {"choices": [choice]}))
+
+
+_ROLE, _TOKEN = _event({"role": "assistant", "content": ""}), _event({"content": " word"})
+_ENDING = _event({}, "stop") + _framed(b"[DONE]") + b"0\r\n\r\n"
+
+
+class _Connection(asyncio.Protocol):
+    def connection_made(self, transport: Any) -> None:
+        self._transport, self._parser = transport, httptools.HttpRequestParser(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+
+    def on_url(self, url: bytes) -> None:
+        self._url, self._body = url, b""
+
+    def on_body(self, chunk: bytes) -> None:
+        if self._url.endswith(b"completions"):
+            self._body += chunk
+
+    def on_message_complete(self) -> None:
+        if self._parser.get_method() == b"GET":
+            self._answer(b'{"object": "list", "data": [{"id": "m"}]}')
+        elif self._url.endswith(b"embeddings"):
+            self._answer(_EMBEDDING)
+        elif self._body:
+            asked = orjson.loads(self._body)
+            self._transport.write(_STREAM_HEAD + _ROLE)
+            self._write(asked["max_tokens"], float(asked["messages"][0]["content"]) / 1000)
+
+    def _answer(self, body: bytes) -> None:
+        head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
+        self._transport.write(head + body)
+
+    def _write(self, tokens_left: int, gap_s: float) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(_TOKEN if tokens_left else _ENDING)
+            if tokens_left:
+                asyncio.get_running_loop().call_later(gap_s, self._write, tokens_left - 1, gap_s)
+
+
+async def _serve(port: int) -> None:
+    server = await asyncio.get_running_loop().create_server(_Connection, "127.0.0.1", port, backlog=4096)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    run_async(_serve(int(sys.argv[1])))
