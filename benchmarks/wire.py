@@ -17,7 +17,9 @@ STALL = "/v1/score", b"{}"
 
 def chat(tokens: int, gap_ms: float) -> tuple[str, bytes]:
     messages = [{"role": "user", "content": str(gap_ms)}]
-    return "/v1/chat/completions", orjson.dumps({"model": "m", "messages": messages, "max_tokens": tokens, "stream": True})
+    return "/v1/chat/completions", orjson.dumps(
+        {"model": "m", "messages": messages, "max_tokens": tokens, "stream": True}
+    )
 
 
 class Answer(NamedTuple):

@@ -32,6 +32,7 @@ from gateway.layers.intake import intake
 from gateway.layers.observe import observe
 from gateway.layers.receive import receive
 from gateway.layers.redirects import redirects
+from gateway.layers.relief import Relief
 from gateway.layers.retry import retry
 from gateway.layers.rewrite import last_call, rename_model
 from gateway.layers.settings import fields_of, fitting_of, patience_of, standard_of
@@ -125,11 +126,12 @@ class Stacks:
                 work = door(work, PRIORITIES[each.stage.priority], depth, bottlenecks.get(key), later)
             # Above the fallback chain, which needs the body to answer in the shape that was asked for.
             work = intake(work, each.dialect, each.stage.idempotent)
+            relief = Relief(PRIORITIES[each.stage.priority], self._luck)
             if time is None:
                 work = redirects(work, self.plan.upstreams[each.stage.upstreams[0]].all_urls)
-                work = entry(work, runs, correlate, until_first_token=streams)
+                work = entry(work, runs, correlate, relief, until_first_token=streams)
             else:
-                work = budget(work, time, runs, correlate, until_first_token=streams)
+                work = budget(work, time, runs, correlate, relief, until_first_token=streams)
             each.service = self._fronted(each, work)
         return endpoints
 

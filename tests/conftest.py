@@ -7,7 +7,7 @@ import time
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gateway.core.clock import new_event_loop, now
+from gateway.core.clock import new_event_loop
 from tests.support.virtual_time import EPOCH, VirtualLoop
 
 settings.register_profile(
@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 def virtual_dates(monkeypatch):
     def unix_time(real=time.time):
         try:
-            return EPOCH + now()
+            return EPOCH + asyncio.get_running_loop().time()
         except RuntimeError:
             return real()
 

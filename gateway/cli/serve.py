@@ -1,7 +1,7 @@
 """`gateway serve`."""
 
+import asyncio
 import contextlib
-import gc
 import os
 import socket
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from gateway.cli.common import fail, listen_or_fail, load_or_fail, run_async, say
 from gateway.plan.schema import Plan
+from gateway.server.garbage import collect_in_small_steps
 from gateway.server.hosting import CannotListen, on_signal, url_of
 from gateway.server.keys import exposure
 from gateway.server.reload import PlanFile
@@ -46,10 +47,9 @@ def run(
         on_signal("SIGTERM", lambda: gateway.stop(stop_delay_s))
         on_signal("SIGHUP", plan_file.ask_for_reload)
         _announce(plan, data, admin)
-        # Otherwise each full collection walks everything loaded so far, and deadlines run late.
-        gc.collect()
-        gc.freeze()
+        collecting = asyncio.create_task(collect_in_small_steps())
         await gateway.run()
+        collecting.cancel()
 
     with contextlib.closing(log), contextlib.ExitStack() as cleanup:
         spans = _start_tracing(plan, cleanup)

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from gateway.core import headers as h
 from gateway.core.body import Body, Document, dump
+from gateway.core.buffers import Holding
 from gateway.core.reply import Reply
+from gateway.core.strain import Strain
 from gateway.core.trace import Output, Trace, nothing
 from gateway.core.upload import Upload
 
@@ -47,6 +49,8 @@ class Call(NamedTuple):
     upload: Upload
     trace: Trace
     body: Body | None = None  # None if it flows through `upload` instead
+    holding: Holding = Holding()  # the default counts nothing
+    strain: Strain = Strain()
     outline: Document | None = None  # of a generation request too large to parse; never to be sent
     deadline_at: float = math.inf
     first_due_at: float = math.inf  # of a batch: the deadline of its most urgent member
@@ -78,5 +82,18 @@ class Call(NamedTuple):
     def with_document(self, document: Document) -> "Call":
         return self.with_body(Body(dump(document), document))
 
+
+_POSITIONS = {name: position for position, name in enumerate(Call._fields)}
+
+
+def _replaced(call: Call, **changes: object) -> Call:
+    values: list[object] = list(call)
+    for name in changes:
+        values[_POSITIONS[name]] = changes[name]
+    return tuple.__new__(Call, values)
+
+
+# Most layers do this to each call, and the standard one goes through every field by name.
+Call._replace = _replaced  # type: ignore[method-assign,assignment]
 
 Service = Callable[[Call], Awaitable[Reply]]

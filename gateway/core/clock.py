@@ -1,12 +1,23 @@
 """The event loop's clock is the only one for decisions, so tests can run under virtual time."""
 
 import asyncio
+import math
 import sys
 import time
+from collections.abc import Callable
+
+# Every real loop keeps this time, and looking up the running one takes a system call.
+_source: Callable[[], float] = time.monotonic
 
 
 def now() -> float:
-    return asyncio.get_running_loop().time()
+    return _source()
+
+
+def follow(source: Callable[[], float]) -> None:
+    """For a loop that keeps a time of its own."""
+    global _source
+    _source = source
 
 
 def unix_time() -> float:
@@ -15,7 +26,8 @@ def unix_time() -> float:
 
 
 def to_ms(seconds: float) -> float:
-    return round(seconds * 1000, 3)
+    """To the microsecond. Rounding to digits would go through a decimal string."""
+    return round(seconds * 1e6) / 1000 if math.isfinite(seconds) else seconds
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
@@ -25,7 +37,6 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
     class PreciseLoop(uvloop.Loop):
         # uvloop's own clock counts whole milliseconds, too coarse for a stage of five.
-        def time(self) -> float:
-            return time.monotonic()
+        time = staticmethod(time.monotonic)
 
     return PreciseLoop()

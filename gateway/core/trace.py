@@ -109,7 +109,8 @@ class Trace:
     def finish(self, outcome: Outcome, now: float) -> None:
         self.outcome, self.ended_at = outcome, now
         # Runs keep finished traces. Through these they would keep each whole call, and lengthen every collection.
-        self.output = replace(self.output, on_begin=nothing, on_pace=nothing, whole=None)
+        if self.output.on_begin is not nothing or self.output.whole is not None:  # others may still share it
+            self.output = replace(self.output, on_begin=nothing, on_pace=nothing, whole=None)
         while self.on_finish:
             self.on_finish.pop()()
 

@@ -14,14 +14,15 @@ class Upload:
         self.complete = declared_size == 0
         self.last_grew_at = -math.inf
         self._chunks: list[bytes] = []
-        self._grew = asyncio.Event()
+        self._grew: asyncio.Event | None = None  # most bodies come with their head, and nobody waits
 
     def add(self, chunk: bytes, *, last: bool) -> None:
         if chunk:
             self._chunks.append(chunk)
             self.size += len(chunk)
         self.complete, self.last_grew_at = last, now()
-        self._grew.set()
+        if self._grew is not None:
+            self._grew.set()
 
     async def whole(self, limit: int) -> bytes | None:
         """Wait for all of it; None as soon as it is known to be larger than `limit`."""
@@ -47,5 +48,6 @@ class Upload:
                 await self._growth()
 
     async def _growth(self) -> None:
+        self._grew = self._grew or asyncio.Event()
         self._grew.clear()
         await self._grew.wait()

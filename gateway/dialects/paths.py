@@ -1,14 +1,18 @@
 """Reads a path as the most lenient server would, so that no spelling slips past a rule."""
 
 import fnmatch
+import re
 from collections.abc import Iterable
 from urllib.parse import unquote
 
+_PLAIN = re.compile(r"(/[\w-]+)+", re.ASCII)
 _DECODING_ROUNDS = 3  # a proxy in front of the server may decode once more
 
 
 def route_of(path: str) -> str:
     """Decoded, with no empty or `.` segments and no `;parameters`. `..` stays, to be refused."""
+    if _PLAIN.fullmatch(path):
+        return path
     for _ in range(_DECODING_ROUNDS if "%" in path else 0):
         path = unquote(path)
     segments = (segment.partition(";")[0].strip() for segment in path.replace("\\", "/").split("/"))

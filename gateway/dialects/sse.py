@@ -19,6 +19,10 @@ class Splitter:
         self._after_cr = False
         self._at_start = True
 
+    @property
+    def held_bytes(self) -> int:
+        return len(self._rest)
+
     def feed(self, chunk: bytes) -> list[bytes]:
         """The events that `chunk` completes, with LF line ends and without their blank line."""
         if self._after_cr or b"\r" in chunk:

@@ -52,7 +52,7 @@ def balance(
 
     async def balanced(call: Call) -> Reply:
         usable = pool.usable()
-        replicas = untried(call, usable) or usable
+        replicas = (call.trace.attempts and untried(call, usable)) or usable
         while True:
             replica = choose(call, replicas)
             try:

@@ -9,6 +9,7 @@ from gateway.core.priority import Priority
 from gateway.core.reply import Reply
 from gateway.layers import claims
 from gateway.layers.budget import deadline_of
+from gateway.layers.relief import Relief
 from gateway.store.runs import Runs
 
 # The application is told an earlier deadline, or its last cut answer would race the 504.
@@ -16,7 +17,7 @@ _MARGIN_SHARE, _MOST_MARGIN_S = 0.02, 0.05
 _OURS = (h.BUDGET_ID, h.REMAINING, h.ENTRY)
 
 
-def entry(inner: Service, runs: Runs, correlate: bytes | None, *, until_first_token: bool) -> Service:
+def entry(inner: Service, runs: Runs, correlate: bytes | None, relief: Relief, *, until_first_token: bool) -> Service:
     async def start_run(call: Call, margin_s: float) -> h.Headers:
         """An application may pass on nothing but the `correlate` header, so that too must name this run alone."""
         trace, named = call.trace, claims.correlated_id(call.headers, correlate)
@@ -37,6 +38,8 @@ def entry(inner: Service, runs: Runs, correlate: bytes | None, *, until_first_to
         trace.allowance_s = trace.remaining_s = trace.budget_s if stated_s is None else min(stated_s, trace.budget_s)
         margin_s = min(_MARGIN_SHARE * trace.allowance_s, _MOST_MARGIN_S)
         headers = h.without(await start_run(call, margin_s), _OURS)
+        trace.asked_priority = claims.named_priority(call.headers)
+        relief.consider(call, is_under_way=False)
         headers += [(h.BUDGET_ID, trace.budget_id.encode()), (h.ENTRY, trace.pipeline.encode())]
         told_at = trace.started_unix + trace.allowance_s - margin_s
         members = {baggage.ID: trace.budget_id, baggage.DEADLINE: str(int(told_at * 1000))}

@@ -21,17 +21,21 @@ _WAIT_WITH_NO_TIME_S = 0.025
 def intake(inner: Service, dialect: Dialect, idempotent: list[str]) -> Service:
     async def taken_in(call: Call) -> Reply:
         trace = call.trace
-        give_up_at = now() + _WAIT_WITH_NO_TIME_S if trace.allowance_s < _NO_TIME_S else call.deadline_at
-        try:
-            async with asyncio.timeout_at(None if trace.observed else give_up_at):
-                call = await _read(call, dialect)
-        except TimeoutError:
-            raise upload_stalled(call.upload.size) from None
+        call = await (_read if call.upload.complete or trace.observed else _read_in_time)(call, dialect)
         trace.read_at = now()
         repeatable = call.body is not None and (dialect.is_repeatable(call) or paths.matches(call.route, idempotent))
         return await inner(call._replace(repeatable=repeatable))
 
     return taken_in
+
+
+async def _read_in_time(call: Call, dialect: Dialect) -> Call:
+    give_up_at = now() + _WAIT_WITH_NO_TIME_S if call.trace.allowance_s < _NO_TIME_S else call.deadline_at
+    try:
+        async with asyncio.timeout_at(give_up_at):
+            return await _read(call, dialect)
+    except TimeoutError:
+        raise upload_stalled(call.upload.size) from None
 
 
 async def _read(call: Call, dialect: Dialect) -> Call:

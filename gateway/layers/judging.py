@@ -8,14 +8,26 @@ from gateway.core.failures import Failure
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.trace import Output
-from gateway.policy.verdict import Standard, Verdict
+from gateway.policy.verdict import TIMEOUTS, Standard, Verdict
 
+_BY_THE_CLOCK = (Verdict.SLOW, *TIMEOUTS)
+_LEAST_LAG_S, _LAG_SHARE = 0.005, 0.1  # of the stage's budget
 _CREDENTIALS = (b"authorization", b"api-key", b"x-api-key", b"cookie")
 
 
 def clock_start(call: Call, sent_at: float) -> float:
     """While the caller is still uploading, the wait is not the upstream's."""
     return max(sent_at, call.upload.last_grew_at)
+
+
+def _is_our_own_lag(call: Call, standard: Standard) -> bool:
+    """An answer may have lain unread while the gateway was busy."""
+    lag_s = call.strain.lag_s(now())
+    if lag_s < max(_LEAST_LAG_S, _LAG_SHARE * standard.budget_s):
+        return False
+    if not call.trace.has_decided("own_lag"):
+        call.trace.decide("own_lag", f"the gateway was up to {lag_s * 1000:.0f} ms behind, so no upstream is blamed")
+    return True
 
 
 async def judged(
@@ -43,7 +55,7 @@ async def judged(
         nonlocal is_reported
         if not is_reported:
             is_reported = True
-            report(verdict)
+            report(Verdict.IGNORED if verdict in _BY_THE_CLOCK and _is_our_own_lag(call, standard) else verdict)
 
     def began() -> None:
         report_once(Verdict.SLOW if now() - started_at() > standard.first_token_s else Verdict.GOOD)

@@ -61,23 +61,26 @@ def _is_broken_json(call: Call) -> bool:
 
 
 async def _hold(call: Call, reply: Reply) -> None:
-    if reply.stream is None or (call.reads_tokens and reply.has_readable_events):
+    if call.reads_tokens and reply.has_readable_events:
         return
     flows = reply.status < 400 and _is_a_stream(call, reply)
-    if flows and call.trace.observed:  # even its head is not held back
+    if flows and call.trace.observed and reply.stream is not None:  # even its head is not held back
         reply.stream = _Timed(reply.stream, call.trace.output)
         return
-    chunks, size = [], 0
-    while size <= (0 if flows else MAX_HELD_BYTES):
-        chunk = await reply.stream.read()
-        if not chunk:
-            reply.stream = None
-            reply.close(Outcome.ERROR if reply.status >= 500 else Outcome.OK)
-            break
-        chunks.append(chunk)
-        size += len(chunk)
-    reply.body = b"".join(chunks)
-    if flows and size and call.output is not None:
+    call.holding.grow(len(reply.body))
+    if reply.stream is not None:
+        chunks, size = [], 0
+        while size <= (0 if flows else MAX_HELD_BYTES):
+            if not (chunk := await reply.stream.read()):
+                reply.stream = None
+                break
+            call.holding.grow(len(chunk))
+            chunks.append(chunk)
+            size += len(chunk)
+        reply.body = b"".join(chunks)
+    if reply.stream is None:
+        reply.close(Outcome.ERROR if reply.status >= 500 else Outcome.OK)
+    if flows and reply.body and call.output is not None:
         call.output.begin(now())
 
 

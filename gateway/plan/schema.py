@@ -215,10 +215,14 @@ class Pipeline(Block):
 
 
 class Limits(Block):
-    """Limits on every call."""
+    """Limits on what the gateway takes and keeps."""
 
     max_body_mb: Megabytes = Field(default=64, gt=0, le=4096)
     """A larger request gets 413."""
+    buffer_mb: Megabytes = Field(default=256, gt=0, le=65_536)
+    """The most that all calls' requests and answers may hold together; never less than twice max_body_mb."""
+    max_connections: Count = Field(default=4096, ge=1, le=1_000_000)
+    """The most callers' connections on one port. Further ones get 503."""
     cache_mb: Megabytes = Field(default=64, gt=0, le=65_536)
     """The most memory that stored answers may take, for all stages together."""
     side_call_ms: Milliseconds = 60_000
@@ -240,7 +244,7 @@ class Plan(Block):
     pipelines: dict[Name, Pipeline] = Field(min_length=1)
     """The pipelines, by name."""
     limits: Limits = Limits()
-    """Limits on every call."""
+    """Limits on what the gateway takes and keeps."""
     store: Annotated[Store | None, BeforeValidator(store_or_url, Store | str)] = None
     """Where gateways share runs, the cache and limits: a URL, or a block. Default: each keeps its own."""
     auth: Auth | None = None

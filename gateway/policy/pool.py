@@ -65,6 +65,8 @@ class Pool:
 
     def usable(self) -> list[Replica]:
         """Never empty: a pool that is all dead is the breaker's business."""
+        if len(self.replicas) == 1:
+            return self.replicas
         return self.ready() or [each for each in self.replicas if not self.standings[each].is_down] or self.replicas
 
     def ramped(self, replicas: list[Replica], now: float) -> list[Replica]:

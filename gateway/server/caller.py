@@ -5,9 +5,10 @@ import contextlib
 from types import TracebackType
 from typing import Any
 
+from gateway.core.buffers import Holding
 from gateway.core.failures import Failure, Rejected
 from gateway.core.upload import Upload
-from gateway.server.asgi import Receive
+from gateway.server.asgi import ON_LEAVE, Message, Receive
 
 _LINGER_S = 2.0
 
@@ -22,38 +23,68 @@ def too_large(limit_bytes: int) -> Rejected:
 
 
 class Caller:
-    """Inside `with`, feeds the upload, and turns an interruption into CallerLeft or a Failure."""
+    """Inside `async with`, feeds the upload, and turns an interruption into CallerLeft or a Failure."""
 
-    def __init__(self, receive: Receive, upload: Upload, max_body_bytes: int) -> None:
-        self._receive = receive
-        self._upload = upload
+    __slots__ = (
+        "_handler",
+        "_holding",
+        "_interruption",
+        "_listener",
+        "_max_body_bytes",
+        "_receive",
+        "_scope",
+        "_upload",
+    )
+
+    def __init__(self, scope: Message, receive: Receive, upload: Upload, holding: Holding, max_body_bytes: int) -> None:
+        self._scope, self._receive = scope, receive
+        self._upload, self._holding = upload, holding
         self._max_body_bytes = max_body_bytes
         self._interruption: Exception | None = None
         self._handler: asyncio.Task[Any] | None = None  # while it is inside
+        self._listener: asyncio.Task[None] | None = None
 
-    def __enter__(self) -> None:
+    async def __aenter__(self) -> None:
+        if (on_leave := self._scope.get(ON_LEAVE)) is None:
+            self._listener = asyncio.create_task(self._listen())
+        else:
+            self._take(await self._receive())
+            on_leave(self._leave)
         self._handler = asyncio.current_task()
-        self._listener = asyncio.create_task(self._listen())
 
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
-        self._listener.cancel()
-        handler, self._handler = self._handler, None
-        if self._interruption and handler and isinstance(error, asyncio.CancelledError) and not handler.uncancel():
-            raise self._interruption from None
+    async def __aexit__(self, _type: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
+        if self._listener is None:
+            self._scope[ON_LEAVE](None)
+        else:
+            self._listener.cancel()
+        handler, interruption = self._handler, self._interruption
+        self._handler = self._listener = self._interruption = None
+        if interruption and handler and isinstance(error, asyncio.CancelledError) and not handler.uncancel():
+            raise interruption from None
 
     def interrupt(self, cause: Failure | CallerLeft) -> None:
         if self._interruption is None and self._handler is not None:
             self._interruption = cause
             self._handler.cancel()
 
-    async def _listen(self) -> None:
-        while (message := await self._receive())["type"] == "http.request":
-            chunk = message.get("body", b"")
-            if self._upload.size + len(chunk) > self._max_body_bytes:
-                self.interrupt(too_large(self._max_body_bytes))
-                return
-            self._upload.add(chunk, last=not message.get("more_body", False))
+    def _leave(self) -> None:
         self.interrupt(CallerLeft())
+
+    async def _listen(self) -> None:
+        try:
+            while True:
+                self._take(await self._receive())
+        except (CallerLeft, Failure) as cause:
+            self.interrupt(cause.with_traceback(None))
+
+    def _take(self, message: Message) -> None:
+        if message["type"] != "http.request":
+            raise CallerLeft
+        chunk = message.get("body", b"")
+        if self._upload.size + len(chunk) > self._max_body_bytes:
+            raise too_large(self._max_body_bytes)
+        self._holding.grow(len(chunk))
+        self._upload.add(chunk, last=not message.get("more_body", False))
 
     async def discard_upload(self) -> None:
         """Closing with unread bytes resets the connection, and the caller might never read the answer."""

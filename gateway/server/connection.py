@@ -1,19 +1,62 @@
-"""uvicorn's HTTP/1.1 connection, with the three things that a proxy needs and ASGI cannot ask for."""
+"""uvicorn's HTTP/1.1 connection, with what a proxy needs and ASGI cannot ask for."""
 
 import asyncio
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from gateway.server.asgi import HANG_UP
+from gateway.server.asgi import HANG_UP, ON_LEAVE
 
 WRITE_STALL_S = 60.0
+MAX_HEAD_BYTES = 64 << 10
+MAX_PIPELINED = 64
+
+_REFUSAL = b"HTTP/1.1 %b\r\ncontent-type: text/plain\r\ncontent-length: %d\r\nconnection: close\r\n%b\r\n%b"
+_LINGER_S = 0.5
 
 
 class Connection(HttpToolsProtocol):
     _stall_timer: asyncio.TimerHandle | None = None
+    _on_leave: Callable[[], None] | None = None
+    _head_bytes = 0  # that have come since the last part of a body; trailers count too
+    _is_refused = False
 
-    # 1. Ending a response so that the caller sees that it is incomplete.
+    def __init__(self, most_connections: Callable[[], int], **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._most_connections = most_connections
+
+    # 1. Limits on what a caller can make the gateway keep before any call has begun.
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        # uvicorn waits for ever for a first request, and for any head that has begun.
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+        if len(self.connections) > (most := self._most_connections()):
+            cause = f"The gateway has {most} connections, the plan's limits.max_connections."
+            self._refuse(b"503 Service Unavailable", cause, b"x-budget-outcome: shed\r\nretry-after: 1\r\n")
+
+    def _refuse_head(self) -> None:
+        cause = f"The request's line and headers are larger than {MAX_HEAD_BYTES >> 10} KB."
+        self._refuse(b"431 Request Header Fields Too Large", cause, b"x-budget-outcome: rejected\r\n")
+
+    def _refuse(self, status: bytes, cause: str, headers: bytes) -> None:
+        self._is_refused = True
+        if self.cycle is not None and not self.cycle.response_complete:  # it would land inside another answer
+            self.transport.abort()
+            return
+        self.transport.write(_REFUSAL % (status, len(cause), headers, cause.encode()))
+        # Closing with unread bytes resets the connection, and the caller might never read the answer.
+        self.loop.call_later(_LINGER_S, self.transport.close)
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        if not self._is_refused:
+            super().on_body(body)
+
+    # 2. Ending a response so that the caller sees that it is incomplete.
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -23,7 +66,7 @@ class Connection(HttpToolsProtocol):
         self.cycle.disconnected = True
         self.transport.close()
 
-    # 2. Dropping a caller that has stopped reading.
+    # 3. Noticing a caller that has left, or has stopped reading.
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -36,34 +79,55 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._cancel_stall_timer()
+        self._unset_keepalive_if_required()
+        if self._on_leave is not None:
+            self._on_leave()
+
+    def _call_on_leave(self, callback: Callable[[], None] | None) -> None:
+        self._on_leave = callback
 
     def _cancel_stall_timer(self) -> None:
         if self._stall_timer is not None:
             self._stall_timer.cancel()
 
-    # 3. Declining an upgrade. Java's client offers HTTP/2 on every request, and the parser would drop its body.
+    # 4. Declining an upgrade. Java's client offers HTTP/2 on every request, and the parser would drop its body.
 
     def on_headers_complete(self) -> None:
-        if not self.parser.should_upgrade():
+        may_be_large, self._head_bytes = self._head_bytes > MAX_HEAD_BYTES, 0
+        if self._is_refused or self.parser.should_upgrade():
+            return
+        if may_be_large and len(self._head_without_upgrade()) > MAX_HEAD_BYTES:
+            self._refuse_head()
+        elif len(self.pipeline) >= MAX_PIPELINED:
+            self._refuse(b"429 Too Many Requests", "Too many requests are waiting on one connection.", b"")
+        else:
+            self._unset_keepalive_if_required()
             super().on_headers_complete()
+            self.cycle.transport = _HeadWithBody(self.cycle)  # type: ignore[assignment]
 
     def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
+        if not (self._is_refused or self.parser.should_upgrade()):
             super().on_message_complete()
+            self.scope[ON_LEAVE] = self._call_on_leave  # type: ignore[literal-required]
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        while data:
+        self._head_bytes += len(data)
+        while data and not self._is_refused:
             try:
                 self.parser.feed_data(data)
+                if self._head_bytes > MAX_HEAD_BYTES:
+                    self._refuse_head()
                 return
             except httptools.HttpParserUpgrade as upgrade:
                 if self.parser.get_method() == b"CONNECT":
-                    break
+                    self._refuse_garbage()
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
-                self.parser = httptools.HttpRequestParser(self)
+                self.parser, self._head_bytes = httptools.HttpRequestParser(self), len(data)
             except httptools.HttpParserError:
-                break
+                self._refuse_garbage()
+
+    def _refuse_garbage(self) -> None:
+        self._is_refused = True
         self.send_400_response("This is not an HTTP/1.1 request that the gateway can forward. gRPC is not covered.")
 
     def _head_without_upgrade(self) -> bytes:
@@ -73,3 +137,25 @@ class Connection(HttpToolsProtocol):
                 value = b",".join(token for token in value.split(b",") if token.strip().lower() != b"upgrade")
             lines.append(b"%b: %b" % (name, value))
         return b"\r\n".join([*lines, b"", b""])
+
+
+class _HeadWithBody:
+    """Stands in for a response's transport until its head can leave with the start of its body, as one packet."""
+
+    __slots__ = ("_cycle", "_head", "_transport")
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle, self._transport, self._head = weakref.proxy(cycle), cycle.transport, b""
+
+    def write(self, data: bytes) -> None:
+        cycle = self._cycle
+        if not cycle.response_started or cycle.scope["method"] == "HEAD":
+            self._transport.write(data)
+        elif not self._head:
+            self._head = data
+        else:
+            cycle.transport = self._transport
+            self._transport.writelines((self._head, data))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)

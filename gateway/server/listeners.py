@@ -46,8 +46,9 @@ class Listeners:
             self._hosts.pop(gone).stop(patience_s=None)
 
     def serve(self, proxy: Proxy, tasks: asyncio.TaskGroup) -> None:
+        connection = partial(Connection, lambda: proxy.stacks.plan.limits.max_connections)
         # The upstream's own Date passes through.
-        options: dict[str, Any] = {"http": Connection, "date_header": False}
+        options: dict[str, Any] = {"http": connection, "date_header": False}
         if self._first_tls is not None:
             options["ssl_context_factory"] = lambda *_: self._first_tls
         while self._unserved:

@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import math
 
 from gateway.core import headers as h
+from gateway.core.buffers import FREE_BYTES, Buffers, Holding
 from gateway.core.call import Call
 from gateway.core.clock import now, unix_time
 from gateway.core.failures import Failure, Fault, InternalError, Rejected, Shed, TimedOut
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
+from gateway.core.strain import Strain
 from gateway.core.trace import ENTRY, Trace
 from gateway.dialects import likely_dialect
 from gateway.dialects.http import Dialect
@@ -29,6 +32,7 @@ _errors = logging.getLogger("gateway")
 class Proxy:
     def __init__(self, stacks: Stacks, recorder: Recorder) -> None:
         self.recorder = recorder
+        self.buffers, self.strain = Buffers(), Strain()
         self.starts_runs = True  # at entry routes
         self._exchanges: dict[_Exchange, asyncio.Task[None] | None] = {}
         self.follow(stacks)
@@ -37,6 +41,9 @@ class Proxy:
         """Calls under way go on in the stacks in which they began."""
         self.stacks, self.keys = stacks, Keys(stacks.plan.auth) if stacks.plan.auth else None
         self.max_body_bytes = int(stacks.plan.limits.max_body_mb * (1 << 20))
+        self.buffers.limit_bytes = max(stacks.plan.limits.buffer_mb * (1 << 20), 2 * self.max_body_bytes)
+        everything = (each for stages in stacks.endpoints.values() for each in stages.values() if not each.observed)
+        self.strain.protect(min((each.stage.budget_ms or math.inf for each in everything), default=math.inf) / 1000)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send, port: int | None = None) -> None:
         """`port` is set if it is a stage's own."""
@@ -45,6 +52,7 @@ class Proxy:
         try:
             await exchange.run()
         finally:
+            exchange.holding.release()
             del self._exchanges[exchange]
 
     @property
@@ -70,12 +78,13 @@ class _Exchange:
         self._send = send
         self._trace = Trace(now(), unix_time())
         self._upload = new_upload(scope["headers"])
-        self._caller = Caller(receive, self._upload, proxy.max_body_bytes)
+        self.holding = Holding(proxy.buffers)
+        self._caller = Caller(scope, receive, self._upload, self.holding, proxy.max_body_bytes)
         self._dialect: Dialect | None = None
         self._route: str = scope["path"]
         self._reply: Reply | None = None
         self._head_sent = False
-        self._lingers = False
+        self._lingers = False  # its response is kept open after the call has ended
 
     async def run(self) -> None:
         trace, outcome = self._trace, Outcome.CANCELLED
@@ -87,9 +96,13 @@ class _Exchange:
                 self._reply.stream = None  # it may point back, and a cycle waits for a full collection
             trace.request_bytes = self._upload.declared_size or self._upload.size
             trace.finish(outcome, now())
-            self._proxy.recorder.call_ended(trace)
+            try:
+                await asyncio.sleep(0)  # uvloop sends the answer at the end of this turn, and it need not wait
+            finally:
+                self._proxy.recorder.call_ended(trace)
         if self._lingers:
-            await self._caller.discard_upload()
+            if not self._upload.complete:
+                await self._caller.discard_upload()
             await self._send({"type": "http.response.body"})
 
     @property
@@ -119,7 +132,8 @@ class _Exchange:
         self._dialect, self._route = endpoint.dialect, call.route
         self._proxy.recorder.call_began(call)
         self._check(call)
-        with self._caller:
+        call = call._replace(holding=self.holding, strain=self._proxy.strain)
+        async with self._caller:
             reply = self._reply = await endpoint.service(call)
             self._trace.output = reply.output or self._trace.output
             await self._answer(reply)
@@ -131,6 +145,7 @@ class _Exchange:
             raise Rejected(400, "websocket_unsupported", "WebSocket is not covered; connect to the server directly.")
         if (call.upload.declared_size or 0) > self._proxy.max_body_bytes:
             raise too_large(self._proxy.max_body_bytes)
+        self.holding.check(call.upload.declared_size or 0)
         if call.trace.stage == ENTRY and not self._proxy.starts_runs:
             raise Shed("gateway_stopping", _STOPPING, 0)
 
@@ -154,6 +169,8 @@ class _Exchange:
         trace.status, self._head_sent = reply.status, True
         body = b"" if reply.status in BODILESS else reply.body
         if reply.stream is None:
+            # The last message waits for the caller to have read this one, which until then counts as held.
+            self._lingers |= len(body) > FREE_BYTES
             await self._send({"type": "http.response.body", "body": body, "more_body": self._lingers})
             return
         limit = None
@@ -161,9 +178,9 @@ class _Exchange:
             give_up_at = trace.started_at + trace.allowance_s + _SLOW_READER_GRACE_S
             limit = asyncio.get_running_loop().call_at(give_up_at, self._give_up_on_reader)
         try:
-            while body or (body := await reply.stream.read()):
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
+            while body := await reply.stream.read():
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
-                body = b""
             await self._send({"type": "http.response.body"})
         finally:
             if limit is not None:

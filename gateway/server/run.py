@@ -104,7 +104,7 @@ class Gateway:
         """Until `stop`, and then until the calls under way have ended."""
         async with contextlib.aclosing(self._transport), self._tasks as tasks:
             tasks.create_task(self._admin.run_until_stopped())
-            lag = tasks.create_task(watch_loop_lag(self._recorder.metrics.loop_lag))
+            lag = tasks.create_task(watch_loop_lag(self._recorder.metrics.loop_lag, self._proxy.strain))
             self._look_after_replicas()
             if (sharing := self._proxy.stacks.sharing) is not None:
                 tasks.create_task(sharing.run())

@@ -161,8 +161,9 @@ class Run:
         self._judge(trace)
 
     def _judge(self, trace: Trace) -> None:
-        self.result = max(self.result, result_of(trace), key=list(Result).index)
-        self._was_let_down |= service_of(trace) == Result.FAILED
+        if (result := result_of(trace)) is not Result.WHOLE:
+            self.result = max(self.result, result, key=list(Result).index)
+            self._was_let_down |= service_of(trace) == Result.FAILED
 
     def _over_at(self, answered_at: float, *, observed: bool) -> float:
         quiet_at = answered_at + QUIET_S

@@ -44,7 +44,7 @@ class History:
         if len(waterfall.calls) == MAX_LISTED_CALLS:  # how a long run began and ended says the most
             waterfall.calls = waterfall.calls[: MAX_LISTED_CALLS // 2] + waterfall.calls[MAX_LISTED_CALLS // 2 + 1 :]
             self._call_count -= 1
-        waterfall.calls += (bytes(memoryview(line)),)  # a copy, since orjson's own is padded to kilobytes
+        waterfall.calls += (line,)
         self._call_count += 1
         self._latest.move_to_end(trace.budget_id)
         while self._call_count > MAX_CALLS:

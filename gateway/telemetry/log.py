@@ -5,14 +5,16 @@ import sys
 import threading
 from collections import deque
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import orjson
 import structlog
+
+from gateway.core.body import dump
 
 MAX_WAITING_BYTES = 32 << 20
 _WRITE_EVERY_S = 0.05
 _LAST_WRITE_S = 5.0
+_RENDERER = structlog.processors.JSONRenderer(lambda line, **_: dump(line))
 
 
 class LogWriter:
@@ -66,15 +68,9 @@ class LogWriter:
         self._taken_bytes += sum(map(len, lines))
 
 
-def json_renderer() -> Any:
-    """Its `info` returns the line, as bytes."""
-    processors: list[structlog.typing.Processor] = [_event_first, structlog.processors.JSONRenderer(orjson.dumps)]
-    bound = structlog.make_filtering_bound_logger("info")
-    return structlog.wrap_logger(structlog.ReturnLogger(), processors=processors, wrapper_class=bound).bind()
-
-
-def _event_first(_logger: object, _method: str, line: structlog.typing.EventDict) -> structlog.typing.EventDict:
-    return {"v": line["v"], "event": line["event"], **line}
+def rendered(line: dict[str, Any]) -> bytes:
+    """By structlog's renderer alone: a logger around it would copy each line three times."""
+    return bytes(memoryview(cast(bytes, _RENDERER(None, "info", line))))  # orjson's own is padded to kilobytes
 
 
 def _open_for_appending(path: Path) -> int:

@@ -5,17 +5,17 @@ import asyncio
 from prometheus_client import Histogram
 
 from gateway.core.clock import now
+from gateway.core.strain import TICK_S, Strain
 
-_EVERY_S = 0.1
 
-
-async def watch_loop_lag(histogram: Histogram) -> None:
+async def watch_loop_lag(histogram: Histogram, strain: Strain) -> None:
     """Until it is cancelled."""
     while True:
-        due_at = now() + _EVERY_S
-        await asyncio.sleep(_EVERY_S)
+        due_at = now() + TICK_S
+        await asyncio.sleep(TICK_S)
         lag_s = max(now() - due_at, 0)
+        strain.saw_tick(now(), lag_s)
         histogram.observe(lag_s)
         # The timers that a long stall swallowed count too, or ten stalled seconds would be one sample.
-        for swallowed in range(1, min(int(lag_s / _EVERY_S), 600) + 1):
-            histogram.observe(max(lag_s - swallowed * _EVERY_S, 0))
+        for swallowed in range(1, min(int(lag_s / TICK_S), 600) + 1):
+            histogram.observe(max(lag_s - swallowed * TICK_S, 0))

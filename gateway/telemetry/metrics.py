@@ -126,13 +126,14 @@ class Metrics:
 
     def run_ended(self, run: Run) -> None:
         trace_id = next((call.trace_id for call in reversed(run.calls) if call.trace_id), None)
-        self._run_duration.labels(run.pipeline).observe(run.elapsed_s, _exemplar(trace_id))
-        self._runs.labels(run.pipeline, run.result, str(run.on_time).lower()).inc()
+        series = self._series
+        series(self._run_duration, run.pipeline).observe(run.elapsed_s, _exemplar(trace_id))
+        series(self._runs, run.pipeline, run.result, str(run.on_time).lower()).inc()
         if run.missed:
-            self._missed.labels(run.pipeline).inc()
-        self._application_time.labels(run.pipeline).inc(run.path.application_s)
+            series(self._missed, run.pipeline).inc()
+        series(self._application_time, run.pipeline).inc(run.path.application_s)
         for stage, spent_s in run.path.stages_s.items():
-            self._stage_time.labels(run.pipeline, stage).inc(spent_s)
+            series(self._stage_time, run.pipeline, stage).inc(spent_s)
 
     def _declare_pipeline(self, name: str, pipeline: Pipeline) -> None:
         # A series that starts at its first event hides that event from rate().

@@ -12,7 +12,7 @@ from gateway.plan.schema import Plan
 from gateway.store.run import ELSEWHERE, Run
 from gateway.telemetry.figures import Figures
 from gateway.telemetry.history import History
-from gateway.telemetry.log import json_renderer
+from gateway.telemetry.log import rendered
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.waterfall import call_line, plan_line, run_line
 
@@ -32,7 +32,7 @@ class Recorder:
         self.metrics = Metrics(plan)
         self.figures: dict[str, Figures] = {}
         self.history: dict[str, History] = {}
-        self._sink, self._spans, self._render = sink, spans, json_renderer().info
+        self._sink, self._spans = sink, spans
         self.metrics.registry.register(_DroppedLines(sink))
         self.follow(plan)
 
@@ -44,7 +44,7 @@ class Recorder:
             self._spans.plan = plan
 
     def plan_read(self, error: str | None) -> None:
-        self._sink.info(self._render(**plan_line(error)))
+        self._sink.info(rendered(plan_line(error)))
 
     def call_began(self, call: Call) -> None:
         self.metrics.call_began(call.trace)
@@ -55,7 +55,7 @@ class Recorder:
         if self._spans is not None:
             self._spans.call_ended(trace)  # first, since the others name its trace
         self.metrics.call_ended(trace)
-        self._sink.info(line := self._render(**call_line(trace)))
+        self._sink.info(line := rendered(call_line(trace)))
         if trace.pipeline not in self.figures:  # it may have left the plan since
             return
         if trace.is_timed:
@@ -64,7 +64,7 @@ class Recorder:
             self.history[trace.pipeline].call_ended(trace, line)
 
     def run_closed(self, run: Run) -> None:
-        self._sink.info(self._render(**run_line(run)))
+        self._sink.info(rendered(run_line(run)))
 
     def run_settled(self, run: Run) -> None:
         if self._spans is not None:
@@ -73,7 +73,7 @@ class Recorder:
         if run.pipeline in self.figures:
             self.figures[run.pipeline].run_ended(run)
             for call in (call for call in run.calls if call.has_decided(ELSEWHERE)):
-                self.history[run.pipeline].call_ended(call, self._render(**call_line(call)))
+                self.history[run.pipeline].call_ended(call, rendered(call_line(call)))
             self.history[run.pipeline].run_ended(run)
 
 

@@ -1,6 +1,7 @@
 """The waterfall log's lines. This is a stored format: add fields, but never rename or reuse one."""
 
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 from gateway.core.clock import to_ms, unix_time
@@ -102,4 +103,10 @@ def _known(fields: Line) -> Line:
 
 
 def _timestamp(unix_time: float) -> str:
-    return datetime.fromtimestamp(unix_time, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    second, microseconds = divmod(round(unix_time * 1e6), 1_000_000)
+    return f"{_date(second)}.{microseconds:06}Z"
+
+
+@lru_cache(128)
+def _date(second: int) -> str:
+    return datetime.fromtimestamp(second, UTC).isoformat().removesuffix("+00:00")

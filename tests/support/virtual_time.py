@@ -2,6 +2,9 @@
 
 import asyncio
 import selectors
+import time
+
+from gateway.core import clock
 
 EPOCH = 1_800_000_000  # the Unix time of its zero, with the fixture `virtual_dates`
 
@@ -23,6 +26,13 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self):
         return self._jumping.now
+
+    def run_forever(self):
+        clock.follow(self.time)
+        try:
+            super().run_forever()
+        finally:
+            clock.follow(time.monotonic)
 
 
 async def pause(ms):

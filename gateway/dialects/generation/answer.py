@@ -12,6 +12,8 @@ NOTE_KEY = "x_budget"
 # What reading an event of an unexpected shape raises.
 MALFORMED = (TypeError, KeyError, IndexError, AttributeError, ValueError)
 
+_BYTES_FOR_A_PIECE = 60
+
 
 class Answer(ABC):
     ends_with_body: ClassVar[bool] = False  # the protocol has no closing event
@@ -22,6 +24,7 @@ class Answer(ABC):
         self.choices = choices
         self.prompt_tokens_guess = prompt_tokens_guess
         self.pieces = 0  # a floor on the tokens so far, since one event may carry several
+        self._characters = 0
         self.counted_tokens: int | None = None  # the server's own count
         self.counted_prompt_tokens: int | None = None
         self.has_tool_call = False
@@ -65,6 +68,12 @@ class Answer(ABC):
 
     def _count(self, text: str) -> None:
         self.pieces += len(str.split(text)) or 1
+        self._characters += len(text)
+
+    @property
+    def kept_bytes(self) -> int:
+        """Roughly."""
+        return self._characters + _BYTES_FOR_A_PIECE * self.pieces
 
     @property
     def may_end_here(self) -> bool:

@@ -67,6 +67,8 @@ class ChoicesAnswer(Answer):
         index = int(part.get("index", 0))
         choice = self._choices.get(index)
         if choice is None:
+            if len(self._choices) >= _MAX_CHOICES:
+                raise ValueError("too many choices")
             choice = self._choices[index] = _Choice({"index": index})
             self.finished = False
         for key, value in part.items():

@@ -14,6 +14,7 @@ from gateway.layers.generate.fitting import Job
 
 # How long a finished answer waits for its usage and closing event. Some servers never send them.
 _CLOSING_WAIT_S = 0.25
+_COUNT_EVERY_BYTES = 32 << 10
 
 
 class CannotAssemble(Exception):
@@ -40,6 +41,7 @@ class Relay:
         self._finished_at: float | None = None
         self._over = False
         self._silent_s = 0.0
+        self._uncounted_bytes = self._held_bytes = 0
         upstream.on_close(lambda _: job.learn_from_stream(self._answer, self._meter, cap))
 
     async def begun(self) -> Reply:
@@ -130,10 +132,19 @@ class Relay:
                 raise
             return
         self._take_in(events)
+        self._uncounted_bytes += len(chunk)
+        if self._uncounted_bytes > _COUNT_EVERY_BYTES:
+            self._count_held()
         if not (chunk or self._over):
             if not answer.may_end_here:
                 raise UpstreamFailed("upstream_broke_off", "The upstream's stream ended before its answer did.")
             self._complete(Outcome.OK)
+
+    def _count_held(self) -> None:
+        """The text is kept to the end, in case the answer has to be cut, assembled or stored."""
+        held_bytes = self._answer.kept_bytes + self._splitter.held_bytes + len(self._unsent)
+        self._job.call.holding.grow(max(held_bytes - self._held_bytes, 0))
+        self._uncounted_bytes, self._held_bytes = 0, max(held_bytes, self._held_bytes)
 
     async def _next_chunk(self) -> bytes:
         if self._finished_at is not None:

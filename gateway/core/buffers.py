@@ -1,0 +1,44 @@
+"""Counts the bytes of requests and answers that calls keep in memory, against one limit for all of them."""
+
+import math
+from dataclasses import dataclass
+
+from gateway.core.failures import Shed
+
+# A call may always have this much, so that a few large bodies cannot starve the usual ones.
+FREE_BYTES = 64 << 10
+
+
+@dataclass(slots=True, eq=False)
+class Buffers:
+    limit_bytes: float = math.inf
+    held_bytes: int = 0
+
+
+class Holding:
+    """One call's part."""
+
+    __slots__ = ("_buffers", "_size")
+
+    def __init__(self, buffers: Buffers | None = None) -> None:
+        self._buffers, self._size = buffers, 0
+
+    def check(self, size: int) -> None:
+        """Raises Shed unless there is room for so much more."""
+        buffers = self._buffers
+        if buffers is not None and self._size + size > FREE_BYTES and buffers.held_bytes + size > buffers.limit_bytes:
+            held = f"{buffers.held_bytes / (1 << 20):.0f} MB of requests and answers"
+            raise Shed("buffers_full", f"The gateway holds {held}, and limits.buffer_mb leaves no room for this.", 1)
+
+    def grow(self, size: int) -> None:
+        """Raises Shed."""
+        if self._buffers is not None:
+            self.check(size)
+            self._buffers.held_bytes += size
+            self._size += size
+
+    def release(self) -> None:
+        """For good: a request that others share may outlive its first caller."""
+        if self._buffers is not None:
+            self._buffers.held_bytes -= self._size
+            self._buffers = None

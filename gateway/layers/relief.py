@@ -1,0 +1,28 @@
+"""Refuses some calls while the gateway's own CPU is saturated, so that the rest keep their deadlines."""
+
+from random import Random
+from typing import NamedTuple
+
+from gateway.core.call import Call
+from gateway.core.clock import now
+from gateway.core.failures import Shed
+from gateway.core.priority import Priority
+
+
+class Relief(NamedTuple):
+    """Not a layer of its own, which every call would pay for."""
+
+    planned: Priority
+    luck: Random
+
+    def consider(self, call: Call, *, is_under_way: bool) -> None:
+        """Raises Shed."""
+        strain, trace = call.strain, call.trace
+        priority = max(self.planned, trace.asked_priority or self.planned)
+        is_low, is_high = priority is Priority.LOW, priority is Priority.HIGH
+        share = strain.share_to_refuse(is_low=is_low, is_high=is_high, is_under_way=is_under_way)
+        if share and not trace.observed and self.luck.random() < share:
+            lag_ms = strain.lag_s(now()) * 1000
+            cause = f"The gateway itself is short of CPU: its timers are up to {lag_ms:.0f} ms late."
+            trace.decide("saturated", cause)
+            raise Shed("gateway_saturated", cause, 1)

@@ -1,0 +1,181 @@
+"""One request and its response, on one connection."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+from weakref import WeakKeyDictionary
+
+import aiohttp
+from aiohttp.http import HttpProcessingError, StreamWriter
+
+from gateway.core import headers as h
+from gateway.core.call import Call
+from gateway.core.failures import Failure, UpstreamFailed
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply
+from gateway.transport import heads
+
+_LINGER_S = 0.25
+_MAX_HEADER_BYTES = 64 << 10
+_READ_AHEAD_BYTES = 64 << 10  # of a stream whose caller is slow
+_NO_TIMEOUT = aiohttp.ClientTimeout()
+_CLIENT_ERRORS = (aiohttp.ClientError, HttpProcessingError, OSError)
+
+# For each connection that has been used: what to call if it is lost.
+_on_loss: WeakKeyDictionary[object, Callable[[], None] | None] = WeakKeyDictionary()
+
+
+class Origin(NamedTuple):
+    request: aiohttp.ClientRequest  # never sent: it tells a pool where to connect
+    host: bytes
+
+
+class Exchange:
+    """Also the stream of its reply."""
+
+    __slots__ = ("_call", "_connection", "_content", "_origin", "_protocol", "_target", "_uploading", "is_reuse")
+
+    _content: aiohttp.StreamReader
+
+    def __init__(self, call: Call, origin: Origin, target: str) -> None:
+        self._call, self._origin, self._target = call, origin, target
+        self._uploading: asyncio.Task[None] | None = None
+        self.is_reuse = False
+
+    def is_connected(self) -> bool:
+        return bool(self._protocol.is_connected())
+
+    async def through(self, connector: aiohttp.TCPConnector) -> Reply:
+        try:
+            self._connection = await connector.connect(self._origin.request, [], _NO_TIMEOUT)
+        except _CLIENT_ERRORS as error:
+            raise UpstreamFailed("upstream_unreachable", _why_unreachable(error), sent=False) from error
+        self._protocol = cast(Any, self._connection.protocol)
+        try:
+            self._send(closes=connector.force_close)
+            message, self._content = await self._protocol.read()
+            while 100 <= message.code < 200 and message.code != 101:
+                message, self._content = await self._protocol.read()
+            if not 200 <= message.code <= 599:
+                raise UpstreamFailed("upstream_invalid", f"The upstream answered with the status {message.code}.")
+        except BaseException as error:
+            self._drop()
+            if isinstance(error, HttpProcessingError):
+                raise UpstreamFailed("upstream_invalid", "The upstream's answer is not valid HTTP.") from error
+            if isinstance(error, _CLIENT_ERRORS):
+                raise UpstreamFailed("upstream_closed", "The upstream closed the connection with no answer.") from error
+            raise
+        if message.code == 500:  # uvicorn then closes the connection, without saying so
+            self._protocol.force_close()
+        return self._reply(message.code, heads.response_headers(message.raw_headers))
+
+    def _send(self, *, closes: bool) -> None:
+        call, protocol = self._call, self._protocol
+        if not protocol.is_connected():
+            raise ConnectionResetError
+        self.is_reuse = protocol in _on_loss
+        if not self.is_reuse:
+            _watch(protocol)
+        protocol.set_response_params(
+            skip_payload=call.method == "HEAD",
+            read_until_eof=True,
+            read_bufsize=_READ_AHEAD_BYTES,
+            auto_decompress=False,
+            max_line_size=_MAX_HEADER_BYTES,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
+        head = heads.request_head(call, self._target, self._origin.host, closes=closes)
+        protocol.transport.write(head if call.body is None else head + call.body.raw)
+        if call.body is None:
+            self._uploading = asyncio.create_task(self._upload())
+
+    async def _upload(self) -> None:
+        writer = StreamWriter(self._protocol, asyncio.get_running_loop())
+        if heads.is_chunked(self._call):
+            writer.enable_chunking()
+        try:
+            async for chunk in self._call.upload.flow():
+                await writer.write(chunk)
+                await asyncio.sleep(0)  # or a body that is here already would go out in one turn of the loop
+            await writer.write_eof()
+        except _CLIENT_ERRORS:
+            self._protocol.force_close()  # the reader meets the same loss, unless the answer came first
+
+    def _reply(self, status: int, headers: h.Headers) -> Reply:
+        content = self._content
+        if content.is_eof() and content.exception() is None and not self._call.reads_tokens:
+            body = content.read_nowait()
+            self._release()
+            return Reply(status, headers, body)
+        if self._protocol in _on_loss:
+            _on_loss[self._protocol] = self._lost
+        else:
+            self._lost()
+        content.on_eof(self._release)
+        reply = Reply(status, headers, stream=self)
+        reply.on_close(self._close)
+        return reply
+
+    def _lost(self) -> None:
+        """When a chunk's framing is invalid, aiohttp closes the connection but never tells the body's reader."""
+        if not self._content.is_eof() and self._content.exception() is None:
+            self._content.set_exception(aiohttp.ClientPayloadError())
+
+    async def read(self) -> bytes:
+        try:
+            chunk: bytes = await self._content.readany()
+        except (*_CLIENT_ERRORS, RuntimeError) as error:  # the last is aiohttp's word for a connection that has closed
+            raise UpstreamFailed("upstream_broke_off", "The upstream broke off its answer.") from error
+        return chunk
+
+    def abort(self, failure: Failure) -> None:
+        if not self._content.is_eof():
+            self._content.set_exception(failure)
+            self._drop()
+
+    def _close(self, outcome: Outcome) -> None:
+        if outcome is Outcome.OK and not self._content.is_eof():
+            # The last event usually comes just before the body's end, which frees the connection for reuse.
+            asyncio.get_running_loop().call_later(_LINGER_S, self._drop)
+        else:
+            self._drop()
+
+    def _release(self) -> None:
+        transport, is_uploading = self._connection.transport, self._uploading and not self._uploading.done()
+        if is_uploading or (transport is not None and transport.get_write_buffer_size()):
+            self._drop()
+        elif self._connection.protocol is not None:
+            _on_loss[self._protocol] = None
+            self._connection.release()
+
+    def _drop(self) -> None:
+        """Unless the connection has gone back to its pool."""
+        if self._uploading is not None:
+            self._uploading.cancel()
+        if self._connection.protocol is not None:
+            _on_loss.pop(self._protocol, None)
+            # A polite close would wait for a stalled upstream to read the rest of the upload.
+            self._protocol.abort()
+            self._connection.close()
+
+
+def _watch(protocol: Any) -> None:
+    def closed(future: asyncio.Future[None]) -> None:
+        if not future.cancelled():
+            future.exception()  # asyncio prints one that nobody has looked at
+        if (lost := _on_loss.pop(protocol, None)) is not None:
+            lost()
+
+    _on_loss[protocol] = None
+    protocol.closed.add_done_callback(closed)
+
+
+def _why_unreachable(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        reason = getattr(error.certificate_error, "verify_message", None) or "it is not valid"
+        return f"The upstream's certificate was refused: {reason.rstrip('.')}."
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "The TLS handshake with the upstream failed."
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "The upstream's host name could not be resolved."
+    return "The upstream did not accept the connection."
