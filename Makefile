@@ -31,8 +31,10 @@ test-vllm: $(UV) ## the same generation tests against real vLLM (4 GB)
 	@$(INSTALL_SERVERS) vllm minilm triton llama
 	$(BIN)/pytest -q tests/real -m vllm $(ARGS)
 
-bench: install ## how `gateway report` scales, on a quiet machine
-	$(BIN)/python benchmarks/report.py $(ARGS)
+bench: $(UV) ## beside nginx, vllm-router and LiteLLM, on a quiet machine (ARGS=overhead runs one part)
+	@$(SYNC) --all-groups
+	@$(INSTALL_SERVERS) fleet litellm router llama
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(UV) ## ruff, mypy and import-linter
 	@$(SYNC) --all-groups

@@ -1,7 +1,7 @@
 """An OpenAI-compatible upstream that costs next to nothing, so that what is measured is the proxy.
 
-Embeddings are answered at once. A chat streams `max_tokens` tokens, with its prompt as the milliseconds between them.
-Any other POST is never answered.
+Embeddings and messages are answered at once. A chat's prompt is how many tokens to stream, and the milliseconds between
+them. A response is one endless event, and /v1/endless-body is just that. Any other POST is never answered.
 """
 
 import asyncio
@@ -51,12 +51,22 @@ class _Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if self._parser.get_method() == b"GET":
             self._answer(b'{"object": "list", "data": [{"id": "m"}]}')
-        elif self._url.endswith(b"embeddings"):
+        elif self._url.endswith((b"embeddings", b"messages")):
             self._answer(_EMBEDDING)
+        elif self._url.endswith((b"responses", b"endless-body")):
+            media_type = b"text/event-stream" if self._url.endswith(b"responses") else b"application/json"
+            self._transport.write(b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\n\r\n" % media_type)
+            self._pour()
         elif self._body:
-            asked = orjson.loads(self._body)
+            tokens, gap_ms = orjson.loads(self._body)["messages"][0]["content"].split()
             self._transport.write(_STREAM_HEAD + _ROLE)
-            self._write(asked["max_tokens"], float(asked["messages"][0]["content"]) / 1000)
+            self._write(int(tokens), float(gap_ms) / 1000)
+
+    def _pour(self) -> None:
+        if not self._transport.is_closing():
+            if not self._transport.get_write_buffer_size():
+                self._transport.write(b"x" * 250_000)
+            asyncio.get_running_loop().call_later(0.01, self._pour)
 
     def _answer(self, body: bytes) -> None:
         head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)

@@ -1,6 +1,7 @@
 """Starts the programs that are measured, and reads what they have used."""
 
 import contextlib
+import itertools
 import os
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import psutil
 SERVERS = Path(os.environ.get("REAL_SERVERS_DIR") or Path(__file__).parents[1] / ".servers")
 
 _START_S = 180  # LiteLLM takes up to a minute
+_PORTS = itertools.cycle(range(21_000, 30_000))
 _CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -34,13 +36,16 @@ class Program:
     def megabytes(self) -> float:
         return sum(int(each.memory_info().rss) for each in self._family) / 1e6
 
+    def most_megabytes(self) -> float:
+        return int(Path(f"/proc/{self._process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
     def open_files(self) -> int:
         return self._process.num_fds()
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """Below the range that the system hands out, or a connection might take it before its program has started."""
+    return next(port for port in _PORTS if not _listens(port))
 
 
 def keep_off_the_proxys_core() -> None:

@@ -68,13 +68,16 @@ def plan_for(upstream: Proxy, budget_ms: float, stages: int = 1, **keys: object)
 
 
 @contextlib.contextmanager
-def gateway(plan: Document, *, wrapper: tuple[object, ...] = ()) -> Iterator[Proxy]:
+def gateway(
+    plan: Document, *, wrapper: tuple[object, ...] = (), environment: Document | None = None
+) -> Iterator[Proxy]:
     """With its metrics and its log on, as always."""
     port, admin_port = free_port(), free_port()
     with _file("plan.yaml", json.dumps(plan)) as path:
         log = path.with_name("waterfall.jsonl")
         options = "--port", port, "--admin-port", admin_port, "--log-file", log, "--stop-delay-s", 0
-        with running([*wrapper, *python("gateway", "serve", path, *options)], port, cores="proxy") as program:
+        command = [*wrapper, *python("gateway", "serve", path, *options)]
+        with running(command, port, cores="proxy", environment=environment) as program:
             yield Proxy("gateway", port, program, "/p/s", admin_port=admin_port, log=log)
 
 
@@ -86,9 +89,9 @@ def floor(upstream: Proxy, client: str = "aiohttp", *limit_ms: float) -> Iterato
 
 
 @contextlib.contextmanager
-def nginx(routes: dict[str, tuple[list[str], str]]) -> Iterator[Proxy]:
-    """For each prefix: what follows `server` for each of its servers, and its location's own settings."""
-    pools, locations, port = "", "", free_port()
+def nginx(routes: dict[str, tuple[list[str], str]], locations: str = "") -> Iterator[Proxy]:
+    """For each prefix: what follows `server` for each server, and its location's settings. Pools are u0, u1..."""
+    pools, port = "", free_port()
     for number, (prefix, (servers, settings)) in enumerate(routes.items()):
         listed = "".join(f"server {each.removeprefix('http://')}; " for each in servers)
         pools += f"upstream u{number} {{ least_conn; {listed} keepalive 256; keepalive_timeout 4s; }}\n"
@@ -118,6 +121,7 @@ def litellm(deployments: list[tuple[str, str, Document]], **router_settings: obj
         for name, url, own in deployments
     ]
     config = {"model_list": models, "router_settings": {"num_retries": 0, **router_settings}}
+    config["general_settings"] = {"forward_client_headers_to_llm_api": True}  # simulated luck follows X-Request-Id
     port, key = free_port(), f"sk-{secrets.token_hex(32)}"
     environment = {f"LITELLM_LOCAL_{each}": "True" for each in _LITELLM_LISTS}
     environment |= {"LITELLM_MASTER_KEY": key, "LITELLM_LOG": "ERROR"}

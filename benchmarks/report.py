@@ -3,7 +3,6 @@
 The log is the real stack's own lines for five stages, repeated under new ids and times.
 """
 
-import argparse
 import os
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from random import Random
 import orjson
 from rich.progress import track
 
+from benchmarks import tables
 from gateway.core.outcome import Outcome
 from gateway.core.trace import Attempt, Output, Trace
 from gateway.telemetry.waterfall import call_line
@@ -52,19 +52,11 @@ def measured(path: Path) -> tuple[float, float]:
     return time.perf_counter() - began_at, usage.ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=1_000_000, help="in the longer log")
-    calls = parser.parse_args().calls
+def run(repeats: int) -> None:
+    figures = {}
     with tempfile.TemporaryDirectory() as folder:
-        figures = {}
-        for count in (5, calls // 10, calls):
-            write_log(path := Path(folder) / "waterfall.jsonl", count)
-            figures[count] = min(measured(path) for _ in range(2))
-            print(f"{count:>10,} calls, {path.stat().st_size / 1e6:5.0f} MB: %5.1f s, %4.0f MB" % figures[count])
-    start_s, short_s, long_s = (seconds for seconds, _ in figures.values())
-    print(f"Ten times the input takes {(long_s - start_s) / (short_s - start_s):.1f} times as long, without start-up.")
-
-
-if __name__ == "__main__":
-    main()
+        for calls in (5, 100_000, 1_000_000):
+            write_log(path := Path(folder) / "waterfall.jsonl", calls)
+            figures[calls] = [measured(path) for _ in range(repeats)]
+    rows = ([f"{calls:,}", *map(tables.spread, zip(*each, strict=True))] for calls, each in figures.items())
+    tables.show("`gateway report`.", ["calls", "seconds", "MB"], rows)

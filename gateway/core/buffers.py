@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gateway.core.failures import Shed
 
-# A call may always have this much, so that a few large bodies cannot starve the usual ones.
+# A request and its answer may each always have this much, so that large bodies cannot starve the usual ones.
 FREE_BYTES = 64 << 10
 
 
@@ -16,7 +16,7 @@ class Buffers:
 
 
 class Holding:
-    """One call's part."""
+    """The part of one call's request, or of its answers."""
 
     __slots__ = ("_buffers", "_size")
 
@@ -28,6 +28,8 @@ class Holding:
         buffers = self._buffers
         if buffers is not None and self._size + size > FREE_BYTES and buffers.held_bytes + size > buffers.limit_bytes:
             held = f"{buffers.held_bytes / (1 << 20):.0f} MB of requests and answers"
+            # At once, or all that grow in this turn of the loop would be refused with it.
+            buffers.held_bytes, self._size = buffers.held_bytes - self._size, 0
             raise Shed("buffers_full", f"The gateway holds {held}, and limits.buffer_mb leaves no room for this.", 1)
 
     def grow(self, size: int) -> None:

@@ -49,7 +49,7 @@ class Call(NamedTuple):
     upload: Upload
     trace: Trace
     body: Body | None = None  # None if it flows through `upload` instead
-    holding: Holding = Holding()  # the default counts nothing
+    holding: Holding = Holding()  # for its answers; the default counts nothing
     strain: Strain = Strain()
     outline: Document | None = None  # of a generation request too large to parse; never to be sent
     deadline_at: float = math.inf

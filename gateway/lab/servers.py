@@ -12,9 +12,9 @@ from gateway.lab.triton import Model, triton_app
 
 PLAN_FILE = Path(__file__).with_name("agent-chat.yaml")
 
-_INTENT = Model("intent", "LABEL", "BYTES", lambda luck: [luck.choice(["orders", "returns", "general"])])
-_SAFETY = Model("safety", "RISK", "FP32", lambda luck: [round(luck.random() / 10, 3)])
-_EXTRACTION = Model("extraction", "ENTITIES", "BYTES", lambda luck: luck.sample(["order", "parcel", "refund"], 2))
+INTENT = Model("intent", "LABEL", "BYTES", lambda luck: [luck.choice(["orders", "returns", "general"])])
+SAFETY = Model("safety", "RISK", "FP32", lambda luck: [round(luck.random() / 10, 3)])
+EXTRACTION = Model("extraction", "ENTITIES", "BYTES", lambda luck: luck.sample(["order", "parcel", "refund"], 2))
 
 
 def simulated_servers(seed: int) -> dict[str, FastAPI]:
@@ -22,11 +22,11 @@ def simulated_servers(seed: int) -> dict[str, FastAPI]:
     large = Speed(Latency(140, 0.02, (600, 2400)), ms_per_token=16, slowdown_per_call=0.04)
     small = Speed(Latency(50, 0, (0, 0)), ms_per_token=6, slowdown_per_call=0.02)
     return {
-        "intent": triton_app(_INTENT, Latency(24, 0.03, (150, 900)), Chance(seed, "intent")),
+        "intent": triton_app(INTENT, Latency(24, 0.03, (150, 900)), Chance(seed, "intent")),
         "retrieval": qdrant_app(Latency(45, 0.05, (200, 2000)), Chance(seed, "retrieval")),
         "generation": llm_app(large, 48, Chance(seed, "generation")),
-        "safety": triton_app(_SAFETY, Latency(38, 0.02, (80, 700)), Chance(seed, "safety")),
-        "extraction": triton_app(_EXTRACTION, Latency(50, 0.04, (150, 1500)), Chance(seed, "extraction")),
+        "safety": triton_app(SAFETY, Latency(38, 0.02, (80, 700)), Chance(seed, "safety")),
+        "extraction": triton_app(EXTRACTION, Latency(50, 0.04, (150, 1500)), Chance(seed, "extraction")),
         "second_generation": llm_app(large._replace(slow_spell_s=(6, 16)), 48, Chance(seed, "second_generation")),
         "small_generation": llm_app(small, 30, Chance(seed, "small_generation")),
     }

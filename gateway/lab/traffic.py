@@ -57,7 +57,17 @@ class _NoAnswer(Exception):
     pass
 
 
-async def ask(session: aiohttp.ClientSession, urls: Mapping[str, str], run_id: str, due_at: float) -> Asked:
+def _stated_outcome(headers: Mapping[str, str]) -> str:
+    return headers.get("X-Budget-Outcome", "ok")
+
+
+async def ask(
+    session: aiohttp.ClientSession,
+    urls: Mapping[str, str],
+    run_id: str,
+    due_at: float,
+    outcome_of: Callable[[Mapping[str, str]], str] = _stated_outcome,
+) -> Asked:
     """The same code serves with and without the gateway: only `urls` differs."""
     outcomes: dict[str, str] = {}
 
@@ -66,7 +76,7 @@ async def ask(session: aiohttp.ClientSession, urls: Mapping[str, str], run_id: s
         async with session.post(urls[stage] + path, json=body, headers=headers) as response:
             if response.status != 200:
                 raise _NoAnswer
-            outcomes[stage] = response.headers.get("X-Budget-Outcome", "ok")
+            outcomes[stage] = outcome_of(response.headers)
             answer: Document = await response.json()
             return answer
 

@@ -52,7 +52,7 @@ class Proxy:
         try:
             await exchange.run()
         finally:
-            exchange.holding.release()
+            exchange.release_buffers()
             del self._exchanges[exchange]
 
     @property
@@ -78,8 +78,8 @@ class _Exchange:
         self._send = send
         self._trace = Trace(now(), unix_time())
         self._upload = new_upload(scope["headers"])
-        self.holding = Holding(proxy.buffers)
-        self._caller = Caller(scope, receive, self._upload, self.holding, proxy.max_body_bytes)
+        self._request_bytes, self._answer_bytes = Holding(proxy.buffers), Holding(proxy.buffers)
+        self._caller = Caller(scope, receive, self._upload, self._request_bytes, proxy.max_body_bytes)
         self._dialect: Dialect | None = None
         self._route: str = scope["path"]
         self._reply: Reply | None = None
@@ -104,6 +104,10 @@ class _Exchange:
             if not self._upload.complete:
                 await self._caller.discard_upload()
             await self._send({"type": "http.response.body"})
+
+    def release_buffers(self) -> None:
+        self._request_bytes.release()
+        self._answer_bytes.release()
 
     @property
     def holds_a_run(self) -> bool:
@@ -132,7 +136,7 @@ class _Exchange:
         self._dialect, self._route = endpoint.dialect, call.route
         self._proxy.recorder.call_began(call)
         self._check(call)
-        call = call._replace(holding=self.holding, strain=self._proxy.strain)
+        call = call._replace(holding=self._answer_bytes, strain=self._proxy.strain)
         async with self._caller:
             reply = self._reply = await endpoint.service(call)
             self._trace.output = reply.output or self._trace.output
@@ -145,7 +149,7 @@ class _Exchange:
             raise Rejected(400, "websocket_unsupported", "WebSocket is not covered; connect to the server directly.")
         if (call.upload.declared_size or 0) > self._proxy.max_body_bytes:
             raise too_large(self._proxy.max_body_bytes)
-        self.holding.check(call.upload.declared_size or 0)
+        self._request_bytes.check(call.upload.declared_size or 0)
         if call.trace.stage == ENTRY and not self._proxy.starts_runs:
             raise Shed("gateway_stopping", _STOPPING, 0)
 

@@ -53,7 +53,7 @@ class Gateway:
         self._outside = Outside(send, self._recorder, Random())
         self._proxy = Proxy(Stacks(plan, self._outside, _sharing_of(plan)), self._recorder)
         state = PlanState() if plan_file is None else plan_file.state
-        self._recorder.metrics.registry.register(StateMetrics(lambda: self._proxy.stacks, state))
+        self._recorder.metrics.registry.register(StateMetrics(self._proxy, state))
         self._admin = Host(admin_app(lambda: self._proxy.stacks, state, self._recorder, self.is_ready), admin_listener)
         self._tasks = asyncio.TaskGroup()
         self._wardens: asyncio.Task[None] | None = None

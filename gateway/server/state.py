@@ -1,5 +1,6 @@
 """Metrics that are read from the plan and the stacks at each scrape, rather than counted call by call."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,6 +10,7 @@ from gateway.core.clock import now
 from gateway.core.version import VERSION
 from gateway.plan.schema import Plan
 from gateway.policy.gate import Gate
+from gateway.server.proxy import Proxy
 from gateway.server.reload import PlanState
 from gateway.stack import Stacks
 from gateway.store.sharing import Sharing
@@ -21,12 +23,14 @@ _REPLICA = ["upstream", "replica"]
 
 
 class StateMetrics(Collector):
-    def __init__(self, stacks: Callable[[], Stacks], plan: PlanState) -> None:
-        self._stacks, self._plan = stacks, plan
+    def __init__(self, proxy: Proxy, plan: PlanState) -> None:
+        self._proxy, self._plan, self._loop = proxy, plan, asyncio.get_running_loop()
 
     def collect(self) -> Iterator[Metric]:
-        stacks = self._stacks()
+        stacks = self._proxy.stacks
         yield _gauge("build_info", "The gateway's version.", ["version"], [((VERSION,), 1)])
+        yield _gauge("buffered_bytes", "Memory taken by calls' bodies.", [], [((), self._proxy.buffers.held_bytes)])
+        yield _gauge("tasks", "The event loop's tasks.", [], [((), len(asyncio.all_tasks(self._loop)))])
         yield from _planned(stacks.plan)
         yield from self._current(stacks)
         yield from _slots(stacks.fleet.gates)

@@ -5,6 +5,7 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.fuzz import with_value
 from tests.support.rig import Got, Rig, one_stage
 from tests.support.upstreams import answers, hangs, recording, streams
 from tests.support.virtual_time import VirtualLoop
@@ -45,21 +46,11 @@ def test_any_request_gets_the_upstreams_answer_or_a_fallback(route, body):
     assert call(*route, body, hangs).outcome in ("skipped", "timeout")
 
 
-def places(value, path=()):
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    return [*([path] if path else []), *(place for key, child in children for place in places(child, (*path, key)))]
-
-
-@given(st.sampled_from(["chat", "chat-tool", "completions", "responses", "messages"]), st.booleans(), VALUES, st.data())
-def test_any_value_anywhere_in_a_real_stream_is_survived(name, streamed, value, data):
+@given(st.sampled_from(["chat", "chat-tool", "completions", "responses", "messages"]), st.booleans(), st.data())
+def test_any_value_anywhere_in_a_real_stream_is_survived(name, streamed, data):
     path, body, whole, raw_events = recording("vllm", name)
     events = Got(body=b"".join(raw_events)).events
-    events = events[: data.draw(st.integers(1, len(events)))]
-    *parents, key = data.draw(st.sampled_from(places(events)))
-    target = events
-    for step in parents:
-        target = target[step]
-    target[key] = value
+    events = data.draw(with_value(events[: data.draw(st.integers(1, len(events)))], VALUES))
 
     def handler(seen):
         return (streams(*events, then=hangs) if seen.json.get("stream") else answers(whole))(seen)

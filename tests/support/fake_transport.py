@@ -9,6 +9,10 @@ from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.reply import Reply
 
 
+def as_bytes(value):
+    return value if isinstance(value, bytes) else str(value).encode()
+
+
 class Seen:
     """One request as the upstream saw it, and the means to answer it."""
 
@@ -31,7 +35,7 @@ class Seen:
 
     def begin(self, content_type="text/event-stream", status=200, **headers):
         fields = {"content-type": content_type} | {name.replace("_", "-"): value for name, value in headers.items()}
-        self.head.set_result((status, [(name.encode(), str(value).encode()) for name, value in fields.items()]))
+        self.head.set_result((status, [(name.encode(), as_bytes(value)) for name, value in fields.items()]))
 
     def write(self, chunk):
         self._chunks.put_nowait(chunk)

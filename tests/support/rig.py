@@ -14,7 +14,7 @@ from gateway.server.state import StateMetrics
 from gateway.stack import Outside, Stacks
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.tracing.spans import Spans
-from tests.support.fake_transport import FakeTransport
+from tests.support.fake_transport import FakeTransport, as_bytes
 from tests.support.virtual_time import pause
 
 GENERATE = "/p/s/v1/chat/completions"
@@ -111,13 +111,13 @@ class Rig:
         transport = spans.around(self.upstream) if spans else self.upstream
         self._outside = Outside(transport, self.recorder, Random(1), **outside)
         self.stacks = Stacks(plan, self._outside, sharing)
-        self.recorder.metrics.registry.register(StateMetrics(lambda: self.stacks, PlanState()))
-        self._proxy = Proxy(self.stacks, self.recorder)
+        self.proxy = Proxy(self.stacks, self.recorder)
+        self.recorder.metrics.registry.register(StateMetrics(self.proxy, PlanState()))
 
     def follow(self, plan):
         plan = Plan.model_validate(plan)
         self.stacks = Stacks(plan, self._outside, self.stacks.sharing, self.stacks)
-        self._proxy.follow(self.stacks)
+        self.proxy.follow(self.stacks)
         self.recorder.follow(plan)
 
     @property
@@ -141,7 +141,7 @@ class Rig:
         raw = body if isinstance(body, bytes | tuple) else json.dumps(body).encode()
         framing = {"transfer-encoding": "chunked"} if isinstance(raw, tuple) else {"content-length": len(raw)}
         fields = {"content-type": "application/json", **framing, "x-remaining-budget-ms": left, "x-budget-id": run}
-        fields = [(k.encode(), str(v).encode()) for k, v in (fields | dict(headers)).items() if v is not None]
+        fields = [(k.encode(), as_bytes(v)) for k, v in (fields | dict(headers)).items() if v is not None]
         path, _, query = path.partition("?")
         scope = {"method": method, "path": path, "raw_path": path.encode(), "query_string": query.encode()}
         scope |= {"http_version": "1.1", "headers": fields, HANG_UP: lambda: None}
@@ -166,6 +166,6 @@ class Rig:
             if read_ms and not got.whole:
                 await pause(read_ms)
 
-        await asyncio.create_task(self._proxy(scope, receive, send))
+        await asyncio.create_task(self.proxy(scope, receive, send))
         got.took = (now() - began) * 1000
         return got

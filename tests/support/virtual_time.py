@@ -21,11 +21,11 @@ class _JumpingSelector(selectors.SelectSelector):
 
 class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self):
-        self._jumping = _JumpingSelector()
-        super().__init__(self._jumping)
+        self.jumping = _JumpingSelector()
+        super().__init__(self.jumping)
 
     def time(self):
-        return self._jumping.now
+        return self.jumping.now
 
     def run_forever(self):
         clock.follow(self.time)
@@ -37,3 +37,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 async def pause(ms):
     await asyncio.sleep(ms / 1000)
+
+
+def block(ms):
+    """As work that keeps the loop busy would."""
+    asyncio.get_running_loop().jumping.now += ms / 1000

@@ -13,6 +13,7 @@ NOTE_KEY = "x_budget"
 MALFORMED = (TypeError, KeyError, IndexError, AttributeError, ValueError)
 
 _BYTES_FOR_A_PIECE = 60
+_MOST_TOKENS = 100_000_000
 
 
 class Answer(ABC):
@@ -143,3 +144,9 @@ def present(fields: Document) -> Document:
 def whole_number(value: Any) -> int | None:
     is_whole = type(value) is int or (type(value) is float and value.is_integer())
     return int(value) if is_whole else None
+
+
+def token_count(value: Any) -> int | None:
+    """None unless a server could mean it, since paces and metrics are made of it."""
+    count = whole_number(value)
+    return count if count is not None and 0 <= count <= _MOST_TOKENS else None

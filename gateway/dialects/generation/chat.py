@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from gateway.core.body import Document, parse
 from gateway.dialects import sse
-from gateway.dialects.generation.answer import NOTE_KEY, Answer, present, whole_number
+from gateway.dialects.generation.answer import NOTE_KEY, Answer, present, token_count, whole_number
 from gateway.dialects.generation.request import Generation
 
 _MAX_CHOICES = 1024
@@ -58,8 +58,8 @@ class ChoicesAnswer(Answer):
         for part in parts:
             self._feed_choice(part).usage = usage
         if usage:
-            self.counted_tokens = whole_number(usage["completion_tokens"])
-            self.counted_prompt_tokens = whole_number(usage.get("prompt_tokens"))
+            self.counted_tokens = token_count(usage["completion_tokens"])
+            self.counted_prompt_tokens = token_count(usage.get("prompt_tokens"))
             if not parts:
                 self._usage_after[self._last_finished] = dict(usage)
 
@@ -136,8 +136,8 @@ class ChoicesAnswer(Answer):
         counted = len(running) == len(self._choices) > 0
         prompt = self.prompt_tokens_guess
         if counted:
-            tokens = sum(whole_number(usage.get("completion_tokens")) or 0 for usage in running)
-            prompt = whole_number(running[0].get("prompt_tokens")) or prompt
+            tokens = sum(token_count(usage.get("completion_tokens")) or 0 for usage in running)
+            prompt = token_count(running[0].get("prompt_tokens")) or prompt
         return {"prompt_tokens": prompt, "completion_tokens": tokens, "total_tokens": prompt + tokens}, counted
 
     def whole(self) -> Document:

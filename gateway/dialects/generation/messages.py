@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from gateway.core.body import Document, dump, parse
 from gateway.dialects import sse
-from gateway.dialects.generation.answer import NOTE_KEY, Answer, present, whole_number
+from gateway.dialects.generation.answer import NOTE_KEY, Answer, present, token_count, whole_number
 from gateway.dialects.generation.request import Generation
 
 _PROSE = ("text", "thinking")
@@ -68,9 +68,9 @@ class MessagesAnswer(Answer):
     def _finish(self, event: Document) -> None:
         self._message |= event["delta"] | present({NOTE_KEY: event.get(NOTE_KEY)})
         self._usage |= present(event.get("usage") or {})
-        self.counted_tokens = whole_number((event.get("usage") or {}).get("output_tokens"))
+        self.counted_tokens = token_count((event.get("usage") or {}).get("output_tokens"))
         # This API counts the cached part of a prompt apart.
-        counts = [whole_number(value) for key, value in self._usage.items() if key.endswith("input_tokens")]
+        counts = [token_count(value) for key, value in self._usage.items() if key.endswith("input_tokens")]
         self.counted_prompt_tokens = sum(filter(None, counts)) or None
         self.hit_limit = self._message.get("stop_reason") == "max_tokens"
         self.finished = bool(self._message.get("stop_reason"))

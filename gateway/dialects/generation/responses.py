@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from gateway.core.body import Document
-from gateway.dialects.generation.answer import NOTE_KEY, Answer, whole_number
+from gateway.dialects.generation.answer import NOTE_KEY, Answer, token_count
 from gateway.dialects.generation.chat import error_document
 from gateway.dialects.generation.request import Generation
 
@@ -82,8 +82,8 @@ class ResponsesAnswer(Answer):
     def _finish(self, response: Document) -> None:
         self._response = response
         usage = response.get("usage") or {}
-        self.counted_tokens = whole_number(usage.get("output_tokens"))
-        self.counted_prompt_tokens = whole_number(usage.get("input_tokens"))
+        self.counted_tokens = token_count(usage.get("output_tokens"))
+        self.counted_prompt_tokens = token_count(usage.get("input_tokens"))
         self.hit_limit = (response.get("incomplete_details") or {}).get("reason") == "max_output_tokens"
         self.finished = self.ended = True
 

@@ -6,7 +6,7 @@ import re
 from gateway.core.body import Document, dump, parse
 from gateway.core.call import Call
 from gateway.dialects import sse
-from gateway.dialects.generation.answer import NOTE_KEY, Answer, whole_number
+from gateway.dialects.generation.answer import NOTE_KEY, Answer, token_count, whole_number
 from gateway.dialects.generation.request import Generation
 
 _SAMPLING = "sampling_parameters"  # the vLLM back end's: a JSON string that replaces `parameters`
@@ -41,7 +41,7 @@ class GenerateAnswer(Answer):
             # A whole answer comes as one event, and not every language puts spaces between words.
             self.pieces += max(len(text.split()), len(text.encode()) // _MOST_BYTES_PER_TOKEN if len(text) > 32 else 1)
         self._last = event
-        if counts := [whole_number(count) or 0 for count in _listed(event.get("num_output_tokens"))]:
+        if counts := [token_count(count) or 0 for count in _listed(event.get("num_output_tokens"))]:
             self.counted_tokens = (self.counted_tokens or 0) + max(counts)
         reasons = _listed(event.get("finish_reason"))
         self.hit_limit |= "length" in reasons

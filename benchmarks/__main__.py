@@ -1,0 +1,37 @@
+"""Runs the benchmarks. Each prints its tables, with the median of its repeats and their range."""
+
+import argparse
+import resource
+from collections.abc import Callable
+
+from benchmarks import deadlines, flood, outcomes, overhead, programs, real_model, report, scaling, soak
+
+PARTS: dict[str, Callable[[int], None]] = {
+    "overhead": overhead.run,
+    "deadlines": deadlines.run,
+    "scaling": scaling.run,
+    "outcomes": outcomes.run,
+    "real-model": real_model.run,
+    "report": report.run,
+    "flood": flood.run,
+    "soak": soak.run,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")
+    parser.add_argument("--repeats", type=int, default=3, help="default: 3")
+    asked = parser.parse_args()
+    if unknown := [name for name in asked.parts if name not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
+    if asked.repeats < 1:
+        parser.error("--repeats must be 1 or more")
+    programs.keep_off_the_proxys_core()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    for name in asked.parts or PARTS:
+        PARTS[name](asked.repeats)
+
+
+main()

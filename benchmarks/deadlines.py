@@ -1,0 +1,110 @@
+"""How exactly answers leave at their deadline, as the caller times them: alone, among streams, beside a large body."""
+
+import asyncio
+import contextlib
+import gc
+import http.client
+import itertools
+import threading
+from collections.abc import Iterator
+
+import orjson
+
+from benchmarks import proxies, tables
+from benchmarks.proxies import Proxy
+from benchmarks.wire import STALL, Wire, chat, wires
+from gateway.cli.common import run_async
+from gateway.core.percentile import percentile
+
+_BUDGET_MS, _STREAM_BUDGET_MS = 100, 5000
+_STREAMS, _GAP_MS = 1000, 400
+_LARGE_BYTES = 30_000_000
+
+
+async def _lateness_ms(
+    proxy: Proxy, budget_ms: float, connections: int, rounds: int, request: tuple[str, bytes], status: int
+) -> list[float]:
+    """The connections' deadlines are spread evenly over one budget."""
+
+    async def one_by_one(position: int, wire: Wire) -> list[float]:
+        await asyncio.sleep(position / connections * budget_ms / 1000)
+        return [(await wire.post(*request, expects=status)).took_ms - budget_ms for _ in range(rounds)]
+
+    async with wires(proxy, connections) as opened:
+        gc.disable()  # the caller's own pauses would be timed too
+        try:
+            return list(itertools.chain(*await asyncio.gather(*itertools.starmap(one_by_one, enumerate(opened)))))
+        finally:
+            gc.enable()
+
+
+def _timeouts(proxy: Proxy, rounds: int = 50) -> list[float]:
+    return run_async(_lateness_ms(proxy, _BUDGET_MS, 20, rounds, STALL, 504))
+
+
+def _cut_streams(proxy: Proxy) -> list[float]:
+    return run_async(_lateness_ms(proxy, _STREAM_BUDGET_MS, _STREAMS, 4, chat(10_000, _GAP_MS), 200))
+
+
+@contextlib.contextmanager
+def _large_bodies(proxy: Proxy) -> Iterator[None]:
+    """A generation request with a photo in it, twice a second."""
+    messages = [{"role": "user", "content": "x" * _LARGE_BYTES}]
+    body, is_over = orjson.dumps({"model": "m", "max_tokens": 9, "messages": messages}), threading.Event()
+    statuses = set()
+
+    def send() -> None:
+        while not is_over.wait(0.5):
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.port)) as connection:
+                connection.request("POST", "/large/s/v1/messages", body, {"content-type": "application/json"})
+                statuses.add(connection.getresponse().status)
+
+    (sender := threading.Thread(target=send)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        sender.join()
+    if statuses != {200}:
+        raise RuntimeError(f"The large bodies were answered with {statuses}.")
+
+
+def run(repeats: int) -> None:
+    with proxies.instant_upstream() as upstream:
+        plan = proxies.plan_for(upstream, _BUDGET_MS)
+        for name in ("streams", "large"):
+            plan["pipelines"][name] = proxies.plan_for(upstream, _STREAM_BUDGET_MS)["pipelines"]["p"]
+        with proxies.floor(upstream, "aiohttp", _BUDGET_MS) as timer, proxies.gateway(plan) as gateway:
+            for proxy in (timer, gateway):
+                _timeouts(proxy, 5)  # to warm it up
+            plain, quiet, beside_large, streams = [], [], [], []
+            for _ in range(repeats):
+                plain.append(_timeouts(timer))
+                quiet.append(_timeouts(gateway))
+                with _large_bodies(gateway):
+                    beside_large.append(_timeouts(gateway))
+                streams.append(_cut_streams(gateway._replace(prefix="/streams/s")))
+    _show(plain, quiet, beside_large, streams)
+
+
+def _at(share: float, repeats: list[list[float]]) -> list[float]:
+    return [percentile(each, share) for each in repeats]
+
+
+def _show(*cases: list[list[float]]) -> None:
+    plain, quiet, beside_large, streams = cases
+    names = "a plain timer", "gateway", "gateway, beside 30 MB bodies", f"gateway, cutting {_STREAMS:,} open streams"
+    rows = (
+        [name, *(tables.spread(_at(share, case)) for share in (0.5, 0.99, 0.999, 1))]
+        for name, case in zip(names, cases, strict=True)
+    )
+    tables.show("Deadlines: ms past the budget.", ["", "p50", "p99", "p99.9", "worst"], rows)
+    later = [own - its for own, its in zip(_at(0.99, quiet), _at(0.99, plain), strict=True)]
+    slips = [worst - usual for worst, usual in zip(_at(1, beside_large), _at(0.5, quiet), strict=True)]
+    misses = [[abs(late_ms) for late_ms in each] for each in streams]
+    tables.show_targets(
+        tables.against("p99, ms later than a plain timer's", later, 2),
+        tables.against("Median, ms early", [-each for each in _at(0.5, quiet)], 5),
+        tables.against(f"{_STREAMS:,} streams: p99.9, ms either side of the budget", _at(0.999, misses), 10),
+        tables.against("Beside 30 MB bodies: the worst call, ms later than the quiet median", slips, 10),
+    )

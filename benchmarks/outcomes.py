@@ -1,0 +1,80 @@
+"""What the users of the five-stage pipeline get in each scene, through each set-up. The servers are simulated."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from random import Random
+
+import aiohttp
+
+from benchmarks import scores
+from benchmarks.programs import free_port, python, running
+from benchmarks.scenes import CALM_RATE, CAPACITY, SCENES, SERVERS, WARM_UP_S, Scene
+from benchmarks.scores import Score
+from benchmarks.setups import SETUPS, Setup
+from gateway.cli.common import run_async
+from gateway.lab.traffic import Asked, ask, bursty_arrivals, open_loop
+
+_BUDGET_S, _PATIENCE_S = 3, 20
+
+
+def _outcome_of(headers: Mapping[str, str]) -> str:
+    has_fallen_back = headers.get("x-litellm-attempted-fallbacks", "0") != "0"
+    return "fallback" if has_fallen_back else headers.get("x-budget-outcome", "ok")
+
+
+async def _play(scene: Scene, seed: int, setup: Setup, counter_url: str) -> Score:
+    calls = 0
+
+    async def counted(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+        nonlocal calls
+        calls += request.method == "POST"
+        return await send(request)
+
+    async def surplus() -> int:
+        async with session.get(counter_url) as response:
+            return int(await response.text()) - calls
+
+    async def traffic(name: str, rate: float, seconds: float, burstiness: float) -> list[Asked]:
+        async def one_run(number: int, due_at: float) -> Asked:
+            return await ask(session, setup.urls[number % len(setup.urls)], f"{name}-{number}", due_at, _outcome_of)
+
+        return await open_loop(bursty_arrivals(rate, seconds, burstiness, Random(seed)), one_run)
+
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(_PATIENCE_S),
+        headers={"authorization": f"Bearer {setup.key}"},
+        middlewares=[counted],
+    ) as session:
+        await traffic("warm-up", CALM_RATE, WARM_UP_S, 1)
+        surplus_before, calls_before = await surplus(), calls
+        runs = await traffic("run", scene.rate, scene.seconds, scene.burstiness)
+        return scores.of(runs, _BUDGET_S, (await surplus() - surplus_before) / (calls - calls_before))
+
+
+def _side_by_side(scene: str, seed: int, names: list[str]) -> dict[str, Score]:
+    """Each has new servers of its own, with the same luck."""
+
+    async def together() -> list[Score]:
+        return await asyncio.gather(*(_play(SCENES[scene], seed, *each) for each in ready))
+
+    with contextlib.ExitStack() as cleanup:
+        ready = []
+        for name in names:
+            ports = [free_port() for _ in SERVERS]
+            cleanup.enter_context(running(python("benchmarks.scenes", scene, seed, *ports), ports[-1]))
+            urls = {server: f"http://127.0.0.1:{port}" for server, port in zip(SERVERS, ports, strict=True)}
+            ready.append((cleanup.enter_context(SETUPS[name](urls)), f"{urls[SERVERS[-1]]}/posts"))
+        return dict(zip(names, run_async(together()), strict=True))
+
+
+def run(repeats: int) -> None:
+    everything = {}
+    for name, scene in SCENES.items():
+        # In an overload, four sets of servers at once would be short of CPU.
+        turns = [[setup] for setup in SETUPS] if scene.rate > CAPACITY else [list(SETUPS)]
+        played = [_side_by_side(name, seed, turn) for seed in range(1, repeats + 1) for turn in turns]
+        everything[name] = {setup: [each[setup] for each in played if setup in each] for setup in SETUPS}
+        scores.show(f"Outcomes, simulated: {name}.", everything[name])
+    scores.plot(everything)

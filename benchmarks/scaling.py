@@ -1,0 +1,78 @@
+"""Whether ten times the connections, stages or bytes cost about ten times as much."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import orjson
+
+from benchmarks import proxies, tables
+from benchmarks.overhead import CONNECTIONS, busy
+from benchmarks.proxies import Proxy
+from benchmarks.wire import EMBED, Wire, wires
+from gateway.cli.common import run_async
+
+_SECONDS = 3
+_RUN_IDS = itertools.count()
+
+Measure = Callable[[Proxy, int], Coroutine[Any, Any, float]]
+
+
+async def _with_connections(gateway: Proxy, count: int) -> float:
+    return (await busy(gateway, count, _SECONDS))[1]
+
+
+async def _with_stages(gateway: Proxy, count: int) -> float:
+    until = time.perf_counter() + _SECONDS
+
+    async def whole_runs(wire: Wire) -> int:
+        calls = 0
+        while time.perf_counter() < until:
+            link = f"x-budget-id: long-{next(_RUN_IDS)}\r\n"
+            for stage in range(count):
+                await wire.post(f"/s{stage or ''}{EMBED[0]}", EMBED[1], link)
+            calls += count
+        return calls
+
+    async with wires(gateway._replace(prefix=f"/of-{count}"), CONNECTIONS) as opened:
+        used_s = gateway.cpu_s()
+        calls = sum(await asyncio.gather(*map(whole_runs, opened)))
+        await asyncio.sleep(1.2)  # until the last runs have been reported
+        return (gateway.cpu_s() - used_s) / calls * 1e6
+
+
+async def _with_kilobytes(gateway: Proxy, count: int) -> float:
+    messages = [{"role": "user", "content": "word " * 194}] * count
+    request = "/v1/messages", orjson.dumps({"model": "m", "max_tokens": 9, "messages": messages})
+    return (await busy(gateway, 2, _SECONDS, request, calls_a_run=0))[1] / count
+
+
+_CASES: list[tuple[str, str, int, Measure]] = [
+    ("Connections", "a call", CONNECTIONS, _with_connections),
+    ("Stages", "a call", 5, _with_stages),
+    ("KB of a body that is parsed", "a KB", 90, _with_kilobytes),
+    ("KB of a body that flows through", "a KB", 3000, _with_kilobytes),
+]
+
+
+def run(repeats: int) -> None:
+    def settled(measure: Measure, size: int) -> float:
+        time.sleep(1.2)  # the runs of the last measurement are reported
+        return run_async(measure(gateway, size))
+
+    rows, targets = [], []
+    with proxies.instant_upstream() as upstream:
+        plan = proxies.plan_for(upstream, 10_000)
+        for count in (5, 50):
+            plan["pipelines"][f"of-{count}"] = proxies.plan_for(upstream, 10_000, count)["pipelines"]["p"]
+        with proxies.gateway(plan) as gateway:
+            run_async(busy(gateway, CONNECTIONS, 1))  # to warm it up
+            for name, unit, size, measure in _CASES:
+                pairs = [(settled(measure, size), settled(measure, 10 * size)) for _ in range(repeats)]
+                what = f"{name}: {size:,} and {10 * size:,}"
+                rows.append([what, unit, *map(tables.spread, zip(*pairs, strict=True))])
+                targets.append(tables.against(f"{name} times ten: CPU {unit}", [b / a for a, b in pairs], 1.5))
+    tables.show("Scaling: µs of CPU.", ["", "for", "smaller", "larger"], rows)
+    tables.show_targets(*targets)

@@ -1,0 +1,88 @@
+"""A gateway that is short of CPU. Under virtual time, work is a jump of the clock."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from gateway.telemetry.loop_lag import watch_loop_lag
+from tests.support.rig import Rig, five_stages, one_stage
+from tests.support.upstreams import answers, hangs
+from tests.support.virtual_time import block, pause
+
+
+async def strained(rig, stall_ms):
+    """Until it is cancelled, every turn of the loop takes so long."""
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(watch_loop_lag(rig.recorder.metrics.loop_lag, rig.proxy.strain))
+        while stall_ms:
+            await pause(1)
+            block(stall_ms)
+
+
+async def errors_of(rig, path, count, **options):
+    await asyncio.gather(*(rig.call(path, **options) for _ in range(count)))
+    return Counter(line.get("error") for line in rig.log.of("call")[-count:])
+
+
+async def test_it_sheds_while_it_lags_and_stops_once_it_has_caught_up():
+    rig = Rig(one_stage("http", 200), answers())
+    lagging = asyncio.create_task(strained(rig, 60))
+    await pause(3000)
+    got = await asyncio.gather(*(rig.call("/p/s/x") for _ in range(100)))
+    shed = [each for each in got if each.outcome == "shed"]
+    assert 85 < len(shed) < 100 and "short of CPU" in shed[0].json["detail"] and shed[0].header("retry-after")
+    assert rig.metric("decisions_total", action="saturated") == len(shed)
+
+    lagging.cancel()
+    watching = asyncio.create_task(strained(rig, 0))
+    await pause(4500)
+    assert await errors_of(rig, "/p/s/x", 100) == {None: 100}
+    watching.cancel()
+
+
+async def test_one_long_stall_sheds_nothing():
+    rig = Rig(one_stage("http", 200), answers())
+    watching = asyncio.create_task(strained(rig, 0))
+    await pause(100)
+    block(10_000)
+    await pause(1)
+    assert await errors_of(rig, "/p/s/x", 100) == {None: 100}
+    watching.cancel()
+
+
+async def test_low_priority_goes_first_and_runs_under_way_last():
+    rig = Rig(five_stages(), answers())
+    rig.proxy.strain.pressure = 0.4
+    low = await errors_of(rig, "/chat/intent/x", 500, headers={"x-budget-priority": "low"})
+    normal = await errors_of(rig, "/chat/intent/x", 500)
+    under_way = await errors_of(rig, "/chat/safety/x", 100, run="r")
+    assert low["gateway_saturated"] == pytest.approx(400, abs=40)
+    assert normal["gateway_saturated"] == pytest.approx(200, abs=40)
+    assert under_way == {None: 100}
+
+
+async def test_observe_mode_sheds_nothing():
+    rig = Rig(five_stages(mode="observe"), answers())
+    rig.proxy.strain.pressure = 2
+    assert await errors_of(rig, "/chat/intent/x", 50) == {None: 50}
+
+
+async def meets_a_busy_gateway(seen):
+    block(80)
+    await answers(after=1)(seen)
+
+
+@pytest.mark.parametrize(("handler", "is_blamed"), [(meets_a_busy_gateway, False), (hangs, True)])
+async def test_timeouts_are_held_against_an_upstream_only_if_the_gateway_kept_up(handler, is_blamed):
+    plan = one_stage("http", 50, breaker={"min_calls": 5, "window_s": 1}, upstream={"urls": ["http://a", "http://b"]})
+    rig = Rig(plan, handler)
+    lagging = asyncio.create_task(strained(rig, 0))
+    for _ in range(60):
+        await pause(200)
+        await rig.call("/p/s/x")
+    lagging.cancel()
+    assert rig.metric("calls_total", outcome="timeout") >= 50
+    assert bool(rig.metric("breaker_trips_total")) == is_blamed
+    assert bool(rig.metric("decisions_total", action="own_lag")) != is_blamed
+    assert is_blamed or not rig.metric("replica_ejections_total")
