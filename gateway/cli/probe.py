@@ -1,4 +1,4 @@
-"""`gateway check --live`: asks each replica for its kind's own health route."""
+"""`gateway check --live`: asks each replica for its kind's own route, and for the plan's `health.path`."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from gateway.core.body import MAX_PARSED_BYTES, Document, parse
 from gateway.core.call import Replica
 from gateway.core.clock import now
 from gateway.dialects import DIALECTS
+from gateway.layers.upkeep import shows_health
 from gateway.layers.warden import Roster, resolve
 from gateway.plan.access import Store
 from gateway.plan.schema import Plan, Upstream
@@ -49,7 +50,17 @@ async def _probe_upstream(plan: Plan, name: str) -> list[Probe]:
     verify = upstream.tls.context if upstream.tls else ssl.create_default_context()
     # The proxy ignores HTTP_PROXY, so its check must too.
     async with httpx.AsyncClient(trust_env=False, timeout=None, verify=verify) as client:
-        return await asyncio.gather(*(_probe(client, plan, each) for each in roster.replicas(upstream.all_urls)))
+        replicas = roster.replicas(upstream.all_urls)
+        return await asyncio.gather(
+            *(_probe(client, plan, each, path) for each in replicas for path in _paths(upstream))
+        )
+
+
+def _paths(upstream: Upstream) -> list[str]:
+    own, planned = DIALECTS[upstream.kind].identity_path, upstream.health.path if upstream.health else None
+    if planned is None or planned == own:
+        return [own]
+    return [planned] if upstream.kind == "http" else [own, planned]
 
 
 async def _probe_store(planned: Store) -> Probe:
@@ -69,21 +80,20 @@ async def _probe_store(planned: Store) -> Probe:
     return Probe("store", planned.address, True, f"it ran a script in {took_ms:.1f} ms.{advice}")
 
 
-async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica) -> Probe:
+async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica, path: str) -> Probe:
     name, url, started_at = replica.upstream, replica.url, now()
     upstream = plan.upstreams[name]
     dialect = DIALECTS[upstream.kind]
+    is_own = path == dialect.identity_path
     found_as = {"host": replica.host} if replica.host else {}
     headers = {key.lower().encode(): value.encode() for key, value in (found_as | upstream.headers).items()}
     names = {"sni_hostname": httpx.URL(f"//{replica.host}").host} if replica.host else {}
     try:
         async with (
             asyncio.timeout(_PATIENCE_S),
-            client.stream(
-                "GET", dialect.locate(url, dialect.identity_path), headers=headers, extensions=names
-            ) as response,
+            client.stream("GET", dialect.locate(url, path), headers=headers, extensions=names) as response,
         ):
-            document = await _document(response) if upstream.kind in _TELLING_KEYS else {}
+            document = await _document(response) if is_own and upstream.kind in _TELLING_KEYS else {}
     except TimeoutError:
         return Probe(name, url, False, f"no answer within {_PATIENCE_S:g} s.")
     except httpx.ConnectError as error:
@@ -93,10 +103,8 @@ async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica) -> Pro
         if url.startswith("https:"):
             return Probe(name, url, False, "it hung up. Does it want a client certificate, or another one?")
         return Probe(name, url, False, "it does not speak HTTP/1.1. Is this a gRPC port?")
-    works, advice = _judge(upstream, response.status_code, document)
-    finding = (
-        f"{dialect.identity_path} answered {response.status_code} in {(now() - started_at) * 1000:.0f} ms.{advice}"
-    )
+    works, advice = _judge(upstream, response.status_code, document) if is_own else _judge_planned(response.status_code)
+    finding = f"{path} answered {response.status_code} in {(now() - started_at) * 1000:.0f} ms.{advice}"
     if models := _models(document):
         finding += f" Models: {', '.join(models)}."
         stages = (stage for pipeline in plan.pipelines.values() for stage in pipeline.stages)
@@ -116,6 +124,12 @@ def _judge(upstream: Upstream, status: int, document: Document) -> tuple[bool, s
     if status == 404 or (status == 200 and lacks_its_key):
         return False, f" Check that it is of kind {upstream.kind}, and the URL's path."
     return status == 200, "" if status == 200 else " It is not ready."
+
+
+def _judge_planned(status: int) -> tuple[bool, str]:
+    if status == 404:
+        return False, " Check the plan's health.path."
+    return (True, "") if shows_health(status) else (False, " The gateway would take it for down.")
 
 
 async def _document(response: httpx.Response) -> Document:

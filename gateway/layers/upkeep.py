@@ -24,6 +24,11 @@ _TICK_S = 0.5
 _notices = logging.getLogger("gateway")
 
 
+def shows_health(status: int) -> bool:
+    """Triton says 400 while it is not ready. A 401 or 404 comes from a server that is up and has no such route."""
+    return status < 500 and status != 400
+
+
 class Care(NamedTuple):
     health_path: str | None
     is_path_planned: bool
@@ -75,8 +80,7 @@ class Upkeep:
         self._last_check = f"{self._care.health_path} got {status or 'no answer'}"
         if status == 404 and self._care.is_path_planned and not self._first_check.is_set():
             _notices.warning("On %s, %s. Check the plan's health.path.", self._replica.url, self._last_check)
-        # Triton says 400 while it is not ready. A 401 or 404 comes from a server that is up and has no such route.
-        return status is not None and status < 500 and status != 400
+        return status is not None and shows_health(status)
 
     async def _warm_if_due(self) -> None:
         standing, keep_warm_s = self._standing, self._care.keep_warm_s

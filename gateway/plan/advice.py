@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 from gateway.plan.problems import Finding, Location, show_ms
 from gateway.plan.rules import overspending
@@ -24,6 +25,7 @@ _ENFORCING_KEYS = (
     "cache",
     "batch",
 )
+_OFF_BY_DEFAULT = ("hedge", "retry", "cache", "batch")
 _RESERVATION_KEYS = ("name", "budget_ms", "min_ms", "after", "optional", "owner", "mode")
 _ROUTE_AT_END = re.compile(
     r"/v1/(chat/completions|completions|embeddings|responses|messages)$|/v2/models/.*|/collections.*"
@@ -51,6 +53,15 @@ def warnings(plan: Plan) -> Iterator[Finding]:
             yield Finding((*at, "allow"), "`allow` has no effect: kind http has no operator routes.", _REMOVE)
     for name, pipeline in plan.pipelines.items():
         yield from _pipeline(plan, name, pipeline)
+
+
+def bare_switches(stated: dict[str, Any]) -> Iterator[Finding]:
+    """A key with no value counts as absent, which leaves these off."""
+    for name, pipeline in stated["pipelines"].items():
+        for position, stage in enumerate(pipeline["stages"]):
+            for key in (key for key in _OFF_BY_DEFAULT if stage.get(key, True) is None):
+                at = ("pipelines", name, "stages", position, key)
+                yield Finding(at, f"`{key}` has no value, so it is off.", f"Write `{key}: true`, or remove it.")
 
 
 def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:

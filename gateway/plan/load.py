@@ -43,6 +43,7 @@ def load(
     found = [*rules.mistakes(plan), *capacity_rules.mistakes(plan), *access_rules.mistakes(plan)]
     if mistakes := placed([*found, *(access_rules.unreadable(plan) if needs_secrets else ())]):
         raise PlanError(*mistakes)
-    warnings = placed([*advice.warnings(plan), *capacity_rules.warnings(plan), *access_rules.warnings(plan)])
+    advised = [*advice.warnings(plan), *advice.bare_switches(stated)]
+    warnings = placed([*advised, *capacity_rules.warnings(plan), *access_rules.warnings(plan)])
     certificates = (Path(file) for block in access_rules.certificates(plan).values() for file in block.files)
     return Loaded(plan, warnings, [*variables.files, *certificates], variables.unset)

@@ -27,3 +27,19 @@ async def test_a_replica_passes_only_if_it_is_ready_and_of_its_kind(kind, handle
         plan = Plan.model_validate(one_stage(kind, 100, upstream={"urls": f"{rig.url}/p/s", "headers": headers}))
         (probe,) = await asyncio.to_thread(probe_all, plan)
     assert probe.works is works
+
+
+@pytest.mark.sockets
+@pytest.mark.parametrize(
+    ("kind", "status", "expected"),
+    [("http", 200, [True]), ("http", 404, [False]), ("triton", 503, [True, False]), ("triton", 200, [True, True])],
+)
+async def test_the_plans_own_health_path_is_tried_too(kind, status, expected):
+    async def handler(seen):
+        await answers(status=status if seen.target == "/alive" else 200)(seen)
+
+    async with running(one_stage("http", 50_000), handler) as rig:
+        upstream = {"urls": f"{rig.url}/p/s", "health": {"path": "/alive"}}
+        probes = await asyncio.to_thread(probe_all, Plan.model_validate(one_stage(kind, 100, upstream=upstream)))
+    assert [probe.works for probe in probes] == expected
+    assert probes[-1].finding.startswith(f"/alive answered {status}")

@@ -44,6 +44,13 @@ async def test_sustained_slowness_trips_it_within_three_windows(rate, window_s):
     assert rig.metric("breaker_trips_total") >= 1
 
 
+@pytest.mark.parametrize(("slow_ms", "trips"), [(50, True), (120, False)])
+async def test_slow_ms_says_what_is_slow(slow_ms, trips):
+    rig = skipping(answers(after=100), breaker={"slow_ms": slow_ms})
+    await traffic(rig, 50, 15)
+    assert (rig.metric("breaker_trips_total") > 0) is trips
+
+
 async def test_one_bad_moment_trips_nothing():
     rig = skipping(sometimes_slow(0.1))
     await traffic(rig, 50, 3)

@@ -212,6 +212,13 @@ def test_a_setting_that_cannot_act_gets_a_warning(read, contents, words):
     assert words in str(warning) and warning.line
 
 
+@pytest.mark.parametrize("key", ["hedge", "retry", "cache", "batch"])
+def test_a_mechanism_with_no_value_is_off_and_gets_a_warning(read, key):
+    plan, (warning,), *_ = read(f"{PLAN}        {key}:\n")
+    assert getattr(plan.pipelines["chat"].stages[0], key) is None
+    assert f"Write `{key}: true`" in str(warning) and warning.line == 11
+
+
 def with_upstream(upstream, pools="{}", stage=""):
     return PLAN.replace('{kind: openai, urls: ["http://vllm:8000"]}', f"{{{upstream}}}") + f"{stage}pools: {pools}\n"
 
