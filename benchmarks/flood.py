@@ -31,6 +31,13 @@ async def _stop_reading(wire: Wire) -> None:
     await wire.post("/v1/endless-body", b"{}", expects=None)
 
 
+async def _fail_in_turn(wire: Wire) -> None:
+    for _ in range(50):
+        await wire.post("/v1/classify", _LARGE, expects=None)
+        await wire.post(*EMBED, expects=None)  # or the breaker would open
+        await wire.post(*EMBED, expects=None)
+
+
 async def _new_runs_and_models(wire: Wire) -> None:
     path, body = chat(1, 0)
     for number in itertools.islice(_NUMBERS, 4000):
@@ -40,6 +47,7 @@ async def _new_runs_and_models(wire: Wire) -> None:
 
 _CASES: list[tuple[str, int, Push]] = [
     ("Bodies of 30 MB, to a stalled server", 100, _post(STALL[0], _LARGE)),
+    ("50 bodies of 30 MB each, to a failing server", 2, _fail_in_turn),
     ("Bodies of 1 MB, to a stalled server", 2000, _post(STALL[0], orjson.dumps({"text": "x" * 1_000_000}))),
     ("Calls to a stalled server", 6000, _post(*STALL)),
     ("Heads of 1 MB", 500, _post(*STALL, f"x-long: {'x' * 1_000_000}\r\n")),

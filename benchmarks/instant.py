@@ -1,7 +1,8 @@
 """An OpenAI-compatible upstream that costs next to nothing, so that what is measured is the proxy.
 
 Embeddings and messages are answered at once. A chat's prompt is how many tokens to stream, and the milliseconds between
-them. A response is one endless event, and /v1/endless-body is just that. Any other POST is never answered.
+them. A response is one endless event, and /v1/endless-body is just that. /v1/classify fails, and any other POST is
+never answered.
 """
 
 import asyncio
@@ -53,6 +54,8 @@ class _Connection(asyncio.Protocol):
             self._answer(b'{"object": "list", "data": [{"id": "m"}]}')
         elif self._url.endswith((b"embeddings", b"messages")):
             self._answer(_EMBEDDING)
+        elif self._url.endswith(b"classify"):
+            self._transport.write(b"HTTP/1.1 503 Service Unavailable\r\ncontent-length: 0\r\n\r\n")
         elif self._url.endswith((b"responses", b"endless-body")):
             media_type = b"text/event-stream" if self._url.endswith(b"responses") else b"application/json"
             self._transport.write(b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\n\r\n" % media_type)

@@ -146,6 +146,7 @@ class _Connection(asyncio.Protocol):
 class Callers:
     def __init__(self, seed: int, port: int) -> None:
         self._luck, self._port = Random(seed), port
+        self.rude_share, self.patience_s = 0.15, 1.5
         self.calls: Counter[str] = Counter()  # by stage
         self.manners: Counter[str] = Counter()
 
@@ -162,7 +163,7 @@ class Callers:
             ("watch", "/ask", {}),
         ]
         for stage, path, body in requests:
-            manner = luck.choice(_MANNERS) if luck.random() < 0.15 else "waits"
+            manner = luck.choice(_MANNERS) if luck.random() < self.rude_share else "waits"
             if manner == "stops reading" and stage == "speak":
                 body = {"piece_bytes": 1 << 20}  # more than the sockets can take
             await self._call(f"/p/{stage}{path}", run_id, orjson.dumps(body), manner)
@@ -174,7 +175,7 @@ class Callers:
         head = f"POST {path} HTTP/1.1\r\nhost: gateway\r\nx-gateway-key: {KEY}\r\nx-budget-id: {run_id}\r\n"
         head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close\r\n\r\n"
         writer.write(head.encode() + (body[:1] if manner.startswith("half") else body))
-        patience_s = self._luck.expovariate(1 / 0.03) if manner.endswith("leaves") else 1.5
+        patience_s = self._luck.expovariate(1 / 0.03) if manner.endswith("leaves") else self.patience_s
         with contextlib.suppress(TimeoutError, ConnectionError), contextlib.closing(writer):
             async with asyncio.timeout(patience_s):
                 await (asyncio.Future() if manner == "stops reading" else reader.read())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from gateway.cli.common import fail, listen_or_fail, load_or_fail, run_async, say
 from gateway.plan.schema import Plan
-from gateway.server.garbage import collect_in_small_steps
+from gateway.server.garbage import collect_when_due
 from gateway.server.hosting import CannotListen, on_signal, url_of
 from gateway.server.keys import exposure
 from gateway.server.reload import PlanFile
@@ -47,7 +47,7 @@ def run(
         on_signal("SIGTERM", lambda: gateway.stop(stop_delay_s))
         on_signal("SIGHUP", plan_file.ask_for_reload)
         _announce(plan, data, admin)
-        collecting = asyncio.create_task(collect_in_small_steps())
+        collecting = asyncio.create_task(collect_when_due(gateway.buffers))
         await gateway.run()
         collecting.cancel()
 

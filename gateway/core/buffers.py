@@ -13,6 +13,7 @@ FREE_BYTES = 64 << 10
 class Buffers:
     limit_bytes: float = math.inf
     held_bytes: int = 0
+    stranded_bytes: int = 0  # of calls that met a failure, which may keep them until the next garbage collection
 
 
 class Holding:
@@ -29,7 +30,7 @@ class Holding:
         if buffers is not None and self._size + size > FREE_BYTES and buffers.held_bytes + size > buffers.limit_bytes:
             held = f"{buffers.held_bytes / (1 << 20):.0f} MB of requests and answers"
             # At once, or all that grow in this turn of the loop would be refused with it.
-            buffers.held_bytes, self._size = buffers.held_bytes - self._size, 0
+            self._give_back(buffers, met_failure=True)
             raise Shed("buffers_full", f"The gateway holds {held}, and limits.buffer_mb leaves no room for this.", 1)
 
     def grow(self, size: int) -> None:
@@ -39,8 +40,13 @@ class Holding:
             self._buffers.held_bytes += size
             self._size += size
 
-    def release(self) -> None:
+    def release(self, *, met_failure: bool = False) -> None:
         """For good: a request that others share may outlive its first caller."""
         if self._buffers is not None:
-            self._buffers.held_bytes -= self._size
+            self._give_back(self._buffers, met_failure=met_failure)
             self._buffers = None
+
+    def _give_back(self, buffers: Buffers, *, met_failure: bool) -> None:
+        buffers.held_bytes -= self._size
+        buffers.stranded_bytes += self._size * met_failure
+        self._size = 0

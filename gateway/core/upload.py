@@ -39,13 +39,17 @@ class Upload:
 
     async def flow(self) -> AsyncIterator[bytes]:
         """Every chunk from the start, each as soon as it is here."""
-        sent = 0
-        while sent < len(self._chunks) or not self.complete:
-            if sent < len(self._chunks):
-                yield self._chunks[sent]
+        chunks, sent = self._chunks, 0
+        while sent < len(chunks) or not self.complete:
+            if sent < len(chunks):
+                yield chunks[sent]
                 sent += 1
             else:
                 await self._growth()
+
+    def forget(self) -> None:
+        """Once its call has ended. A flow under way keeps its own list, so it cannot pass a part off as the whole."""
+        self._chunks = []
 
     async def _growth(self) -> None:
         self._grew = self._grew or asyncio.Event()

@@ -108,6 +108,7 @@ class _Line:
             self._review()
         elif member.sending is not None and all(other.answer.cancelled() for other in member.sending[1]):
             member.sending[0].cancel()
+        member.sending = None  # it points back
 
     def _fits(self, members: list[_Member]) -> bool:
         size_bytes = sum(member.request.call.upload.size for member in members)

@@ -67,6 +67,8 @@ def retry(inner: Service, attempts: int, budget: RetryBudget, timing: Timing, lu
             if failure.code == "upstream_busy" and failure.answer is not None:
                 return failure.answer  # a 4xx is the upstream's own answer
             raise
+        finally:
+            retrying.iter_state.actions.clear()  # they point back at it, and the cycle would keep the whole call
 
     return retried
 

@@ -60,7 +60,10 @@ class Caller:
         handler, interruption = self._handler, self._interruption
         self._handler = self._listener = self._interruption = None
         if interruption and handler and isinstance(error, asyncio.CancelledError) and not handler.uncancel():
-            raise interruption from None
+            try:
+                raise interruption from None
+            finally:
+                del interruption  # its traceback holds this frame
 
     def interrupt(self, cause: Failure | CallerLeft) -> None:
         if self._interruption is None and self._handler is not None:

@@ -63,8 +63,9 @@ class Connection(HttpToolsProtocol):
         self.scope[HANG_UP] = self._hang_up  # type: ignore[literal-required]
 
     def _hang_up(self) -> None:
-        self.cycle.disconnected = True
-        self.transport.close()
+        if self.cycle is not None:
+            self.cycle.disconnected = True
+            self.transport.close()
 
     # 3. Noticing a caller that has left, or has stopped reading.
 
@@ -82,6 +83,7 @@ class Connection(HttpToolsProtocol):
         self._unset_keepalive_if_required()
         if self._on_leave is not None:
             self._on_leave()
+        self.scope = self.cycle = None  # type: ignore[assignment]  # they point back here
 
     def _call_on_leave(self, callback: Callable[[], None] | None) -> None:
         self._on_leave = callback

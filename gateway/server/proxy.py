@@ -95,6 +95,7 @@ class _Exchange:
                 self._reply.close(outcome)
                 self._reply.stream = None  # it may point back, and a cycle waits for a full collection
             trace.request_bytes = self._upload.declared_size or self._upload.size
+            self._upload.forget()  # a refused caller may go on sending for a while
             trace.finish(outcome, now())
             try:
                 await asyncio.sleep(0)  # uvloop sends the answer at the end of this turn, and it need not wait
@@ -106,8 +107,9 @@ class _Exchange:
             await self._send({"type": "http.response.body"})
 
     def release_buffers(self) -> None:
-        self._request_bytes.release()
-        self._answer_bytes.release()
+        met_failure = self._trace.outcome is not Outcome.OK or len(self._trace.attempts) > 1
+        self._request_bytes.release(met_failure=met_failure)
+        self._answer_bytes.release(met_failure=met_failure)
 
     @property
     def holds_a_run(self) -> bool:

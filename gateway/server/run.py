@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from random import Random
 from typing import TYPE_CHECKING
 
+from gateway.core.buffers import Buffers
 from gateway.core.clock import now
 from gateway.plan.schema import Plan
 from gateway.server.admin import admin_app
@@ -59,6 +60,10 @@ class Gateway:
         self._wardens: asyncio.Task[None] | None = None
         self._longest_budget_s = _longest_budget_s(plan)
         self._is_stopping, self._is_hurried, self._delay_s = asyncio.Event(), False, 0.0
+
+    @property
+    def buffers(self) -> Buffers:
+        return self._proxy.buffers
 
     def is_ready(self) -> bool:
         return self._listeners.have_started and not self._is_stopping.is_set()

@@ -1,0 +1,74 @@
+import asyncio
+import gc
+import weakref
+
+import pytest
+
+from benchmarks import mischief
+from gateway.core.call import Call
+from gateway.core.trace import Trace
+from gateway.server.connection import Connection
+from gateway.server.garbage import MOST_STRANDED_BYTES, collect_when_due
+from tests.support.loopback import running, until
+from tests.support.rig import Rig, one_stage
+from tests.support.upstreams import answers, hangs
+from tests.support.virtual_time import pause
+
+
+@pytest.fixture
+def cycles():
+    """Gives what only the collector could have freed, since the test began."""
+
+    def found():
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        return list(gc.garbage)
+
+    gc.collect()
+    gc.disable()
+    yield found
+    gc.set_debug(0)
+    gc.garbage.clear()
+    gc.enable()
+
+
+@pytest.mark.sockets
+async def test_a_call_that_succeeds_leaves_no_cycle_with_every_layer_on(cycles):
+    upstream = mischief.Upstream(1)
+    upstream.fault_share = 0
+    async with await upstream.listen() as server:
+        plan = mischief.plan(server.sockets[0].getsockname()[1])
+        pipeline = plan["pipelines"]["p"]
+        pipeline["budget_ms"] = 600_000
+        for stage in pipeline["stages"]:
+            stage |= {"budget_ms": 100_000, "hedge": {"after_ms": 50_000}, "idle_ms": None}
+        async with running(plan, hangs) as up:
+            callers = mischief.Callers(2, int(up.url.rpartition(":")[2]))
+            callers.rude_share, callers.patience_s = 0, 60
+            for number in range(4):
+                await callers.run(f"run-{number}")
+            await until(lambda: len(up.log.of("call")) == callers.calls.total())
+            assert {line["status"] for line in up.log.of("call")} == {200}
+            left = [each for each in cycles() if type(each) in (Call, Trace, Connection)]
+            assert left == []
+        server.close()
+
+
+class Knot:
+    def __init__(self):
+        self.itself = self
+
+
+@pytest.mark.parametrize(("status", "is_collected"), [(200, False), (503, True)])
+async def test_large_bodies_bring_a_collection_only_if_their_calls_failed(status, is_collected):
+    rig, body = Rig(one_stage("http", 1000), answers(status=status)), b"x" * (MOST_STRANDED_BYTES // 4)
+    collecting = asyncio.create_task(collect_when_due(rig.proxy.buffers))
+    await pause(1)
+    knot = weakref.ref(Knot())
+    for _ in range(5):
+        await rig.call("/p/s/x", body)
+    await pause(1000)
+    was_collected = knot() is None
+    collecting.cancel()
+    await asyncio.wait([collecting])
+    assert was_collected is is_collected and gc.isenabled()
