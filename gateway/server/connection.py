@@ -21,6 +21,7 @@ _LINGER_S = 0.5
 class Connection(HttpToolsProtocol):
     _stall_timer: asyncio.TimerHandle | None = None
     _on_leave: Callable[[], None] | None = None
+    _answering: RequestResponseCycle | None = None  # uvicorn's `cycle` is the last request, which may still be waiting
     _head_bytes = 0  # that have come since the last part of a body; trailers count too
     _is_refused = False
 
@@ -62,9 +63,13 @@ class Connection(HttpToolsProtocol):
         super().on_message_begin()
         self.scope[HANG_UP] = self._hang_up  # type: ignore[literal-required]
 
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._answering = cycle
+        super()._start_asgi_task(cycle, app)
+
     def _hang_up(self) -> None:
-        if self.cycle is not None:
-            self.cycle.disconnected = True
+        if self._answering is not None:
+            self._answering.disconnected = True
             self.transport.close()
 
     # 3. Noticing a caller that has left, or has stopped reading.
@@ -81,9 +86,12 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
         self._cancel_stall_timer()
         self._unset_keepalive_if_required()
+        if self._answering is not None and not self._answering.response_complete:
+            self._answering.disconnected = True
+            self._answering.message_event.set()
         if self._on_leave is not None:
             self._on_leave()
-        self.scope = self.cycle = None  # type: ignore[assignment]  # they point back here
+        self.scope = self.cycle = self._answering = None  # type: ignore[assignment]  # they point back here
 
     def _call_on_leave(self, callback: Callable[[], None] | None) -> None:
         self._on_leave = callback

@@ -84,12 +84,13 @@ async def test_a_large_body_is_not_taken_for_part_of_a_head():
 
 
 @pytest.mark.sockets
-async def test_a_flood_of_requests_on_one_connection_closes_it():
+async def test_a_flood_of_requests_on_one_connection_closes_it(capfd):
     async with running(one_stage("http", 30_000), hangs) as up:
         client = await up.connect()
         client.writer.write(b"GET /p/s/x HTTP/1.1\r\nhost: gateway\r\n\r\n" * (2 * connection.MAX_PIPELINED))
         await until(lambda: up.log.raw)
         assert [line["outcome"] for line in up.log.of("call")] == ["cancelled"]
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.sockets
