@@ -74,17 +74,22 @@ def run(repeats: int) -> None:
         plan = proxies.plan_for(upstream, _BUDGET_MS)
         for name in ("streams", "large"):
             plan["pipelines"][name] = proxies.plan_for(upstream, _STREAM_BUDGET_MS)["pipelines"]["p"]
-        with proxies.floor(upstream, "aiohttp", _BUDGET_MS) as timer, proxies.gateway(plan) as gateway:
+        with (
+            proxies.floor(upstream, "aiohttp", _BUDGET_MS) as timer,
+            proxies.floor(upstream, "aiohttp", _STREAM_BUDGET_MS) as stream_timer,
+            proxies.gateway(plan) as gateway,
+        ):
             for proxy in (timer, gateway):
                 _timeouts(proxy, 5)  # to warm it up
-            plain, quiet, beside_large, streams = [], [], [], []
+            plain, quiet, beside_large, plain_streams, streams = [], [], [], [], []
             for _ in range(repeats):
                 plain.append(_timeouts(timer))
                 quiet.append(_timeouts(gateway))
                 with _large_bodies(gateway):
                     beside_large.append(_timeouts(gateway))
+                plain_streams.append(_cut_streams(stream_timer))
                 streams.append(_cut_streams(gateway._replace(prefix="/streams/s")))
-    _show(plain, quiet, beside_large, streams)
+    _show(plain, quiet, beside_large, plain_streams, streams)
 
 
 def _at(share: float, repeats: list[list[float]]) -> list[float]:
@@ -92,8 +97,9 @@ def _at(share: float, repeats: list[list[float]]) -> list[float]:
 
 
 def _show(*cases: list[list[float]]) -> None:
-    plain, quiet, beside_large, streams = cases
-    names = "a plain timer", "gateway", "gateway, beside 30 MB bodies", f"gateway, cutting {_STREAMS:,} open streams"
+    plain, quiet, beside_large, _, streams = cases
+    cutting = (f"{who}, cutting {_STREAMS:,} open streams" for who in ("a plain timer", "gateway"))
+    names = "a plain timer", "gateway", "gateway, beside 30 MB bodies", *cutting
     rows = (
         [name, *(tables.spread(_at(share, case)) for share in (0.5, 0.99, 0.999, 1))]
         for name, case in zip(names, cases, strict=True)

@@ -1,6 +1,6 @@
 """The least that a Python proxy can cost: bare uvicorn, an HTTP client, and one JSON round trip for each request.
 
-With a limit in milliseconds it is also the plain timer: it answers 504 when that has passed.
+With a limit in milliseconds it is also the plain timer: when that has passed, it answers 504 or ends a stream.
 """
 
 import asyncio
@@ -39,7 +39,8 @@ class Floor:
         try:
             await asyncio.wait_for(forwarding, self._limit_s)
         except TimeoutError:
-            await send({"type": "http.response.start", "status": 504, "headers": [(b"content-length", b"0")]})
+            if not scope["path"].endswith("completions"):
+                await send({"type": "http.response.start", "status": 504, "headers": [(b"content-length", b"0")]})
             await send({"type": "http.response.body"})
 
     def _post(self, url: str, body: bytes) -> AbstractAsyncContextManager[Any]:

@@ -72,8 +72,9 @@ def _side_by_side(scene: str, seed: int, names: list[str]) -> dict[str, Score]:
 def run(repeats: int) -> None:
     everything = {}
     for name, scene in SCENES.items():
-        # In an overload, four sets of servers at once would be short of CPU.
-        turns = [[setup] for setup in SETUPS] if scene.rate > CAPACITY else [list(SETUPS)]
+        # LiteLLM would take the others' CPU, and in an overload so would any set of servers.
+        alone = list(SETUPS) if scene.rate > CAPACITY else ["LiteLLM"]
+        turns = [turn for turn in ([each for each in SETUPS if each not in alone], *([each] for each in alone)) if turn]
         played = [_side_by_side(name, seed, turn) for seed in range(1, repeats + 1) for turn in turns]
         everything[name] = {setup: [each[setup] for each in played if setup in each] for setup in SETUPS}
         scores.show(f"Outcomes, simulated: {name}.", everything[name])
