@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from gateway.server.reload import PlanFile
 from gateway.server.run import Gateway
 from gateway.store.sharing import NoStoreClient
 from gateway.telemetry.log import LogWriter
+from gateway.telemetry.notices import unblocking_stderr
 from gateway.telemetry.tracing import CannotTrace, destination
 
 if TYPE_CHECKING:  # OpenTelemetry is an extra
@@ -34,7 +36,7 @@ def run(
     if log_file is not None and log_file.exists() and log_file.samefile(path):
         fail(f"--log-file names the plan itself, {path}. Choose another file.")
     try:
-        log = LogWriter(log_file)
+        log = LogWriter(log_file or sys.stdout)
     except OSError as error:
         fail(f"The log file {log_file} cannot be opened: {error.strerror}.")
 
@@ -48,7 +50,8 @@ def run(
         on_signal("SIGHUP", plan_file.ask_for_reload)
         _announce(plan, data, admin)
         collecting = asyncio.create_task(collect_when_due(gateway.buffers))
-        await gateway.run()
+        with unblocking_stderr():
+            await gateway.run()
         collecting.cancel()
 
     with contextlib.closing(log), contextlib.ExitStack() as cleanup:

@@ -19,10 +19,10 @@ class Buffers:
 class Holding:
     """The part of one call's request, or of its answers."""
 
-    __slots__ = ("_buffers", "_size")
+    __slots__ = ("_buffers", "_is_for_answers", "_size")
 
-    def __init__(self, buffers: Buffers | None = None) -> None:
-        self._buffers, self._size = buffers, 0
+    def __init__(self, buffers: Buffers | None = None, *, is_for_answers: bool = False) -> None:
+        self._buffers, self._is_for_answers, self._size = buffers, is_for_answers, 0
 
     def check(self, size: int) -> None:
         """Raises Shed unless there is room for so much more."""
@@ -31,7 +31,9 @@ class Holding:
             held = f"{buffers.held_bytes / (1 << 20):.0f} MB of requests and answers"
             # At once, or all that grow in this turn of the loop would be refused with it.
             self._give_back(buffers, met_failure=True)
-            raise Shed("buffers_full", f"The gateway holds {held}, and limits.buffer_mb leaves no room for this.", 1)
+            this = "the upstream's answer" if self._is_for_answers else "this"
+            cause = f"The gateway holds {held}, and limits.buffer_mb leaves no room for {this}."
+            raise Shed("buffers_full", cause, None if self._is_for_answers else 1, sent=self._is_for_answers)
 
     def grow(self, size: int) -> None:
         """Raises Shed."""

@@ -71,9 +71,9 @@ class UpstreamFailed(Failure):
 class Shed(Failure):
     outcome = Outcome.SHED
 
-    def __init__(self, code: str, cause: str, retry_after_s: float) -> None:
-        super().__init__(503, code, cause, Fault.GATEWAY, sent=False)
-        self.retry_after_s = retry_after_s
+    def __init__(self, code: str, cause: str, retry_after_s: float | None, *, sent: bool = False) -> None:
+        super().__init__(503, code, cause, Fault.GATEWAY, sent=sent)
+        self.retry_after_s = retry_after_s  # None if the upstream has done the work, which may have been a write
 
 
 class Rejected(Failure):

@@ -222,7 +222,7 @@ class Limits(Block):
     buffer_mb: Megabytes = Field(default=256, gt=0, le=65_536)
     """The most that all calls' requests and answers may hold together; never less than twice max_body_mb."""
     max_connections: Count = Field(default=4096, ge=1, le=1_000_000)
-    """The most callers' connections on one port. Further ones get 503."""
+    """The most callers' connections, on all ports together. Further ones get 503."""
     cache_mb: Megabytes = Field(default=64, gt=0, le=65_536)
     """The most memory that stored answers may take, for all stages together."""
     side_call_ms: Milliseconds = 60_000

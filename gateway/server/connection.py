@@ -3,6 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import httptools
@@ -15,7 +16,23 @@ MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 64
 
 _REFUSAL = b"HTTP/1.1 %b\r\ncontent-type: text/plain\r\ncontent-length: %d\r\nconnection: close\r\n%b\r\n%b"
+_SHED, _REJECTED = b"x-budget-outcome: shed\r\nretry-after: 1\r\n", b"x-budget-outcome: rejected\r\n"
+_REFUSALS = {
+    "too_many_connections": (b"503 Service Unavailable", _SHED),
+    "head_too_large": (b"431 Request Header Fields Too Large", _REJECTED),
+    "too_many_pipelined": (b"429 Too Many Requests", _REJECTED),
+    "not_http": (b"400 Bad Request", _REJECTED),
+}
 _LINGER_S = 0.5
+
+
+@dataclass(slots=True)
+class Connections:
+    """What the connections of all ports share."""
+
+    count_refusal: Callable[[str], None]
+    most: int = 0
+    open: int = 0
 
 
 class Connection(HttpToolsProtocol):
@@ -25,9 +42,9 @@ class Connection(HttpToolsProtocol):
     _head_bytes = 0  # that have come since the last part of a body; trailers count too
     _is_refused = False
 
-    def __init__(self, most_connections: Callable[[], int], **arguments: Any) -> None:
+    def __init__(self, all_connections: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._most_connections = most_connections
+        self._all = all_connections
 
     # 1. Limits on what a caller can make the gateway keep before any call has begun.
 
@@ -35,22 +52,29 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         # uvicorn waits for ever for a first request, and for any head that has begun.
         self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
-        if len(self.connections) > (most := self._most_connections()):
-            cause = f"The gateway has {most} connections, the plan's limits.max_connections."
-            self._refuse(b"503 Service Unavailable", cause, b"x-budget-outcome: shed\r\nretry-after: 1\r\n")
+        self._all.open += 1
+        if self._all.open > self._all.most:
+            cause = f"The gateway has {self._all.most} connections, the plan's limits.max_connections."
+            self._refuse("too_many_connections", cause)
 
     def _refuse_head(self) -> None:
-        cause = f"The request's line and headers are larger than {MAX_HEAD_BYTES >> 10} KB."
-        self._refuse(b"431 Request Header Fields Too Large", cause, b"x-budget-outcome: rejected\r\n")
+        self._refuse("head_too_large", f"The request's line and headers are larger than {MAX_HEAD_BYTES >> 10} KB.")
 
-    def _refuse(self, status: bytes, cause: str, headers: bytes) -> None:
-        self._is_refused = True
-        if self.cycle is not None and not self.cycle.response_complete:  # it would land inside another answer
-            self.transport.abort()
+    def _refuse(self, reason: str, cause: str) -> None:
+        if self._is_refused:
             return
+        self._is_refused = True
+        self._all.count_refusal(reason)
+        call = None if self._answering is None or self._answering.response_complete else self._answering
+        if call is not None and (call.response_started or not call.more_body):
+            self.transport.abort()  # it would land inside another request's answer, or be taken for it
+            return
+        status, headers = _REFUSALS[reason]
         self.transport.write(_REFUSAL % (status, len(cause), headers, cause.encode()))
-        # Closing with unread bytes resets the connection, and the caller might never read the answer.
-        self.loop.call_later(_LINGER_S, self.transport.close)
+        if call is not None:
+            self._hang_up()
+        else:  # closing with unread bytes resets the connection, and the caller might never read the answer
+            self.loop.call_later(_LINGER_S, self._close)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -70,20 +94,40 @@ class Connection(HttpToolsProtocol):
     def _hang_up(self) -> None:
         if self._answering is not None:
             self._answering.disconnected = True
-            self.transport.close()
+            self._close()
 
     # 3. Noticing a caller that has left, or has stopped reading.
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._stall_timer = self.loop.call_later(WRITE_STALL_S, self.transport.abort)
+        self._start_stall_timer()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._cancel_stall_timer()
+        if not self.transport.is_closing():
+            self._cancel_stall_timer()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.transport.is_closing():
+            self._close()
+
+    def eof_received(self) -> None:
+        self._close()
+
+    def timeout_keep_alive_handler(self) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        """A transport waits for its last bytes to leave, however long that takes."""
+        if not self.transport.is_closing():
+            self.transport.close()
+        if self.parser is not None:  # or it is lost already
+            self._start_stall_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._all.open -= 1
         self._cancel_stall_timer()
         self._unset_keepalive_if_required()
         if self._answering is not None and not self._answering.response_complete:
@@ -96,9 +140,13 @@ class Connection(HttpToolsProtocol):
     def _call_on_leave(self, callback: Callable[[], None] | None) -> None:
         self._on_leave = callback
 
+    def _start_stall_timer(self) -> None:
+        self._stall_timer = self._stall_timer or self.loop.call_later(WRITE_STALL_S, self.transport.abort)
+
     def _cancel_stall_timer(self) -> None:
         if self._stall_timer is not None:
             self._stall_timer.cancel()
+            self._stall_timer = None
 
     # 4. Declining an upgrade. Java's client offers HTTP/2 on every request, and the parser would drop its body.
 
@@ -109,11 +157,12 @@ class Connection(HttpToolsProtocol):
         if may_be_large and len(self._head_without_upgrade()) > MAX_HEAD_BYTES:
             self._refuse_head()
         elif len(self.pipeline) >= MAX_PIPELINED:
-            self._refuse(b"429 Too Many Requests", "Too many requests are waiting on one connection.", b"")
+            self._refuse("too_many_pipelined", "Too many requests are waiting on one connection.")
         else:
             self._unset_keepalive_if_required()
             super().on_headers_complete()
             self.cycle.transport = _HeadWithBody(self.cycle)  # type: ignore[assignment]
+            self.headers = []  # uvicorn would add trailers to the request's headers
 
     def on_message_complete(self) -> None:
         if not (self._is_refused or self.parser.should_upgrade()):
@@ -137,8 +186,7 @@ class Connection(HttpToolsProtocol):
                 self._refuse_garbage()
 
     def _refuse_garbage(self) -> None:
-        self._is_refused = True
-        self.send_400_response("This is not an HTTP/1.1 request that the gateway can forward. gRPC is not covered.")
+        self._refuse("not_http", "This is not an HTTP/1.1 request that the gateway can forward. gRPC is not covered.")
 
     def _head_without_upgrade(self) -> bytes:
         lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())]

@@ -4,18 +4,19 @@ import asyncio
 import contextlib
 import socket
 import ssl
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from gateway.plan.schema import Plan
-from gateway.server.connection import Connection
+from gateway.server.connection import Connection, Connections
 from gateway.server.hosting import CannotListen, Host, listen
 from gateway.server.proxy import Proxy
 
 
 class Listeners:
-    def __init__(self, main: socket.socket, plan: Plan) -> None:
-        self._address = main.getsockname()[0]
+    def __init__(self, main: socket.socket, plan: Plan, count_refusal: Callable[[str], None]) -> None:
+        self._address, self._connections = main.getsockname()[0], Connections(count_refusal)
         self._tls = self._first_tls = None if plan.tls is None else plan.tls.context
         if self._first_tls is not None:
             self._first_tls.sni_callback = self._use_the_latest_certificate
@@ -41,12 +42,13 @@ class Listeners:
                     raise CannotListen(f"{error} Give stage {stages[port]} another `port`.") from None
             undo.pop_all()
         self._unserved.update(opened)
+        self._connections.most = plan.limits.max_connections
         self._tls = plan.tls.context if plan.tls else None
         for gone in [port for port in self._hosts if port is not None and port not in stages]:
             self._hosts.pop(gone).stop(patience_s=None)
 
     def serve(self, proxy: Proxy, tasks: asyncio.TaskGroup) -> None:
-        connection = partial(Connection, lambda: proxy.stacks.plan.limits.max_connections)
+        connection = partial(Connection, self._connections)
         # The upstream's own Date passes through.
         options: dict[str, Any] = {"http": connection, "date_header": False}
         if self._first_tls is not None:

@@ -78,7 +78,7 @@ class _Exchange:
         self._send = send
         self._trace = Trace(now(), unix_time())
         self._upload = new_upload(scope["headers"])
-        self._request_bytes, self._answer_bytes = Holding(proxy.buffers), Holding(proxy.buffers)
+        self._request_bytes, self._answer_bytes = Holding(proxy.buffers), Holding(proxy.buffers, is_for_answers=True)
         self._caller = Caller(scope, receive, self._upload, self._request_bytes, proxy.max_body_bytes)
         self._dialect: Dialect | None = None
         self._route: str = scope["path"]

@@ -18,7 +18,7 @@ _SHOULD_RETRY = b"x-should-retry"
 def reply_for(failure: Failure, dialect: Dialect, route: str, trace: Trace, now: float) -> Reply:
     reply = failure.answer or dialect.error(route, failure.status, failure.code, failure.describe(trace, now))
     reply.outcome = failure.outcome
-    if isinstance(failure, Shed):
+    if isinstance(failure, Shed) and failure.retry_after_s is not None:
         reply.headers.append((b"retry-after", b"%d" % max(math.ceil(failure.retry_after_s), 1)))
     if failure.code == "invalid_key":
         reply.headers.append((b"www-authenticate", b"X-Gateway-Key"))

@@ -47,9 +47,9 @@ class Gateway:
     ) -> None:
         """Raises CannotListen or NoStoreClient."""
         check_client(plan.store)
-        self._listeners, self._plan_file = Listeners(listener, plan), plan_file
-        self._address = listener.getsockname()[0]
-        self._transport, self._recorder = Transport(), Recorder(plan, log, spans)
+        self._recorder, self._plan_file = Recorder(plan, log, spans), plan_file
+        self._listeners = Listeners(listener, plan, self._recorder.metrics.connection_refused)
+        self._address, self._transport = listener.getsockname()[0], Transport()
         send = self._transport if spans is None else spans.around(self._transport)
         self._outside = Outside(send, self._recorder, Random())
         self._proxy = Proxy(Stacks(plan, self._outside, _sharing_of(plan)), self._recorder)

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import deque
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TextIO, cast
 
 import structlog
 
@@ -20,13 +20,12 @@ _RENDERER = structlog.processors.JSONRenderer(lambda line, **_: dump(line))
 class LogWriter:
     """Lines that cannot be written are dropped and counted."""
 
-    def __init__(self, path: Path | None) -> None:
-        """With no path, to standard output."""
-        self._descriptor = os.dup(sys.stdout.fileno()) if path is None else _open_for_appending(path)
+    def __init__(self, target: Path | TextIO) -> None:
+        self._descriptor = _open_for_appending(target) if isinstance(target, Path) else os.dup(target.fileno())
         self._lines: deque[bytes] = deque()
         # Each counter has one thread that writes it, so none needs a lock.
         self._accepted_bytes = self._taken_bytes = self._overflowed = self._unwritten = 0
-        self._mid_line = path is not None and _ends_mid_line(path)
+        self._mid_line = isinstance(target, Path) and _ends_mid_line(target)
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._work, name="waterfall-log", daemon=True)
         self._thread.start()

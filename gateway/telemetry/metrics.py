@@ -68,6 +68,7 @@ class Metrics:
         )
         self._unrouted = self._counter("unrouted_calls", "Calls that named no stage of the plan.", ())
         self._unauthorized = self._counter("unauthorized_calls", "Calls that had no known key.", ())
+        self._refused = self._counter("refused_connections", "Connections ended before a call began.", ("reason",))
         self._in_flight = Gauge("in_flight", "Calls under way.", _STAGE, namespace="gateway", registry=self.registry)
 
         self._stage_budgets_s: dict[tuple[str, str], float] = {}
@@ -86,6 +87,9 @@ class Metrics:
         self._series: Callable[..., Any] = cache(lambda metric, *labels: metric.labels(*labels))
         for name, pipeline in plan.pipelines.items():
             self._declare_pipeline(name, pipeline)
+
+    def connection_refused(self, reason: str) -> None:
+        self._refused.labels(reason).inc()
 
     def call_began(self, trace: Trace) -> None:
         self._series(self._in_flight, trace.pipeline, trace.stage).inc()

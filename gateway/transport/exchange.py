@@ -33,7 +33,17 @@ class Origin(NamedTuple):
 class Exchange:
     """Also the stream of its reply."""
 
-    __slots__ = ("_call", "_connection", "_content", "_origin", "_protocol", "_target", "_uploading", "is_reuse")
+    __slots__ = (
+        "_call",
+        "_connection",
+        "_content",
+        "_is_framed",
+        "_origin",
+        "_protocol",
+        "_target",
+        "_uploading",
+        "is_reuse",
+    )
 
     _content: aiohttp.StreamReader
 
@@ -67,6 +77,7 @@ class Exchange:
             raise
         if message.code == 500:  # uvicorn then closes the connection, without saying so
             self._protocol.force_close()
+        self._is_framed = message.chunked or "content-length" in message.headers or message.code in (204, 304)
         return self._reply(message.code, heads.response_headers(message.raw_headers))
 
     def _send(self, *, closes: bool) -> None:
@@ -124,6 +135,8 @@ class Exchange:
     async def read(self) -> bytes:
         try:
             chunk: bytes = await self._content.readany()
+            if not (chunk or self._is_framed) and (closed := self._protocol.closed).done():
+                closed.result()  # aiohttp takes even a reset for the end of an answer that has no length
         except (*_CLIENT_ERRORS, RuntimeError) as error:  # the last is aiohttp's word for a connection that has closed
             raise UpstreamFailed("upstream_broke_off", "The upstream broke off its answer.") from error
         return chunk

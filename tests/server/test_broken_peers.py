@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import socket
+import struct
 
 import httpx
 import pytest
 
-from gateway.server import connection
+from gateway.server import connection, hosting
 from gateway.server.hosting import listen, url_of
 from tests.support.loopback import running, until
 from tests.support.rig import GENERATE, one_stage
@@ -122,6 +124,69 @@ async def test_a_caller_that_stops_reading_an_unlimited_stream_is_dropped(monkey
         await until(lambda: rig.log.raw)
         await rig.seen[0].hung_up.wait()
     assert rig.log.of("call")[0]["outcome"] == "cancelled"
+
+
+@pytest.mark.parametrize("fields", [(), ("Connection: close",)])
+async def test_a_caller_that_never_reads_the_last_bytes_loses_its_connection(fields, monkeypatch):
+    made, connection_made = [], connection.Connection.connection_made
+
+    def with_a_small_buffer(self, transport):
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+        made.append(self)
+        connection_made(self, transport)
+
+    monkeypatch.setattr(connection.Connection, "connection_made", with_a_small_buffer)
+    monkeypatch.setattr(connection, "WRITE_STALL_S", 0.1)
+    monkeypatch.setattr(hosting, "_KEEP_ALIVE_S", 1)
+    async with running(HTTP, answers("x" * 50_000)) as rig:
+        with socket.socket() as caller:
+            caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+            caller.connect(("127.0.0.1", httpx.URL(rig.url).port))
+            caller.send("\r\n".join(["GET /p/s/x HTTP/1.1", "Host: gateway", *fields, "", ""]).encode())
+            await until(lambda: rig.log.raw and not made[0].connections)
+    assert rig.log.of("call")[0]["status"] == 200
+
+
+@pytest.mark.parametrize(("resets", "expected"), [(False, (200, None)), (True, (502, "upstream_broke_off"))])
+async def test_an_answer_with_no_length_is_whole_only_if_its_connection_ends_tidily(resets, expected):
+    async def unframed(peer):
+        peer.writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\n\r\n[1, 2")
+        await asyncio.sleep(0.05)
+        linger = struct.pack("ii", resets, 0)
+        peer.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+        peer.drop()
+
+    async with running(HTTP, unframed) as rig:
+        got = await (await rig.connect()).call("POST /p/s/x")
+    assert (got.status, rig.log.of("call")[0].get("error")) == expected
+
+
+async def test_garbage_behind_a_request_is_not_answered_inside_its_answer():
+    async def begins(peer):
+        peer.begin("audio/pcm")
+        peer.write(b"sound")
+        await hangs(peer)
+
+    async with running(HTTP, begins) as rig:
+        (client := await rig.connect()).send("GET /p/s/x")
+        await client.reader.readuntil(b"sound\r\n")
+        client.writer.write(b"\x00 garbage\r\n\r\n")
+        assert await client.reader.read() == b""
+
+
+async def test_garbage_inside_a_body_gets_400():
+    async with running(HTTP, answers()) as rig:
+        (client := await rig.connect()).send("POST /p/s/x", "Transfer-Encoding: chunked", body=b"1\r\nx\r\nzz\r\n")
+        got = await client.response()
+    assert (got.status, got.outcome, rig.seen) == (400, "rejected", [])
+
+
+async def test_trailers_do_not_become_headers():
+    async with running(HTTP, answers()) as rig:
+        body = b"1\r\nx\r\n0\r\nx-late: 1\r\n\r\n"
+        (client := await rig.connect()).send("POST /p/s/x", "Transfer-Encoding: chunked", body=body)
+        assert (await client.response()).status == 200
+    assert (rig.seen[0].body, rig.seen[0].header("x-late")) == (b"x", None)
 
 
 async def test_stopping_fails_readiness_lets_a_call_finish_and_logs_its_run():

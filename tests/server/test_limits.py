@@ -2,11 +2,14 @@
 
 import asyncio
 
+import httpx
 import pytest
 
 from gateway.server import connection, hosting
 from tests.support.loopback import running, until
+from tests.support.ports import free_port
 from tests.support.rig import GENERATE, Rig, one_stage
+from tests.support.traffic import with_spare
 from tests.support.upstreams import STREAM, answers, chunk, hangs, streams
 from tests.support.virtual_time import pause
 
@@ -47,20 +50,42 @@ async def test_answers_that_are_held_count_too_and_are_not_the_upstreams_fault()
     assert rig.metric("breaker_open") == rig.metric("replica_ejections_total") == rig.metric("buffered_bytes") == 0
 
 
-async def test_an_endless_answer_ends_in_an_error_event():
-    rig = Rig(one_stage("openai", 60_000, limits=SMALL), streams(*[chunk({"content": "x" * 100_000})] * 50, then=hangs))
+async def test_a_write_whose_answer_has_no_room_is_not_sent_again():
+    plan = with_spare(one_stage("http", 500, limits=SMALL, fallback=[{"upstream": "spare"}]))
+    rig = Rig(plan, answers("x" * (3 * MB)))
+    got = await rig.call("/p/s/orders", b"{}")
+    assert (got.status, got.header("retry-after"), len(rig.seen)) == (503, None, 1)
+
+
+@pytest.mark.parametrize(
+    "delta",
+    [{"content": "x" * 100_000}, {"tool_calls": [{"index": 0, "function": {"arguments": "x" * 100_000}}]}],
+    ids=["text", "tool_call"],
+)
+async def test_an_endless_answer_ends_in_an_error_event(delta):
+    rig = Rig(one_stage("openai", 60_000, limits=SMALL), streams(*[chunk(delta)] * 50, then=hangs))
     got = await rig.call(GENERATE, STREAM)
     assert got.events[-1]["error"]["code"] == "buffers_full" and len(got.events) < 25
     assert rig.metric("buffered_bytes") == rig.in_flight == 0
 
 
+async def test_an_observed_answer_passes_whole_but_only_its_start_is_kept():
+    events = [chunk({"content": "x" * MB})] * 12
+    rig = Rig(one_stage("openai", 60_000, mode="observe"), streams(*events, chunk({}, "stop")))
+    got = await rig.call(GENERATE, STREAM)
+    assert got.events[:12] == events and (rig.last_line["outcome"], rig.last_line["tokens"]) == ("ok", 8)
+
+
 @pytest.mark.sockets
 async def test_one_connection_too_many_is_refused_until_another_has_closed():
-    async with running(one_stage("http", 30_000, limits={"max_connections": 2}), answers()) as up:
-        first, second = await up.connect(), await up.connect()
+    plan = one_stage("http", 30_000, limits={"max_connections": 2}, port=(own_port := free_port()))
+    async with running(plan, answers()) as up, httpx.AsyncClient(trust_env=False, timeout=30) as admin:
+        first, second = await up.connect(), await up.connect(own_port)
         assert [(await each.call("GET /p/s/x")).status for each in (first, second)] == [200, 200]
         refused = await (third := await up.connect()).call("GET /p/s/x")
         assert (refused.status, refused.outcome) == (503, "shed") and b"limits.max_connections" in refused.body
+        scrape = (await admin.get(f"{up.admin_url}/metrics")).text
+        assert 'gateway_refused_connections_total{reason="too_many_connections"} 1.0' in scrape
         first.writer.close()
         assert await third.reader.read() == b""
         assert (await (await up.connect()).call("GET /p/s/x")).status == 200

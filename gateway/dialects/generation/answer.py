@@ -25,7 +25,7 @@ class Answer(ABC):
         self.choices = choices
         self.prompt_tokens_guess = prompt_tokens_guess
         self.pieces = 0  # a floor on the tokens so far, since one event may carry several
-        self._characters = 0
+        self._characters = self._other_bytes = 0
         self.counted_tokens: int | None = None  # the server's own count
         self.counted_prompt_tokens: int | None = None
         self.has_tool_call = False
@@ -42,7 +42,10 @@ class Answer(ABC):
             self.garbled |= not self.finished  # nothing says why it stopped
             self.finished = self.ended = True
         elif data is not None and (event := parse(data)) is not None:
+            characters = self._characters
             self.feed(event)
+            if self._characters == characters:  # a tool's arguments, say, of which any part may be kept
+                self._other_bytes += len(data)
         elif data is not None:
             self.garbled = True
         if self.error is None and sse.is_error(raw_event):
@@ -74,7 +77,7 @@ class Answer(ABC):
     @property
     def kept_bytes(self) -> int:
         """Roughly."""
-        return self._characters + _BYTES_FOR_A_PIECE * self.pieces
+        return self._characters + self._other_bytes + _BYTES_FOR_A_PIECE * self.pieces
 
     @property
     def may_end_here(self) -> bool:

@@ -170,7 +170,8 @@ def _extend_tool_calls(calls: dict[int, Document], fragments: list[Document]) ->
 
 
 def _extend_function(function: Document, fragment: Document) -> None:
-    arguments = function.get("arguments", "") + (fragment.get("arguments") or "")
+    arguments = function.pop("arguments", "")
+    arguments += fragment.get("arguments") or ""  # with no other reference to it, CPython need not copy it
     function.update({key: value for key, value in fragment.items() if value}, arguments=arguments)
 
 

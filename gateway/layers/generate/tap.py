@@ -7,7 +7,7 @@ from gateway.core.call import Call, Replica, Service
 from gateway.core.clock import now
 from gateway.core.failures import Failure
 from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply, Stream
+from gateway.core.reply import MAX_HELD_BYTES, Reply, Stream
 from gateway.dialects import sse
 from gateway.dialects.http import Dialect
 from gateway.layers.generate.fitting import Fitting, Job
@@ -58,6 +58,8 @@ class _Tap:
                     self._note_error("upstream_error")
                 elif not (chunk or self._answer.may_end_here):
                     self._note_error("upstream_broke_off")
+                elif self._answer.kept_bytes > MAX_HELD_BYTES:  # no deadline ends it, so the rest passes unread
+                    self._splitter = None
         return chunk
 
     def abort(self, failure: Failure) -> None:
