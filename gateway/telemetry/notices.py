@@ -25,5 +25,5 @@ class _Lines(io.TextIOBase):
 @contextlib.contextmanager
 def unblocking_stderr() -> Iterator[None]:
     """It replaces the stream, since uvicorn, asyncio and `warnings` each write there in their own way."""
-    with contextlib.closing(LogWriter(sys.stderr)) as writer, contextlib.redirect_stderr(_Lines(writer)):  # type: ignore[type-var]
+    with contextlib.closing(LogWriter(sys.stderr)) as writer, contextlib.redirect_stderr(_Lines(writer)):
         yield
