@@ -23,6 +23,10 @@ class Splitter:
     def held_bytes(self) -> int:
         return len(self._rest)
 
+    @property
+    def is_between_events(self) -> bool:
+        return not (self._rest or self._after_cr)
+
     def feed(self, chunk: bytes) -> list[bytes]:
         """The events that `chunk` completes, with LF line ends and without their blank line."""
         if self._after_cr or b"\r" in chunk:
@@ -66,6 +70,12 @@ def data_of(event: bytes) -> bytes | None:
         return event[6:] or None
     fields = (line.partition(b":") for line in event.split(b"\n"))
     return b"\n".join(value.removeprefix(b" ") for name, _, value in fields if name == b"data") or None
+
+
+def token_pattern(*marks: str) -> re.Pattern[bytes]:
+    """For one whole event whose JSON has every mark. No text can pass for one, since its quotes would be escaped."""
+    has_marks = "".join(f"(?=.*{mark})" for mark in marks).replace('":', '": ?')
+    return re.compile(rf'(?:event: \S+delta\n)?data: (?!.*"error"){has_marks}.*\}}\n\n'.encode())
 
 
 def is_error(event: bytes) -> bool:

@@ -1,5 +1,6 @@
 """Turns the arrivals of one streamed answer into samples of its replica's pace."""
 
+import math
 from collections.abc import Callable
 
 from gateway.policy.pace import Pace
@@ -35,6 +36,13 @@ class Meter:
             self._pace.saw_first_token(now, self._work, now - self._sent_at)
         elif self._arrivals == _EARLY_SAMPLE_ARRIVALS:
             self._sample(self.tokens)
+
+    @property
+    def arrivals_that_can_wait(self) -> float:
+        """How many of the next ones give no sample, and so may be told late."""
+        if self._arrivals >= _EARLY_SAMPLE_ARRIVALS:
+            return math.inf
+        return _EARLY_SAMPLE_ARRIVALS - self._arrivals - 1 if self._arrivals else 0
 
     @property
     def tokens(self) -> int:

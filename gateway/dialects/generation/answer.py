@@ -1,5 +1,6 @@
 """An answer under way: what its events have said so far, and how to end it validly."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
@@ -20,6 +21,7 @@ class Answer(ABC):
     ends_with_body: ClassVar[bool] = False  # the protocol has no closing event
     closing: ClassVar[bytes] = b""  # what follows the last event that matters
     names_events: ClassVar[bool] = False
+    plain_token: ClassVar[re.Pattern[bytes] | None] = None  # one whole event that adds text and ends nothing
 
     def __init__(self, choices: int, prompt_tokens_guess: int) -> None:
         self.choices = choices

@@ -40,6 +40,7 @@ class _Choice:
 
 class ChoicesAnswer(Answer):
     closing = b"data: [DONE]\n\n"
+    plain_token = sse.token_pattern('"finish_reason":null', '"(?:content|text|reasoning|reasoning_content)":"[^"]')
 
     def __init__(self, choices: int, prompt_tokens_guess: int, *, chat: bool, wants_usage: bool) -> None:
         super().__init__(choices, prompt_tokens_guess)

@@ -27,6 +27,7 @@ class _Block:
 class MessagesAnswer(Answer):
     closing = sse.encode({"type": "message_stop"}, "message_stop")
     names_events = True
+    plain_token = sse.token_pattern('"type":"content_block_delta"', '"(?:text|thinking)":"[^"]')
 
     def __init__(self, prompt_tokens_guess: int) -> None:
         super().__init__(1, prompt_tokens_guess)

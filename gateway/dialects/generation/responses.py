@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from gateway.core.body import Document
+from gateway.dialects import sse
 from gateway.dialects.generation.answer import NOTE_KEY, Answer, token_count
 from gateway.dialects.generation.chat import error_document
 from gateway.dialects.generation.request import Generation
@@ -40,6 +41,7 @@ def _numbered(events: list[Document], start: int) -> list[Document]:
 
 class ResponsesAnswer(Answer):
     names_events = True
+    plain_token = sse.token_pattern(r'"type":"response\.(?:output|reasoning)_text\.delta"')
 
     def __init__(self, request: "Responses", prompt_tokens_guess: int) -> None:
         super().__init__(1, prompt_tokens_guess)

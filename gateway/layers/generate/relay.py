@@ -10,6 +10,7 @@ from gateway.core.outcome import Outcome
 from gateway.core.reply import MAX_HELD_BYTES, Reply
 from gateway.dialects import sse
 from gateway.dialects.generation.answer import NOTE_KEY
+from gateway.layers.generate.backlog import Backlog
 from gateway.layers.generate.fitting import Job
 
 # How long a finished answer waits for its usage and closing event. Some servers never send them.
@@ -35,6 +36,7 @@ class Relay:
         self._cap = cap
         self._answer = job.request.new_answer()
         self._meter = job.new_meter(self._answer)
+        self._backlog = Backlog(self._answer, self._meter, job.replica)
         self._splitter = sse.Splitter()
         self._reply = Reply(200, h.without(upstream.headers, h.BODY_FINGERPRINTS))
         self._unsent = bytearray()
@@ -42,7 +44,7 @@ class Relay:
         self._over = False
         self._silent_s = 0.0
         self._uncounted_bytes = self._held_bytes = 0
-        upstream.on_close(lambda _: job.learn_from_stream(self._answer, self._meter, cap))
+        upstream.on_close(self._learn)
 
     async def begun(self) -> Reply:
         """For a caller that streams: returns at the first real token."""
@@ -88,8 +90,13 @@ class Relay:
     def abort(self, failure: Failure) -> None:
         self._source.abort(failure)
 
+    def _learn(self, _: Outcome) -> None:
+        self._backlog.read()
+        self._job.learn_from_stream(self._answer, self._meter, self._cap)
+
     def _give_way(self) -> bool:
         """Not with tools, since the text so far may only lead up to a call of one."""
+        self._backlog.read()
         job, answer = self._job, self._answer
         is_useful = answer.has_text and answer.pieces >= job.fitting.fewest_tokens and not answer.garbled
         if self._over or answer.finished or not (job.may_cut and is_useful) or job.request.has_tools:
@@ -119,26 +126,38 @@ class Relay:
 
     async def _advance(self) -> None:
         """Take in the next bytes. Raises Failure if the answer is lost."""
-        answer = self._answer
         try:
             chunk = await self._next_chunk()
+            self._uncounted_bytes += len(chunk)
+            if self._backlog.takes(chunk):
+                self._unsent += chunk
+                self._silent_s = 0.0
+                self._upstream.progress()
+                return
             events = self._splitter.feed(chunk) if chunk else self._splitter.finish()
         except (Failure, TimeoutError) as error:
-            if answer.finished:
-                self._complete(Outcome.CANCELLED)
-            elif isinstance(error, TimedOut) and self._job.may_cut and answer.has_text and not answer.has_tool_call:
-                self._cut(error)
-            else:
+            if not self._ends_despite(error):
                 raise
             return
+        self._backlog.read()
         self._take_in(events)
-        self._uncounted_bytes += len(chunk)
+        if self._splitter.is_between_events:
+            self._backlog.open()
         if self._uncounted_bytes > _COUNT_EVERY_BYTES:
             self._count_held()
         if not (chunk or self._over):
-            if not answer.may_end_here:
+            if not self._answer.may_end_here:
                 raise UpstreamFailed("upstream_broke_off", "The upstream's stream ended before its answer did.")
             self._complete(Outcome.OK)
+
+    def _ends_despite(self, error: Failure | TimeoutError) -> bool:
+        self._backlog.read()
+        answer = self._answer
+        if answer.finished:
+            self._complete(Outcome.CANCELLED)
+        elif isinstance(error, TimedOut) and self._job.may_cut and answer.has_text and not answer.has_tool_call:
+            self._cut(error)
+        return self._over
 
     def _count_held(self) -> None:
         """The text is kept to the end, in case the answer has to be cut, assembled or stored."""
