@@ -41,6 +41,7 @@ class PlanFile:
         self.state, self._path = PlanState(), path
         self._stamps: dict[Path, _Stamp] = {}
         self._was_asked = asyncio.Event()
+        self._can_change = path.is_file()  # a pipe can be read only once
 
     def read(self) -> Loaded:
         # Before it is read, so that a change in between is seen.
@@ -54,7 +55,7 @@ class PlanFile:
 
     async def watch(self, apply: Callable[[Plan], None], tell: Callable[[str | None], None]) -> None:
         """Until it is cancelled. `apply` may raise CannotApply, and `tell` hears of each outcome."""
-        if not await asyncio.to_thread(self._path.is_file):  # a pipe can be read only once
+        if not self._can_change:
             return
         before, tried_at = self._stamps, now()
         while True:

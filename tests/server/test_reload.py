@@ -1,10 +1,12 @@
 import asyncio
 import contextlib
+import json
 
 import httpx
 import pytest
 
 from gateway.server.hosting import listen
+from gateway.server.reload import PlanFile
 from tests.support.loopback import running, until
 from tests.support.ports import free_port
 from tests.support.rig import one_stage
@@ -92,3 +94,14 @@ async def test_a_port_is_opened_once_it_is_free_and_closed_after_its_last_call(t
             while True:
                 await rig.connect(port)
                 await asyncio.sleep(0.05)
+
+
+async def test_a_file_that_is_gone_just_as_the_gateway_starts_is_still_watched(tmp_path):
+    (path := tmp_path / "plan.yaml").write_text(json.dumps(one_stage("http", 100)))
+    plan_file, errors = PlanFile(path), []
+    plan_file.read()
+    path.unlink()
+    watching = asyncio.create_task(plan_file.watch(lambda _: None, errors.append))
+    await until(lambda: errors or watching.done())
+    watching.cancel()
+    assert "No such" in errors[0]
