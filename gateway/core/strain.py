@@ -7,6 +7,7 @@ TICK_S = 0.025
 _LEAST_LIMIT_S, _MOST_LIMIT_S, _LIMIT_SHARE = 0.02, 0.25, 1 / 8  # a call waits for several turns of the loop
 _PATIENCE = 0.5  # seconds of lag before anything is refused
 _MOST_FOR_A_TICK_S = 0.25  # one long stall is no overload
+_LEAST_OWN_SHARE = 0.25  # of a core. Below it the lag comes from other programs, and refusing calls would not help.
 _MOST_REFUSED = 0.95
 _MEMORY_S = 1.0
 
@@ -21,10 +22,11 @@ class Strain:
     def protect(self, shortest_budget_s: float) -> None:
         self._limit_s = min(max(_LIMIT_SHARE * shortest_budget_s, _LEAST_LIMIT_S), _MOST_LIMIT_S)
 
-    def saw_tick(self, now: float, lag_s: float) -> None:
-        """Of a timer that is set every TICK_S."""
+    def saw_tick(self, now: float, lag_s: float, cpu_s: float) -> None:
+        """Of a timer that is set every TICK_S. `cpu_s` is what the gateway used while it ran."""
         self._peak_s, self._ticked_at = max(self.lag_s(now), lag_s), now
-        change = min(TICK_S + lag_s, _MOST_FOR_A_TICK_S) * (1 if lag_s > self._limit_s else -0.5)
+        is_overloaded = lag_s > self._limit_s and cpu_s >= _LEAST_OWN_SHARE * (TICK_S + lag_s)
+        change = min(TICK_S + lag_s, _MOST_FOR_A_TICK_S) * (1 if is_overloaded else -0.5)
         self.pressure = min(max(self.pressure + change, -_PATIENCE), 2)
 
     def lag_s(self, now: float) -> float:

@@ -5,16 +5,17 @@ from collections import Counter
 
 import pytest
 
+from gateway.core.clock import now
 from gateway.telemetry.loop_lag import watch_loop_lag
 from tests.support.rig import Rig, five_stages, one_stage
 from tests.support.upstreams import answers, hangs
 from tests.support.virtual_time import block, pause
 
 
-async def strained(rig, stall_ms):
-    """Until it is cancelled, every turn of the loop takes so long."""
+async def strained(rig, stall_ms, own_share=1):
+    """Until it is cancelled, every turn of the loop takes so long, and the gateway uses that share of a core."""
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(watch_loop_lag(rig.recorder.metrics.loop_lag, rig.proxy.strain))
+        tasks.create_task(watch_loop_lag(rig.recorder.metrics.loop_lag, rig.proxy.strain, lambda: own_share * now()))
         while stall_ms:
             await pause(1)
             block(stall_ms)
@@ -39,6 +40,14 @@ async def test_it_sheds_while_it_lags_and_stops_once_it_has_caught_up():
     await pause(4500)
     assert await errors_of(rig, "/p/s/x", 100) == {None: 100}
     watching.cancel()
+
+
+async def test_lag_that_other_programs_cause_sheds_nothing():
+    rig = Rig(one_stage("http", 200), answers())
+    lagging = asyncio.create_task(strained(rig, 30, own_share=0.1))
+    await pause(5000)
+    assert await errors_of(rig, "/p/s/x", 100) == {None: 100}
+    lagging.cancel()
 
 
 async def test_one_long_stall_sheds_nothing():
