@@ -78,7 +78,10 @@ async def _soak(cleanup: contextlib.ExitStack) -> list[str]:
     for minute in range(1, _MINUTES + 1):
         await _minute(minute, upstream, callers)
         await asyncio.sleep(3)  # for abandoned work's slots
-        figures = await figures_of(f"http://127.0.0.1:{gateway.admin_port}")
+        for _ in range(5):  # a health check may be under way
+            if not still_held(figures := await figures_of(f"http://127.0.0.1:{gateway.admin_port}")):
+                break
+            await asyncio.sleep(0.3)
         problems += [f"after minute {minute}, {each}" for each in still_held(figures)]
         sizes = callers.calls.total(), gateway.program.megabytes(), figures["tasks"], gateway.program.open_files()
         rows.append([str(minute), *(f"{size:,.0f}" for size in sizes)])

@@ -23,6 +23,7 @@ class Replica:
     url: str
     host: str | None = None  # with its port: the name under which it was found, if its URL has only an address
     in_flight: int = 0
+    load: int = 0  # those of them that are a stage's work: a health check slows no answer
 
 
 @dataclass(slots=True, eq=False)

@@ -31,11 +31,15 @@ def address(
         if replica.host is not None and b"host" not in own_names:
             sent_headers.append((b"host", (URL(f"//{replica.host}").host_port_subcomponent or "").encode()))
 
+        is_work = not call.trace.is_side_call
+
         def release(_: Outcome | None = None) -> None:
             replica.in_flight -= 1
+            replica.load -= is_work
 
         replica.in_flight += 1
-        if not call.trace.is_side_call:
+        if is_work:
+            replica.load += 1
             pool.standings[replica].last_used_at = now()
         try:
             reply = await inner(call._replace(url=url, tls=tls, headers=sent_headers, output=output))

@@ -28,7 +28,7 @@ class Backlog:
         if not (self._room and len(chunk) <= _MOST_BYTES_EACH and self._is_plain(chunk)):
             return False
         self._room -= 1
-        self._tokens.append((chunk, now(), self._replica.in_flight))
+        self._tokens.append((chunk, now(), self._replica.load))
         return True
 
     def read(self) -> None:

@@ -38,7 +38,7 @@ class Job:
         self.fitting = fitting
         self.replica = call.replica
         self.pace = paces[call.replica].of(request.model)
-        self.work = Workload(call.replica.in_flight, request.prompt_bytes)
+        self.work = Workload(call.replica.load, request.prompt_bytes)
         self.sent_at = now()
         self.is_near_context_end = False
 

@@ -189,7 +189,7 @@ class Relay:
                 break
         if answer.pieces > pieces_before:
             self._silent_s = 0.0
-            self._meter.saw(now(), answer.pieces, self._job.replica.in_flight)
+            self._meter.saw(now(), answer.pieces, self._job.replica.load)
             if not pieces_before:
                 self._job.output.has_tokens = not self._job.request.streamed or self._job.request.streams_each_token
                 self._job.output.begin(now())

@@ -77,7 +77,7 @@ class _Tap:
             answer.read(event)
         if answer.pieces == pieces_before:
             return
-        self._meter.saw(now(), answer.pieces, self._job.replica.in_flight)
+        self._meter.saw(now(), answer.pieces, self._job.replica.load)
         self._job.output.begin(now())
         if now() < self._job.call.deadline_at:
             if answer.has_tool_call:

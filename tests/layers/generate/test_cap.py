@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -173,3 +174,14 @@ async def test_a_body_that_cannot_be_read_is_forwarded_untouched(raw):
 async def test_with_no_time_left_no_cap_is_reported():
     got = await guessing(Llm()).call(GENERATE, CHAT, left=0)
     assert (got.status, got.header("x-budget-decisions")) == (504, None)
+
+
+async def test_a_side_call_beside_an_answer_is_not_taken_for_load_that_slowed_it():
+    async def second_cap(*, beside_a_side_call):
+        rig = Rig(one_stage("openai", 600), lambda seen: (Llm() if seen.body else answers(after=50))(seen))
+        side_calls = [rig.call("/p/s/v1/models", method="GET")] if beside_a_side_call else []
+        await asyncio.gather(*side_calls, rig.call(GENERATE, CHAT))
+        await rig.call(GENERATE, CHAT | {"max_tokens": 900})
+        return rig.last_line["token_cap"]
+
+    assert await second_cap(beside_a_side_call=True) == await second_cap(beside_a_side_call=False) < 80
