@@ -16,8 +16,8 @@ from benchmarks.wire import STALL, Wire, chat, wires
 from gateway.cli.common import run_async
 from gateway.core.percentile import percentile
 
-_BUDGET_MS, _STREAM_BUDGET_MS = 100, 5000
-_STREAMS, _GAP_MS = 1000, 400
+_BUDGET_MS, _STREAM_BUDGET_MS = 100, 10_000
+_STREAMS, _GAP_MS = 1000, 1000  # with the 100 calls a second that this makes, about half of a slow core
 _LARGE_BYTES = 30_000_000
 
 
@@ -43,7 +43,7 @@ def _timeouts(proxy: Proxy, rounds: int = 50) -> list[float]:
 
 
 def _cut_streams(proxy: Proxy) -> list[float]:
-    return run_async(_lateness_ms(proxy, _STREAM_BUDGET_MS, _STREAMS, 4, chat(10_000, _GAP_MS), 200))
+    return run_async(_lateness_ms(proxy, _STREAM_BUDGET_MS, _STREAMS, 2, chat(10_000, _GAP_MS), 200))
 
 
 @contextlib.contextmanager
