@@ -3,7 +3,6 @@
 The log is the real stack's own lines for five stages, repeated under new ids and times.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 from random import Random
 
 import orjson
+import psutil
 from rich.progress import track
 
 from benchmarks import tables
@@ -46,10 +46,13 @@ def measured(path: Path) -> tuple[float, float]:
     """Seconds, and the most megabytes held."""
     began_at = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "gateway", "report", path, "--json"], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    most_bytes = 0
+    while process.poll() is None:  # the system's own peak for a child starts at its parent's size
+        most_bytes = max(most_bytes, psutil.Process(process.pid).memory_info().rss)
+        time.sleep(0.02)
+    if process.returncode:
         sys.exit("gateway report failed.")
-    return time.perf_counter() - began_at, usage.ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10))
+    return time.perf_counter() - began_at, most_bytes / 1e6
 
 
 def run(repeats: int) -> None:
