@@ -69,12 +69,17 @@ def _side_by_side(scene: str, seed: int, names: list[str]) -> dict[str, Score]:
         return dict(zip(names, run_async(together()), strict=True))
 
 
+def _turns(scene: Scene) -> list[list[str]]:
+    """Who plays side by side. LiteLLM would take the others' CPU, and in an overload so would any set of servers."""
+    if scene.rate > CAPACITY:
+        return [[name] for name in SETUPS]
+    return [[name for name in SETUPS if name != "LiteLLM"], ["LiteLLM"]]
+
+
 def run(repeats: int) -> None:
     everything = {}
     for name, scene in SCENES.items():
-        # LiteLLM would take the others' CPU, and in an overload so would any set of servers.
-        alone = list(SETUPS) if scene.rate > CAPACITY else ["LiteLLM"]
-        turns = [turn for turn in ([each for each in SETUPS if each not in alone], *([each] for each in alone)) if turn]
+        turns = _turns(scene)
         played = [_side_by_side(name, seed, turn) for seed in range(1, repeats + 1) for turn in turns]
         everything[name] = {setup: [each[setup] for each in played if setup in each] for setup in SETUPS}
         scores.show(f"Outcomes, simulated: {name}.", everything[name])
