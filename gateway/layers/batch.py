@@ -63,7 +63,7 @@ class _Line:
     def __init__(self, inner: Service, policy: Batching, timing: Timing, has_room: Callable[[Call], bool]) -> None:
         self._inner, self._policy, self._timing, self._has_room = inner, policy, timing, has_room
         self._filling: list[_Member] = []
-        self._window_ends_at = self._urgent_at = math.inf
+        self._window_ends_at = self._urgent_at = self._halfway_at = math.inf
         self._timer: asyncio.Handle | None = None
 
     async def serve(self, member: _Member) -> Reply:
@@ -93,11 +93,12 @@ class _Line:
         if self._filling and not self._fits([*self._filling, member]):
             self._send_filling()
         if not self._filling:
-            self._window_ends_at, self._urgent_at = now() + self._policy.wait_s, math.inf
+            self._window_ends_at, self._urgent_at, self._halfway_at = now() + self._policy.wait_s, math.inf, math.inf
         self._filling.append(member)
         slow_s = self._timing.of(Wait.PLAIN).slow_s()
         needs_s = (call.deadline_at - now()) / 2 if slow_s is None else _HEADROOM * slow_s + _HEADROOM_S
         self._urgent_at = min(self._urgent_at, call.deadline_at - needs_s)
+        self._halfway_at = min(self._halfway_at, (now() + call.deadline_at) / 2)
         self._review()
 
     def _leave(self, member: _Member) -> None:
@@ -123,6 +124,9 @@ class _Line:
         policy, first = self._policy, self._filling[0].request.call
         is_blocked = policy.is_server_queueing or (policy.in_flight > 0 and not self._has_room(first))
         due_at = self._urgent_at if is_blocked else min(self._window_ends_at, self._urgent_at)
+        if policy.is_server_queueing:
+            # Behind a backlog every call is urgent. If each went alone for that, the backlog would never end.
+            due_at = max(due_at, self._halfway_at)
         # A timer may fire a little early.
         if now() + 0.001 * is_due >= due_at or _size(self._filling) >= policy.most_inputs(now()):
             self._send_filling()
@@ -179,7 +183,7 @@ class _Line:
 
     async def _replies(self, members: list[_Member]) -> list[Reply] | None:
         """None if they must be asked for in smaller batches."""
-        requests, was_alone = [member.request for member in members], self._policy.in_flight == 1
+        requests, ahead = [member.request for member in members], self._policy.in_flight - 1
         call = requests[0].call
         if len(members) > 1:
             call = type(requests[0]).joined(requests)
@@ -190,10 +194,15 @@ class _Line:
         for member in members:
             member.attempts, member.request_ends_at = lambda: attempts[earlier:], max(deadlines)
         call = call._replace(deadline_at=max(deadlines), first_due_at=min(deadlines), leg=Leg(call.leg.role))
-        reply = await self._inner(call)
+        sent_at = now()
+        try:
+            reply = await self._inner(call)
+        except TimedOut:
+            self._policy.depth.saw_timeout(_size(members), now() - sent_at, ahead)
+            raise
         if reply.status == 200 and len(attempts) > earlier:
             took_s = attempts[-1].duration_s(now())
-            self._policy.saw_answer(now(), _size(members), len(reply.body), took_s, was_alone=was_alone)
+            self._policy.saw_answer(now(), _size(members), len(reply.body), took_s, ahead)
         if len(members) == 1:
             return [reply]
         reply.close(Outcome.CANCELLED)

@@ -3,8 +3,8 @@
 import math
 
 from gateway.core.body import MAX_PARSED_BYTES
+from gateway.policy.depth import Depth
 
-_QUEUEING = 1.6  # times the best latency for a batch of that size
 _MEMORY_S = 10.0
 _REFUSALS_TO_LEARN = 3
 _FAILURES_TO_STOP_SPLITTING = 8
@@ -13,6 +13,7 @@ _FAILURES_TO_STOP_SPLITTING = 8
 class Batching:
     def __init__(self, window_s: float, max_size: int) -> None:
         self.in_flight = 0
+        self.depth = Depth()
         self._window_s, self._max_size = window_s, max_size
         self._last_arrival = -math.inf
         self._company = 0.0  # how often a call has come within the window of another
@@ -21,9 +22,6 @@ class Batching:
         self._largest_size, self._largest_at = 0, -math.inf
         self._refusals = self._failures = 0  # in a row
         self._smallest_refused = math.inf
-        self._latency_s: dict[int, float] = {}  # by size, in doubling steps
-        self._best_s: dict[int, float] = {}
-        self._slowdown = 1.0
 
     def saw_arrival(self, now: float, *, is_filling: bool) -> None:
         # A caller that waits for each answer before it asks again is no company for itself.
@@ -43,7 +41,7 @@ class Batching:
     @property
     def is_server_queueing(self) -> bool:
         """Then another batch would only wait there, and small ones would never merge again."""
-        return self.in_flight >= 2 and self._slowdown > _QUEUEING
+        return self.in_flight + 1 > self.depth.batches
 
     @property
     def is_server_working(self) -> bool:
@@ -53,19 +51,14 @@ class Batching:
     def saw_failure(self) -> None:
         self._failures += 1
 
-    def saw_answer(self, now: float, size: int, reply_bytes: int, took_s: float, *, was_alone: bool) -> None:
+    def saw_answer(self, now: float, size: int, reply_bytes: int, took_s: float, ahead: int) -> None:
         self._failures = 0
         if size >= self._largest_size or now - self._largest_at > _MEMORY_S:
             self._largest_size, self._largest_at = size, now
         if size >= self._smallest_refused:
             self._refusals, self._smallest_refused = 0, math.inf
         self._reply_bytes_each = max(reply_bytes / size, 1)
-        step = size.bit_length()
-        latency_s = self._latency_s[step] = 0.8 * self._latency_s.get(step, took_s) + 0.2 * took_s
-        best_s = self._best_s.get(step, took_s)
-        self._best_s[step] = 0.8 * best_s + 0.2 * took_s if was_alone else min(best_s, latency_s)
-        least_s = min(best_s for other, best_s in self._best_s.items() if other >= step)
-        self._slowdown += 0.2 * (took_s / max(least_s, 1e-6) - self._slowdown)
+        self.depth.saw_answer(size, took_s, ahead)
 
     def saw_too_large(self, now: float, size: int, accepted_size: int) -> None:
         """The server took both halves of a batch that it had refused whole. That may also be a passing error."""

@@ -3,6 +3,7 @@
 import asyncio
 import struct
 from random import Random
+from statistics import fmean
 
 import pytest
 from pytest import approx
@@ -228,6 +229,34 @@ async def test_batching_multiplies_the_throughput_of_a_server_that_takes_a_call_
     await (poisson(900, 3, call) if is_open_loop else asyncio.gather(*(caller() for _ in range(32))))
     print(f"\n{'900 a second' if is_open_loop else '32 callers'}, limit {limit}: {sum(done) / 3 / 95.2:.1f} times")
     assert sum(done) / 3 >= 5 * 95.2
+
+
+@pytest.mark.parametrize(("workers", "most_ms"), [(1, 200), (2, 120), (4, 80)])
+async def test_batches_fill_here_rather_than_wait_at_a_slow_server(workers, most_ms):
+    rig = batching(workers=workers, work_ms=lambda seen: 40 + 0.2 * len(inputs_of(seen)))
+    settled = (await poisson(300, 6, lambda _: rig.call(EMBED, {"input": "a"})))[900:]
+    assert {got.status for got in settled} == {200} and fmean(got.took for got in settled) < most_ms
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+async def test_a_server_that_needs_batches_to_keep_up_recovers_from_a_stall(workers):
+    began_at = now()
+
+    def work_ms(seen):
+        is_stalled = 2 < now() - began_at < 4
+        return 40 + 0.2 * len(inputs_of(seen)) + is_stalled * (began_at + 4 - now()) * 1000
+
+    rig = batching(workers=workers, work_ms=work_ms)
+    results = await poisson(200, 8, lambda _: rig.call(EMBED, {"input": "a"}))
+    assert 504 in {got.status for got in results[400:600]} and {got.status for got in results[1200:]} == {200}
+
+
+async def test_calls_that_never_had_a_chance_are_not_taken_for_a_queue():
+    rig = batching(work_ms=40)
+    await rig.call(EMBED, {"input": "a"})
+    await poisson(300, 1, lambda _: rig.call(EMBED, {"input": "a"}, left=20))
+    await poisson(300, 1, lambda _: rig.call(EMBED, {"input": "a"}))
+    assert max(line["queue_ms"] for line in rig.log.of("call")) <= 5.001
 
 
 def tensor(name, shape, datatype, data=None, size=None):
