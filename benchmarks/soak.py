@@ -21,6 +21,7 @@ from gateway.lab.traffic import bursty_arrivals, open_loop
 _MINUTES = int(os.environ.get("SOAK_MINUTES", "15"))
 _RUNS_A_SECOND = 30
 _FAULT_SHARES = (0.02, 0.1, 0.7, 0.1)  # for a quarter of each minute
+_MOST_GROWTH = 1.1  # of the peak of memory, from the first third of the time to the last
 _HELD = ("in_flight", "replica_in_flight", "pool_slots_in_use", "pool_queued", "buffered_bytes")
 
 
@@ -75,6 +76,7 @@ async def _soak(cleanup: contextlib.ExitStack) -> list[str]:
     gateway = cleanup.enter_context(proxies.gateway(plan | {"store": f"valkey://127.0.0.1:{store_port}"}))
     assert gateway.program is not None and gateway.log is not None
     callers, rows, problems = mischief.Callers(2, gateway.port), [], []
+    megabytes = []
     for minute in range(1, _MINUTES + 1):
         await _minute(minute, upstream, callers)
         await asyncio.sleep(3)  # for abandoned work's slots
@@ -83,10 +85,13 @@ async def _soak(cleanup: contextlib.ExitStack) -> list[str]:
                 break
             await asyncio.sleep(0.3)
         problems += [f"after minute {minute}, {each}" for each in still_held(figures)]
-        sizes = callers.calls.total(), gateway.program.megabytes(), figures["tasks"], gateway.program.open_files()
+        megabytes.append(gateway.program.megabytes())
+        sizes = callers.calls.total(), megabytes[-1], figures["tasks"], gateway.program.open_files()
         rows.append([str(minute), *(f"{size:,.0f}" for size in sizes)])
     tables.show("The soak, in a pause after each minute.", ["minute", "calls", "MB", "tasks", "open files"], rows)
     print(f"\nThe upstream's faults: {dict(upstream.faults)}\nThe callers' manners: {dict(callers.manners)}")
+    if (third := _MINUTES // 3) and max(megabytes[-third:]) > _MOST_GROWTH * max(megabytes[:third]):
+        problems.append("memory grew")
     return problems + miscounts(callers.calls, figures, gateway.log.read_bytes().splitlines())
 
 
@@ -94,4 +99,4 @@ def run(_repeats: int) -> None:
     with contextlib.ExitStack() as cleanup:
         if problems := run_async(_soak(cleanup)):
             sys.exit("\n".join(problems[:50]))
-    print("Every slot came back, and each call has one log line and one count.")
+    print("Memory stayed flat, every slot came back, and each call has one log line and one count.")

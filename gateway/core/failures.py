@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from enum import StrEnum
 from typing import TYPE_CHECKING, ClassVar
+from weakref import WeakSet
 
 from gateway.core.outcome import Outcome
 from gateway.core.trace import Output, Trace
 
 if TYPE_CHECKING:
     from gateway.core.reply import Reply
+
+_alive: WeakSet[Failure] = WeakSet()
+
+
+def forget_tracebacks() -> None:
+    """Nobody reads a Failure's. But it points at frames that point back, which would keep all of its call."""
+    for failure in list(_alive):
+        failure.__traceback__ = failure.__context__ = failure.__cause__ = None
 
 
 class Fault(StrEnum):
@@ -30,11 +39,13 @@ class Failure(Exception):
         self.sent = sent
         self.answer: Reply | None = None  # the upstream's own error, which the caller prefers to ours
         self.output: Output | None = None
+        _alive.add(self)
 
     def secondhand(self) -> Failure:
         """A copy for another call that shared the request, so that the upstream is blamed only once."""
         copy = Exception.__new__(type(self), *self.args)
         copy.__dict__ |= self.__dict__ | {"fault": Fault.GATEWAY}
+        _alive.add(copy)
         return copy
 
     def describe(self, trace: Trace, now: float) -> str:

@@ -1,5 +1,6 @@
 """Tries a failed call again, but only while that is safe, can still finish and adds little load."""
 
+import asyncio
 import contextlib
 import math
 from email.utils import parsedate_to_datetime
@@ -66,6 +67,9 @@ def retry(inner: Service, attempts: int, budget: RetryBudget, timing: Timing, lu
         except UpstreamFailed as failure:
             if failure.code == "upstream_busy" and failure.answer is not None:
                 return failure.answer  # a 4xx is the upstream's own answer
+            raise
+        except asyncio.CancelledError as error:
+            error.__traceback__ = None  # tenacity's frame keeps it, which is a cycle
             raise
         finally:
             retrying.iter_state.actions.clear()  # they point back at it, and the cycle would keep the whole call

@@ -71,9 +71,9 @@ class Exchange:
         except BaseException as error:
             self._drop()
             if isinstance(error, HttpProcessingError):
-                raise UpstreamFailed("upstream_invalid", "The upstream's answer is not valid HTTP.") from error
+                raise _failure(error, "upstream_invalid", "The upstream's answer is not valid HTTP.") from None
             if isinstance(error, _CLIENT_ERRORS):
-                raise UpstreamFailed("upstream_closed", "The upstream closed the connection with no answer.") from error
+                raise _failure(error, "upstream_closed", "The upstream closed the connection with no answer.") from None
             raise
         if message.code == 500:  # uvicorn then closes the connection, without saying so
             self._protocol.force_close()
@@ -138,7 +138,7 @@ class Exchange:
             if not (chunk or self._is_framed) and (closed := self._protocol.closed).done():
                 closed.result()  # aiohttp takes even a reset for the end of an answer that has no length
         except (*_CLIENT_ERRORS, RuntimeError) as error:  # the last is aiohttp's word for a connection that has closed
-            raise UpstreamFailed("upstream_broke_off", "The upstream broke off its answer.") from error
+            raise _failure(error, "upstream_broke_off", "The upstream broke off its answer.") from None
         return chunk
 
     def abort(self, failure: Failure) -> None:
@@ -149,9 +149,13 @@ class Exchange:
     def _close(self, outcome: Outcome) -> None:
         if outcome is Outcome.OK and not self._content.is_eof():
             # The last event usually comes just before the body's end, which frees the connection for reuse.
-            asyncio.get_running_loop().call_later(_LINGER_S, self._drop)
+            asyncio.get_running_loop().call_later(_LINGER_S, self._abandon)
         else:
-            self._drop()
+            self._abandon()
+
+    def _abandon(self) -> None:
+        self._drop()
+        self._lost()  # which makes the reader forget `_release`, and so ends a cycle
 
     def _release(self) -> None:
         transport, is_uploading = self._connection.transport, self._uploading and not self._uploading.done()
@@ -181,6 +185,12 @@ def _watch(protocol: Any) -> None:
 
     _on_loss[protocol] = None
     protocol.closed.add_done_callback(closed)
+
+
+def _failure(error: BaseException, code: str, cause: str) -> UpstreamFailed:
+    """aiohttp keeps its errors where their own frames can reach them, which is a cycle."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return UpstreamFailed(code, cause)
 
 
 def _why_unreachable(error: Exception) -> str:

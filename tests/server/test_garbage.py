@@ -5,7 +5,9 @@ import weakref
 import pytest
 
 from benchmarks import mischief
+from gateway.core.buffers import Buffers
 from gateway.core.call import Call
+from gateway.core.failures import forget_tracebacks
 from gateway.core.trace import Trace
 from gateway.server.connection import Connection
 from gateway.server.garbage import MOST_STRANDED_BYTES, collect_when_due
@@ -54,6 +56,24 @@ async def test_a_call_that_succeeds_leaves_no_cycle_with_every_layer_on(cycles):
         server.close()
 
 
+@pytest.mark.sockets
+async def test_few_calls_that_fail_are_left_for_the_collector(cycles):
+    upstream = mischief.Upstream(1)
+    upstream.fault_share = 0.7
+    async with (
+        await upstream.listen() as server,
+        running(mischief.plan(server.sockets[0].getsockname()[1]), hangs) as up,
+    ):
+        callers = mischief.Callers(2, int(up.url.rpartition(":")[2]))
+        callers.rude_share = 0
+        await asyncio.gather(*(callers.run(f"run-{number}") for number in range(40)))
+        await until(lambda: len(up.log.of("call")) == callers.calls.total())
+        forget_tracebacks()
+        failed = sum(line["outcome"] != "ok" for line in up.log.of("call"))
+        assert sum(type(each) is Trace for each in cycles()) < failed / 2
+        server.close()
+
+
 class Knot:
     def __init__(self):
         self.itself = self
@@ -72,3 +92,20 @@ async def test_large_bodies_bring_a_collection_only_if_their_calls_failed(status
     collecting.cancel()
     await asyncio.wait([collecting])
     assert was_collected is is_collected and gc.isenabled()
+
+
+@pytest.mark.parametrize(
+    ("knots", "open_calls", "is_collected"), [(1, 0, False), (150_000, 0, True), (150_000, 500, False)]
+)
+async def test_a_collection_comes_when_the_garbage_is_worth_the_pause(knots, open_calls, is_collected):
+    collecting = asyncio.create_task(collect_when_due(Buffers()))
+    calls = [asyncio.create_task(pause(1000)) for _ in range(open_calls)]
+    await pause(1)
+    knot = weakref.ref(Knot())
+    for _ in range(knots):
+        Knot()
+    await pause(900)
+    was_collected = knot() is None
+    collecting.cancel()
+    await asyncio.wait([collecting, *calls])
+    assert was_collected is is_collected

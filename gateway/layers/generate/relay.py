@@ -230,7 +230,6 @@ class Relay:
     def _cut(self, failure: TimedOut) -> None:
         self._end(Outcome.PARTIAL, Outcome.TIMEOUT)  # first, so that the ending is not taken for the server's
         self._trace.decide("cut", failure.cause)
-        failure.__traceback__ = None  # the aborted stream keeps it, and through it every frame of the call
         self._unsent += self._answer.cut(failure.code, self._job.output.tokens or 0)
 
     def _end(self, outcome: Outcome, upstream_outcome: Outcome) -> None:
