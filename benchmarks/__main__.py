@@ -2,6 +2,7 @@
 
 import argparse
 import resource
+import signal
 from collections.abc import Callable
 
 from benchmarks import deadlines, flood, outcomes, overhead, programs, real_model, report, scaling, soak
@@ -27,6 +28,7 @@ def main() -> None:
         parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
     if asked.repeats < 1:
         parser.error("--repeats must be 1 or more")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the programs it started are stopped too
     programs.keep_off_the_proxys_core()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -10,7 +10,8 @@ def number(value: float) -> str:
 
 def spread(values: Sequence[float]) -> str:
     """The median of the repeats, and their range."""
-    return number(median(values)) + f" ({number(min(values))} to {number(max(values))})" * (len(values) > 1)
+    least, most = number(min(values)), number(max(values))
+    return number(median(values)) + f" ({least} to {most})" * (least != most)
 
 
 def show(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
