@@ -128,12 +128,21 @@ def _overload() -> list[Panel]:
                 _decided("preempted", "preempted", "yellow"),
                 _decided("shard_missing", "shard missing", "purple"),
             ],
+            width=8,
         ).axis_soft_max(0.1),
+        graph(
+            "Refused connections",
+            "On all gateways and for all stages. They never became calls, so no other panel counts them.",
+            PER_SECOND,
+            [Query(rate("gateway_refused_connections_total", "", "reason"), "{{reason}}")],
+            width=8,
+        ),
         graph(
             "Batch size",
             "The inputs in the request that a call went in, on average. It stays at 1 while traffic is thin.",
             COUNT,
             [Query(mean("gateway_batch_size", ONE_STAGE), "inputs")],
+            width=8,
             empty="This stage is not batched",
         ),
     ]

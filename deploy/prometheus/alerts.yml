@@ -153,6 +153,13 @@ groups:
           summary: "Deadlines on {{ $labels.instance }} are {{ $value | humanizeDuration }} late at p99."
           runbook_url: '{{ or $externalLabels.gateway_docs "docs" }}/runbook.md#gatewaylagging'
 
+      - alert: GatewayOutOfConnections
+        expr: sum by (job, instance) (increase(gateway_refused_connections_total{reason="too_many_connections"}[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway at {{ $labels.instance }} has all the connections that it may, and refuses more."
+          runbook_url: '{{ or $externalLabels.gateway_docs "docs" }}/runbook.md#gatewayoutofconnections'
+
       - alert: PlanNotApplied
         expr: gateway_plan_broken == 1
         for: 1m

@@ -69,6 +69,7 @@ class Metrics:
         self._unrouted = self._counter("unrouted_calls", "Calls that named no stage of the plan.", ())
         self._unauthorized = self._counter("unauthorized_calls", "Calls that had no known key.", ())
         self._refused = self._counter("refused_connections", "Connections ended before a call began.", ("reason",))
+        self._refused.labels("too_many_connections")  # an alert cannot see a series' first rise unless it began at 0
         self._in_flight = Gauge("in_flight", "Calls under way.", _STAGE, namespace="gateway", registry=self.registry)
 
         self._stage_budgets_s: dict[tuple[str, str], float] = {}

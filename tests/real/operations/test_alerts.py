@@ -19,6 +19,7 @@ PIPELINE = {"pipeline": "chat"}
 GATEWAY = {"job": "pods", "instance": "a:8701"}
 VLLM = {"job": "vllm", "instance": "v:8000", "model_name": "m"}
 BROKEN = "The gateway at a:8701 refuses its edited plan, and could not start with it."
+FULL = "The gateway at a:8701 has all the connections that it may, and refuses more."
 ALONE = "The gateway at a:8701 finds its store slow or gone, and goes on alone."
 WEEK = 7 * 24 * 60
 
@@ -97,6 +98,10 @@ def runs(*missed, target=0.99, total=100):
 def run_times(target_s):
     times = histogram("gateway_pipeline_duration_seconds", PIPELINE, {"1.0": 40, "2.0": 90, "3.0": 100, "+Inf": 100})
     return runs((60, 0)) + times + gauge("gateway_pipeline_target_seconds", PIPELINE | {"percentile": "p95"}, target_s)
+
+
+def refused(reason):
+    return series("gateway_refused_connections_total", GATEWAY | {"reason": reason}, "0+0x5 3+0x20")
 
 
 def vllm(waiting, cache, **more):
@@ -215,6 +220,9 @@ CASES = [
     Case("GatewayMissing", "it is there", scraped("1+0x20", "1+0x20"), 15),
     Case("GatewayLagging", "2% of timers are late", lag(588), 20, GATEWAY, "Deadlines on a:8701 are 30ms late at p99."),
     Case("GatewayLagging", "0.5% are", lag(597), 20),
+    Case("GatewayOutOfConnections", "it refuses some", refused("too_many_connections"), 8, GATEWAY, FULL),
+    Case("GatewayOutOfConnections", "that has passed", refused("too_many_connections"), 15),
+    Case("GatewayOutOfConnections", "a caller speaks no HTTP", refused("not_http"), 8),
     Case("PlanNotApplied", "it stays broken", series("gateway_plan_broken", GATEWAY, "0 1+0x9"), 5, GATEWAY, BROKEN),
     Case("PlanNotApplied", "it is mended at once", series("gateway_plan_broken", GATEWAY, "0 0 0 1 0 0"), 5),
     Case("StoreUnavailable", "it is gone", series("gateway_store_up", GATEWAY, "1+0x5 0+0x9"), 10, GATEWAY, ALONE),
