@@ -95,8 +95,10 @@ class _Line:
         if not self._filling:
             self._window_ends_at, self._urgent_at, self._halfway_at = now() + self._policy.wait_s, math.inf, math.inf
         self._filling.append(member)
-        slow_s = self._timing.of(Wait.PLAIN).slow_s()
-        needs_s = (call.deadline_at - now()) / 2 if slow_s is None else _HEADROOM * slow_s + _HEADROOM_S
+        if (slow_s := self._timing.of(Wait.PLAIN).slow_s()) is None:
+            needs_s = (call.deadline_at - now()) / 2
+        else:
+            needs_s = _HEADROOM * min(slow_s, self._policy.jam.slowest_since_s) + _HEADROOM_S
         self._urgent_at = min(self._urgent_at, call.deadline_at - needs_s)
         self._halfway_at = min(self._halfway_at, (now() + call.deadline_at) / 2)
         self._review()
@@ -124,8 +126,8 @@ class _Line:
         policy, first = self._policy, self._filling[0].request.call
         is_blocked = policy.is_server_queueing or (policy.in_flight > 0 and not self._has_room(first))
         due_at = self._urgent_at if is_blocked else min(self._window_ends_at, self._urgent_at)
-        if policy.is_server_queueing:
-            # Behind a backlog every call is urgent. If each went alone for that, the backlog would never end.
+        if policy.is_server_queueing and policy.jam.is_on:
+            # In a jam every call is urgent. If each went alone for that, it would never end.
             due_at = max(due_at, self._halfway_at)
         # A timer may fire a little early.
         if now() + 0.001 * is_due >= due_at or _size(self._filling) >= policy.most_inputs(now()):
@@ -198,7 +200,7 @@ class _Line:
         try:
             reply = await self._inner(call)
         except TimedOut:
-            self._policy.depth.saw_timeout(_size(members), now() - sent_at, ahead)
+            self._policy.saw_timeout(now(), _size(members), now() - sent_at, ahead)
             raise
         if reply.status == 200 and len(attempts) > earlier:
             took_s = attempts[-1].duration_s(now())

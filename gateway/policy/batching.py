@@ -4,6 +4,7 @@ import math
 
 from gateway.core.body import MAX_PARSED_BYTES
 from gateway.policy.depth import Depth
+from gateway.policy.jam import Jam
 
 _MEMORY_S = 10.0
 _REFUSALS_TO_LEARN = 3
@@ -13,7 +14,7 @@ _FAILURES_TO_STOP_SPLITTING = 8
 class Batching:
     def __init__(self, window_s: float, max_size: int) -> None:
         self.in_flight = 0
-        self.depth = Depth()
+        self.depth, self.jam = Depth(), Jam()
         self._window_s, self._max_size = window_s, max_size
         self._last_arrival = -math.inf
         self._company = 0.0  # how often a call has come within the window of another
@@ -59,6 +60,13 @@ class Batching:
             self._refusals, self._smallest_refused = 0, math.inf
         self._reply_bytes_each = max(reply_bytes / size, 1)
         self.depth.saw_answer(size, took_s, ahead)
+        self.jam.saw_answer(now, took_s)
+
+    def saw_timeout(self, now: float, size: int, allowed_s: float, ahead: int) -> None:
+        """It says nothing if the batch had too little time anyway."""
+        if self.depth.is_long(size, allowed_s):
+            self.depth.saw_timeout(ahead)
+            self.jam.saw_timeout(now)
 
     def saw_too_large(self, now: float, size: int, accepted_size: int) -> None:
         """The server took both halves of a batch that it had refused whole. That may also be a passing error."""

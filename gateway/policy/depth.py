@@ -25,10 +25,11 @@ class Depth:
             self._best_s |= {each: max(s, self._best_s[step]) for each, s in self._best_s.items() if each > step}
         self._saw(self._slowdown_of(size, took_s) if ahead else 1, ahead)
 
-    def saw_timeout(self, size: int, allowed_s: float, ahead: int) -> None:
-        """It says nothing if the batch had too little time anyway."""
-        if self._slowdown_of(size, allowed_s) > _QUEUEING:
-            self._saw(_STRAGGLING, ahead)
+    def saw_timeout(self, ahead: int) -> None:
+        self._saw(_STRAGGLING, ahead)
+
+    def is_long(self, size: int, took_s: float) -> bool:
+        return self._slowdown_of(size, took_s) > _QUEUEING
 
     def _slowdown_of(self, size: int, took_s: float) -> float:
         """Against the quickest batch that was no smaller, since those of one size may all have waited."""

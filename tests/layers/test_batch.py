@@ -251,6 +251,21 @@ async def test_a_server_that_needs_batches_to_keep_up_recovers_from_a_stall(work
     assert 504 in {got.status for got in results[400:600]} and {got.status for got in results[1200:]} == {200}
 
 
+@pytest.mark.parametrize("limit", [None, 64])
+@pytest.mark.parametrize("cause", ["long inputs", "it has become slower"])
+async def test_calls_to_a_server_that_is_slow_but_has_no_queue_are_not_held_until_they_fail(cause, limit):
+    began_at, luck = now(), Random(1)
+
+    def work_ms(seen):
+        is_slow = "long" in inputs_of(seen) if cause == "long inputs" else now() - began_at > 2
+        return 200 if is_slow else 30
+
+    plan = one_stage("openai", 300, batch={}, upstream={"max_concurrency": limit})
+    rig = Rig(plan, Workers(1000, work_ms, embeds))
+    results = await poisson(60, 10, lambda _: rig.call(EMBED, {"input": luck.choice(["a", "long"])}))
+    assert {got.status for got in results[300:]} == {200}
+
+
 async def test_calls_that_never_had_a_chance_are_not_taken_for_a_queue():
     rig = batching(work_ms=40)
     await rig.call(EMBED, {"input": "a"})
