@@ -49,7 +49,7 @@ def run(
         on_signal("SIGTERM", lambda: gateway.stop(stop_delay_s))
         on_signal("SIGHUP", plan_file.ask_for_reload)
         _announce(plan, data, admin)
-        collecting = asyncio.create_task(collect_when_due(gateway.buffers))
+        collecting = asyncio.create_task(collect_when_due(gateway.buffers, gateway.open_connections))
         with unblocking_stderr():
             await gateway.run()
         collecting.cancel()

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import sys
+from collections.abc import Callable
 
 from gateway.core.buffers import Buffers
 from gateway.core.failures import forget_tracebacks
@@ -11,16 +12,21 @@ MOST_STRANDED_BYTES = 128 << 20
 
 _LOOK_EVERY_S = 0.25
 _FEWEST_BLOCKS = 100_000  # about 10 MB
-_BLOCKS_FOR_A_TASK = 700  # about what an open stream takes, with its two connections
+_BLOCKS_FOR_A_TASK = 600  # about what an open stream takes, with its connection to the upstream
+_BLOCKS_FOR_A_CONNECTION = 100  # a caller's, which stays open between calls
 
 
-async def collect_when_due(buffers: Buffers) -> None:
+async def collect_when_due(buffers: Buffers, open_connections: Callable[[], int]) -> None:
     """Until it is cancelled.
 
     Left to itself, Python walks all objects whenever a quarter of them are new, which with a thousand streams open is
     often and takes over 100 ms. But only failures leave cycles behind, nearly all through tracebacks, which this
     cuts. It collects the rest when that is worth a walk over all that is alive, or may be keeping large bodies.
     """
+
+    def blocks_in_use() -> int:
+        return _BLOCKS_FOR_A_TASK * len(asyncio.all_tasks()) + _BLOCKS_FOR_A_CONNECTION * open_connections()
+
     gc.collect()
     gc.freeze()  # what is loaded by now stays, and need not be walked at all
     gc.disable()
@@ -29,15 +35,11 @@ async def collect_when_due(buffers: Buffers) -> None:
         while True:
             await asyncio.sleep(_LOOK_EVERY_S)
             forget_tracebacks()
-            alive = kept + _blocks_of_calls()
+            alive = kept + blocks_in_use()
             garbage = sys.getallocatedblocks() - loaded - alive
             if garbage > _FEWEST_BLOCKS + alive / 2 or buffers.stranded_bytes > MOST_STRANDED_BYTES:
                 gc.collect()
-                kept, buffers.stranded_bytes = max(sys.getallocatedblocks() - loaded - _blocks_of_calls(), 0), 0
+                kept, buffers.stranded_bytes = max(sys.getallocatedblocks() - loaded - blocks_in_use(), 0), 0
     finally:
         gc.unfreeze()
         gc.enable()
-
-
-def _blocks_of_calls() -> int:
-    return _BLOCKS_FOR_A_TASK * len(asyncio.all_tasks())

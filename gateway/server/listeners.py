@@ -60,6 +60,10 @@ class Listeners:
         self._tasks = {host: task for host, task in self._tasks.items() if not task.done()}
 
     @property
+    def open_connections(self) -> int:
+        return self._connections.open
+
+    @property
     def have_started(self) -> bool:
         return None in self._hosts and self._hosts[None].started
 

@@ -65,6 +65,9 @@ class Gateway:
     def buffers(self) -> Buffers:
         return self._proxy.buffers
 
+    def open_connections(self) -> int:
+        return self._listeners.open_connections
+
     def is_ready(self) -> bool:
         return self._listeners.have_started and not self._is_stopping.is_set()
 

@@ -82,7 +82,7 @@ class Knot:
 @pytest.mark.parametrize(("status", "is_collected"), [(200, False), (503, True)])
 async def test_large_bodies_bring_a_collection_only_if_their_calls_failed(status, is_collected):
     rig, body = Rig(one_stage("http", 1000), answers(status=status)), b"x" * (MOST_STRANDED_BYTES // 4)
-    collecting = asyncio.create_task(collect_when_due(rig.proxy.buffers))
+    collecting = asyncio.create_task(collect_when_due(rig.proxy.buffers, lambda: 0))
     await pause(1)
     knot = weakref.ref(Knot())
     for _ in range(5):
@@ -95,10 +95,17 @@ async def test_large_bodies_bring_a_collection_only_if_their_calls_failed(status
 
 
 @pytest.mark.parametrize(
-    ("knots", "open_calls", "is_collected"), [(1, 0, False), (150_000, 0, True), (150_000, 500, False)]
+    ("knots", "open_calls", "connections", "is_collected"),
+    [
+        (1, 0, 0, False),
+        (150_000, 0, 0, True),
+        (150_000, 500, 0, False),
+        (150_000, 0, 2000, False),
+        (500_000, 0, 2000, True),
+    ],
 )
-async def test_a_collection_comes_when_the_garbage_is_worth_the_pause(knots, open_calls, is_collected):
-    collecting = asyncio.create_task(collect_when_due(Buffers()))
+async def test_a_collection_comes_when_the_garbage_is_worth_the_pause(knots, open_calls, connections, is_collected):
+    collecting = asyncio.create_task(collect_when_due(Buffers(), lambda: connections))
     calls = [asyncio.create_task(pause(1000)) for _ in range(open_calls)]
     await pause(1)
     knot = weakref.ref(Knot())
