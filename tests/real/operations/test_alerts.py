@@ -9,9 +9,8 @@ import yaml
 from tests.real.programs import ROOT, TOOLS, output_of
 
 RULE_FILES = [ROOT / "deploy/prometheus" / name for name in ("recording-rules.yml", "alerts.yml")]
-ALERTS = {
-    rule["alert"]: rule for group in yaml.safe_load(RULE_FILES[1].read_text())["groups"] for rule in group["rules"]
-}
+GROUPS = [group for path in RULE_FILES for group in yaml.safe_load(path.read_text())["groups"]]
+ALERTS = {rule["alert"]: rule for group in GROUPS for rule in group["rules"] if "alert" in rule}
 
 STAGE = {"pipeline": "chat", "stage": "safety"}
 OWNED = STAGE | {"owner": "trust"}
@@ -246,6 +245,8 @@ def test_an_alert(case, tmp_path):
     test["external_labels"] = {"gateway_docs": "https://docs.example.com"}
     every = "10m" if case.minute > WEEK else "1m"
     suite = {"rule_files": list(map(str, RULE_FILES)), "evaluation_interval": every, "tests": [test]}
+    # Left to chance, an alert may come before its recording rule, whose last sample is too old after ten minutes.
+    suite["group_eval_order"] = [group["name"] for group in GROUPS]
     (tmp_path / "case.yml").write_text(json.dumps(suite))
     assert "SUCCESS" in output_of(TOOLS / "promtool", "test", "rules", tmp_path / "case.yml")
 
