@@ -16,7 +16,8 @@ from qdrant_client import QdrantClient
 
 from gateway.lab.processes import child
 from gateway.lab.servers import PLAN_FILE
-from gateway.server.hosting import listen, url_of
+from gateway.server.hosting import listen
+from tests.support.ports import absent_url
 
 
 def gateway(*arguments, **environment):
@@ -59,9 +60,7 @@ def test_a_mistake_exits_with_2_and_its_place(command, tmp_path):
 def test_check_live_names_what_is_down_or_of_another_kind(mock_urls):
     assert "Models: simulated" in (done := gateway("check", PLAN_FILE, "--live", **mock_urls)).stdout
     assert done.returncode == 0
-    with listen("127.0.0.1", 0) as placeholder:
-        closed = url_of(placeholder)
-    broken = mock_urls | {"INTENT_URL": closed, "SAFETY_URL": mock_urls["GENERATION_URL"]}
+    broken = mock_urls | {"INTENT_URL": absent_url(), "SAFETY_URL": mock_urls["GENERATION_URL"]}
     done = gateway("check", PLAN_FILE, "--live", **broken)
     assert done.returncode == 2 and re.findall(r"FAILED (\w+)", done.stdout) == ["intent", "safety"]
 

@@ -16,7 +16,6 @@ import pytest
 from typer.testing import CliRunner
 
 from gateway.cli import app
-from gateway.server.hosting import CannotListen, listen
 from tests.support import logs
 from tests.support.logs import around
 from tests.support.ports import free_port
@@ -126,19 +125,10 @@ def test_names_from_a_log_stay_text_and_the_page_needs_no_other_file(gateway):
     assert "[red]\\x1b" in done.output and "\x1b" not in done.output and tags.count("svg") == 3 and "script" not in tags
 
 
-def ports_in_a_row(count):
-    while True:
-        first = free_port()
-        with contextlib.suppress(CannotListen), contextlib.ExitStack() as held:
-            for port in range(first, first + count):
-                held.enter_context(listen("127.0.0.1", port))
-            return first
-
-
 def test_the_docs_walk_through(tmp_path):
     """On other ports, and with fewer runs."""
     page = (ROOT / "docs/tuning.md").read_text().partition("\n## `gateway init")[0]
-    script, first = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)), ports_in_a_row(9)
+    script, first = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)), free_port(9)
     script = re.sub(r":871(\d)", lambda port: f":{first + int(port[1]) - 1}", script)
     for old, new in {
         "mock &": f"mock --port {first} &",

@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from gateway.server import connection, hosting
-from gateway.server.hosting import listen, url_of
 from tests.support.loopback import running, until
+from tests.support.ports import absent_url
 from tests.support.rig import GENERATE, one_stage
 from tests.support.upstreams import CHAT, STREAM, Llm, answers, breaks, chunk, hangs, streams
 
@@ -83,9 +83,7 @@ async def test_a_broken_answer_is_a_502_that_names_the_cause(raw, code):
 
 
 async def test_an_upstream_that_is_down_is_a_502():
-    with listen("127.0.0.1", 0) as placeholder:
-        url = url_of(placeholder)
-    async with running(one_stage("http", 50_000, upstream={"urls": url}), hangs) as rig:
+    async with running(one_stage("http", 50_000, upstream={"urls": absent_url()}), hangs) as rig:
         got = await (await rig.connect()).call("GET /p/s/x")
     assert (got.status, got.json["code"]) == (502, "upstream_unreachable")
 

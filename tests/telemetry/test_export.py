@@ -17,6 +17,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 from gateway.lab.processes import child
 from gateway.server.hosting import listen, url_of
 from gateway.telemetry.tracing import CannotTrace, destination
+from tests.support.ports import absent_url
 from tests.support.rig import one_stage
 from tests.support.upstreams import CHAT
 
@@ -116,8 +117,7 @@ def test_spans_reach_a_receiver_with_the_right_parents(serve, receiver):
 
 
 def test_a_dead_collector_costs_one_notice_and_no_call_and_shows_no_secret(serve):
-    with listen("127.0.0.1", 0) as placeholder:
-        environment = {ENDPOINT: url_of(placeholder), "OTEL_EXPORTER_OTLP_HEADERS": "Bearer s3cret"}
+    environment = {ENDPOINT: absent_url(), "OTEL_EXPORTER_OTLP_HEADERS": "Bearer s3cret"}
     with serve(environment | {"OTEL_BSP_SCHEDULE_DELAY": "10", "OTEL_EXPORTER_OTLP_TIMEOUT": "1"}) as gateway:
         for _ in range(5):
             ask(gateway, traceparent=f"00-{TRACE}-{CALLER}-01", tracestate="s3cret")

@@ -15,9 +15,9 @@ import yaml
 
 from gateway.lab.processes import child
 from gateway.plan.load import load
-from gateway.server.hosting import listen
 from tests.real.programs import ROOT, TOOLS, eventually, output_of, server, valkey
 from tests.support.dashboards import BOARDS, panels
+from tests.support.ports import free_port
 
 RECORDED = Path(__file__).parents[1] / "recorded"
 
@@ -86,8 +86,7 @@ def stack(services, tmp_path_factory):
             command = [*map(moved, own_command(services[name])), *more]
             return cleanup.enter_context(child(folder / f"{name}.out", *command, environment=environment))
 
-        with listen("127.0.0.1", 0) as absent:  # as in the stack without the traces profile
-            addresses["jaeger:4318"] = f"127.0.0.1:{absent.getsockname()[1]}"
+        addresses["jaeger:4318"] = f"127.0.0.1:{free_port()}"  # absent, as in the stack without the traces profile
         store = cleanup.enter_context(valkey(tmp_path_factory.mktemp("valkey"), *services["valkey"]["command"][1:]))
         addresses["valkey:6379"] = f"127.0.0.1:{store.port}"
         urls = start("mock", "--port", 0).server_urls().values()
