@@ -125,7 +125,7 @@ class Stacks:
                 depth, later = (0, []) if time is None else (time.depth, list(bottlenecks.values()))
                 work = door(work, PRIORITIES[each.stage.priority], depth, bottlenecks.get(key), later)
             # Above the fallback chain, which needs the body to answer in the shape that was asked for.
-            work = intake(work, each.dialect, each.stage.idempotent)
+            work = intake(work, each.dialect, each.stage.idempotent, names_model=each.stage.names_model)
             relief = Relief(PRIORITIES[each.stage.priority], self._luck)
             if time is None:
                 work = redirects(work, self.plan.upstreams[each.stage.upstreams[0]].all_urls)
@@ -142,7 +142,7 @@ class Stacks:
         if stage.model is not None and not observed:
             side = rename_model(side, dialect, stage.model)
         side_call_s = math.inf if observed else self.plan.limits.side_call_ms / 1000
-        return dispatch(work, intake(side, dialect, []), dialect, upstream.allow, side_call_s)
+        return dispatch(work, intake(side, dialect, [], names_model=False), dialect, upstream.allow, side_call_s)
 
     def _sides(self, endpoint: Endpoint, upstream: str) -> dict[str, Service]:
         side = receive(self._transport if endpoint.observed else timeout(self._transport, Patience()))

@@ -7,7 +7,7 @@ from ssl import SSLContext
 from typing import NamedTuple
 
 from gateway.core import headers as h
-from gateway.core.body import Body, Document, dump
+from gateway.core.body import Body, Document, dump_request
 from gateway.core.buffers import Holding
 from gateway.core.reply import Reply
 from gateway.core.strain import Strain
@@ -15,6 +15,8 @@ from gateway.core.trace import Output, Trace, nothing
 from gateway.core.upload import Upload
 
 LEAST_USEFUL_S = 0.001  # with less, the upstream would be told that it has 0 ms, so it is not called
+
+_OF_THE_OLD_BODY = frozenset({*h.BODY_FINGERPRINTS, h.CONTENT_ENCODING})
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -52,7 +54,6 @@ class Call(NamedTuple):
     body: Body | None = None  # None if it flows through `upload` instead
     holding: Holding = Holding()  # for its answers; the default counts nothing
     strain: Strain = Strain()
-    outline: Document | None = None  # of a generation request too large to parse; never to be sent
     deadline_at: float = math.inf
     first_due_at: float = math.inf  # of a batch: the deadline of its most urgent member
     told_early_s: float = 0.0  # the upstream is told a deadline that is this much sooner
@@ -78,10 +79,10 @@ class Call(NamedTuple):
         return self.deadline_at - now >= LEAST_USEFUL_S
 
     def with_body(self, body: Body) -> "Call":
-        return self._replace(body=body, headers=h.without(self.headers, h.BODY_FINGERPRINTS))
+        return self._replace(body=body, headers=h.without(self.headers, _OF_THE_OLD_BODY))
 
     def with_document(self, document: Document) -> "Call":
-        return self.with_body(Body(dump(document), document))
+        return self.with_body(Body(dump_request(document), document))
 
 
 _POSITIONS = {name: position for position, name in enumerate(Call._fields)}

@@ -94,6 +94,12 @@ class Rejected(Failure):
         super().__init__(status, code, cause, Fault.CALLER, sent=False)
 
 
+def too_large(limit_bytes: float, *, when_decompressed: bool = False) -> Rejected:
+    body = "The request's body, decompressed," if when_decompressed else "The request's body"
+    cause = f"{body} is larger than {limit_bytes / (1 << 20):g} MB, the plan's limits.max_body_mb."
+    return Rejected(413, "body_too_large", cause)
+
+
 def upload_stalled(received_bytes: int) -> TimedOut:
     return TimedOut("upload_stalled", f"The request's body stalled after {received_bytes} bytes.", Fault.CALLER)
 

@@ -5,9 +5,12 @@ from enum import Enum, auto
 from http import HTTPStatus
 
 from gateway.core import headers as h
+from gateway.core.body import Body, short_name
 from gateway.core.call import Call
+from gateway.core.chunks import Data
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
+from gateway.dialects import forms
 from gateway.dialects.batching import Batchable
 from gateway.dialects.generation.request import Generation
 from gateway.dialects.merging import Search
@@ -29,6 +32,7 @@ class Dialect:
     identity_path = "/"  # its answer shows that the server is of this kind
     health_path: str | None = None
     has_sequences = False
+    reads_requests = False  # whatever their size or compression, since it may edit them
 
     def role(self, method: str, route: str) -> Role:
         return Role.STAGE
@@ -44,6 +48,10 @@ class Dialect:
         """Whether to wait for the end of a chunked upload, rather than pass it on as it arrives."""
         return h.media_type(call.headers).endswith(b"json")
 
+    def json_part(self, headers: h.Headers, content: Data) -> Data:
+        """Of a request's body."""
+        return content
+
     def is_repeatable(self, call: Call) -> bool:
         """Whether the upstream may safely receive the call twice."""
         return call.method in SAFE_METHODS
@@ -52,12 +60,15 @@ class Dialect:
         """Whether a repeatable call would get the same answer again."""
         return True
 
-    def sequence(self, call: Call, raw: bytes) -> bytes | None:
-        """Calls with the same one share state on a server. Of a large body, `raw` holds only both ends."""
+    def sequence(self, headers: h.Headers, body: Body) -> bytes | None:
+        """Calls with the same one share state on a server."""
         return None
 
     def with_model(self, call: Call, model: str) -> Call | None:
         """None if the call names no model that can be replaced."""
+        if call.body is not None and forms.is_form(call.headers):
+            form = forms.with_model(call.body.content, model)
+            return None if form is None else call.with_body(Body(form))
         document = call.document
         return call.with_document(document | {"model": model}) if document and "model" in document else None
 
@@ -77,8 +88,8 @@ class Dialect:
         return Listed(call, fields, ascending=bool(ascending))
 
     def model(self, call: Call) -> str | None:
-        name = (call.outline or call.document or {}).get("model")
-        return name[:200] if isinstance(name, str) else None
+        name = (call.document or {}).get("model")
+        return short_name(name) if isinstance(name, str) else None
 
     def operation(self, call: Call) -> str | None:
         """Its name in OpenTelemetry's GenAI conventions, if it has one."""

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from gateway.core import headers as h
-from gateway.core.body import Body
+from gateway.core.body import Unparsed
 from gateway.core.call import Call
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
@@ -40,9 +40,6 @@ _STATUS = re.compile(
     r"|api/(tags|version|ps)|get_model_info|model_info)"
 )
 _VERSIONED_OPERATOR = re.compile(r"/v\d/((un)?load_lora_adapter.*|models/(un)?load)", re.IGNORECASE)
-_MODEL_FORM_FIELD = re.compile(
-    rb'(?i)(\r\ncontent-disposition: *form-data; *name="?model"?\r\n(?:[^\r]+\r\n){0,4}\r\n)[^\r]*'
-)
 
 
 def _unversioned(route: str) -> str:
@@ -52,6 +49,7 @@ def _unversioned(route: str) -> str:
 class OpenAI(Dialect):
     identity_path = "/v1/models"
     health_path = "/health"  # vLLM still lists its models after its engine has died
+    reads_requests = True
 
     def role(self, method: str, route: str) -> Role:
         # Each vLLM release adds operator routes, and its API key guards only /v1 and /v2.
@@ -84,9 +82,6 @@ class OpenAI(Dialect):
         )
 
     def with_model(self, call: Call, model: str) -> Call | None:
-        if call.body is not None and h.media_type(call.headers) == b"multipart/form-data":
-            raw, found = _MODEL_FORM_FIELD.subn(lambda field: field[1] + model.encode(), call.body.raw, count=1)
-            return call.with_body(Body(raw)) if found else None
         if call.document is not None and _STATELESS.fullmatch(call.route):
             return call.with_document(call.document | {"model": model})
         return super().with_model(call, model)
@@ -101,7 +96,7 @@ class OpenAI(Dialect):
             return call.with_document(call.document | {"priority": number})
         if call.body is None or not self.wants_whole_body(call):
             return call
-        return pass_unedited(call, None if h.is_compressed(call.headers) else call.body.raw, guards_priority=True)
+        return pass_unedited(call, call.body.content, guards_priority=True)
 
     def batchable(self, call: Call) -> Embeddings | None:
         return Embeddings.of(call) if _unversioned(call.route) == "/embeddings" else None
@@ -132,6 +127,8 @@ def _input_order(request: dict[str, Any]) -> Reply | None:
     if isinstance(texts := request.get("texts"), list):  # TEI's own shape
         return json_reply([{"index": index, "score": 0.0} for index in range(len(texts))])
     documents, top_n = request.get("documents"), request.get("top_n")
+    if isinstance(documents, Unparsed) and documents.items:
+        documents = [None] * documents.items
     if not isinstance(documents, list):
         return None
     results = [

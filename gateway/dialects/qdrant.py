@@ -44,7 +44,7 @@ class Qdrant(Dialect):
         return super().is_repeatable(call) or self.role(call.method, call.route) is Role.STAGE
 
     def is_cacheable(self, call: Call) -> bool:
-        return call.body is not None and not _RANDOM_SAMPLE.search(call.body.raw)
+        return call.body is not None and not _RANDOM_SAMPLE.search(bytes(call.body.raw))
 
     def with_model(self, call: Call, model: str) -> Call | None:
         return None

@@ -4,15 +4,16 @@ import re
 from urllib.parse import quote
 
 from gateway.core import headers as h
-from gateway.core.body import MAX_PARSED_BYTES, Body
+from gateway.core.body import Body, Unparsed, dump
 from gateway.core.call import Call
+from gateway.core.chunks import Data
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
 from gateway.dialects.batching.inference import Inference
 from gateway.dialects.generation.request import Generation
 from gateway.dialects.generation.triton import Generate
 from gateway.dialects.http import SAFE_METHODS, Dialect, Role
-from gateway.dialects.tensors import inflated, json_part, unpack
+from gateway.dialects.tensors import json_part, unpack
 from gateway.dialects.unedited import pass_unedited
 
 _MODEL = r"/v2/models/(?P<model>[^/]+)(/versions/[^/]+)?"
@@ -24,7 +25,7 @@ _SEQUENCE_ID = re.compile(rb'"sequence_id"\s*:\s*(\d{1,20}|"[^"]{0,256}")')
 
 class Triton(Dialect):
     identity_path = health_path = "/v2/health/ready"
-    has_sequences = True
+    has_sequences = reads_requests = True
 
     def role(self, method: str, route: str) -> Role:
         if _INFERENCE.fullmatch(route):
@@ -37,16 +38,17 @@ class Triton(Dialect):
     def wants_whole_body(self, call: Call) -> bool:
         return True
 
+    def json_part(self, headers: h.Headers, content: Data) -> Data:
+        return json_part(headers, content)
+
     def is_repeatable(self, call: Call) -> bool:
         if not _INFERENCE.fullmatch(call.route):
             return super().is_repeatable(call)
-        raw = b"" if call.body is None else inflated(call.headers, call.body.raw)
-        is_all_known = 0 < len(raw) <= MAX_PARSED_BYTES
-        return is_all_known and b"shared_memory_region" not in raw and call.sequence is None
+        settings = b"" if call.body is None else _settings(call.headers, call.body)
+        return bool(settings) and b"shared_memory_region" not in settings and call.sequence is None
 
-    def sequence(self, call: Call, raw: bytes) -> bytes | None:
-        # Searched for, not parsed: binary tensors follow the JSON, and a large body is not all here.
-        found = _SEQUENCE_ID.search(inflated(call.headers, raw))
+    def sequence(self, headers: h.Headers, body: Body) -> bytes | None:
+        found = _SEQUENCE_ID.search(_settings(headers, body))  # quicker than parsing its tensors
         return found[1] if found and found[1] not in (b"0", b'""') else None
 
     def with_model(self, call: Call, model: str) -> Call | None:
@@ -63,19 +65,15 @@ class Triton(Dialect):
     def forwarded(self, call: Call, priority: Priority | None, left_s: float | None) -> Call:
         if call.body is None or not call.route.endswith("/infer"):  # on the generate routes they mean nothing
             return call
-        raw = inflated(call.headers, call.body.raw)
-        is_whole = not h.is_compressed(call.headers) or 0 < len(raw) <= MAX_PARSED_BYTES
-        frame = unpack(call.headers, raw) if is_whole else None
+        frame = unpack(call.headers, call.body)
         if frame is None or not isinstance(parameters := frame.head.get("parameters", {}), dict):
-            text = json_part(call.headers, raw)
-            is_seen = text is not None and (is_whole or len(text) < len(raw))
-            return pass_unedited(call, text if is_seen else None, guards_priority=priority is not None)
+            return pass_unedited(call, json_part(call.headers, call.body.content), guards_priority=priority is not None)
         ours = {} if priority is None else {"priority": priority + 1}
         if left_s is not None and call.sequence is None:  # a timeout would end the whole sequence
             own_us, left_us = parameters.get("timeout"), max(int(left_s * 1e6), 1)
             ours["timeout"] = own_us if type(own_us) is int and 0 < own_us < left_us else left_us
         headers, raw = frame._replace(head=frame.head | {"parameters": parameters | ours}).packed(call.headers)
-        return call._replace(headers=headers, body=Body(raw, opaque=True))
+        return call._replace(headers=headers, body=Body(raw))
 
     def batchable(self, call: Call) -> Inference | None:
         return Inference.of(call) if call.route.endswith("/infer") else None
@@ -101,3 +99,12 @@ class Triton(Dialect):
     def error(self, route: str, status: int, code: str, message: str) -> Reply:
         # tritonclient raises TypeError while printing anything but a string here.
         return json_reply({"error": message}, status)
+
+
+def _settings(headers: h.Headers, body: Body) -> bytes:
+    """A request's JSON; of a large one, all but its bulk. Empty if it cannot be read."""
+    if isinstance(text := json_part(headers, body.content), bytes):
+        return text
+    if body.document is None:
+        return b""
+    return dump({key: value for key, value in body.document.items() if not isinstance(value, Unparsed)})

@@ -45,7 +45,8 @@ def batch(
     lines: LRUCache[bytes, _Line] = LRUCache(_MOST_KINDS)
 
     async def batched(call: Call) -> Reply:
-        request = dialect.batchable(call) if call.repeatable and call.has_time(now()) else None
+        is_small = call.body is not None and isinstance(call.body.content, bytes)
+        request = dialect.batchable(call) if is_small and call.repeatable and call.has_time(now()) else None
         if request is None:
             return await inner(call)
         head = call.path, call.query, call.trace.priority, repr(h.identity(call.headers))
@@ -114,7 +115,7 @@ class _Line:
         member.sending = None  # it points back
 
     def _fits(self, members: list[_Member]) -> bool:
-        size_bytes = sum(member.request.call.upload.size for member in members)
+        size_bytes = sum(member.request.call.upload.content_size for member in members)
         return _size(members) <= self._policy.most_inputs(now()) and size_bytes <= MAX_PARSED_BYTES
 
     def _review(self, *, is_due: bool = False) -> None:

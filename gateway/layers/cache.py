@@ -3,8 +3,9 @@
 import hashlib
 
 from gateway.core import headers as h
-from gateway.core.body import MAX_PARSED_BYTES, dump, parse
+from gateway.core.body import MAX_PARSED_BYTES, dump, dump_request, parse
 from gateway.core.call import Call, Service
+from gateway.core.chunks import paced, slices
 from gateway.core.clock import now
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
@@ -26,7 +27,7 @@ class Shelf:
         self._store, self._shared, self._dialect, self._stage = store, shared, dialect, stage
         self.ttl_s, self._stale_s = ttl_s, stale_s
 
-    def key_of(self, call: Call) -> bytes | None:
+    async def key_of(self, call: Call) -> bytes | None:
         """None for a call whose answer must not be reused."""
         if call.body is None or not call.repeatable or not self._dialect.is_cacheable(call):
             return None
@@ -39,7 +40,8 @@ class Shelf:
             headers = h.without(headers, (b"accept", b"accept-encoding"))
         head = (self._stage, call.method, call.path, call.query, headers)
         digest = hashlib.blake2b(repr(head).encode(), digest_size=32)
-        digest.update(dump(question) if question else call.body.raw)
+        async for piece in paced(slices(dump_request(question) if question else call.body.raw)):
+            digest.update(piece)
         return digest.digest()
 
     async def ask_others(self, call: Call, *, wants_fresh: bool) -> None:
@@ -86,7 +88,7 @@ class Shelf:
 
 def cache(inner: Service, shelf: Shelf) -> Service:
     async def cached(call: Call) -> Reply:
-        call = call._replace(cache_key=shelf.key_of(call))
+        call = call._replace(cache_key=await shelf.key_of(call))
         wants_new = _forbids(call.headers, b"no-cache") or _forbids(call.headers, b"max-age=0")
         wants_fresh = bool(shelf.ttl_s) and not wants_new
         await shelf.ask_others(call, wants_fresh=wants_fresh)

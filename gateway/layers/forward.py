@@ -1,6 +1,5 @@
 """Tells the server a call's priority and time in its own fields, in place of whatever the caller put there."""
 
-from gateway.core.body import Body
 from gateway.core.call import Call, Service
 from gateway.core.clock import now
 from gateway.core.reply import Reply
@@ -9,8 +8,6 @@ from gateway.dialects.http import Dialect
 
 def forward(inner: Service, dialect: Dialect, *, priority: bool, timeout: bool) -> Service:
     async def forwarded(call: Call) -> Reply:
-        if call.body is None and dialect.wants_whole_body(call):
-            call = call._replace(body=Body(b"".join(await call.upload.all_chunks()), opaque=True))
         left_s = call.deadline_at - now()
         return await inner(
             dialect.forwarded(call, call.trace.priority if priority else None, left_s if timeout else None)

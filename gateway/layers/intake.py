@@ -1,69 +1,100 @@
-"""Reads a small request body whole, under the deadline, and lets any other flow through."""
+"""Reads a request's body under the deadline if the gateway may edit it, or if it is small. Any other flows through."""
 
 import asyncio
+import zlib
+from collections.abc import Iterator
 
 from gateway.core import headers as h
 from gateway.core.body import MAX_PARSED_BYTES, Body
 from gateway.core.call import Call, Service
+from gateway.core.chunks import Chunks, Data, paced, slices
 from gateway.core.clock import now
-from gateway.core.failures import upload_stalled
-from gateway.core.outline import outline
+from gateway.core.failures import Failure, upload_stalled
+from gateway.core.large_json import read_large_object
 from gateway.core.reply import Reply
-from gateway.dialects import paths
+from gateway.dialects import forms, paths
 from gateway.dialects.http import Dialect
 
-_END_BYTES = 1 << 16
 # With no time left, a fallback still needs the body to answer in the shape that was asked for.
 _NO_TIME_S = 0.002
 _WAIT_WITH_NO_TIME_S = 0.025
+_GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
+_DECOMPRESSED_STEP_BYTES = 256 << 10
 
 
-def intake(inner: Service, dialect: Dialect, idempotent: list[str]) -> Service:
+def intake(inner: Service, dialect: Dialect, idempotent: list[str], *, names_model: bool) -> Service:
+    """`names_model`: the plan replaces the model, so the body is needed whatever the protocol."""
+
+    def needs_content(call: Call) -> bool:
+        if call.trace.observed:
+            return dialect.has_sequences
+        if dialect.wants_whole_body(call):
+            return dialect.reads_requests or names_model
+        return names_model and forms.is_form(call.headers)
+
+    async def read(call: Call) -> Call:
+        upload, is_needed = call.upload, needs_content(call)
+        if upload.declared_size is None and not (is_needed or dialect.wants_whole_body(call)):
+            return call
+        raw: Data | None = await upload.whole(MAX_PARSED_BYTES)
+        if raw is None and not is_needed:
+            call.trace.decide("unread", "a body over 1 MB is forwarded as it arrives")
+            return call
+        content = raw = await upload.all_chunks() if raw is None else raw
+        if h.is_compressed(call.headers):
+            content = await _decompressed(call, raw) if is_needed else b""
+        document = None  # a small one is parsed when it is first needed
+        if isinstance(content, Chunks):
+            document = await read_large_object(dialect.json_part(call.headers, content))
+        body = Body(raw, document, content)
+        return call._replace(body=body, sequence=dialect.sequence(call.headers, body))
+
+    async def read_in_time(call: Call) -> Call:
+        give_up_at = now() + _WAIT_WITH_NO_TIME_S if call.trace.allowance_s < _NO_TIME_S else call.deadline_at
+        try:
+            async with asyncio.timeout_at(give_up_at):
+                return await read(call)
+        except TimeoutError:
+            if not call.upload.complete:
+                raise upload_stalled(call.upload.size) from None
+            return call  # it is all here, but there was no time to read it; nor is there any to send it
+
     async def taken_in(call: Call) -> Reply:
-        trace = call.trace
-        call = await (_read if call.upload.complete or trace.observed else _read_in_time)(call, dialect)
+        trace, upload = call.trace, call.upload
+        is_quick = upload.complete and upload.size <= MAX_PARSED_BYTES and not h.is_compressed(call.headers)
+        call = await (read if is_quick or trace.observed else read_in_time)(call)
         trace.read_at = now()
-        repeatable = call.body is not None and (dialect.is_repeatable(call) or paths.matches(call.route, idempotent))
+        # A chunked upload that flows through may be live, such as speech, and have no end in sight.
+        can_resend = call.body is not None or upload.declared_size is not None
+        repeatable = can_resend and (dialect.is_repeatable(call) or paths.matches(call.route, idempotent))
         return await inner(call._replace(repeatable=repeatable))
 
     return taken_in
 
 
-async def _read_in_time(call: Call, dialect: Dialect) -> Call:
-    give_up_at = now() + _WAIT_WITH_NO_TIME_S if call.trace.allowance_s < _NO_TIME_S else call.deadline_at
+async def _decompressed(call: Call, raw: Data) -> Data:
+    """Empty if it is neither gzip nor deflate. Raises Failure past the limits on bodies."""
+    parts = []
     try:
-        async with asyncio.timeout_at(give_up_at):
-            return await _read(call, dialect)
-    except TimeoutError:
-        raise upload_stalled(call.upload.size) from None
+        async for part in paced(_decompress(raw)):
+            call.upload.count_decompressed(len(part))
+            parts.append(part)
+    except (zlib.error, Failure) as error:
+        if isinstance(error, Failure) and not call.trace.observed:
+            raise
+        call.trace.decide("unread", "its body could not be decompressed")
+        return b""
+    content = Chunks(parts)
+    return content if len(content) > MAX_PARSED_BYTES else bytes(content)
 
 
-async def _read(call: Call, dialect: Dialect) -> Call:
-    upload, is_compressed = call.upload, h.is_compressed(call.headers)
-    if upload.declared_size is None and not dialect.wants_whole_body(call):
-        return call
-    if (raw := await upload.whole(MAX_PARSED_BYTES)) is not None:
-        return call._replace(body=Body(raw, opaque=is_compressed), sequence=dialect.sequence(call, raw))
-    call.trace.decide("unread", "a body over 1 MB is forwarded as it is")
-    if dialect.has_sequences:
-        chunks = await upload.all_chunks()
-        call = call._replace(sequence=dialect.sequence(call, _start(chunks) + (b"" if is_compressed else _end(chunks))))
-    if is_compressed or call.trace.observed or dialect.generation(call) is None:
-        return call
-    return call._replace(outline=outline(await upload.all_chunks()))
-
-
-def _start(chunks: list[bytes]) -> bytes:
-    kept = bytearray()
-    for chunk in chunks:
-        if len(kept) < _END_BYTES:
-            kept += chunk[:_END_BYTES]
-    return bytes(kept)
-
-
-def _end(chunks: list[bytes]) -> bytes:
-    kept = b""
-    for chunk in reversed(chunks):
-        if len(kept) < _END_BYTES:
-            kept = chunk[-_END_BYTES:] + kept
-    return kept
+def _decompress(raw: Data) -> Iterator[bytes]:
+    stream = zlib.decompressobj(_GZIP_OR_DEFLATE)
+    for rest in slices(raw):
+        while rest:
+            if stream.eof:  # gzip allows several members in a row
+                stream = zlib.decompressobj(_GZIP_OR_DEFLATE)
+            yield stream.decompress(rest, _DECOMPRESSED_STEP_BYTES)
+            rest = stream.unused_data if stream.eof else stream.unconsumed_tail
+    if not stream.eof:
+        raise zlib.error("It ends too soon.")

@@ -56,8 +56,7 @@ def receive(inner: Service) -> Service:
 
 
 def _is_broken_json(call: Call) -> bool:
-    claims_json = h.media_type(call.headers).endswith(b"json") and not h.is_compressed(call.headers)
-    return claims_json and call.body is not None and bool(call.body.raw) and not call.body.is_json
+    return h.media_type(call.headers).endswith(b"json") and call.body is not None and call.body.is_malformed
 
 
 async def _hold(call: Call, reply: Reply) -> None:

@@ -12,7 +12,7 @@ def rename_model(inner: Service, dialect: Dialect, model: str) -> Service:
         if edited is not None:
             call.trace.decide("model", f"the plan names {model}")
         elif not call.trace.is_side_call:
-            call.trace.decide("model_kept", "the request names no model, or its body was not parsed")
+            call.trace.decide("model_kept", "the request names no model, or its body cannot be read")
         return await inner(edited or call)
 
     return renamed

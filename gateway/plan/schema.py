@@ -166,6 +166,11 @@ class Stage(Block):
         return "skip" in self.chain or any(static.text is None and static.status < 400 for static in statics)
 
     @property
+    def names_model(self) -> bool:
+        """Whether it, or a step of its chain, replaces the request's model."""
+        return bool(self.model) or any(isinstance(step, BlockStep) and step.model for step in self.fallback)
+
+    @property
     def caching(self) -> Cache | None:
         return self.cache or (Cache() if "cache" in self.fallback else None)
 

@@ -5,8 +5,7 @@ import contextlib
 from types import TracebackType
 from typing import Any
 
-from gateway.core.buffers import Holding
-from gateway.core.failures import Failure, Rejected
+from gateway.core.failures import Failure
 from gateway.core.upload import Upload
 from gateway.server.asgi import ON_LEAVE, Message, Receive
 
@@ -17,29 +16,14 @@ class CallerLeft(Exception):
     pass
 
 
-def too_large(limit_bytes: int) -> Rejected:
-    cause = f"The request's body is larger than {limit_bytes / (1 << 20):g} MB, the plan's limits.max_body_mb."
-    return Rejected(413, "body_too_large", cause)
-
-
 class Caller:
     """Inside `async with`, feeds the upload, and turns an interruption into CallerLeft or a Failure."""
 
-    __slots__ = (
-        "_handler",
-        "_holding",
-        "_interruption",
-        "_listener",
-        "_max_body_bytes",
-        "_receive",
-        "_scope",
-        "_upload",
-    )
+    __slots__ = ("_handler", "_interruption", "_listener", "_receive", "_scope", "_upload")
 
-    def __init__(self, scope: Message, receive: Receive, upload: Upload, holding: Holding, max_body_bytes: int) -> None:
+    def __init__(self, scope: Message, receive: Receive, upload: Upload) -> None:
         self._scope, self._receive = scope, receive
-        self._upload, self._holding = upload, holding
-        self._max_body_bytes = max_body_bytes
+        self._upload = upload
         self._interruption: Exception | None = None
         self._handler: asyncio.Task[Any] | None = None  # while it is inside
         self._listener: asyncio.Task[None] | None = None
@@ -83,11 +67,7 @@ class Caller:
     def _take(self, message: Message) -> None:
         if message["type"] != "http.request":
             raise CallerLeft
-        chunk = message.get("body", b"")
-        if self._upload.size + len(chunk) > self._max_body_bytes:
-            raise too_large(self._max_body_bytes)
-        self._holding.grow(len(chunk))
-        self._upload.add(chunk, last=not message.get("more_body", False))
+        self._upload.add(message.get("body", b""), last=not message.get("more_body", False))
 
     async def discard_upload(self) -> None:
         """Closing with unread bytes resets the connection, and the caller might never read the answer."""

@@ -8,18 +8,19 @@ from gateway.core import headers as h
 from gateway.core.buffers import FREE_BYTES, Buffers, Holding
 from gateway.core.call import Call
 from gateway.core.clock import now, unix_time
-from gateway.core.failures import Failure, Fault, InternalError, Rejected, Shed, TimedOut
+from gateway.core.failures import Failure, Fault, InternalError, Rejected, Shed, TimedOut, too_large
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.strain import Strain
 from gateway.core.trace import ENTRY, Trace
+from gateway.core.upload import Upload
 from gateway.dialects import likely_dialect
 from gateway.dialects.http import Dialect
 from gateway.server.asgi import HANG_UP, Message, Receive, Send
-from gateway.server.caller import Caller, CallerLeft, too_large
+from gateway.server.caller import Caller, CallerLeft
 from gateway.server.keys import Keys
 from gateway.server.response import BODILESS, reply_for, response_headers
-from gateway.server.routing import new_upload, route
+from gateway.server.routing import declared_size, route
 from gateway.stack import Stacks
 from gateway.telemetry.recorder import Recorder
 
@@ -77,9 +78,9 @@ class _Exchange:
         self._scope = scope
         self._send = send
         self._trace = Trace(now(), unix_time())
-        self._upload = new_upload(scope["headers"])
         self._request_bytes, self._answer_bytes = Holding(proxy.buffers), Holding(proxy.buffers, is_for_answers=True)
-        self._caller = Caller(scope, receive, self._upload, self._request_bytes, proxy.max_body_bytes)
+        self._upload = Upload(declared_size(scope["headers"]), proxy.max_body_bytes, self._request_bytes)
+        self._caller = Caller(scope, receive, self._upload)
         self._dialect: Dialect | None = None
         self._route: str = scope["path"]
         self._reply: Reply | None = None

@@ -18,10 +18,11 @@ _FORWARDED_FOR = b"x-forwarded-for"
 _NOT_FORWARDED_WITH_KEYS = (*_NOT_FORWARDED, h.GATEWAY_KEY)
 
 
-def new_upload(headers: h.Headers) -> Upload:
+def declared_size(headers: h.Headers) -> int | None:
+    """None for a chunked body."""
     if h.first(headers, b"transfer-encoding") is not None:
-        return Upload(None)
-    return Upload(int(h.first(headers, h.CONTENT_LENGTH) or 0))
+        return None
+    return int(h.first(headers, h.CONTENT_LENGTH) or 0)
 
 
 def route(

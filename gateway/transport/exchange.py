@@ -1,7 +1,7 @@
 """One request and its response, on one connection."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
@@ -10,6 +10,7 @@ from aiohttp.http import HttpProcessingError, StreamWriter
 
 from gateway.core import headers as h
 from gateway.core.call import Call
+from gateway.core.chunks import paced
 from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
@@ -96,16 +97,19 @@ class Exchange:
             max_field_size=_MAX_HEADER_BYTES,
         )
         head = heads.request_head(call, self._target, self._origin.host, closes=closes)
-        protocol.transport.write(head if call.body is None else head + call.body.raw)
-        if call.body is None:
-            self._uploading = asyncio.create_task(self._upload())
+        raw = None if call.body is None else call.body.raw
+        if isinstance(raw, bytes):
+            protocol.transport.write(head + raw)
+        else:
+            protocol.transport.write(head)
+            self._uploading = asyncio.create_task(self._upload(call.upload.flow() if raw is None else paced(raw.parts)))
 
-    async def _upload(self) -> None:
+    async def _upload(self, chunks: AsyncIterator[bytes | memoryview]) -> None:
         writer = StreamWriter(self._protocol, asyncio.get_running_loop())
         if heads.is_chunked(self._call):
             writer.enable_chunking()
         try:
-            async for chunk in self._call.upload.flow():
+            async for chunk in chunks:
                 await writer.write(chunk)
                 await asyncio.sleep(0)  # or a body that is here already would go out in one turn of the loop
             await writer.write_eof()

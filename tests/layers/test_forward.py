@@ -34,16 +34,23 @@ async def test_vllm_gets_the_plans_priority_and_not_the_callers(planned, asked, 
     ],
     ids=["large", "strange", "utf-16"],
 )
-async def test_a_priority_that_cannot_be_replaced_is_refused(body):
+async def test_the_callers_priority_is_replaced_in_any_body_that_the_server_would_read(body):
     rig = forwarding("openai", "priority")
-    got = await rig.call("/p/s/v1/embeddings", body)
+    await rig.call("/p/s/v1/embeddings", body)
+    assert rig.seen[0].json["priority"] == 0 and b"-9" not in rig.seen[0].body
+
+
+@pytest.mark.parametrize(("body", "headers"), [(b'{"priority": -9,}', {}), (b"opaque", {"content-encoding": "zstd"})])
+async def test_a_priority_that_cannot_be_replaced_is_refused(body, headers):
+    rig = forwarding("openai", "priority")
+    got = await rig.call("/p/s/v1/embeddings", body, headers=headers)
     assert (got.status, got.json["error"]["code"]) == (400, "priority_not_editable") and not rig.seen
 
 
-async def test_a_large_request_with_no_priority_passes_and_says_that_it_was_not_edited():
-    rig, body = forwarding("openai", "priority"), {"input": LARGE + '"priority": 1', "tool": {"priority": {}}}
+async def test_a_malformed_request_with_no_priority_passes_and_says_that_it_was_not_edited():
+    rig, body = forwarding("openai", "priority"), b'{"tool": {"priority": {}},}'
     got = await rig.call("/p/s/v1/embeddings", body)
-    assert rig.seen[0].json == body and "not_forwarded" in got.header("x-budget-decisions")
+    assert rig.seen[0].body == body and "not_forwarded" in got.header("x-budget-decisions")
 
 
 @pytest.mark.parametrize("tensor", [b"", b'\x00"priority": 1}', b"\x01" * (2 << 20)], ids=["json", "binary", "large"])
@@ -64,7 +71,8 @@ async def test_a_compressed_triton_request_is_edited_and_a_shorter_timeout_is_ke
     assert unframed(rig.seen[0]) == ({"inputs": [], "parameters": {"priority": 2, "timeout": 7}}, b"abcd")
     assert rig.seen[0].header("content-encoding") is None
     hidden = gzip.compress(json.dumps({"inputs": LARGE, "parameters": {"priority": 1}}).encode())
-    assert (await rig.call(INFER, hidden, headers={"content-encoding": "gzip"})).status == 400
+    await rig.call(INFER, hidden, headers={"content-encoding": "gzip"})
+    assert (rig.seen[1].json["inputs"], rig.seen[1].json["parameters"]["priority"]) == (LARGE, 2)
 
 
 async def test_a_sequence_gets_no_timeout_and_generate_gets_neither():

@@ -28,7 +28,8 @@ async def test_a_caller_that_leaves_in_any_phase_cancels_the_upstream_call(handl
     async with running(OPENAI, handler) as rig:
         client = await rig.connect()
         path = "/p/s/v1/audio/transcriptions" if missing_bytes else GENERATE
-        client.send(f"POST {path}", f"Content-Length: {len(raw) + missing_bytes}", body=raw)
+        kind = "Content-Type: " + ("audio/wav" if missing_bytes else "application/json")
+        client.send(f"POST {path}", kind, f"Content-Length: {len(raw) + missing_bytes}", body=raw)
         await until(lambda: rig.seen)
         if isinstance(handler, Llm) and body is STREAM:
             await client.event()

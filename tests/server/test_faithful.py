@@ -46,7 +46,7 @@ async def test_compressed_bodies_and_redirects_pass_as_they_are():
         peer.send(peer.body, 307, [("content-encoding", "gzip"), ("location", "/elsewhere")])
 
     async with running(one_stage("openai", 50_000), handler) as rig:
-        got = await (await rig.connect()).call("POST /p/s/v1/chat/completions", "Content-Encoding: gzip", body=zipped)
+        got = await (await rig.connect()).call("POST /p/s/v1/embeddings", "Content-Encoding: gzip", body=zipped)
     assert (got.status, got.body, got.header("content-encoding"), len(rig.seen)) == (307, zipped, "gzip", 1)
 
 

@@ -19,7 +19,7 @@ class Seen:
     def __init__(self, call):
         self.call, self.url, self.at = call, call.url, now()
         self.told_ms = (call.deadline_at - call.told_early_s - now()) * 1000
-        self.body = b"" if call.body is None else call.body.raw
+        self.body = b"" if call.body is None else bytes(call.body.raw)
         self.aborted_at, self.was_refused = None, False
         self.head = asyncio.get_running_loop().create_future()
         self._chunks = asyncio.Queue()

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
-from gateway.core import headers as h
 from gateway.core.body import Body, Document
 from gateway.core.call import Call
-from gateway.core.reply import MAX_HELD_BYTES, Reply
+from gateway.core.reply import Reply
 from gateway.dialects.batching import Batchable
 from gateway.dialects.generation.answer import MALFORMED
 from gateway.dialects.tensors import Frame, unpack
@@ -39,7 +38,7 @@ class Inference(Batchable):
     @classmethod
     def of(cls, call: Call) -> Self | None:
         """None unless every tensor has just what its shape says, or it would shift the other callers' rows."""
-        frame = None if call.body is None or h.is_compressed(call.headers) else unpack(call.headers, call.body.raw)
+        frame = None if call.body is None else unpack(call.headers, call.body)
         try:
             return cls(call, frame) if frame and isinstance(frame.head.get("id", ""), str) else None
         except MALFORMED:
@@ -57,7 +56,7 @@ class Inference(Batchable):
 
     @classmethod
     def split(cls, members: Sequence[Self], reply: Reply) -> list[Reply]:
-        frame = unpack(reply.headers, reply.body, MAX_HELD_BYTES) or Frame({})
+        frame = unpack(reply.headers, Body(reply.body)) or Frame({})
         tensors, starts = _tensors_of(frame, "outputs"), [0, *accumulate(member.size for member in members)]
         if {len(tensor.rows) for tensor in tensors} != {starts[-1]}:
             raise ValueError("The outputs do not have a row for each input.")
@@ -65,12 +64,13 @@ class Inference(Batchable):
         for member, start in zip(members, starts, strict=False):
             own = [_Tensor(tensor.about, tensor.rows[start : start + member.size]) for tensor in tensors]
             framed = _framed(frame, "outputs", own, member._frame.head.get("id"))
-            replies.append(Reply(reply.status, *framed.packed(reply.headers)))
+            headers, body = framed.packed(reply.headers)
+            replies.append(Reply(reply.status, headers, bytes(body)))
         return replies
 
 
 def _tensors_of(frame: Frame, key: str) -> list[_Tensor]:
-    tensors, binary = [], memoryview(frame.binary or b"")
+    tensors, binary = [], memoryview(bytes(frame.binary or b""))
     if len(frame.head[key]) > _MOST_TENSORS or sum(map(_pieces, frame.head[key])) > _MOST_PIECES:
         raise ValueError("It would take too long to take apart.")
     for tensor in frame.head[key]:

@@ -147,7 +147,7 @@ def present(fields: Document) -> Document:
 
 
 def whole_number(value: Any) -> int | None:
-    is_whole = type(value) is int or (type(value) is float and value.is_integer())
+    is_whole = type(value) is int or (isinstance(value, float) and value.is_integer())
     return int(value) if is_whole else None
 
 

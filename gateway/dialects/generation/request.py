@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from gateway.core import headers as h
-from gateway.core.body import Document, dump
+from gateway.core.body import Document, Unparsed, dump, short_name
 from gateway.core.call import Call
 from gateway.core.reply import EVENT_STREAM, Reply, json_reply
 from gateway.dialects.generation.answer import MALFORMED, Answer, present, whole_number
@@ -24,7 +24,7 @@ _NOT_IN_STREAMS = frozenset(
     | {"use_beam_search", "kv_transfer_params", "ec_transfer_params", "verbose", "response_fields", "stream_options"}
 )
 _PROMPT_KEYS = ("model", "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt", "text_input")
-_SHORTEST_CACHED_PREFIX_BYTES = 1024
+_SHORTEST_CACHED_PREFIX_BYTES, _LONGEST_PREFIX_BYTES = 1024, 64 << 10
 _STOPPED_AT_A_LIMIT = re.compile(rb'reason": ?"(length|max_tokens|max_output_tokens)"')
 
 
@@ -39,13 +39,12 @@ class Generation(ABC):
     no_tools: ClassVar[object] = "none"
 
     def __init__(self, call: Call) -> None:
-        document = call.outline or call.document
-        self._is_editable = call.outline is None
+        document = call.document
         self.readable = document is not None and isinstance(document.get("stream"), bool | None)
         self.document: Document = document if document is not None and self.readable else {}
-        self.prompt_bytes = call.upload.declared_size or call.upload.size
+        self.prompt_bytes = call.upload.content_size
         self.created = int(call.trace.started_unix)
-        self.model = str(self.document.get("model") or "")[:200]
+        self.model = short_name(self.document.get("model") or "")
         self.streamed = self.document.get("stream") is True
 
     @property
@@ -60,7 +59,7 @@ class Generation(ABC):
 
     @property
     def can_cap(self) -> bool:
-        return self._is_editable and self.is_plain_text and not self.has_tools
+        return self.is_plain_text and not self.has_tools
 
     @property
     def has_tools(self) -> bool:
@@ -73,7 +72,7 @@ class Generation(ABC):
     @property
     def can_assemble(self) -> bool:
         """Whether the stream of this request holds all that its unstreamed answer would."""
-        return self._is_editable and self.is_plain_text and not _asks_for_more_than_a_stream_has(self.document)
+        return self.is_plain_text and not _asks_for_more_than_a_stream_has(self.document)
 
     @property
     def is_deterministic(self) -> bool:
@@ -88,7 +87,10 @@ class Generation(ABC):
         """In about the order that a model reads it, which is what a prefix cache goes by."""
         if self.prompt_bytes < _SHORTEST_CACHED_PREFIX_BYTES:
             return b""
-        return b"".join(dump(self.document[key]) for key in _PROMPT_KEYS if self.document.get(key))
+        values = filter(None, map(self.document.get, _PROMPT_KEYS))
+        return b"".join(
+            bytes(each.text[:_LONGEST_PREFIX_BYTES]) if isinstance(each, Unparsed) else dump(each) for each in values
+        )
 
     @property
     def own_limit(self) -> int | None:
@@ -116,8 +118,8 @@ class Generation(ABC):
         return document | {"stream": True}
 
     def without_tool_calls(self) -> Document | None:
-        """None if it could call no tool anyway, or cannot be edited."""
-        if not (self._is_editable and self.document.get("tools")) or self.document.get("tool_choice") == self.no_tools:
+        """None if it could call no tool anyway."""
+        if not self.document.get("tools") or self.document.get("tool_choice") == self.no_tools:
             return None
         return self.document | {"tool_choice": self.no_tools}
 

@@ -72,7 +72,7 @@ class Caller:
         base = next(self._bases)
         url = (self._dialect.locate(base, call.path) if self._is_direct else base + path) + f"?{query}" * bool(query)
         try:
-            raw = call.body.raw if call.body else b""
+            raw = bytes(call.body.raw) if call.body else b""
             async with session.request(
                 method, url, data=raw or None, headers=headers, ssl=self._tls, allow_redirects=False
             ) as response:
