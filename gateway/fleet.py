@@ -99,7 +99,8 @@ class Fleet:
         for part in (part for name in dict.fromkeys(upstreams) for part in self.by_upstream[name]):
             upstream, health = part.planned, part.planned.health or Health()
             path = (health.path or part.dialect.health_path) if upstream.health else None
-            care = Care(path, health.path is not None, health.interval_s, upstream.warm_up, upstream.keep_warm_s)
+            traits_path = part.dialect.traits_path if upstream.health else None
+            care = Care(path, traits_path, health, upstream.warm_up, upstream.keep_warm_s)
             part.warden.take_care(part.addressed(receive(timeout(transport, Patience()))), care)
 
     async def look_after_replicas(self) -> None:

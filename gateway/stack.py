@@ -20,9 +20,11 @@ from gateway.layers.breaker import breaker
 from gateway.layers.budget import budget
 from gateway.layers.cache import Shelf, cache
 from gateway.layers.coalesce import coalesce
+from gateway.layers.detect_events import detect_events
 from gateway.layers.dispatch import dispatch
 from gateway.layers.door import Bottleneck, door
 from gateway.layers.entry import entry
+from gateway.layers.error_bodies import check_bodies
 from gateway.layers.fallback import Lane, fallback
 from gateway.layers.fan_out import Abouts, fan_out, first_shard
 from gateway.layers.forward import forward
@@ -128,7 +130,6 @@ class Stacks:
             work = intake(work, each.dialect, each.stage.idempotent, names_model=each.stage.names_model)
             relief = Relief(PRIORITIES[each.stage.priority], self._luck)
             if time is None:
-                work = redirects(work, self.plan.upstreams[each.stage.upstreams[0]].all_urls)
                 work = entry(work, runs, correlate, relief, until_first_token=streams)
             else:
                 work = budget(work, time, runs, correlate, relief, until_first_token=streams)
@@ -142,7 +143,8 @@ class Stacks:
         if stage.model is not None and not observed:
             side = rename_model(side, dialect, stage.model)
         side_call_s = math.inf if observed else self.plan.limits.side_call_ms / 1000
-        return dispatch(work, intake(side, dialect, [], names_model=False), dialect, upstream.allow, side_call_s)
+        service = dispatch(work, intake(side, dialect, [], names_model=False), dialect, upstream.allow, side_call_s)
+        return redirects(service, dialect, [self.plan.upstreams[name] for name in stage.upstreams])
 
     def _sides(self, endpoint: Endpoint, upstream: str) -> dict[str, Service]:
         side = receive(self._transport if endpoint.observed else timeout(self._transport, Patience()))
@@ -176,7 +178,8 @@ class Stacks:
 
     def _step(self, endpoint: Endpoint, step: Step, shelf: Shelf | None) -> Lane | stand_ins.StandIn:
         if isinstance(step, str):
-            return stand_ins.cached(shelf) if shelf and step == "cache" else stand_ins.skip(endpoint.dialect)
+            traits = self.fleet.by_upstream[endpoint.stage.upstreams[0]][0].roster.traits
+            return stand_ins.cached(shelf) if shelf and step == "cache" else stand_ins.skip(endpoint.dialect, traits)
         if step.static is not None:
             return stand_ins.static(endpoint.dialect, step.static)
         assert step.upstream is not None
@@ -246,7 +249,7 @@ class Stacks:
         if fields := part.planned.forward:
             service = forward(service, dialect, priority="priority" in fields, timeout="timeout" in fields)
         # Below all that acts, because a timer further out would look like the caller leaving, and nothing could be cut.
-        service = receive(timeout(service, patience_of(stage)))
+        service = check_bodies(receive(timeout(detect_events(service, dialect), patience_of(stage))), dialect)
         if part.gate is not None:
             service = count_abandoned(service, dialect, part.gate, timing, standard.budget_s)
         # Below the balancer: the cap comes from the chosen replica's pace.
@@ -255,7 +258,8 @@ class Stacks:
 
     def _observed(self, endpoint: Endpoint) -> Service:
         stage, dialect, upstream = endpoint.stage, endpoint.dialect, endpoint.stage.upstreams[0]
-        measured = measure_generation(receive(self._transport), dialect, fitting_of(stage), self.fleet.paces)
+        attempt = check_bodies(receive(detect_events(self._transport, dialect)), dialect)
+        measured = measure_generation(attempt, dialect, fitting_of(stage), self.fleet.paces)
         parts = {
             p.name: share(p.addressed(measured), p.pool, only_usable=False) for p in self.fleet.by_upstream[upstream]
         }

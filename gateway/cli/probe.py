@@ -21,7 +21,8 @@ from gateway.store.link import StoreFailed
 from gateway.store.sharing import NoStoreClient, check_client
 
 _PATIENCE_S = 5.0
-_TELLING_KEYS = {"openai": "data", "qdrant": "version"}  # in the answer of the kind's health route
+# For each kind's own route, a key that its answer must have. TEI lists no models, and describes itself at /info.
+_TELLING_KEYS = {"openai": {"/v1/models": "data", "/info": "model_id"}, "qdrant": {"/": "version"}}
 
 
 class Probe(NamedTuple):
@@ -51,16 +52,22 @@ async def _probe_upstream(plan: Plan, name: str) -> list[Probe]:
     # The proxy ignores HTTP_PROXY, so its check must too.
     async with httpx.AsyncClient(trust_env=False, timeout=None, verify=verify) as client:
         replicas = roster.replicas(upstream.all_urls)
-        return await asyncio.gather(
-            *(_probe(client, plan, each, path) for each in replicas for path in _paths(upstream))
-        )
+        found = await asyncio.gather(*(_probe_replica(client, plan, each) for each in replicas))
+    return [probe for probes in found for probe in probes]
 
 
-def _paths(upstream: Upstream) -> list[str]:
+async def _probe_replica(client: httpx.AsyncClient, plan: Plan, replica: Replica) -> list[Probe]:
+    upstream = plan.upstreams[replica.upstream]
     own, planned = DIALECTS[upstream.kind].identity_path, upstream.health.path if upstream.health else None
-    if planned is None or planned == own:
-        return [own]
-    return [planned] if upstream.kind == "http" else [own, planned]
+    asks_own = upstream.kind != "http" or planned in (None, own)
+    paths = list(_TELLING_KEYS.get(upstream.kind, [own])) if asks_own else []
+    probes = await asyncio.gather(
+        *(_probe(client, plan, replica, path, is_own=True) for path in paths),
+        *(_probe(client, plan, replica, path, is_own=False) for path in {planned} - {own} if path),
+    )
+    owns, others = probes[: len(paths)], probes[len(paths) :]
+    # Its usual route is reported, unless that failed and another showed that it is of its kind.
+    return [*sorted(owns, key=lambda probe: not probe.works)[:1], *others]
 
 
 async def _probe_store(planned: Store) -> Probe:
@@ -80,22 +87,23 @@ async def _probe_store(planned: Store) -> Probe:
     return Probe("store", planned.address, True, f"it ran a script in {took_ms:.1f} ms.{advice}")
 
 
-async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica, path: str) -> Probe:
+async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica, path: str, *, is_own: bool) -> Probe:
     name, url, started_at = replica.upstream, replica.url, now()
     upstream = plan.upstreams[name]
     dialect = DIALECTS[upstream.kind]
-    is_own = path == dialect.identity_path
+    telling_key = _TELLING_KEYS.get(upstream.kind, {}).get(path) if is_own else None
+    patience_s = max(_PATIENCE_S, upstream.health.timeout_s if upstream.health else 0)
     found_as = {"host": replica.host} if replica.host else {}
     headers = {key.lower().encode(): value.encode() for key, value in (found_as | upstream.headers).items()}
     names = {"sni_hostname": httpx.URL(f"//{replica.host}").host} if replica.host else {}
     try:
         async with (
-            asyncio.timeout(_PATIENCE_S),
+            asyncio.timeout(patience_s),
             client.stream("GET", dialect.locate(url, path), headers=headers, extensions=names) as response,
         ):
-            document = await _document(response) if is_own and upstream.kind in _TELLING_KEYS else {}
+            document = await _document(response) if telling_key else {}
     except TimeoutError:
-        return Probe(name, url, False, f"no answer within {_PATIENCE_S:g} s.")
+        return Probe(name, url, False, f"no answer within {patience_s:g} s.")
     except httpx.ConnectError as error:
         fix = "Check the upstream's `tls`." if "SSL" in str(error) else "Check the URL, and that the server is running."
         return Probe(name, url, False, f"cannot connect ({error}). {fix}")
@@ -103,25 +111,26 @@ async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica, path: 
         if url.startswith("https:"):
             return Probe(name, url, False, "it hung up. Does it want a client certificate, or another one?")
         return Probe(name, url, False, "it does not speak HTTP/1.1. Is this a gRPC port?")
-    works, advice = _judge(upstream, response.status_code, document) if is_own else _judge_planned(response.status_code)
-    finding = f"{path} answered {response.status_code} in {(now() - started_at) * 1000:.0f} ms.{advice}"
+    status, is_its_kind = response.status_code, telling_key is None or telling_key in document
+    works, advice = _judge(upstream, status, is_its_kind=is_its_kind) if is_own else _judge_planned(status)
+    finding = f"{path} answered {status} in {(now() - started_at) * 1000:.0f} ms.{advice}"
     if models := _models(document):
         finding += f" Models: {', '.join(models)}."
         stages = (stage for pipeline in plan.pipelines.values() for stage in pipeline.stages)
-        for model in sorted({stage.model for stage in stages if stage.upstream == name and stage.model} - {*models}):
+        names = {*models, *(each.removesuffix(":latest") for each in models)}  # Ollama answers to both
+        for model in sorted({stage.model for stage in stages if stage.upstream == name and stage.model} - names):
             finding += f" The plan's model {model!r} is not among them."
     return Probe(name, url, works, finding)
 
 
-def _judge(upstream: Upstream, status: int, document: Document) -> tuple[bool, str]:
+def _judge(upstream: Upstream, status: int, *, is_its_kind: bool) -> tuple[bool, str]:
     if upstream.kind == "http":  # it has no known route, so any answer shows that it is there
         return status < 500, ""
     if status in (401, 403):
         if upstream.headers:
             return False, " It refuses the credentials under `headers`."
         return True, " It wants credentials: callers must send theirs, or set `headers`."
-    lacks_its_key = upstream.kind in _TELLING_KEYS and _TELLING_KEYS[upstream.kind] not in document
-    if status == 404 or (status == 200 and lacks_its_key):
+    if status == 404 or (status == 200 and not is_its_kind):
         return False, f" Check that it is of kind {upstream.kind}, and the URL's path."
     return status == 200, "" if status == 200 else " It is not ready."
 

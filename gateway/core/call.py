@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ssl import SSLContext
 from typing import NamedTuple
 
@@ -19,11 +19,22 @@ LEAST_USEFUL_S = 0.001  # with less, the upstream would be told that it has 0 ms
 _OF_THE_OLD_BODY = frozenset({*h.BODY_FINGERPRINTS, h.CONTENT_ENCODING})
 
 
+@dataclass(slots=True, eq=False)
+class Traits:
+    """Where an upstream's server software departs from its kind, as its answers have shown. Its replicas share it."""
+
+    ignored_limits: frozenset[str] = frozenset()  # the token limits that it does not read
+    ignores_tool_choice: bool = False
+    ranks_in_bare_list: bool = False
+
+
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Replica:
     upstream: str
     url: str
     host: str | None = None  # with its port: the name under which it was found, if its URL has only an address
+    traits: Traits = field(default_factory=Traits)
+    answered_at: float = -math.inf  # when a call last got an answer or a token, unless one has failed since
     in_flight: int = 0
     load: int = 0  # those of them that are a stage's work: a health check slows no answer
 
@@ -33,7 +44,8 @@ class Leg:
     """One branch of a call that may be racing others."""
 
     role: str = "first"
-    on_begin: Callable[[], None] = nothing  # at its first token, which may come long before its reply
+    # At its first token, which may come long before its reply: with False if that is only reasoning, and then again.
+    on_begin: Callable[[bool], None] = nothing
     on_relapse: Callable[[], None] = nothing  # what had begun has broken, and is being tried again
     was_overtaken: bool = False  # set just before it is cancelled, which otherwise looks like the caller leaving
 
@@ -51,6 +63,7 @@ class Call(NamedTuple):
     headers: h.Headers
     upload: Upload
     trace: Trace
+    prefix: str = ""  # the stage's; empty on a stage's own port
     body: Body | None = None  # None if it flows through `upload` instead
     holding: Holding = Holding()  # for its answers; the default counts nothing
     strain: Strain = Strain()
@@ -68,7 +81,7 @@ class Call(NamedTuple):
     replica: Replica | None = None
     url: str = ""
     tls: SSLContext | None = None  # None for the system's authorities
-    reads_tokens: bool = False  # a layer above will read the reply's events and report progress
+    reads_tokens: bool = False  # if the reply has events, a layer above will read them and report progress
     hides_first_token: bool = False  # the answer may be silent until it is whole
 
     @property

@@ -79,6 +79,10 @@ class UpstreamFailed(Failure):
         self.answer = answer
 
 
+class Unexplained(UpstreamFailed):
+    """A failure under a 200 that does not show its status. The request may be at fault, or an edit of it."""
+
+
 class Shed(Failure):
     outcome = Outcome.SHED
 

@@ -62,6 +62,11 @@ def is_compressed(headers: Headers) -> bool:
     return (first(headers, CONTENT_ENCODING) or b"identity").lower() != b"identity"
 
 
+def is_preflight(method: str, headers: Headers) -> bool:
+    """A browser's question, before a call from another origin, whether it may make it."""
+    return method == "OPTIONS" and all(first(headers, name) for name in (b"origin", b"access-control-request-method"))
+
+
 def as_text(value: bytes) -> str:
     try:
         return value.decode()

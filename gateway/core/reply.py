@@ -29,6 +29,7 @@ class Reply:
         "_closed_as",
         "_on_close",
         "body",
+        "has_events",
         "headers",
         "outcome",
         "output",
@@ -52,6 +53,7 @@ class Reply:
         self.stream = stream
         self.outcome = outcome  # a stream may still change it
         self.stand_in: Outcome | None = None  # set if it comes from a fallback upstream
+        self.has_events = False  # it is a token stream, which a layer above will read
         self.output: Output | None = None
         # Its reader calls this on real output. Only the reader can tell a token from a ping.
         self.progress: Callable[[], None] = nothing
@@ -62,10 +64,6 @@ class Reply:
     def reported_outcome(self) -> Outcome:
         is_answer = self.outcome in (Outcome.OK, Outcome.PARTIAL)
         return self.stand_in if is_answer and self.stand_in is not None else self.outcome
-
-    @property
-    def has_readable_events(self) -> bool:
-        return self.status == 200 and h.media_type(self.headers) == EVENT_STREAM and not h.is_compressed(self.headers)
 
     def on_close(self, callback: Callable[[Outcome], None]) -> None:
         if self._closed_as is None:

@@ -38,10 +38,11 @@ def nothing(*_: object) -> None:
 class Output:
     """What one attempt has produced. Attempts may race, so each has its own and the trace takes the winner's."""
 
-    on_begin: Callable[[], None] = nothing
+    on_begin: Callable[[bool], None] = nothing
     on_pace: Callable[[float], None] = nothing
     attempt: Attempt | None = None  # the latest, if an edit was refused and the request sent again
     first_token_at: float | None = None  # or the first byte of another stream
+    is_thinking: bool = False  # it has begun, but only with reasoning
     has_tokens: bool = False  # they are seen one by one
     is_whole_text: bool = False  # generated, but seen only when whole, so its time mostly measures its length
     longest_gap_s: float = 0.0
@@ -50,12 +51,13 @@ class Output:
     token_limit: int | None = None  # the request's own
     token_cap: int | None = None
     s_per_token: float | None = None
+    refused_with: int | None = None  # the 4xx that an error inside its stream stands for
     whole: dict[str, Any] | None = None  # a finished stream in its unstreamed form, if the cache wants it
 
-    def begin(self, now: float) -> None:
-        if self.first_token_at is None:
-            self.first_token_at = now
-            self.on_begin()
+    def begin(self, now: float, *, is_answer: bool = True) -> None:
+        if self.first_token_at is None or (self.is_thinking and is_answer):
+            self.first_token_at, self.is_thinking = self.first_token_at or now, not is_answer
+            self.on_begin(is_answer)
 
 
 @dataclass(slots=True, eq=False)

@@ -7,7 +7,7 @@ from gateway.dialects.triton import Triton
 
 DIALECTS: dict[str, Dialect] = {"http": Dialect(), "openai": OpenAI(), "qdrant": Qdrant(), "triton": Triton()}
 
-_TELLING_PARTS = {"/v2/models/": "triton", "/collections/": "qdrant", "/v1/": "openai"}
+_TELLING_PARTS = {"/v2/models/": "triton", "/collections/": "qdrant", "/v1/": "openai", "/api/": "openai"}
 
 
 def likely_dialect(path: str) -> Dialect:

@@ -3,15 +3,17 @@
 import re
 from enum import Enum, auto
 from http import HTTPStatus
+from urllib.parse import urlsplit
 
 from gateway.core import headers as h
 from gateway.core.body import Body, short_name
-from gateway.core.call import Call
+from gateway.core.call import Call, Traits
 from gateway.core.chunks import Data
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
 from gateway.dialects import forms
 from gateway.dialects.batching import Batchable
+from gateway.dialects.events import SSE, Framing
 from gateway.dialects.generation.request import Generation
 from gateway.dialects.merging import Search
 from gateway.dialects.merging.listed import Fields, Listed
@@ -19,6 +21,7 @@ from gateway.dialects.merging.listed import Fields, Listed
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 
 _VERSION_SUFFIX = re.compile(r"//.+(/v\d+)$")
+_VERSION = re.compile(r"/v\d+$")
 _TITLES = {status.value: status.phrase for status in HTTPStatus}
 
 
@@ -31,6 +34,7 @@ class Role(Enum):
 class Dialect:
     identity_path = "/"  # its answer shows that the server is of this kind
     health_path: str | None = None
+    traits_path: str | None = None  # its answer shows which server software it is
     has_sequences = False
     reads_requests = False  # whatever their size or compression, since it may edit them
 
@@ -44,6 +48,15 @@ class Dialect:
             return base_url.removesuffix(version[1]) + path
         return base_url + path
 
+    def path_below(self, base_url: str, own_path: str) -> str | None:
+        """The inverse of `locate`, for a path on the upstream; None if no call can reach it."""
+        base = urlsplit(base_url)
+        for root in (_VERSION.sub("", base.path), base.path):
+            path = own_path.removeprefix(root)
+            if path[:1] == "/" and self.locate(base_url, path) == f"{base.scheme}://{base.netloc}{own_path}":
+                return "/" + path.lstrip("/\\")  # after two slashes, a browser would read a host
+        return None
+
     def wants_whole_body(self, call: Call) -> bool:
         """Whether to wait for the end of a chunked upload, rather than pass it on as it arrives."""
         return h.media_type(call.headers).endswith(b"json")
@@ -55,6 +68,13 @@ class Dialect:
     def is_repeatable(self, call: Call) -> bool:
         """Whether the upstream may safely receive the call twice."""
         return call.method in SAFE_METHODS
+
+    def always_answers(self, call: Call) -> bool:
+        """Whether a 200 must have a result for its body, so that an error there, or nothing, is a failure."""
+        return False
+
+    def learn(self, traits: Traits, route: str, body: bytes) -> None:
+        """From any whole 200, what kind of server gave it."""
 
     def is_cacheable(self, call: Call) -> bool:
         """Whether a repeatable call would get the same answer again."""
@@ -99,7 +119,11 @@ class Dialect:
         """None unless the route generates text."""
         return None
 
-    def neutral_answer(self, call: Call) -> Reply | None:
+    def framing(self, route: str) -> Framing:
+        """Of the token stream on a route that generates text."""
+        return SSE
+
+    def neutral_answer(self, call: Call, traits: Traits) -> Reply | None:
         """What `skip` sends, if the client library can read such a thing."""
         return Reply(204, [])
 

@@ -1,19 +1,22 @@
 """OpenAI-compatible servers: vLLM first, and llama-server, SGLang, TEI and Ollama."""
 
 import re
-from typing import Any
 
 from gateway.core import headers as h
-from gateway.core.body import Unparsed
-from gateway.core.call import Call
+from gateway.core.body import MAX_PARSED_BYTES
+from gateway.core.call import Call, Traits
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
 from gateway.dialects.batching.embeddings import Embeddings
+from gateway.dialects.events import Framing
+from gateway.dialects.generation import ollama
 from gateway.dialects.generation.chat import Chat, Completions, error_document
 from gateway.dialects.generation.messages import Messages
-from gateway.dialects.generation.request import Generation
+from gateway.dialects.generation.request import IMPLIED, Generation
 from gateway.dialects.generation.responses import Responses
 from gateway.dialects.http import SAFE_METHODS, Dialect, Role
+from gateway.dialects.notes import SKIPPED, STATIC
+from gateway.dialects.rerank import input_order
 from gateway.dialects.unedited import pass_unedited
 
 _GENERATION: dict[str, type[Generation]] = {
@@ -21,18 +24,31 @@ _GENERATION: dict[str, type[Generation]] = {
     "/completions": Completions,
     "/responses": Responses,
     "/messages": Messages,
+    "/api/chat": ollama.OllamaChat,
+    "/api/generate": ollama.OllamaGenerate,
 }
-_OPERATIONS = dict.fromkeys(_GENERATION, "chat") | {"/completions": "text_completion", "/embeddings": "embeddings"}
+_OPERATIONS = {
+    **dict.fromkeys(_GENERATION, "chat"),
+    **dict.fromkeys(("/completions", "/api/generate"), "text_completion"),
+    **dict.fromkeys(("/embeddings", "/api/embed"), "embeddings"),
+}
+_ERROR_SHAPES = {"/messages": Messages.error_document, "/api/": ollama.error_document, "": error_document}
+_OWNER = re.compile(rb'"owned_by": ?"([^"]*)"')
+_RERANKING = ("/rerank", "/reranking")
+_AZURE = r"/openai(/deployments/[^/]+)?"
+_AZURE_PREFIX = re.compile(f"^{_AZURE}")
 _API = r"/(chat/completions|completions|responses|messages|embeddings|models|audio/\w+)(/.*)?"
 _BARE_API = re.compile(_API)
 
+_AZURE_API = re.compile(rf"{_AZURE}(/v1)?(/models|/images/\w+)")
 _STATELESS = re.compile(
-    r"(/v[12])?/(chat/completions(/batch)?|completions?|responses|messages|audio/\w+|embed(dings?|_sparse|_all)?"
+    rf"({_AZURE})?(/v[12])?/(chat/completions(/batch)?|completions?|responses|messages|audio/\w+|embed(dings?|_sparse|_all)?"
     r"|pooling|classify|score|rerank(ing)?|predict|similarity|infill|generate|generative_scoring|moderations)"
     r"|/api/(chat|generate|embed|embeddings)|/cohere/v2/chat|/inference/v1/generate"
+    r"|/(|invocations|encode|generate_stream|vertex|vertex_generate)"
 )
 _TOKEN_TOOLS = re.compile(
-    r"(/v1)?/(tokenize|detokenize|apply-template|messages/count_tokens|[\w/]+/(de)?render)|/api/show"
+    r"(/v1)?/(tokenize|detokenize|decode|chat_tokenize|apply-template|messages/count_tokens|[\w/]+/(de)?render)|/api/show"
 )
 _STORED_STATE = re.compile(r"(/v1)?/(responses/.+|(files|batches|uploads|conversations|vector_stores)(/.*)?)")
 _STATUS = re.compile(
@@ -42,13 +58,15 @@ _STATUS = re.compile(
 _VERSIONED_OPERATOR = re.compile(r"/v\d/((un)?load_lora_adapter.*|models/(un)?load)", re.IGNORECASE)
 
 
-def _unversioned(route: str) -> str:
-    return route.removeprefix("/v1")
+def _bare(route: str) -> str:
+    """Without the version, or the prefix that Azure's clients add."""
+    return (_AZURE_PREFIX.sub("", route) if route.startswith("/openai/") else route).removeprefix("/v1")
 
 
 class OpenAI(Dialect):
     identity_path = "/v1/models"
     health_path = "/health"  # vLLM still lists its models after its engine has died
+    traits_path = identity_path
     reads_requests = True
 
     def role(self, method: str, route: str) -> Role:
@@ -61,7 +79,7 @@ class OpenAI(Dialect):
             return Role.STAGE if method == "POST" else Role.SIDE
         if _TOKEN_TOOLS.fullmatch(route) or _STORED_STATE.fullmatch(route) or (is_read and _STATUS.fullmatch(route)):
             return Role.SIDE
-        if route.startswith(("/v1/", "/v2/")):
+        if route.startswith(("/v1/", "/v2/")) or _AZURE_API.fullmatch(route):
             return Role.STAGE if method == "POST" else Role.SIDE
         return Role.OPERATOR
 
@@ -75,11 +93,26 @@ class OpenAI(Dialect):
         return not h.media_type(call.headers).startswith((b"multipart/", b"audio/"))
 
     def is_repeatable(self, call: Call) -> bool:
-        if _unversioned(call.route) == "/responses" and call.method == "POST":
+        if _bare(call.route) == "/responses" and call.method == "POST":
             return call.document is not None and not Responses.keeps_state(call.document)
         return super().is_repeatable(call) or bool(
             _STATELESS.fullmatch(call.route) or _TOKEN_TOOLS.fullmatch(call.route)
         )
+
+    def always_answers(self, call: Call) -> bool:
+        # The transcript of silence, as plain text, is empty.
+        return _STATELESS.fullmatch(call.route) is not None and "/audio/" not in call.route
+
+    def learn(self, traits: Traits, route: str, body: bytes) -> None:
+        if route.endswith(_RERANKING) and (first := body[:64].lstrip()[:1]) in (b"[", b"{"):
+            traits.ranks_in_bare_list = first == b"["
+        elif route == self.traits_path and len(body) <= MAX_PARSED_BYTES:
+            # Answers teach the same, but only after a call has gone wrong.
+            owners = _OWNER.findall(body)
+            traits.ranks_in_bare_list |= b"sglang" in owners
+            if b"library" in owners:  # Ollama's name for models that have no other owner
+                traits.ignored_limits = frozenset({"n_predict", "max_completion_tokens", IMPLIED})
+                traits.ignores_tool_choice = True
 
     def with_model(self, call: Call, model: str) -> Call | None:
         if call.document is not None and _STATELESS.fullmatch(call.route):
@@ -99,41 +132,28 @@ class OpenAI(Dialect):
         return pass_unedited(call, call.body.content, guards_priority=True)
 
     def batchable(self, call: Call) -> Embeddings | None:
-        return Embeddings.of(call) if _unversioned(call.route) == "/embeddings" else None
+        return Embeddings.of(call) if _bare(call.route) == "/embeddings" else None
 
     def operation(self, call: Call) -> str | None:
-        return _OPERATIONS.get(_unversioned(call.route))
+        return _OPERATIONS.get(_bare(call.route))
 
     def generation(self, call: Call) -> Generation | None:
-        api = _GENERATION.get(_unversioned(call.route))
+        api = _GENERATION.get(_bare(call.route))
         return api(call) if api and call.method == "POST" else None
 
-    def neutral_answer(self, call: Call) -> Reply | None:
-        if call.route.endswith(("/rerank", "/reranking")) and call.document is not None:
-            return _input_order(call.document)
-        return self.text_answer(call, "")
+    def framing(self, route: str) -> Framing:
+        return _GENERATION[_bare(route)].framing
+
+    def neutral_answer(self, call: Call, traits: Traits) -> Reply | None:
+        if call.route.endswith(_RERANKING) and call.document is not None:
+            return input_order(call.document, as_bare_list=traits.ranks_in_bare_list)
+        generation = self.generation(call)
+        return generation.reply_saying("", SKIPPED) if generation else None
 
     def text_answer(self, call: Call, text: str) -> Reply | None:
         generation = self.generation(call)
-        return generation.reply_with(generation.compose(text)) if generation else None
+        return generation.reply_saying(text, STATIC) if generation else None
 
     def error(self, route: str, status: int, code: str, message: str) -> Reply:
-        shape = Messages.error_document if _unversioned(route).startswith("/messages") else error_document
+        shape = next((shape for start, shape in _ERROR_SHAPES.items() if _bare(route).startswith(start)))
         return json_reply(shape(status, code, message), status)
-
-
-def _input_order(request: dict[str, Any]) -> Reply | None:
-    """Every score is 0, so a stable sort keeps the order and nothing pretends to be relevant."""
-    if isinstance(texts := request.get("texts"), list):  # TEI's own shape
-        return json_reply([{"index": index, "score": 0.0} for index in range(len(texts))])
-    documents, top_n = request.get("documents"), request.get("top_n")
-    if isinstance(documents, Unparsed) and documents.items:
-        documents = [None] * documents.items
-    if not isinstance(documents, list):
-        return None
-    results = [
-        {"index": index, "document": {"text": each} if isinstance(each, str) else each, "relevance_score": 0.0}
-        for index, each in enumerate(documents[: top_n if isinstance(top_n, int) and top_n > 0 else None])
-    ]
-    usage = {"prompt_tokens": 0, "total_tokens": 0}
-    return json_reply({"id": "rerank-skipped", "model": request.get("model") or "", "usage": usage, "results": results})

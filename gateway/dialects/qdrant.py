@@ -3,12 +3,13 @@
 import math
 import re
 
-from gateway.core.call import Call
+from gateway.core.call import Call, Traits
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
 from gateway.dialects.http import SAFE_METHODS, Dialect, Role
 from gateway.dialects.merging.listed import Fields
 from gateway.dialects.merging.points import Points
+from gateway.dialects.notes import SKIPPED
 
 _COLLECTION = r"/collections/[^/]+"
 _READING_POST = re.compile(
@@ -43,6 +44,9 @@ class Qdrant(Dialect):
     def is_repeatable(self, call: Call) -> bool:
         return super().is_repeatable(call) or self.role(call.method, call.route) is Role.STAGE
 
+    def always_answers(self, call: Call) -> bool:
+        return True
+
     def is_cacheable(self, call: Call) -> bool:
         return call.body is not None and not _RANDOM_SAMPLE.search(bytes(call.body.raw))
 
@@ -67,9 +71,9 @@ class Qdrant(Dialect):
     def operation(self, call: Call) -> str | None:
         return "retrieval"
 
-    def neutral_answer(self, call: Call) -> Reply | None:
+    def neutral_answer(self, call: Call, traits: Traits) -> Reply | None:
         result = _no_points(call)
-        return None if result is None else json_reply({"result": result, "status": "ok", "time": 0.0})
+        return None if result is None else json_reply({"result": result, "status": "ok", "time": 0.0, **SKIPPED})
 
     def text_answer(self, call: Call, text: str) -> Reply | None:
         return None

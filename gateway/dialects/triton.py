@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from gateway.core import headers as h
 from gateway.core.body import Body, Unparsed, dump
-from gateway.core.call import Call
+from gateway.core.call import Call, Traits
 from gateway.core.chunks import Data
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
@@ -13,6 +13,7 @@ from gateway.dialects.batching.inference import Inference
 from gateway.dialects.generation.request import Generation
 from gateway.dialects.generation.triton import Generate
 from gateway.dialects.http import SAFE_METHODS, Dialect, Role
+from gateway.dialects.notes import SKIPPED, STATIC
 from gateway.dialects.tensors import json_part, unpack
 from gateway.dialects.unedited import pass_unedited
 
@@ -46,6 +47,9 @@ class Triton(Dialect):
             return super().is_repeatable(call)
         settings = b"" if call.body is None else _settings(call.headers, call.body)
         return bool(settings) and b"shared_memory_region" not in settings and call.sequence is None
+
+    def always_answers(self, call: Call) -> bool:
+        return True
 
     def sequence(self, headers: h.Headers, body: Body) -> bytes | None:
         found = _SEQUENCE_ID.search(_settings(headers, body))  # quicker than parsing its tensors
@@ -89,12 +93,13 @@ class Triton(Dialect):
         found = _INFERENCE.fullmatch(call.route)
         return Generate(call, found["model"]) if found and found["verb"] != "infer" and call.method == "POST" else None
 
-    def neutral_answer(self, call: Call) -> Reply | None:
-        return self.text_answer(call, "")
+    def neutral_answer(self, call: Call, traits: Traits) -> Reply | None:
+        generation = self.generation(call)
+        return generation.reply_saying("", SKIPPED) if generation else None
 
     def text_answer(self, call: Call, text: str) -> Reply | None:
         generation = self.generation(call)
-        return generation.reply_with(generation.compose(text)) if generation else None
+        return generation.reply_saying(text, STATIC) if generation else None
 
     def error(self, route: str, status: int, code: str, message: str) -> Reply:
         # tritonclient raises TypeError while printing anything but a string here.

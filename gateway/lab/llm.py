@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from gateway.core.body import Document, dump
 from gateway.core.clock import unix_time
-from gateway.dialects import sse
+from gateway.dialects.events import SSE
 from gateway.lab.chance import Chance
 from gateway.lab.engine import Engine, Speed
 from gateway.lab.server_metrics import VllmMetrics, expose
@@ -55,14 +55,14 @@ class _Completion:
         async with aclosing(words):
             async for word in words:
                 if self._chat and not written:
-                    yield sse.encode({**head, "choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
+                    yield SSE.encode({**head, "choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
                 written += 1
                 part = {"delta": {"content": word}} if self._chat else {"text": word}
                 finish_reason = self._finish_reason if written == self.count else None
                 running = {"usage": self._usage(written)} if self._options.get("continuous_usage_stats") else {}
-                yield sse.encode({**head, "choices": [{"index": 0, **part, "finish_reason": finish_reason}], **running})
+                yield SSE.encode({**head, "choices": [{"index": 0, **part, "finish_reason": finish_reason}], **running})
         if self._options.get("include_usage"):
-            yield sse.encode({**head, "choices": [], "usage": self._usage(written)})
+            yield SSE.encode({**head, "choices": [], "usage": self._usage(written)})
         yield b"data: [DONE]\n\n"
 
     def _usage(self, tokens: int) -> Document:

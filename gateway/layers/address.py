@@ -49,6 +49,8 @@ def address(
                 error.output = output
             raise
         reply.output = output
+        if reply.status == 200 and reply.stream is None:
+            dialect.learn(replica.traits, call.route, reply.body)
         if reply.stream is None:
             release()
         else:

@@ -13,6 +13,7 @@ from gateway.policy.pool import Pool
 from gateway.policy.verdict import ERRORS, TIMEOUTS, Standard, Verdict
 
 _PENALISED = (*ERRORS, *TIMEOUTS)
+_ANSWERED = (Verdict.GOOD, Verdict.SLOW)
 
 
 def balance(
@@ -48,6 +49,7 @@ def balance(
         reply = await judged(inner, call._replace(replica=replica, output=meter.output), standard, report)
         if reply.status < 400:
             meter.answered()
+            replica.answered_at = now()
         return reply
 
     async def balanced(call: Call) -> Reply:
@@ -94,9 +96,9 @@ class _Meter:
     def _waited_s(self) -> float:
         return now() - clock_start(self._call, self._sent_at)
 
-    def _began(self) -> None:
+    def _began(self, is_answer: bool) -> None:
         self.answered()
-        self._call.leg.on_begin()
+        self._call.leg.on_begin(is_answer)
 
     def _paced(self, s_per_token: float) -> None:
         self._speed.per_token.add(now(), s_per_token)
@@ -117,6 +119,8 @@ class _Meter:
 
     def end(self, verdict: Verdict, standard: Standard) -> None:
         self.output.on_begin = self.output.on_pace = nothing  # they point back here
+        if verdict in _ANSWERED and self.output.has_tokens:
+            self._timing.whole_answer.saw(now(), self._waited_s())
         if verdict in _PENALISED:  # or a replica that fails fast would attract every call
             self._speed.wait.at_least(now(), 2 * standard.budget_s)
         elif verdict is not Verdict.GOOD and not self._is_sampled and self._wait in (Wait.PLAIN, Wait.FIRST_TOKEN):

@@ -60,9 +60,10 @@ class Shelf:
             return None
         reply: Reply | None = Reply(entry.status, list(entry.headers), entry.body)
         request = self._dialect.generation(call)
-        if request is not None and request.streamed and h.media_type(entry.headers).endswith(b"json"):
+        if request is not None and request.streamed and h.media_type(entry.headers) == b"application/json":
             whole = parse(entry.body) if len(entry.body) <= MAX_PARSED_BYTES else None
-            reply = request.reply_with(whole) if request.answer_in(whole) else None
+            answer = request.answer_in(whole)
+            reply = request.reply_with(whole) if answer is not None and answer.error is None else None
         if reply is not None:
             reply.headers.append((b"age", b"%d" % (now() - entry.stored_at)))
             reply.outcome = Outcome.CACHED

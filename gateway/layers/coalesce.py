@@ -17,7 +17,7 @@ class _Flight:
     def __init__(self, inner: Service, call: Call) -> None:
         self.leader, self.started_at = call, now()
         self._waiters: list[Leg] = []
-        self._has_begun = False
+        self._is_answering: bool | None = None  # None until it has begun, and False while it only thinks
         self._leg = Leg(call.leg.role, self._began, self._relapsed)
         self.is_stream = False
         self.task = asyncio.create_task(self._fetch(inner, call._replace(leg=self._leg)))
@@ -36,20 +36,20 @@ class _Flight:
         is_outranked = self.leader.trace.priority > call.trace.priority and not self.leader.trace.attempts
         return not is_outranked and self.leader.deadline_at - self.started_at >= 0.9 * (call.deadline_at - now())
 
-    def _began(self) -> None:
-        self._has_begun = True
+    def _began(self, is_answer: bool) -> None:
+        self._is_answering = is_answer
         for leg in list(self._waiters):
-            leg.on_begin()
+            leg.on_begin(is_answer)
 
     def _relapsed(self) -> None:
-        self._has_begun = False
+        self._is_answering = None
         for leg in list(self._waiters):
             leg.on_relapse()
 
     async def wait(self, call: Call) -> Reply:
         self._waiters.append(call.leg)
-        if self._has_begun:
-            call.leg.on_begin()
+        if self._is_answering is not None:
+            call.leg.on_begin(self._is_answering)
         try:
             # At its own deadline the shared call ends by itself, and may still have a cut answer to give.
             leaves_first = call.deadline_at < self.leader.deadline_at

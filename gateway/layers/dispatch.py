@@ -1,5 +1,6 @@
 """Keeps callers away from operator routes, and side calls out of the stage's budget."""
 
+from gateway.core import headers as h
 from gateway.core.call import Call, Service
 from gateway.core.failures import Rejected
 from gateway.core.reply import Reply
@@ -19,7 +20,7 @@ def dispatch(stage: Service, side: Service, dialect: Dialect, allow: list[str], 
             )
             fix = "To forward it, list it under the upstream's `allow`."
             raise Rejected(403, code, f"{call.method} {call.route[:200]} {why}. {fix}")
-        if role is Role.STAGE:
+        if role is Role.STAGE and not h.is_preflight(call.method, call.headers):
             return await stage(call)
         call.trace.is_side_call = True
         call.trace.allowance_s = side_call_s

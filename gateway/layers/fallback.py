@@ -29,7 +29,7 @@ class Lane(NamedTuple):
 
 def fallback(primary: Lane, chain: list[Lane | StandIn]) -> Service:
     async def covered(call: Call) -> Reply:
-        async with Race(call) as race:
+        async with Race(call, reasoning_wins=False) as race:
             return await _Cover(call, race, primary, chain).reply()
 
     return covered
@@ -86,7 +86,10 @@ class _Cover:
                 continue
             # A step that takes no time is looked at only when a later upstream would have to start.
             lane = next((each for each in self._chain[position:] if isinstance(each, Lane)), None)
-            if (reply := await self._until(math.inf if lane is None else self._start_at(lane))) is not None:
+            reply = await self._until(math.inf if lane is None else self._start_at(lane))
+            if reply is None and lane is not None and self._race.is_running and self._race.runners[-1].is_thinking:
+                reply = await self._until(self._last_chance_of(lane))
+            if reply is not None:
                 return reply
             if isinstance(step, Lane):
                 self._start(step)
@@ -148,3 +151,10 @@ class _Cover:
         # However slow or unknown the fallback is, it must not double the load of calls that are going well.
         soonest_s = span_s / 2 if usual_s is None else min(_OVERDUE * usual_s, _LATEST_SHARE * span_s)
         return began_at + max(after_s, soonest_s)
+
+    def _last_chance_of(self, lane: Lane) -> float:
+        """A model that is thinking is at work, so it may go on for as long as this lane could still answer whole."""
+        began_at, needs_s = self._race.runners[-1].started_at, lane.timing.whole_answer.slow_s()
+        span_s = self._call.deadline_at - began_at
+        after_s = span_s / 2 if needs_s is None else span_s - _HEADROOM * needs_s - _HEADROOM_S
+        return began_at + min(after_s, _LATEST_SHARE * span_s)

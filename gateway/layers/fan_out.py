@@ -14,9 +14,10 @@ from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply, json_reply
 from gateway.core.trace import Trace
-from gateway.dialects.generation.answer import MALFORMED, NOTE_KEY
+from gateway.dialects.generation.answer import MALFORMED
 from gateway.dialects.http import SAFE_METHODS
 from gateway.dialects.merging import Search, cannot_merge
+from gateway.dialects.notes import NOTE_KEY
 from gateway.layers.timing import Timing, Wait
 
 _ABOUT_FRESH_S = 60.0
@@ -47,7 +48,7 @@ class Abouts:
     async def ask(self, shard: str, call: Call, path: str) -> None:
         """With the caller's credentials, and within its time."""
         headers, trace = h.without(call.headers, (h.CONTENT_TYPE,)), Trace(now(), unix_time(), is_side_call=True)
-        asking = Call("GET", path, path, "", headers, call.upload, trace, Body(b""), repeatable=True)
+        asking = Call("GET", path, path, "", headers, call.upload, trace, body=Body(b""), repeatable=True)
         try:
             reply = await self._sides[shard](asking._replace(deadline_at=call.deadline_at))
         except Failure:

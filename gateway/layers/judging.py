@@ -57,9 +57,9 @@ async def judged(
             is_reported = True
             report(Verdict.IGNORED if verdict in _BY_THE_CLOCK and _is_our_own_lag(call, standard) else verdict)
 
-    def began() -> None:
+    def began(is_answer: bool) -> None:
         report_once(Verdict.SLOW if now() - started_at() > standard.first_token_s else Verdict.GOOD)
-        leg.on_begin()
+        leg.on_begin(is_answer)
 
     try:
         reply = await inner(call._replace(leg=Leg(leg.role, began, leg.on_relapse)) if at_first_token else call)
@@ -75,8 +75,9 @@ async def judged(
 
     def ended(outcome: Outcome) -> None:
         # A caller with its own key may only have used up its own quota.
-        is_own_quota = reply.status == 429 and any(name in _CREDENTIALS for name, _ in call.headers)
-        report_once(Verdict.IGNORED if is_own_quota else standard.of_answer(reply.status, outcome, output, waited_s))
+        status = output.refused_with or reply.status
+        is_own_quota = status == 429 and any(name in _CREDENTIALS for name, _ in call.headers)
+        report_once(Verdict.IGNORED if is_own_quota else standard.of_answer(status, outcome, output, waited_s))
 
     if reply.stream is None:
         ended(reply.outcome)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -22,13 +23,15 @@ class Runner:
     started_at: float
     task: asyncio.Task[Reply] = field(init=False)
     ready_at: float | None = None  # its first token, or its whole answer
+    is_thinking: bool = False
     lost_at: float | None = None
     failure: Failure | None = None
 
 
 class Race:
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, *, reasoning_wins: bool = True) -> None:
+        """Without `reasoning_wins`, a runner has begun only at the first token of its answer."""
+        self._call, self._reasoning_wins = call, reasoning_wins
         self._running: list[Runner] = []
         self._news = asyncio.Event()
         self._prize: Reply | None = None
@@ -42,7 +45,8 @@ class Race:
 
     def start(self, service: Service, call: Call, role: str | None = None) -> Runner:
         """With no role, it is the call itself; with one, it is a copy that only a good answer justifies."""
-        runner = Runner(Leg(role or call.leg.role, lambda: self._began(runner), lambda: self._relapsed(runner)), now())
+        runner = Runner(Leg(role or call.leg.role), now())
+        runner.leg.on_begin, runner.leg.on_relapse = partial(self._began, runner), partial(self._relapsed, runner)
         runner.task = asyncio.create_task(_run(service, call._replace(leg=runner.leg), is_copy=role is not None))
         runner.task.add_done_callback(lambda _: self._news.set())
         self.runners.append(runner)
@@ -82,22 +86,27 @@ class Race:
             return reply
         return None if self._running else self._consolation
 
-    def _began(self, runner: Runner) -> None:
+    def _began(self, runner: Runner, is_answer: bool) -> None:
         """An answer that the gateway assembles returns only at its end, but it has won at its first token."""
-        if runner in self._running and runner.ready_at is None:
+        if runner not in self._running:
+            return
+        runner.is_thinking = not is_answer
+        if runner.ready_at is None and (is_answer or self._reasoning_wins):
             runner.ready_at = now()
             self._drop_all_but(runner)
-            self._call.leg.on_begin()
+        self._call.leg.on_begin(is_answer)
 
     def _relapsed(self, runner: Runner) -> None:
-        runner.ready_at = None
+        runner.ready_at, runner.is_thinking = None, False
         self._news.set()
+        self._call.leg.on_relapse()
 
     def _drop_all_but(self, kept: Runner | None) -> None:
         for runner in self._running:
             if runner is not kept:
                 runner.lost_at = now()
-                runner.leg.was_overtaken = kept is not None and kept.started_at > runner.started_at
+                is_later = kept is not None and kept.started_at > runner.started_at
+                runner.leg.was_overtaken = is_later and not runner.is_thinking  # long thought is not a slow server
                 runner.task.cancel()
                 runner.task.add_done_callback(close_unread)
         self._running = [runner for runner in self._running if runner is kept]

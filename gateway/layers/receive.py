@@ -60,7 +60,7 @@ def _is_broken_json(call: Call) -> bool:
 
 
 async def _hold(call: Call, reply: Reply) -> None:
-    if call.reads_tokens and reply.has_readable_events:
+    if reply.has_events:
         return
     flows = reply.status < 400 and _is_a_stream(call, reply)
     if flows and call.trace.observed and reply.stream is not None:  # even its head is not held back
@@ -68,7 +68,7 @@ async def _hold(call: Call, reply: Reply) -> None:
         return
     call.holding.grow(len(reply.body))
     if reply.stream is not None:
-        chunks, size = [], 0
+        chunks, size = [reply.body], len(reply.body)
         while size <= (0 if flows else MAX_HELD_BYTES):
             if not (chunk := await reply.stream.read()):
                 reply.stream = None

@@ -1,4 +1,4 @@
-"""Keeps an application's redirects on the entry route. It knows only its own, private address."""
+"""Keeps redirects on the gateway. An upstream knows only its own, private address."""
 
 import re
 from urllib.parse import urlsplit
@@ -6,23 +6,45 @@ from urllib.parse import urlsplit
 from gateway.core import headers as h
 from gateway.core.call import Call, Service
 from gateway.core.reply import Reply
+from gateway.core.trace import ENTRY
+from gateway.dialects.http import Dialect
+from gateway.plan.schema import Upstream
 from gateway.plan.values import DNS
 
 _LOCATION = b"location"
-_ABSOLUTE = re.compile(rb"https?://([^/?#]+)/*(.*)", re.IGNORECASE)
-_PREFIX = re.compile(rb"(/[\w.~%-]+)*")
+_TARGET = re.compile(r"(?:(?:https?:)?//(?P<host>[^/?#]+)|(?=/))[/\\]*(?P<rest>.*)", re.IGNORECASE)
+_PREFIX = re.compile(r"(/[\w.~%-]+)*", re.ASCII)
+_USUAL_PORT = re.compile(r":(80|443)$")
 
 
-def redirects(inner: Service, urls: list[str]) -> Service:
-    planned = {urlsplit(url.removeprefix(DNS)).netloc for url in urls}
+def redirects(inner: Service, dialect: Dialect, upstreams: list[Upstream]) -> Service:
+    planned_urls = [url.removeprefix(DNS) for each in upstreams for url in each.all_urls]
+    planned_hosts = [value for each in upstreams for name, value in each.headers.items() if name.lower() == "host"]
+
+    def on_gateway(call: Call, location: str) -> str | None:
+        """None if it points elsewhere."""
+        urls = [*(each.replica for each in reversed(call.trace.attempts)), *planned_urls]
+        target = _TARGET.fullmatch(location)
+        own_hosts = map(_host, [*planned_hosts, *(urlsplit(url).netloc for url in urls)])
+        if target is None or (target["host"] and _host(target["host"]) not in own_hosts):
+            return None
+        path = f"/{target['rest']}"
+        if call.trace.stage == ENTRY:  # an application is told its prefix, and may have put it in already
+            prefix = (h.first(call.headers, h.FORWARDED_PREFIX) or b"").decode("latin-1").rstrip("/")
+            needs_it = _PREFIX.fullmatch(prefix) and not path.startswith(f"{prefix}/")
+            return None if not target["host"] else prefix + path if needs_it else path
+        below = (dialect.path_below(url, path) for url in urls)
+        return next((call.prefix + each for each in below if each is not None), None)
 
     async def redirected(call: Call) -> Reply:
         reply = await inner(call)
-        target = _ABSOLUTE.fullmatch(h.first(reply.headers, _LOCATION) or b"")
-        if target and h.as_text(target[1]) in planned | {urlsplit(each.replica).netloc for each in call.trace.attempts}:
-            prefix, path = (h.first(call.headers, h.FORWARDED_PREFIX) or b"").rstrip(b"/"), b"/" + target[2]
-            needs_it = _PREFIX.fullmatch(prefix) and not path.startswith(prefix + b"/")
-            reply.headers = h.replaced(reply.headers, _LOCATION, prefix + path if needs_it else path)
+        location = None if reply.status == 200 else h.first(reply.headers, _LOCATION)
+        if location and (moved := on_gateway(call, location.decode("latin-1"))):
+            reply.headers = h.replaced(reply.headers, _LOCATION, moved.encode("latin-1"))
         return reply
 
     return redirected
+
+
+def _host(netloc: str) -> str:
+    return _USUAL_PORT.sub("", netloc.lower())

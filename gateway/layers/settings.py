@@ -40,6 +40,7 @@ def fitting_of(stage: Stage) -> Fitting:
         may_cap=stage.tokens is not None and stage.partial and covers_whole_answer,
         may_cut=stage.partial,
         holds_streams=not stage.partial and bool(stage.chain) and covers_whole_answer,
+        holds_reasoning=bool(stage.chain) and covers_whole_answer,
     )
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gateway.core.call import Call
+from gateway.core.call import Call, Traits
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply, json_reply
 from gateway.dialects.http import Dialect
+from gateway.dialects.notes import STATIC, with_note
 from gateway.layers.cache import Shelf
 from gateway.plan.mechanisms import Static
 
@@ -22,8 +23,8 @@ def cached(shelf: Shelf) -> StandIn:
     return StandIn("cache", Outcome.CACHED, lambda call: shelf.answer(call, fresh=False))
 
 
-def skip(dialect: Dialect) -> StandIn:
-    return StandIn("skip", Outcome.SKIPPED, dialect.neutral_answer)
+def skip(dialect: Dialect, traits: Traits) -> StandIn:
+    return StandIn("skip", Outcome.SKIPPED, lambda call: dialect.neutral_answer(call, traits))
 
 
 def static(dialect: Dialect, planned: Static) -> StandIn:
@@ -35,6 +36,7 @@ def static(dialect: Dialect, planned: Static) -> StandIn:
             reply = json_reply(planned.document) if request is None else request.reply_with(planned.document)
         elif is_error:
             reply = dialect.error(call.route, planned.status, "static_fallback", planned.text)
+            reply.body = with_note(reply.body, STATIC)
         else:
             reply = dialect.text_answer(call, planned.text)
         if reply is not None:

@@ -76,7 +76,7 @@ class _Watchdog:
     def guard(self, reply: Reply) -> None:
         assert reply.stream is not None
         self._stream, reply.stream = reply.stream, self
-        self._any_byte_is_progress = not (self._call.reads_tokens and reply.has_readable_events)
+        self._any_byte_is_progress = not reply.has_events
         reply.progress = self._progress
         self._arm()
         reply.on_close(lambda _: self._disarm())

@@ -20,13 +20,14 @@ class Timing:
     def __init__(self, dialect: Dialect, fitting: Fitting) -> None:
         self._dialect, self._fitting = dialect, fitting
         self._needs = {wait: Need(fitting.guess.first_token_s if wait is Wait.FIRST_TOKEN else None) for wait in Wait}
+        self.whole_answer = Need()  # from sending to the last token
         self.per_token = Need(fitting.guess.s_per_token)
 
     def wait_of(self, call: Call) -> Wait:
         request = self._dialect.generation(call)
         if request is None:
             return Wait.PLAIN
-        if request.streams_each_token or (self._fitting.may_edit and not request.streamed and request.can_assemble):
+        if request.streams_each_token or self._fitting.assembles(request):
             return Wait.FIRST_TOKEN
         return Wait.SIZED_TO_FIT if self._fitting.may_cap and request.can_cap else Wait.WHOLE_TEXT
 

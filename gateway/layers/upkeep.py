@@ -13,10 +13,9 @@ from gateway.core.failures import Failure
 from gateway.core.outcome import Outcome
 from gateway.core.trace import Trace
 from gateway.core.upload import Upload
-from gateway.plan.mechanisms import WarmUp
+from gateway.plan.mechanisms import Health, WarmUp
 from gateway.policy.pool import Pool
 
-_CHECK_PATIENCE_S = 2.0
 _WARM_UP_PATIENCE_S = 120.0
 _DOUBTFUL_INTERVAL_S = 1.0
 _TICK_S = 0.5
@@ -31,8 +30,8 @@ def shows_health(status: int) -> bool:
 
 class Care(NamedTuple):
     health_path: str | None
-    is_path_planned: bool
-    interval_s: float
+    traits_path: str | None
+    health: Health
     warm_up: list[WarmUp]
     keep_warm_s: float | None
 
@@ -59,13 +58,19 @@ class Upkeep:
                 await asyncio.sleep(_TICK_S)
 
     async def _keep_checking(self) -> None:
-        standing = self._standing
+        standing, health, traits_path, was_healthy = self._standing, self._care.health, self._care.traits_path, False
         while True:
-            self._pool.report_check(self._replica, passed=await self._is_healthy())
+            is_healthy = await self._is_healthy()
+            # A busy server may be slow to answer a check, or one of its other models may be failing it.
+            is_answering = now() - self._replica.answered_at <= health.interval_s + health.timeout_s
+            self._pool.report_check(self._replica, passed=is_healthy or is_answering)
             self._first_check.set()
             self._announce()
+            if is_healthy and not was_healthy and traits_path is not None:
+                await self._status_of("GET", traits_path, b"", health.timeout_s)  # the dialect learns from its answer
+            was_healthy = is_healthy
             is_doubtful = standing.failed_checks > 0 or standing.is_ejected
-            await asyncio.sleep(min(self._care.interval_s, _DOUBTFUL_INTERVAL_S if is_doubtful else math.inf))
+            await asyncio.sleep(min(health.interval_s, _DOUBTFUL_INTERVAL_S if is_doubtful else math.inf))
 
     def _announce(self) -> None:
         if (state := self._standing.state) != self._announced:
@@ -76,9 +81,9 @@ class Upkeep:
     async def _is_healthy(self) -> bool:
         if self._care.health_path is None:
             return True
-        status = await self._status_of("GET", self._care.health_path, b"", _CHECK_PATIENCE_S)
+        status = await self._status_of("GET", self._care.health_path, b"", self._care.health.timeout_s)
         self._last_check = f"{self._care.health_path} got {status or 'no answer'}"
-        if status == 404 and self._care.is_path_planned and not self._first_check.is_set():
+        if status == 404 and self._care.health.path and not self._first_check.is_set():
             _notices.warning("On %s, %s. Check the plan's health.path.", self._replica.url, self._last_check)
         return status is not None and shows_health(status)
 
@@ -105,7 +110,7 @@ class Upkeep:
         path, _, query = target.partition("?")
         headers = [(h.CONTENT_TYPE, b"application/json")] if body else []
         trace = Trace(now(), unix_time(), is_side_call=True)
-        call = Call(method, path, path, query, headers, Upload(0), trace, Body(body), replica=self._replica)
+        call = Call(method, path, path, query, headers, Upload(0), trace, body=Body(body), replica=self._replica)
         try:
             reply = await self._send(call._replace(deadline_at=now() + patience_s))
         except Failure as failure:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from urllib.parse import urlsplit
 
-from gateway.core.call import Replica, Service
+from gateway.core.call import Replica, Service, Traits
 from gateway.layers.upkeep import Care, Upkeep
 from gateway.plan.values import DNS
 from gateway.policy.pool import Pool
@@ -32,6 +32,7 @@ class Roster:
 
     def __init__(self, upstream: str) -> None:
         self._upstream = upstream
+        self.traits = Traits()
         self.addresses: dict[str, list[str]] = {}  # by URL, as last resolved
 
     def replicas(self, urls: list[str]) -> list[Replica]:
@@ -42,7 +43,7 @@ class Roster:
             port = "" if parts.port is None else f":{parts.port}"
             found = [parts._replace(netloc=address + port).geturl() for address in self.addresses.get(url, ())]
             by_url |= dict.fromkeys(found or [parts.geturl()], parts.netloc if found else None)
-        return [Replica(self._upstream, url, host) for url, host in by_url.items()]
+        return [Replica(self._upstream, url, host, self.traits) for url, host in by_url.items()]
 
 
 class Warden:

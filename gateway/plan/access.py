@@ -1,4 +1,4 @@
-"""The blocks that hold credentials: keys, certificates and the store's address. No message repeats their values."""
+"""Who may call, and the blocks that hold credentials. No message repeats a key, a password or the store's address."""
 
 import re
 import ssl
@@ -11,9 +11,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 
 from gateway.plan.block import Block, as_flag
 from gateway.plan.problems import Mistake
-from gateway.plan.values import Count, Milliseconds, Name, any_case, one_or_many
+from gateway.plan.values import Count, Flag, Milliseconds, Name, any_case, one_or_many
 
 _STORE_SCHEMES = ("valkey", "valkeys", "redis", "rediss")
+_ORIGIN = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>[\w.-]+|\[[0-9a-f:]+\])(?P<port>:[0-9]{1,5})?/?")
 
 
 def _keys(value: object) -> object:
@@ -50,6 +51,29 @@ def _store_url(text: str) -> str:
     return parts.geturl()
 
 
+def _origin(text: str) -> str:
+    """As a browser sends it: in lower case, with no path and no default port."""
+    if (text := text.strip().lower()) == "*":
+        return text
+    found = _ORIGIN.fullmatch(text)
+    if found is None:
+        fix = 'Write it like https://app.example.com or http://localhost:3000, with no path; or only "*" for any.'
+        raise Mistake("holds something that is not an origin.", fix)
+    try:
+        host = found["host"].encode("idna").decode()
+    except UnicodeError:
+        raise Mistake("holds an origin whose host is not valid.", "Check it for stray dots.") from None
+    is_default = (found["scheme"], found["port"]) in (("http", ":80"), ("https", ":443"))
+    return f"{found['scheme']}://{host}{'' if is_default else found['port'] or ''}"
+
+
+def _origins(value: object) -> object:
+    """A variable may hold several."""
+    items = value if isinstance(value, list) else [value]
+    return [each for item in items for each in (item.replace(",", " ").split() if isinstance(item, str) else [item])]
+
+
+Origin = Annotated[str, AfterValidator(_origin)]
 File = Annotated[str, AfterValidator(_beside_the_plan)]
 Door = Annotated[Literal["entry", "ports"], BeforeValidator(any_case)]
 
@@ -61,6 +85,21 @@ class Auth(Block):
     """Callers must send one of them as X-Gateway-Key."""
     open: Annotated[list[Door], BeforeValidator(one_or_many, list[Door] | Door)] = Field([])
     """What needs no key: entry routes, and the stages' own ports."""
+
+
+class Cors(Block):
+    """Which web pages may call the gateway from a browser."""
+
+    origins: Annotated[list[Origin], Field(min_length=1), BeforeValidator(_origins, list[str] | str)]
+    """Such as https://app.example.com, or "*" for any."""
+    credentials: Flag = False
+    """Let those pages send the browser's cookies too."""
+
+    @model_validator(mode="after")
+    def _credentials_are_not_for_all(self) -> Self:
+        if self.credentials and "*" in self.origins:
+            raise Mistake("would let any site call with its visitors' cookies.", 'List the origins in place of "*".')
+        return self
 
 
 class ListenerTls(Block):

@@ -16,6 +16,8 @@ class Health(Block):
     """Default: the kind's own route. Kind http is checked only if this is set."""
     interval_s: SomeSeconds = 5
     """The time between checks."""
+    timeout_s: SomeSeconds = 2
+    """How long a check may take."""
 
 
 class WarmUp(Block):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from gateway.core.trace import ENTRY
-from gateway.plan.access import Auth, ClientTls, ListenerTls, Store, store_or_url
+from gateway.plan.access import Auth, ClientTls, Cors, ListenerTls, Store, store_or_url
 from gateway.plan.block import Block, as_flag, on_or_off
 from gateway.plan.capacity import Batch, Merge, Pool, Shard
 from gateway.plan.mechanisms import BlockStep, Breaker, Cache, Health, Hedge, Retry, Step, Tokens, WarmUp
@@ -254,6 +254,8 @@ class Plan(Block):
     """Where gateways share runs, the cache and limits: a URL, or a block. Default: each keeps its own."""
     auth: Auth | None = None
     """The keys that callers must send."""
+    cors: Cors | None = None
+    """Which web pages may call it from a browser."""
     tls: ListenerTls | None = None
     """Serve callers over HTTPS."""
 

@@ -5,6 +5,7 @@ from collections import OrderedDict, deque
 from typing import NamedTuple
 
 from gateway.policy.default_limit import DefaultLimit
+from gateway.policy.quirks import Quirks
 from gateway.policy.samples import MEMORY_S, Samples, Workload, heavier
 
 MAX_MODELS = 64  # for each replica: callers choose the names, and llama-server accepts any
@@ -14,7 +15,6 @@ _MOST_FOR_DOUBT = 0.2
 _CAUTIOUS = 0.9  # with no cut, a cap that is too high loses the whole answer
 _FEWEST_TELLING_TOKENS = 8
 _LEAST_TRUST = 1 / 8
-_STREAMING_RETRY_S = 300.0
 
 
 class Guess(NamedTuple):
@@ -35,10 +35,9 @@ class Pace:
         self._per_token = Samples()
         self._wholes: deque[_Whole] = deque(maxlen=16)
         self._trust = 1.0
-        self._cannot_stream_until = -math.inf
-        self._failed_assemblies = 0
         self.tokens_per_piece = 1.0  # from answers whose usage the server counted
         self.default_limit = DefaultLimit()
+        self.quirks = Quirks()
 
     @property
     def has_streamed(self) -> bool:
@@ -48,9 +47,6 @@ class Pace:
     def is_in_doubt(self) -> bool:
         """It timed out and has never been seen to stream, so a cut may not be there to rely on."""
         return self._trust < 1 and not self.has_streamed
-
-    def may_stream(self, now: float) -> bool:
-        return now >= self._cannot_stream_until
 
     def generous_cap(self, now: float, left_s: float, work: Workload, guess: Guess) -> int | None:
         """For an answer that can be cut. None when nothing recent is known."""
@@ -74,7 +70,8 @@ class Pace:
             or self._per_token.slow(now, _decoding(work))
             or guess.s_per_token
         )
-        if per_token_s is None:
+        # A photo makes a prompt look far longer than it is, and an answer of one token would be no use anyway.
+        if per_token_s is None or (self._first_token and first_token_s >= left_s):
             return None
         return math.floor(self._trust * _CAUTIOUS * (left_s - first_token_s) / per_token_s)
 
@@ -119,15 +116,6 @@ class Pace:
         """Such a call leaves no sample, so without this a cap that is too high would never come down."""
         self._trust = max(self._trust / 2, _LEAST_TRUST)
         self.default_limit.forget()
-
-    def saw_assembly(self, now: float, *, worked: bool) -> None:
-        """One odd stream says little about a server, and would cost every caller the cut."""
-        self._failed_assemblies = 0 if worked else self._failed_assemblies + 1
-        if self._failed_assemblies >= 2:
-            self.saw_no_stream(now)
-
-    def saw_no_stream(self, now: float) -> None:
-        self._cannot_stream_until = now + _STREAMING_RETRY_S
 
     def snapshot(self, now: float) -> tuple[float | None, float | None]:
         """First-token time and time per token, in seconds, for a short prompt on an idle replica."""

@@ -1,5 +1,6 @@
 """Which of an upstream's replicas may take calls. Every stage that calls the upstream shares this."""
 
+import math
 import zlib
 from dataclasses import dataclass, field
 from random import Random
@@ -9,7 +10,7 @@ from cachetools import LRUCache
 from gateway.core.call import Replica
 from gateway.policy.per_replica import PerReplica
 from gateway.policy.rest import Rest
-from gateway.policy.verdict import TIMEOUTS, Verdict
+from gateway.policy.verdict import ERRORS, TIMEOUTS, Verdict
 
 MAX_SEQUENCES = 100_000
 
@@ -27,6 +28,7 @@ class Standing:
     is_checked: bool = False  # it has a health route, and some stage that enforces
     is_ejected: bool = False
     is_cold: bool = False  # it has not been checked and warmed since it was new or out
+    has_passed_check: bool = False
     failed_checks: int = 0
     failures: int = 0  # in a row
     probation: int = 0  # good calls still needed before a single failure no longer ejects it
@@ -93,6 +95,8 @@ class Pool:
     def report(self, replica: Replica, verdict: Verdict, now: float) -> bool:
         """True if this ejects it."""
         standing = self.standings[replica]
+        if verdict in (*ERRORS, *TIMEOUTS):
+            replica.answered_at = -math.inf
         if verdict is Verdict.GOOD:
             standing.failures, standing.probation = 0, max(standing.probation - 1, 0)
             if not (standing.probation or standing.is_ejected):
@@ -111,7 +115,10 @@ class Pool:
 
     def report_check(self, replica: Replica, *, passed: bool) -> None:
         standing = self.standings[replica]
-        standing.failed_checks = 0 if passed else standing.failed_checks + 1
+        standing.has_passed_check |= passed
+        # One failed check may be a hiccup, but not on a replica that has never been up: that one is still loading.
+        weight = 1 if standing.has_passed_check else _FAILED_CHECKS
+        standing.failed_checks = 0 if passed else standing.failed_checks + weight
         if standing.is_down:
             standing.is_cold = True
             standing.prefixes.clear()

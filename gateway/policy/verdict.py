@@ -43,7 +43,7 @@ class Standard(NamedTuple):
 
     def of_answer(self, status: int, outcome: Outcome, output: Output, waited_s: float) -> Verdict:
         """`waited_s` is to its first token or byte, or to all of it if it came in one piece."""
-        if outcome is Outcome.ERROR or status == _FAILED_DEPENDENCY:
+        if (outcome is Outcome.ERROR and not 400 <= status < 500) or status == _FAILED_DEPENDENCY:
             return Verdict.FAILED
         if status >= 400:
             return Verdict.OVERLOADED if status in _OVERLOAD_STATUSES else Verdict.IGNORED

@@ -18,6 +18,7 @@ from gateway.dialects import likely_dialect
 from gateway.dialects.http import Dialect
 from gateway.server.asgi import HANG_UP, Message, Receive, Send
 from gateway.server.caller import Caller, CallerLeft
+from gateway.server.cors import CorsPolicy
 from gateway.server.keys import Keys
 from gateway.server.response import BODILESS, reply_for, response_headers
 from gateway.server.routing import declared_size, route
@@ -41,6 +42,7 @@ class Proxy:
     def follow(self, stacks: Stacks) -> None:
         """Calls under way go on in the stacks in which they began."""
         self.stacks, self.keys = stacks, Keys(stacks.plan.auth) if stacks.plan.auth else None
+        self.cors = CorsPolicy(stacks.plan.cors) if stacks.plan.cors else None
         self.max_body_bytes = int(stacks.plan.limits.max_body_mb * (1 << 20))
         self.buffers.limit_bytes = max(stacks.plan.limits.buffer_mb * (1 << 20), 2 * self.max_body_bytes)
         everything = (each for stages in stacks.endpoints.values() for each in stages.values() if not each.observed)
@@ -48,6 +50,12 @@ class Proxy:
 
     async def __call__(self, scope: Message, receive: Receive, send: Send, port: int | None = None) -> None:
         """`port` is set if it is a stage's own."""
+        # Before keys and routes: a browser sends no key with it, and would hide a 404 for the call itself.
+        if self.cors is not None and h.is_preflight(scope["method"], scope["headers"]):
+            reply = self.cors.preflight(scope["headers"])
+            await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
+            await send({"type": "http.response.body", "body": reply.body})
+            return
         exchange = _Exchange(self, scope, receive, send, port)
         self._exchanges[exchange] = asyncio.current_task()
         try:
@@ -169,6 +177,8 @@ class _Exchange:
     async def _answer(self, reply: Reply) -> None:
         trace, method = self._trace, self._scope["method"]
         headers = response_headers(reply, trace, method, now())
+        if self._proxy.cors is not None:
+            headers = self._proxy.cors.applied(headers, self._scope["headers"])
         if not self._upload.complete and reply.stream is None:
             headers.append((b"connection", b"close"))
             self._lingers = True

@@ -50,8 +50,9 @@ def route(
     if endpoint.stage.name == ENTRY:
         headers = _with_origin(headers, scope, endpoint.name)
     path = f"/{rest}"
-    call = Call(scope["method"], path, route_of(path), h.as_text(scope["query_string"]), headers, upload, trace)
-    return endpoint, call
+    prefix = f"/{endpoint.name}" if port is None else ""
+    query = h.as_text(scope["query_string"])
+    return endpoint, Call(scope["method"], path, route_of(path), query, headers, upload, trace, prefix)
 
 
 def _with_origin(headers: h.Headers, scope: Message, prefix: str) -> h.Headers:

@@ -118,7 +118,7 @@ class Exchange:
 
     def _reply(self, status: int, headers: h.Headers) -> Reply:
         content = self._content
-        if content.is_eof() and content.exception() is None and not self._call.reads_tokens:
+        if content.is_eof() and content.exception() is None:
             body = content.read_nowait()
             self._release()
             return Reply(status, headers, body)

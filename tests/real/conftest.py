@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -11,7 +12,8 @@ import httpx
 import pytest
 
 from gateway.lab.processes import child
-from tests.real.programs import INSTALLED, RECIPES, server
+from tests.real.programs import INSTALLED, RECIPES, output_of, server
+from tests.support.ports import free_port
 
 LLAMA = [INSTALLED / "llama/bin/llama-server", "-m", INSTALLED / "smol-q8.gguf", "-a", "smol", "--offline"]
 LLAMA += ["--host", "127.0.0.1", "--port", "{port}", "-t", 1, "-tb", 1, "-np", 4, "-c", 8192, "--metrics"]
@@ -30,6 +32,18 @@ def llm(request, tmp_path_factory):
         warm_up = {"model": "smol", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
         httpx.post(f"{url}/v1/chat/completions", json=warm_up, trust_env=False, timeout=120).raise_for_status()
         yield SimpleNamespace(name=request.param, url=url, running_metric=running_metric)
+
+
+@pytest.fixture(scope="session")
+def ollama_url(tmp_path_factory):
+    folder, port, program = tmp_path_factory.mktemp("ollama"), free_port(), INSTALLED / "ollama/bin/ollama"
+    settings = {"HOME": str(folder), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    (folder / "Modelfile").write_text(f"FROM {INSTALLED / 'smol-q8.gguf'}\n{(RECIPES / 'Modelfile').read_text()}")
+    with server(folder, "/api/version", [program, "serve"], port=port, **settings) as running:
+        output_of(program, "create", "smol", "-f", folder / "Modelfile", env=os.environ | settings)
+        load = {"model": "smol", "keep_alive": -1}
+        httpx.post(f"{running.url}/api/generate", json=load, trust_env=False, timeout=120).raise_for_status()
+        yield running.url
 
 
 @pytest.fixture

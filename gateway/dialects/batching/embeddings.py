@@ -9,7 +9,7 @@ from gateway.core.body import Document, dump, parse
 from gateway.core.call import Call
 from gateway.core.reply import Reply
 from gateway.dialects.batching import Batchable
-from gateway.dialects.generation.answer import NOTE_KEY
+from gateway.dialects.notes import NOTE_KEY
 
 
 class Embeddings(Batchable):

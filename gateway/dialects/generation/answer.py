@@ -5,42 +5,51 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from gateway.core.body import Document, parse
-from gateway.core.failures import UpstreamFailed
-from gateway.dialects import sse
+from gateway.dialects import errors
+from gateway.dialects.events import DONE, SSE, Framing
+from gateway.dialects.generation.reasoning import ReasoningFilter
+from gateway.dialects.notes import CAPPED, NOTE_KEY
 
-# On every ending that the gateway writes, so a caller can tell it from the server's own.
-NOTE_KEY = "x_budget"
 # What reading an event of an unexpected shape raises.
 MALFORMED = (TypeError, KeyError, IndexError, AttributeError, ValueError)
 
 _BYTES_FOR_A_PIECE = 60
 _MOST_TOKENS = 100_000_000
+_QUOTED_NUMBER = re.compile(r"\s*[-+]?[0-9]{1,18}(\.0*)?\s*")
 
 
 class Answer(ABC):
+    framing: ClassVar[Framing] = SSE
     ends_with_body: ClassVar[bool] = False  # the protocol has no closing event
     closing: ClassVar[bytes] = b""  # what follows the last event that matters
     names_events: ClassVar[bool] = False
     plain_token: ClassVar[re.Pattern[bytes] | None] = None  # one whole event that adds text and ends nothing
+    usual_error_status: ClassVar[int | None] = None  # of an error that states none
 
     def __init__(self, choices: int, prompt_tokens_guess: int) -> None:
         self.choices = choices
         self.prompt_tokens_guess = prompt_tokens_guess
+        self.starts_in_thought = False  # the prompt's template has opened one
         self.pieces = 0  # a floor on the tokens so far, since one event may carry several
         self._characters = self._other_bytes = 0
+        self._filters: dict[int, ReasoningFilter] = {}
+        self._note: Document = {}
         self.counted_tokens: int | None = None  # the server's own count
         self.counted_prompt_tokens: int | None = None
         self.has_tool_call = False
         self.hit_limit = False
-        self.finished = False  # the model has stopped
-        self.ended = False  # and the stream has said all that it will
+        self.finished = False  # a finish reason has come, and no output since
+        self.resumed = False  # output has come after a finish reason
+        self.is_summed_up = False  # an event with nothing but the usage has come, and no output since
+        self.ended = False  # the stream has said all that it will
         self.garbled = False  # some event could not be read, so `whole` might lack something
         self.error: Document | None = None
+        self.is_error_hidden = False  # it came in a form on which client libraries would not raise
 
     def read(self, raw_event: bytes) -> bool:
-        """False for a ping. Raises Failure for an error in a form that client libraries would not notice."""
-        data = sse.data_of(raw_event)
-        if data == b"[DONE]":
+        """False for a ping."""
+        data = self.framing.data_of(raw_event)
+        if data == DONE:
             self.garbled |= not self.finished  # nothing says why it stopped
             self.finished = self.ended = True
         elif data is not None and (event := parse(data)) is not None:
@@ -50,9 +59,36 @@ class Answer(ABC):
                 self._other_bytes += len(data)
         elif data is not None:
             self.garbled = True
-        if self.error is None and sse.is_error(raw_event):
-            raise UpstreamFailed("upstream_error", "The upstream reported an error in its stream.")
+        if self.error is None and (said := self.framing.error_of(raw_event)) is not None:
+            self._fail(parse(said) or {"message": said.decode(errors="replace")})
         return data is not None
+
+    def feed(self, event: Document) -> None:
+        try:
+            if errors.is_error(event):
+                self.error = event
+            else:
+                self._feed(event)
+        except MALFORMED:
+            self.garbled = True
+
+    def _fail(self, details: Document) -> None:
+        self.error, self.is_error_hidden = {"error": details}, True
+
+    def _check_reason(self, reason: object) -> None:
+        if reason and errors.is_failed_ending(reason):
+            self._fail({"message": f"The upstream ended its answer with the reason {str(reason)[:80]!r}."})
+
+    def _count(self, text: str) -> None:
+        self.pieces += len(str.split(text)) or 1
+        self._characters += len(text)
+
+    def _count_content(self, text: str, choice: int = 0) -> None:
+        """For the text that the user is meant to read, as opposed to a field for reasoning or a tool's arguments."""
+        self._count(text)
+        if choice not in self._filters:
+            self._filters[choice] = ReasoningFilter(starts_inside=self.starts_in_thought)
+        self._filters[choice].feed(text)
 
     def tokens(self, cap: int | None) -> int:
         """The server's count, or else an estimate that errs low, since a pace is learned from it."""
@@ -63,19 +99,6 @@ class Answer(ABC):
         """About how many tokens the longest choice has."""
         return (self.counted_tokens if self.choices == 1 else None) or -(-self.pieces // self.choices)
 
-    def feed(self, event: Document) -> None:
-        try:
-            if event.get("error") or event.get("type") == "error" or event.get("object") == "error":
-                self.error = event
-            else:
-                self._feed(event)
-        except MALFORMED:
-            self.garbled = True
-
-    def _count(self, text: str) -> None:
-        self.pieces += len(str.split(text)) or 1
-        self._characters += len(text)
-
     @property
     def kept_bytes(self) -> int:
         """Roughly."""
@@ -84,27 +107,43 @@ class Answer(ABC):
     @property
     def may_end_here(self) -> bool:
         """Whether the body's end would be the answer's. Of a stream in an unknown form, nothing else can be said."""
-        return self.finished or self.ends_with_body or (self.garbled and not self.pieces)
+        return self.finished or self.is_summed_up or self.ends_with_body or self.garbled
 
     @property
-    def has_text(self) -> bool:
-        """Reasoning is not an answer, also where the server leaves it inside <think> tags."""
-        for text in self._texts():
-            answer = text.partition("</think>")[2] if text.lstrip().startswith("<think>") else text
-            if answer.strip():
-                return True
+    def is_understood(self) -> bool:
+        """Whether a stream that is over gave all of its answer, and why it stopped."""
+        return not self.garbled and (self.finished or self.ends_with_body)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether `whole` has all of the text, and yet may differ from the server's own, say in its usage."""
         return False
 
     @property
-    def text(self) -> str:
-        return next(iter(self._texts()), "")
+    def has_text(self) -> bool:
+        """Reasoning is not an answer, also where the server leaves it in the text."""
+        return any(each.has_answer for each in self._filters.values())
 
     @property
-    def error_status(self) -> int:
-        """The status that the server would have given its error, had it not already said 200."""
+    def is_only_thinking(self) -> bool:
+        return not (self.has_text or self.has_tool_call or self.garbled)
+
+    @property
+    def started_in_thought(self) -> bool | None:
+        """Whether its text closed a thought that it had not opened; None if it stopped too soon to tell."""
+        if any(each.closed_without_opening for each in self._filters.values()):
+            return True
+        return False if self._filters and self.finished and not self.hit_limit and self.error is None else None
+
+    @property
+    def error_status(self) -> int | None:
+        """The status that the server would have given its error, had it not already said 200; None if unknown."""
+        return errors.status_of(self.error or {}) or (None if self.is_error_hidden else self.usual_error_status)
+
+    @property
+    def error_message(self) -> str:
         details = (self.error or {}).get("error")
-        code = details.get("code") if isinstance(details, dict) else None
-        return code if isinstance(code, int) and 400 <= code <= 599 else 502
+        return str((details.get("message") if isinstance(details, dict) else details) or "The upstream failed.")
 
     def reached(self, cap: int) -> bool:
         """Whether a finished answer stopped at this cap, rather than by itself or at the context's end."""
@@ -113,30 +152,45 @@ class Answer(ABC):
 
     def cut(self, reason: str, tokens: int) -> bytes:
         """End the answer here. `tokens` is the best count there is without the server's."""
-        events = self._ending({"cut": reason}, tokens)
+        return self._end_with({"cut": reason}, tokens) + self.closing
+
+    def mark_capped(self, last_events: list[bytes], tokens: int) -> bytes:
+        """`last_events` begin with the one that finished the answer, if any did. They come back with the note."""
+        self._note, separator = CAPPED[NOTE_KEY], self.framing.separator
+        finishing = parse(self.framing.data_of(last_events[0]) or b"") if last_events else None
+        ending = self._end_with(self._note, tokens) if finishing is None else self.encode([self._as_capped(finishing)])
+        return ending + b"".join(event + separator for event in last_events[finishing is not None :])
+
+    def _as_capped(self, finishing: Document) -> Document:
+        return finishing | CAPPED
+
+    def _end_with(self, note: Document, tokens: int) -> bytes:
+        events = self._ending(note, tokens)
         for event in events:
             self.feed(event)
-        return self.encode(events) + self.closing
+        return self.encode(events)
 
-    def restate_as_capped(self) -> bytes | None:
-        """A truthful last event, for a server that hides that it stopped at the cap."""
-        return None
+    def whole(self) -> Document:
+        """The unstreamed form of a finished or cut answer."""
+        whole = self._whole()
+        return whole | {NOTE_KEY: whole.get(NOTE_KEY, {}) | self._note} if self._note else whole
 
     def encode(self, events: list[Document]) -> bytes:
-        return b"".join(sse.encode(event, event.get("type") if self.names_events else None) for event in events)
+        return b"".join(self.framing.encode(each, each.get("type") if self.names_events else None) for each in events)
+
+    @property
+    @abstractmethod
+    def text(self) -> str:
+        """Of the first choice."""
 
     @abstractmethod
     def _feed(self, event: Document) -> None: ...
 
     @abstractmethod
-    def _texts(self) -> list[str]: ...
-
-    @abstractmethod
     def _ending(self, note: Document, tokens: int) -> list[Document]: ...
 
     @abstractmethod
-    def whole(self) -> Document:
-        """The unstreamed form of a finished or cut answer."""
+    def _whole(self) -> Document: ...
 
     @abstractmethod
     def error_event(self, status: int, code: str, message: str) -> bytes: ...
@@ -146,9 +200,23 @@ def present(fields: Document) -> Document:
     return {key: value for key, value in fields.items() if value is not None}
 
 
+def merge(known: Document, fields: Document) -> None:
+    """Side notes, such as a content filter's, come with blank fields. Those never replace real ones."""
+    for key, value in fields.items():
+        if value or (value is not None and key not in known):
+            known[key] = value
+
+
+def lacks(last: Document, earlier: Document) -> bool:
+    """Whether an event that should restate everything leaves out something that was said before."""
+    return any(value and last.get(key) in (None, "") for key, value in earlier.items())
+
+
 def whole_number(value: Any) -> int | None:
-    is_whole = type(value) is int or (isinstance(value, float) and value.is_integer())
-    return int(value) if is_whole else None
+    """As vLLM and SGLang read one, which take 900.0 and "900" for 900."""
+    if isinstance(value, str) and _QUOTED_NUMBER.fullmatch(value):
+        return int(value.partition(".")[0])
+    return int(value) if type(value) is int or (isinstance(value, float) and value.is_integer()) else None
 
 
 def token_count(value: Any) -> int | None:

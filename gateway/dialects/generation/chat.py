@@ -1,15 +1,19 @@
 """`/v1/chat/completions` and `/v1/completions`, whose streams are lists of choices."""
 
+import re
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from gateway.core.body import Document, parse
-from gateway.dialects import sse
-from gateway.dialects.generation.answer import NOTE_KEY, Answer, present, token_count, whole_number
-from gateway.dialects.generation.request import Generation
+from gateway.core.body import Document, Unparsed, parse
+from gateway.dialects.events import SSE, token_pattern
+from gateway.dialects.generation.answer import Answer, merge, present, token_count, whole_number
+from gateway.dialects.generation.request import IMPLIED, Generation
+from gateway.dialects.notes import NOTE_KEY
 
 _MAX_CHOICES = 1024
-_GROWING_TEXTS = frozenset({"content", "reasoning", "reasoning_content", "refusal"})
+_CONTENT, _REASONING = ("content", "refusal"), ("reasoning", "reasoning_content")
+_LIST_OF_PROMPTS = re.compile(rb'\s*\[\s*["\[]')
+_IDENTITY = ("id", "created", "model")
 _ONLY_IN_CHUNKS = ("choices", "usage", "obfuscation")
 
 
@@ -40,7 +44,7 @@ class _Choice:
 
 class ChoicesAnswer(Answer):
     closing = b"data: [DONE]\n\n"
-    plain_token = sse.token_pattern('"finish_reason":null', '"(?:content|text|reasoning|reasoning_content)":"[^"]')
+    plain_token = token_pattern('"finish_reason":null', '"(?:content|text|reasoning|reasoning_content)":"[^"]')
 
     def __init__(self, choices: int, prompt_tokens_guess: int, *, chat: bool, wants_usage: bool) -> None:
         super().__init__(choices, prompt_tokens_guess)
@@ -50,22 +54,32 @@ class ChoicesAnswer(Answer):
         self._choices: dict[int, _Choice] = {}
         self._last_finished = 0
         self._usage_after: dict[int, Document] = {}
+        self._is_counted = False  # the usage is of all that has been written
+        self._changed_reason = False
 
     def _feed(self, event: Document) -> None:
+        head, pieces = self._head, self.pieces
         for key, value in event.items():
-            if value is not None:
-                self._head[key] = value
+            if value is not None and not (head.get(key) and (not value or key in _IDENTITY)):
+                head[key] = value
         parts, usage = event.get("choices") or (), event.get("usage")
+        usage = usage if usage and (usage.get("prompt_tokens") or usage.get("completion_tokens")) else None
         for part in parts:
-            self._feed_choice(part).usage = usage
+            choice = self._feed_choice(part)
+            choice.usage = usage or choice.usage
+        if self.pieces > pieces:
+            self._is_counted = self.is_summed_up = False
         if usage:
             self.counted_tokens = token_count(usage["completion_tokens"])
             self.counted_prompt_tokens = token_count(usage.get("prompt_tokens"))
+            self._is_counted = not parts or (self.finished and len(self._choices) == 1)
             if not parts:
-                self._usage_after[self._last_finished] = dict(usage)
+                self._usage_after[self._last_finished], self.is_summed_up = dict(usage), self.pieces > 0
+        elif self.pieces > pieces:  # a count that has fallen behind is worse than none
+            self.counted_tokens = None
 
     def _feed_choice(self, part: Document) -> _Choice:
-        index = int(part.get("index", 0))
+        index, pieces = int(part.get("index") or 0), self.pieces
         choice = self._choices.get(index)
         if choice is None:
             if len(self._choices) >= _MAX_CHOICES:
@@ -73,27 +87,52 @@ class ChoicesAnswer(Answer):
             choice = self._choices[index] = _Choice({"index": index})
             self.finished = False
         for key, value in part.items():
-            if value is None:
+            if value is None or key in ("index", "finish_reason", "message"):
                 continue
             if key == "delta":
                 self._feed_delta(choice, value)
             elif key == "text":
                 self._feed_delta(choice, {"content": value})
-            elif value or key != "finish_reason":
-                choice.fields[key] = value
+            else:
+                # How the fragments of a list add up is not known.
+                is_fragment = value and (key == "logprobs" or isinstance(value, list))
+                self.garbled |= bool(is_fragment and choice.fields.get(key))
+                merge(choice.fields, {key: value})
+        if message := part.get("message"):
+            self._feed_message(choice, message)
+        if self.pieces > pieces and choice.fields.pop("finish_reason", None):
+            self.resumed, self.finished = True, False
         if reason := part.get("finish_reason"):
-            self.hit_limit |= reason == "length"
-            # vLLM up to 0.30 says `tool_calls` even of a call that a limit has cut short.
-            self.garbled |= not all(map(_has_whole_arguments, choice.tool_calls.values()))
-            self._last_finished = index
-            self.finished = not self._unfinished()
+            self._finish(choice, reason)
         return choice
+
+    def _finish(self, choice: _Choice, reason: object) -> None:
+        self._check_reason(reason)
+        self._changed_reason |= choice.fields.get("finish_reason", reason) != reason
+        choice.fields["finish_reason"], self._last_finished = reason, choice.fields["index"]
+        self.hit_limit = any(each.fields.get("finish_reason") == "length" for each in self._choices.values())
+        self.finished = not self._unfinished()
+
+    def _feed_message(self, choice: _Choice, message: Document) -> None:
+        """Some servers put all that has been written so far in a chunk, in place of the delta or beside it."""
+        new = {}
+        for key, value in message.items():
+            if key in _CONTENT or key in _REASONING:
+                known = "".join(choice.texts.get(key, ()))
+                self.garbled |= bool(value) and not value.startswith(known)
+                new[key] = (value or "")[len(known) :]
+            elif not (key in choice.message or (key == "tool_calls" and choice.tool_calls)):
+                new[key] = value
+        self._feed_delta(choice, new)
 
     def _feed_delta(self, choice: _Choice, delta: Document) -> None:
         for key, value in delta.items():
             if not value:
                 continue
-            if key in _GROWING_TEXTS:
+            if key in _CONTENT:
+                self._count_content(value, choice.fields["index"])
+                choice.texts.setdefault(key, []).append(value)
+            elif key in _REASONING:
                 self._count(value)
                 choice.texts.setdefault(key, []).append(value)
             elif key in ("tool_calls", "function_call"):
@@ -109,6 +148,17 @@ class ChoicesAnswer(Answer):
                 self.garbled |= key in choice.message and key != "role"
                 choice.message[key] = value
 
+    @property
+    def is_understood(self) -> bool:
+        # vLLM up to 0.30 says `tool_calls` even of a call that a limit has cut short.
+        calls = (call for choice in self._choices.values() for call in choice.tool_calls.values())
+        return super().is_understood and all(map(_has_whole_arguments, calls))
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """A second reason is usually a filter's objection, and unstreamed the server might have withheld the text."""
+        return self._changed_reason or not (self._is_counted and all(key in self._head for key in _IDENTITY))
+
     def _unfinished(self) -> list[int]:
         indexes = sorted({*range(self.choices), *self._choices})
         return [i for i in indexes if i not in self._choices or "finish_reason" not in self._choices[i].fields]
@@ -116,8 +166,15 @@ class ChoicesAnswer(Answer):
     def reached(self, cap: int) -> bool:
         return self.longest >= cap if self._unfinished() else super().reached(cap)
 
-    def _texts(self) -> list[str]:
-        return ["".join(choice.texts["content"]) for choice in self._choices.values()]
+    @property
+    def text(self) -> str:
+        return next(("".join(choice.texts["content"]) for choice in self._choices.values()), "")
+
+    def cut(self, reason: str, tokens: int) -> bytes:
+        if self.finished or self.resumed:  # this server gives a finish reason before it has finished
+            for choice in self._choices.values():
+                choice.fields.pop("finish_reason", None)
+        return super().cut(reason, tokens)
 
     def _ending(self, note: Document, tokens: int) -> list[Document]:
         head: Document = {key: self._head[key] for key in ("id", "object", "created", "model") if key in self._head}
@@ -141,7 +198,7 @@ class ChoicesAnswer(Answer):
             prompt = token_count(running[0].get("prompt_tokens")) or prompt
         return {"prompt_tokens": prompt, "completion_tokens": tokens, "total_tokens": prompt + tokens}, counted
 
-    def whole(self) -> Document:
+    def _whole(self) -> Document:
         whole = {key: value for key, value in self._head.items() if key not in _ONLY_IN_CHUNKS}
         whole["object"] = "chat.completion" if self._chat else "text_completion"
         whole["choices"] = [self._choices[index].whole(chat=self._chat) for index in sorted(self._choices)]
@@ -149,16 +206,17 @@ class ChoicesAnswer(Answer):
         first = self._choices.get(0)
         usage = self._usage_after.get(0) or next(iter(self._usage_after.values()), None) or (first and first.usage)
         if not usage:
-            usage, whole[NOTE_KEY] = self._usage_so_far(self.pieces)[0], {"usage": "estimated"}
+            usage = self._usage_so_far(self.pieces)[0]
+            whole[NOTE_KEY] = whole.get(NOTE_KEY, {}) | {"usage": "estimated"}
         return whole | {"usage": usage}
 
     def error_event(self, status: int, code: str, message: str) -> bytes:
-        return sse.encode(error_document(status, code, message))
+        return SSE.encode(error_document(status, code, message))
 
 
 def _has_whole_arguments(call: Document) -> bool:
     arguments = call["function"]["arguments"]
-    return not arguments or parse(arguments.encode()) is not None
+    return not arguments or parse(arguments.encode(errors="replace")) is not None
 
 
 def _extend_tool_calls(calls: dict[int, Document], fragments: list[Document]) -> None:
@@ -193,6 +251,12 @@ class Chat(Generation):
     def _wants_usage(self) -> bool:
         options = self.document.get("stream_options")
         return not self.streamed or (isinstance(options, dict) and bool(options.get("include_usage")))
+
+    def ignored_limits(self, tokens: int, cap: int | None) -> set[str]:
+        sent = (cap and self.capped(cap)) or self.document
+        stated = present({key: sent.get(key) for key in self.limit_keys}) or present({IMPLIED: self.default_limit})
+        is_past_all = all(0 < (whole_number(limit) or 0) < tokens for limit in stated.values())
+        return set(stated) if is_past_all and "max_tokens" not in stated else set()
 
     def streaming(self, document: Document) -> Document:
         # The running counts give a cut answer its true usage.
@@ -238,6 +302,8 @@ class Completions(Chat):
     def _prompts(self) -> int:
         # A list of integers is one tokenised prompt.
         prompt = self.document.get("prompt")
+        if isinstance(prompt, Unparsed):
+            return prompt.items if _LIST_OF_PROMPTS.match(bytes(prompt.text[:256])) else 1
         return len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
 
     @property

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from gateway.core.body import Document, dump, parse
-from gateway.dialects import sse
-from gateway.dialects.generation.answer import NOTE_KEY, Answer, present, token_count, whole_number
+from gateway.dialects.events import SSE, token_pattern
+from gateway.dialects.generation.answer import Answer, merge, present, token_count
 from gateway.dialects.generation.request import Generation
+from gateway.dialects.notes import NOTE_KEY
 
 _PROSE = ("text", "thinking")
 _ERROR_TYPES = {403: "permission_error", 404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
@@ -21,44 +22,60 @@ class _Block:
     def whole(self) -> Document:
         texts = {key: "".join(parts) for key, parts in self.texts.items()}
         arguments = texts.pop("partial_json", "")
-        return self.start | texts | ({"input": parse(arguments.encode())} if arguments else {})
+        return self.start | texts | ({"input": parse(arguments.encode(errors="backslashreplace"))} if arguments else {})
 
 
 class MessagesAnswer(Answer):
-    closing = sse.encode({"type": "message_stop"}, "message_stop")
+    closing = SSE.encode({"type": "message_stop"}, "message_stop")
     names_events = True
-    plain_token = sse.token_pattern('"type":"content_block_delta"', '"(?:text|thinking)":"[^"]')
+    plain_token = token_pattern('"type":"content_block_delta"', '"(?:text|thinking)":"[^"]')
 
     def __init__(self, prompt_tokens_guess: int) -> None:
         super().__init__(1, prompt_tokens_guess)
         self._message: Document = {}
         self._usage: Document = {}
         self._blocks: dict[int, _Block] = {}
+        self._has_unknown_event = False
 
     def _feed(self, event: Document) -> None:
+        pieces = self.pieces
         match event["type"]:
             case "content_block_delta":
                 self._feed_delta(self._blocks[event["index"]], event["delta"])
             case "content_block_start":
-                block = self._blocks[event["index"]] = _Block(dict(event["content_block"]))
-                if "tool_use" in block.start["type"]:
-                    self.has_tool_call = True
-                    self.pieces += 1
+                self._start(event["index"], event["content_block"])
             case "content_block_stop":
                 self._stop(self._blocks[event["index"]])
             case "message_start":
-                self._message = dict(event["message"])
-                self._usage = present(self._message.get("usage") or {})
+                merge(self._message, event["message"])
+                merge(self._usage, event["message"].get("usage") or {})
+                for index, block in enumerate(event["message"].get("content") or ()):
+                    self._start(index, block)
             case "message_delta":
                 self._finish(event)
             case "message_stop":
+                self.garbled |= not self.finished  # nothing says why it stopped
                 self.finished = self.ended = True
+            case kind:
+                self._has_unknown_event |= kind != "ping"
+        if self.finished and self.pieces > pieces:
+            self.resumed, self.finished, self._message["stop_reason"] = True, False, None
+
+    def _start(self, index: int, start: Document) -> None:
+        if index in self._blocks:
+            self.garbled |= any(start.get(key) for key in _PROSE) or start["type"] != self._blocks[index].start["type"]
+            return
+        block = self._blocks[index] = _Block(dict(start))
+        self._feed_delta(block, {key: start.get(key) for key in _PROSE})
+        if "tool_use" in start["type"]:
+            self.has_tool_call = True
+            self.pieces += 1
 
     def _feed_delta(self, block: _Block, delta: Document) -> None:
         for key, text in delta.items():
             if key != "type" and text:
                 if key != "signature":
-                    self._count(text)
+                    self._count_content(text) if key == "text" else self._count(text)
                 block.texts.setdefault(key, []).append(str(text))
 
     def _stop(self, block: _Block) -> None:
@@ -67,26 +84,33 @@ class MessagesAnswer(Answer):
             self.garbled = True
 
     def _finish(self, event: Document) -> None:
-        self._message |= event["delta"] | present({NOTE_KEY: event.get(NOTE_KEY)})
-        self._usage |= present(event.get("usage") or {})
-        self.counted_tokens = token_count((event.get("usage") or {}).get("output_tokens"))
+        merge(self._message, event["delta"] | {NOTE_KEY: event.get(NOTE_KEY)})
+        merge(self._usage, usage := event.get("usage") or {})
+        self.counted_tokens = token_count(usage.get("output_tokens")) or self.counted_tokens
         # This API counts the cached part of a prompt apart.
         counts = [token_count(value) for key, value in self._usage.items() if key.endswith("input_tokens")]
         self.counted_prompt_tokens = sum(filter(None, counts)) or None
-        self.hit_limit = self._message.get("stop_reason") == "max_tokens"
-        self.finished = bool(self._message.get("stop_reason"))
+        self._check_reason(reason := self._message.get("stop_reason"))
+        self.hit_limit, self.finished = reason == "max_tokens", bool(reason)
 
-    def _texts(self) -> list[str]:
-        return ["".join(block.texts.get("text", [])) for block in self._blocks.values()]
+    @property
+    def is_in_doubt(self) -> bool:
+        is_counted = self.counted_prompt_tokens is not None and (self.counted_tokens is not None or not self.pieces)
+        is_named = all(key in self._message for key in ("id", "model"))
+        return self._has_unknown_event or not (is_counted and is_named)
+
+    @property
+    def text(self) -> str:
+        return "".join(text for block in self._blocks.values() for text in block.texts.get("text", ()))
 
     def _ending(self, note: Document, tokens: int) -> list[Document]:
         stops = [{"type": "content_block_stop", "index": index} for index, block in self._blocks.items() if block.open]
         ending = {"type": "message_delta", "delta": {"stop_reason": "max_tokens", "stop_sequence": None}}
         return [*stops, {**ending, "usage": {"output_tokens": tokens}, NOTE_KEY: note | {"usage": "estimated"}}]
 
-    def whole(self) -> Document:
+    def _whole(self) -> Document:
         content = [block.whole() for block in self._blocks.values()] or [{"type": "text", "text": ""}]
-        return self._message | {"content": content, "usage": self._usage}
+        return {"type": "message", "role": "assistant", **self._message, "content": content, "usage": self._usage}
 
     def error_event(self, status: int, code: str, message: str) -> bytes:
         return self.encode([Messages.error_document(status, code, message)])
@@ -101,15 +125,8 @@ class Messages(Generation):
         kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message, "code": code}}
 
-    @property
-    def lowest_cap(self) -> int:
-        thinking = self.document.get("thinking")
-        thinking_budget = whole_number(thinking.get("budget_tokens")) if isinstance(thinking, dict) else None
-        return max(super().lowest_cap, (thinking_budget or 0) + 1)
-
     def _is_structured(self) -> bool:
-        config = self.document.get("output_config")
-        formats = (self.document.get("output_format"), config.get("format") if isinstance(config, dict) else None)
+        formats = (self.document.get("output_format"), self._format_in("output_config"))
         return super()._is_structured() or any(map(self._asks_for_json, formats))
 
     def new_answer(self) -> Answer:
@@ -140,4 +157,5 @@ class Messages(Generation):
             events.append({"type": "content_block_delta", "index": index, "delta": delta})
             events.append({"type": "content_block_stop", "index": index})
         stop = {"stop_reason": whole.get("stop_reason", "end_turn"), "stop_sequence": whole.get("stop_sequence")}
-        return [*events, {"type": "message_delta", "delta": stop, "usage": whole.get("usage") or {"output_tokens": 0}}]
+        ending = {"type": "message_delta", "delta": stop, "usage": whole.get("usage") or {"output_tokens": 0}}
+        return [*events, ending | present({NOTE_KEY: whole.get(NOTE_KEY)})]

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from gateway.core.body import Document
-from gateway.dialects import sse
-from gateway.dialects.generation.answer import NOTE_KEY, Answer, token_count
+from gateway.core.body import Document, dump, parse
+from gateway.dialects.events import token_pattern
+from gateway.dialects.generation.answer import Answer, lacks, merge, token_count
 from gateway.dialects.generation.chat import error_document
 from gateway.dialects.generation.request import Generation
+from gateway.dialects.notes import CAPPED, NOTE_KEY
 
 # vLLM up to 0.32 ends a capped answer with `response.completed`, so the status decides, not the event.
 _TERMINAL = frozenset({"response.completed", "response.incomplete"})
+# The type of the item that each event's text belongs to.
+_ITEM_TYPES = {"output_text": "message", "reasoning_text": "reasoning", "reasoning_part": "reasoning"}
 _AT_THE_LIMIT = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
 
 
@@ -19,6 +22,19 @@ class _Item:
     done: bool = False
     parts: list[Document] = field(default_factory=list)
     open_text: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return _text_of(self.parts) + "".join(self.open_text)
+
+
+def _text_of(parts: list[Document] | None) -> str:
+    return "".join(part.get("text") or "" for part in parts or ())
+
+
+def _visible_length(text: str) -> int:
+    """Reasoning parsers trim the white space around a whole text, and not around a streamed one."""
+    return sum(map(len, text.split()))
 
 
 def _text_part(text: str) -> Document:
@@ -41,64 +57,99 @@ def _numbered(events: list[Document], start: int) -> list[Document]:
 
 class ResponsesAnswer(Answer):
     names_events = True
-    plain_token = sse.token_pattern(r'"type":"response\.(?:output|reasoning)_text\.delta"')
+    plain_token = token_pattern(r'"type":"response\.(?:output|reasoning)_text\.delta"')
 
     def __init__(self, request: "Responses", prompt_tokens_guess: int) -> None:
         super().__init__(1, prompt_tokens_guess)
         self._request = request
-        # llama-server's opening event has little more than the id.
-        self._response: Document = {"object": "response", "created_at": request.created, "model": request.model}
-        self._items: dict[str, _Item] = {}
+        self._response: Document = {}
+        self._items: list[_Item] = []
         self._next_number = 0
 
     def _feed(self, event: Document) -> None:
         kind = event["type"]
+        subject, _, step = kind.removeprefix("response.").rpartition(".")
         self._next_number = int(event.get("sequence_number", self._next_number)) + 1
-        if kind.endswith(".delta"):
+        if step == "delta" and subject in _ITEM_TYPES:
+            self._add(self._item_of(event, _ITEM_TYPES[subject]), event["delta"])
+        elif step == "delta":
             self._count(event["delta"])
-            if kind in ("response.output_text.delta", "response.reasoning_text.delta"):
-                self._item_of(event).open_text.append(event["delta"])
-        elif kind in ("response.content_part.done", "response.reasoning_part.done"):
-            item = self._item_of(event)
-            item.parts.append(dict(event["part"]))
-            item.open_text.clear()
-        elif kind in ("response.output_item.added", "response.output_item.done"):
-            self._feed_item(dict(event["item"]), done=kind.endswith("done"))
+        elif subject in ("output_text", "reasoning_text", "content_part", "reasoning_part"):
+            self._feed_part(event, subject, done=step == "done")
+        elif subject == "output_item":
+            self._feed_item(event, done=step == "done")
         elif kind == "response.failed":
-            self.error = {"error": event["response"].get("error") or {"message": "The response failed."}}
+            self._fail(event["response"].get("error") or {"message": "The response failed."})
         elif kind in _TERMINAL:
             self._finish(dict(event["response"]))
         elif "response" in event:
-            self._response |= event["response"]
+            self._response = {**event["response"], **self._response}  # with its null fields, which SDKs expect
+            merge(self._response, event["response"])
 
-    def _item_of(self, event: Document) -> _Item:
-        # Some vLLM releases give an item another id in its deltas.
-        return self._items.get(event.get("item_id", "")) or list(self._items.values())[-1]
+    def _item_of(self, event: Document, item_type: str) -> _Item:
+        """Some vLLM releases give an item another id in later events, and some servers announce no item."""
+        item_id = event.get("item_id") or event.get("item", {}).get("id")
+        same = [each for each in self._items if item_id and each.item.get("id") == item_id]
+        if not (same or event["type"] == "response.output_item.added"):
+            same = [each for each in self._items if each.item["type"] == item_type and not each.done]
+        if not same:
+            named = {"id": item_id, "type": item_type} | ({"role": "assistant"} if item_type == "message" else {})
+            self._items.append(_Item(named))
+        return (same or self._items)[-1]
 
-    def _feed_item(self, item: Document, *, done: bool) -> None:
-        is_tool_call = item["type"] not in ("message", "reasoning")
+    def _add(self, item: _Item, text: str) -> None:
+        if text:
+            self._count_content(text) if item.item["type"] == "message" else self._count(text)
+            item.open_text.append(text)
+
+    def _catch_up(self, item: _Item, known: str, restated: str) -> None:
+        """Text need not come in deltas: any event that restates a part or an item may be the first to have it."""
+        if restated.startswith(known):
+            self._add(item, restated[len(known) :])
+
+    def _feed_part(self, event: Document, subject: str, *, done: bool) -> None:
+        part = event.get("part")
+        is_reasoning = subject.startswith("reasoning") or (part or {}).get("type") == "reasoning_text"
+        item = self._item_of(event, "reasoning" if is_reasoning else "message")
+        self._catch_up(item, "".join(item.open_text), (part or event).get("text") or "")
+        if done and part is not None:
+            item.parts.append(part | ({"text": "".join(item.open_text)} if item.open_text else {}))
+            item.open_text.clear()
+
+    def _feed_item(self, event: Document, *, done: bool) -> None:
+        stated = event["item"]
+        item, is_tool_call = self._item_of(event, stated["type"]), stated["type"] not in ("message", "reasoning")
         self.has_tool_call |= is_tool_call
         self.pieces += is_tool_call and not done
-        self._items[item.get("id") or item["call_id"]] = _Item(item, done)
+        text = "" if is_tool_call else _text_of(stated.get("content"))
+        self._catch_up(item, item.text, text)
+        # An item that is called done with less than its deltas said stays open, so that a cut keeps their text.
+        item.item, item.done = item.item | stated, done and _visible_length(text) >= _visible_length(item.text)
 
     def _finish(self, response: Document) -> None:
-        self._response = response
-        usage = response.get("usage") or {}
+        self.finished = self.ended = True
+        self._check_reason(response.get("status"))
+        output = response.get("output") or []
+        texts = [_text_of(each.get("content")) for each in output if each["type"] in ("message", "reasoning")]
+        said = "".join(each.text for each in self._items)
+        tool_calls = sum(each.item["type"] not in ("message", "reasoning") for each in self._items)
+        lacks_output = _visible_length("".join(texts)) < _visible_length(said) or len(output) - len(texts) < tool_calls
+        self.garbled |= lacks_output or lacks(response, self._response) or not response.get("status")
+        if not self.has_text:
+            for text in filter(None, (_text_of(each.get("content")) for each in output if each["type"] == "message")):
+                self._count_content(text)
+        self._response, usage = response, response.get("usage") or {}
         self.counted_tokens = token_count(usage.get("output_tokens"))
         self.counted_prompt_tokens = token_count(usage.get("input_tokens"))
         self.hit_limit = (response.get("incomplete_details") or {}).get("reason") == "max_output_tokens"
-        self.finished = self.ended = True
 
-    def _texts(self) -> list[str]:
-        texts = []
-        for each in self._items.values():
-            if each.item["type"] == "message":
-                parts = each.item.get("content") if each.done else each.parts
-                written = (
-                    [part.get("text") for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
-                )
-                texts.append("".join(text for text in [*written, *each.open_text] if isinstance(text, str)))
-        return texts
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.counted_tokens is None or not all(key in self._response for key in ("id", "created_at", "model"))
+
+    @property
+    def text(self) -> str:
+        return "".join(each.text for each in self._items if each.item["type"] == "message")
 
     def reached(self, cap: int) -> bool:
         # llama-server says `completed` whatever stopped it.
@@ -106,19 +157,16 @@ class ResponsesAnswer(Answer):
             return (self.counted_tokens or self.pieces) >= cap
         return super().reached(cap)
 
-    def restate_as_capped(self) -> bytes | None:
-        if self.hit_limit:
-            return None
+    def _as_capped(self, finishing: Document) -> Document:
+        kind = finishing.get("type") if self.hit_limit else "response.incomplete"
         self.hit_limit = True
-        self._response |= {**_AT_THE_LIMIT, NOTE_KEY: {"cut": "cap"}}
-        return self.encode(
-            _numbered([{"type": "response.incomplete", "response": self._response}], self._next_number - 1)
-        )
+        self._response |= _AT_THE_LIMIT | CAPPED
+        return finishing | {"type": kind, "response": self._response}
 
     def _ending(self, note: Document, tokens: int) -> list[Document]:
         events: list[Document] = []
         output = []
-        for index, each in enumerate(self._items.values()):
+        for index, each in enumerate(self._items):
             item = each.item
             if not each.done:
                 parts, text = list(each.parts), "".join(each.open_text)
@@ -130,16 +178,21 @@ class ResponsesAnswer(Answer):
                 item = item | {"content": parts, "status": "incomplete"}
                 events.append({"type": "response.output_item.done", "output_index": index, "item": item})
             output.append(item)
-        response = {**self._response, **_AT_THE_LIMIT, "output": output, NOTE_KEY: note | {"usage": "estimated"}}
+        response = {**self._named(), **_AT_THE_LIMIT, "output": output, NOTE_KEY: note | {"usage": "estimated"}}
         response["usage"] = _usage(self.prompt_tokens_guess, tokens)
         return _numbered([*events, {"type": "response.incomplete", "response": response}], self._next_number)
 
-    def whole(self) -> Document:
+    def _whole(self) -> Document:
         # The server echoes the limit that it was sent. Unless that ended the answer, the caller expects its own.
         own_limit = self._request.own_limit
         if own_limit is not None and "max_output_tokens" in self._response and not self.hit_limit:
-            return self._response | {"max_output_tokens": own_limit}
-        return self._response
+            return self._named() | {"max_output_tokens": own_limit}
+        return self._named()
+
+    def _named(self) -> Document:
+        """llama-server's opening event has little more than the id."""
+        request = self._request
+        return {"object": "response", "created_at": request.created, "model": request.model} | self._response
 
     def error_event(self, status: int, code: str, message: str) -> bytes:
         # The API's error event is flat, but the OpenAI SDK raises only on a nested `error`.
@@ -184,8 +237,12 @@ class Responses(Generation):
         return super().can_assemble and not self.keeps_state(self.document) and not extras
 
     def _is_structured(self) -> bool:
-        text = self.document.get("text")
-        return super()._is_structured() or (isinstance(text, dict) and self._asks_for_json(text.get("format")))
+        return super()._is_structured() or self._asks_for_json(self._format_in("text"))
+
+    def marked_as_capped(self, raw_answer: bytes, answer: Answer | None) -> bytes:
+        if answer is not None and not answer.hit_limit:  # llama-server says `completed` whatever stopped it
+            raw_answer = dump((parse(raw_answer) or {}) | _AT_THE_LIMIT)
+        return super().marked_as_capped(raw_answer, answer)
 
     def new_answer(self) -> Answer:
         return ResponsesAnswer(self, self._prompt_tokens_guess)

@@ -3,11 +3,12 @@
 import math
 import re
 
-from gateway.core.body import Document, dump, parse
+from gateway.core.body import Document, dump, parse, short_name
 from gateway.core.call import Call
-from gateway.dialects import sse
-from gateway.dialects.generation.answer import NOTE_KEY, Answer, token_count, whole_number
+from gateway.dialects.events import SSE
+from gateway.dialects.generation.answer import Answer, token_count, whole_number
 from gateway.dialects.generation.request import Generation
+from gateway.dialects.notes import NOTE_KEY
 
 _SAMPLING = "sampling_parameters"  # the vLLM back end's: a JSON string that replaces `parameters`
 _CONSTRAINED = re.compile("guided|structured_outputs|response_format|json_schema")
@@ -19,6 +20,10 @@ _USUAL_BYTES_PER_TOKEN, _MOST_BYTES_PER_TOKEN = 4, 6
 def _listed(value: object) -> list[object]:
     """An output holds one value, or one for each choice."""
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="replace")
 
 
 class GenerateAnswer(Answer):
@@ -38,22 +43,27 @@ class GenerateAnswer(Answer):
             text = text.removeprefix(self._prompt)  # the vLLM back end echoes it when not streaming
         if text:
             self._parts.append(text)
-            # A whole answer comes as one event, and not every language puts spaces between words.
-            self.pieces += max(len(text.split()), len(text.encode()) // _MOST_BYTES_PER_TOKEN if len(text) > 32 else 1)
+            pieces = self.pieces
+            self._count_content(text)
+            if len(text) > 32:  # a whole answer comes as one event, and not every language puts spaces between words
+                self.pieces = max(self.pieces, pieces + len(_utf8(text)) // _MOST_BYTES_PER_TOKEN)
         self._last = event
         if counts := [token_count(count) or 0 for count in _listed(event.get("num_output_tokens"))]:
             self.counted_tokens = (self.counted_tokens or 0) + max(counts)
         reasons = _listed(event.get("finish_reason"))
+        for reason in reasons:
+            self._check_reason(reason)
         self.hit_limit |= "length" in reasons
         self.finished = self._said_why = bool(reasons) and not any(r in ("", "None", "not_finished") for r in reasons)
 
-    def _texts(self) -> list[str]:
-        return ["".join(self._parts)]
+    @property
+    def text(self) -> str:
+        return "".join(self._parts)
 
     def tokens(self, cap: int | None) -> int:
         if cap is None or self.counted_tokens is not None:
             return super().tokens(cap)
-        size = len("".join(self._parts).encode())
+        size = len(_utf8(self.text))
         fills_the_cap = size >= 0.9 * cap * _USUAL_BYTES_PER_TOKEN
         return cap if fills_the_cap else min(max(self.pieces, math.ceil(size / _MOST_BYTES_PER_TOKEN)), cap)
 
@@ -63,20 +73,20 @@ class GenerateAnswer(Answer):
             return self.hit_limit
         if self.counted_tokens is not None:
             return self.counted_tokens >= cap
-        text = "".join(self._parts)
+        text = self.text
         if len(self._parts) > 1:  # some tokens share an event, above all the bytes of one character
-            return self.pieces + len(text.encode()) - len(text) >= 0.75 * cap
-        return len(_SMALLER_THAN_TOKENS.findall(text.encode())) >= cap
+            return self.pieces + len(_utf8(text)) - len(text) >= 0.75 * cap
+        return len(_SMALLER_THAN_TOKENS.findall(_utf8(text))) >= cap
 
     def _ending(self, note: Document, tokens: int) -> list[Document]:
         head: Document = {key: self._last[key] for key in ("id", "model_name", "model_version") if key in self._last}
         return [{**head, "text_output": "", "finish_reason": "length", NOTE_KEY: note}]
 
-    def whole(self) -> Document:
-        return self._last | {"text_output": "".join(self._parts)}
+    def _whole(self) -> Document:
+        return self._last | {"text_output": self.text}
 
     def error_event(self, status: int, code: str, message: str) -> bytes:
-        return sse.encode({"error": message})
+        return SSE.encode({"error": message})
 
 
 class Generate(Generation):
@@ -85,7 +95,7 @@ class Generate(Generation):
 
     def __init__(self, call: Call, model: str) -> None:
         super().__init__(call)
-        self.model = model[:200]
+        self.model = short_name(model)
         self.streamed = call.route.endswith("_stream")
         parameters = self.document.get("parameters")
         self._places = {"top": self.document, "parameters": parameters if isinstance(parameters, dict) else {}}
@@ -117,8 +127,9 @@ class Generate(Generation):
         keys = ("min_tokens", "min_length", "sampling_param_min_tokens")
         return max(whole_number(place.get(key)) or 1 for place in self._places.values() for key in keys)
 
-    def without_streaming(self) -> Document | None:
-        return None
+    @property
+    def can_store_stream(self) -> bool:
+        return False
 
     def without_tool_calls(self) -> Document | None:
         return None

@@ -15,6 +15,11 @@ from gateway.dialects.merging import Search, best_first, cannot_merge, checked_s
 _ROUTE = re.compile(r"(?P<collection>/collections/[^/]+)/points/(?P<verb>query|search)(?P<batch>/batch)?")
 _IS_ASCENDING = {"cosine": False, "dot": False, "euclid": True, "manhattan": True}
 _DEFAULT_LIMIT = 10
+# The keys of a query whose scores are known to be comparable: its kinds, and the ways to write a vector.
+_MERGEABLE = {
+    *("nearest", "recommend", "discover", "context"),
+    *("indices", "values", "text", "image", "object", "model", "options"),
+}
 _UNMERGEABLE = {
     "fusion": "fused scores depend on each shard's own results",
     "rrf": "fused scores depend on each shard's own results",
@@ -96,10 +101,9 @@ def _query_of(asked: Document, *, is_legacy: bool) -> _Query:
     query = asked.get("query")
     if query is None:
         raise cannot_merge("a request with no `query` has no scores to merge by")
-    if why := isinstance(query, dict) and next(
-        (why for key, why in _UNMERGEABLE.items() if query.get(key) is not None), None
-    ):
-        raise cannot_merge(why)
+    for key, value in query.items() if isinstance(query, dict) else ():
+        if value is not None and key not in _MERGEABLE:
+            raise cannot_merge(_UNMERGEABLE.get(key, f"it is not known how a query with {key[:40]!r} is scored"))
     if _names_a_point(asked):
         raise cannot_merge("a point that is named by its id is on only one of them")
     has_own_score = isinstance(query, dict) and ("discover" in query or "context" in query or _scores_its_own(query))

@@ -16,7 +16,8 @@ from gateway.core.clock import now
 from gateway.core.failures import Failure
 from gateway.core.trace import Trace
 from gateway.core.upload import Upload
-from gateway.dialects import DIALECTS, sse
+from gateway.dialects import DIALECTS
+from gateway.dialects.events import SSE, Splitter
 from gateway.dialects.generation.answer import Answer
 from gateway.dialects.generation.request import Generation
 from gateway.dialects.paths import route_of
@@ -66,7 +67,7 @@ class Caller:
         path, _, query = target.partition("?")
         headers = {name.lower(): value for name, value in (headers | self._headers).items()}
         fields = [(h.CONTENT_TYPE, headers.get("content-type", "").encode())]
-        call = Call(method, path, route_of(path), query, fields, Upload(0), Trace(0, 0), Body(body))
+        call = Call(method, path, route_of(path), query, fields, Upload(0), Trace(0, 0), body=Body(body))
         if self._is_direct and self.stage.model is not None:
             call = self._dialect.with_model(call, self.stage.model) or call
         base = next(self._bases)
@@ -88,9 +89,10 @@ class Caller:
     ) -> Got:
         status, outcome = response.status, response.headers.get("X-Budget-Outcome", "ok")
         flows = status < 400 and (response.content_type.startswith(_FLOWING) or self.stage.until == "first_token")
-        has_events = status < 400 and response.content_type == "text/event-stream"
+        framing = SSE if request is None else request.framing
+        has_events = status < 400 and response.content_type.encode(errors="replace") == framing.media_type
         answer = request.new_answer() if request is not None and has_events else None
-        splitter, body, first_token_at, was_cut = sse.Splitter(), bytearray(), None, False
+        splitter, body, first_token_at, was_cut = Splitter(framing), bytearray(), None, False
         async for chunk in response.content.iter_any():
             body += chunk[: max(_MOST_KEPT_BYTES - len(body), 0)]
             for event in splitter.feed(chunk) if answer is not None else ():
@@ -98,14 +100,13 @@ class Caller:
             if flows and first_token_at is None and (answer is None or answer.pieces):
                 first_token_at = now()
                 on_first_token()
-        if status >= 400 or (answer is not None and (answer.error or not answer.may_end_here)):
+        has_broken_off = answer is not None and not answer.may_end_here
+        if request is not None and answer is None and status < 400:
+            answer = request.answer_in(parse(bytes(body)))
+        if status >= 400 or has_broken_off or (answer is not None and answer.error):
             problem = _message(answer.error if answer is not None else as_json(bytes(body))) or f"It answered {status}."
             return Got(status, outcome if outcome in ("timeout", "shed") else "error", Result.FAILED, problem=problem)
-        if request is not None and answer is None:
-            answer = request.answer_in(parse(bytes(body)))
-        # A stream's header is as of its first token.
-        was_capped = "cap" in response.headers.get("X-Budget-Decisions", "").split(", ")
-        if outcome == "ok" and (was_cut or (has_events and was_capped and answer is not None and answer.hit_limit)):
+        if outcome == "ok" and was_cut:  # a stream's header is as of its first token
             outcome = "partial"
         is_fresh = outcome == "cached" and "cache_hit" in response.headers.get("X-Budget-Decisions", "")
         if outcome == "static" and not self.stage.can_do_without:

@@ -34,5 +34,5 @@ class Backlog:
     def read(self) -> None:
         tokens, self._tokens, self._room = self._tokens, [], 0
         for chunk, arrived_at, load in tokens:
-            self._answer.read(chunk.removesuffix(b"\n\n"))
+            self._answer.read(chunk.removesuffix(self._answer.framing.separator))
             self._meter.saw(arrived_at, self._answer.pieces, load)

@@ -15,6 +15,7 @@ from gateway.policy.pace import Guess, Paces
 from gateway.policy.samples import Workload
 
 _MOST_TOKENS = 1 << 31  # a larger limit is a way to say that there is none
+_ANSWER_ROOM = 64  # tokens for a few sentences after a thinking budget has been spent
 
 
 class Fitting(NamedTuple):
@@ -26,6 +27,11 @@ class Fitting(NamedTuple):
     may_cap: bool
     may_cut: bool
     holds_streams: bool  # until they are whole, so that the fallback chain can still run
+    holds_reasoning: bool  # until the answer begins, for the same reason
+
+    def assembles(self, request: Generation) -> bool:
+        """Whether to stream from the upstream on behalf of a caller that did not ask for it, to have text to cut."""
+        return self.may_edit and self.may_cut and not request.streamed and request.can_assemble
 
 
 class Job:
@@ -38,6 +44,8 @@ class Job:
         self.fitting = fitting
         self.replica = call.replica
         self.pace = paces[call.replica].of(request.model)
+        self.quirks = self.pace.quirks
+        self._switches = request.thinking_switches
         self.work = Workload(call.replica.load, request.prompt_bytes)
         self.sent_at = now()
         self.is_near_context_end = False
@@ -48,19 +56,36 @@ class Job:
 
     @property
     def may_assemble(self) -> bool:
-        """Whether to stream from the upstream on behalf of a caller that did not ask for it."""
-        request = self.request
-        return self.fitting.may_edit and not request.streamed and request.can_assemble and self.pace.may_stream(now())
+        return self.fitting.assembles(self.request) and self.quirks.assembling.is_over(now())
+
+    @property
+    def is_last_call(self) -> bool:
+        """Whether the request still offers tools, although `last_call_ms` has told the model to call none."""
+        return self.request.has_tools and self.call.trace.has_decided("last_call")
+
+    @property
+    def has_time_to_repeat(self) -> bool:
+        """Whether the time left is as long as this try has taken."""
+        return self.call.deadline_at - now() >= now() - self.sent_at
+
+    def start_again(self) -> None:
+        """Forgets a try whose output will not be used."""
+        self.output.refused_with = None
+        if self.output.first_token_at is not None:
+            self.output.first_token_at, self.output.has_tokens, self.output.is_thinking = None, False, False
+            self.call.leg.on_relapse()
 
     def cap(self, *, sees_tokens: bool) -> int | None:
         request, pace, left_s = self.request, self.pace, self.call.deadline_at - now()
-        if not (self.fitting.may_cap and request.can_cap) or left_s < LEAST_USEFUL_S:
+        may_cap = self.fitting.may_cap and request.can_cap and self.quirks.capping.is_over(now())
+        if not may_cap or left_s < LEAST_USEFUL_S:
             return None
         estimate = pace.generous_cap if sees_tokens and not pace.is_in_doubt else pace.cautious_cap
         cap = estimate(now(), left_s, self.work, self.fitting.guess)
         if cap is None:
             return None
         cap = max(cap, self.fitting.fewest_tokens, request.lowest_cap)
+        cap = max(cap, request.thinking_budget + min(cap, _ANSWER_ROOM))
         if request.own_limit is None and pace.default_limit.forbids(now(), cap, can_cut=sees_tokens):
             return None
         return cap if request.capped(cap) is not None else None
@@ -69,6 +94,11 @@ class Job:
         """A request may state a lower limit in another field too, which this server may or may not read."""
         own_limit = self.request.own_limit
         return answer.reached(cap) and (own_limit is None or own_limit > cap or answer.longest > own_limit)
+
+    def new_answer(self) -> Answer:
+        answer = self.request.new_answer()
+        answer.starts_in_thought = self.quirks.starts_in_thought(self._switches)
+        return answer
 
     def new_meter(self, answer: Answer) -> Meter:
         return Meter(self.pace, self.work, self.sent_at, answer.choices, self.output.on_pace)
@@ -81,19 +111,33 @@ class Job:
         if not self.request.streams_each_token and self.request.streamed and answer.finished:
             output.tokens = answer.tokens(cap)
             self.pace.saw_whole(now(), self.work, output.tokens, now() - self.sent_at, capped=cap is not None)
-        self._learn_default(answer, cap)
+        self._learn_habits(answer, cap)
 
     def learn_from_whole(self, reply: Reply, cap: int | None) -> Answer | None:
         """None if the reply is not an answer that can be read."""
         readable = reply.stream is None and len(reply.body) <= MAX_PARSED_BYTES and not h.is_compressed(reply.headers)
-        answer = self.request.answer_in(parse(reply.body)) if readable and reply.status == 200 else None
-        if answer is not None:
+        if not readable or reply.status != 200:
+            return None
+        in_thought = self.quirks.starts_in_thought(self._switches)
+        answer = self.request.answer_in(parse(reply.body), starts_in_thought=in_thought)
+        if answer is not None and answer.error is None:
             tokens = self.output.tokens = answer.tokens(cap)
             self.output.prompt_tokens = answer.counted_prompt_tokens
             capped = cap is not None and answer.reached(cap)
             self.pace.saw_whole(now(), self.work, tokens // answer.choices, now() - self.sent_at, capped=capped)
-            self._learn_default(answer, cap)
+            self._learn_habits(answer, cap)
         return answer
+
+    def _learn_habits(self, answer: Answer, cap: int | None) -> None:
+        traits = self.replica.traits
+        self.quirks.finishes_early |= answer.resumed
+        if (in_thought := answer.started_in_thought) is not None:
+            self.quirks.saw_start(self._switches, in_thought=in_thought)
+        limit = min(cap or _MOST_TOKENS, self.output.token_limit or _MOST_TOKENS)
+        if answer.choices == 1 and (answer.counted_tokens or 0) > limit:
+            traits.ignored_limits |= self.request.ignored_limits(answer.longest, cap)
+        traits.ignores_tool_choice |= answer.has_tool_call and self.is_last_call
+        self._learn_default(answer, cap)
 
     def _learn_default(self, answer: Answer, cap: int | None) -> None:
         default_limit = self.pace.default_limit

@@ -1,21 +1,23 @@
-"""Sends the fitted request, and takes the gateway's edits back one by one if the server refuses them."""
+"""Sends the fitted request, and takes the gateway's edits back if they may be what went wrong."""
 
 from collections.abc import Mapping
 
 from gateway.core import headers as h
-from gateway.core.body import dump
 from gateway.core.call import Call, Replica, Service
 from gateway.core.clock import now
-from gateway.core.failures import Fault, TimedOut, outcome_of
+from gateway.core.failures import Failure, Fault, TimedOut, Unexplained, UpstreamFailed, outcome_of
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.dialects.generation.request import Generation
 from gateway.dialects.http import Dialect
 from gateway.layers.generate.fitting import Fitting, Job
-from gateway.layers.generate.relay import CannotAssemble, Relay, no_text_within_cap
+from gateway.layers.generate.problems import CalledATool, NotUnderstood
+from gateway.layers.generate.relay import Relay
+from gateway.layers.generate.whole import judge_whole
 from gateway.policy.pace import Paces
 
-_REFUSALS = (400, 422)
+_REFUSALS = (400, 413, 422)
+_CRASHES = (500, 501)  # how a simple server refuses what it has not implemented
 
 
 def generate(inner: Service, dialect: Dialect, fitting: Fitting, paces: Mapping[Replica, Paces]) -> Service:
@@ -24,100 +26,122 @@ def generate(inner: Service, dialect: Dialect, fitting: Fitting, paces: Mapping[
         if request is None:
             return await inner(call)
         job = Job(call, request, fitting, paces)
-        try:
-            return await (_assembled if job.may_assemble else _capped)(inner, job)
-        except TimedOut as failure:
-            if failure.fault is Fault.UPSTREAM and not job.output.has_tokens and request.can_cap:
-                job.pace.saw_nothing_in_time()
-            raise
+        if not (job.replica.traits.ignores_tool_choice and job.is_last_call):
+            try:
+                return await _Tries(inner, job).reply()
+            except CalledATool:
+                job.start_again()
+            except TimedOut as failure:
+                if failure.fault is Fault.UPSTREAM and not job.output.has_tokens and request.can_cap:
+                    job.pace.saw_nothing_in_time()
+                raise
+        call.trace.decide("drop_tools", "this upstream ignores tool_choice")
+        return await generated(call.with_document(request.without_tools()))
 
     return generated
 
 
-async def _assembled(inner: Service, job: Job) -> Reply:
-    """Streams on the caller's behalf, unless the server turns out not to allow it."""
-    trace, pace = job.call.trace, job.pace
-    trace.until_first_token = False  # this caller sees nothing until the end, so all of the wait is charged
-    try:
-        reply = await _capped(inner, job, assembles=True)
-    except CannotAssemble:
-        pace.saw_assembly(now(), worked=False)
-        trace.decide("unstream", "the upstream's stream could not be assembled faithfully")
-        return await _capped(inner, job)
-    if reply.status not in _REFUSALS or (pace.has_streamed and b"stream" not in reply.body.lower()):
-        return reply
+class _Tries:
+    """One call on one replica. Each try has fewer edits than the one before, down to the request as it came."""
 
-    reply.close(Outcome.ERROR)
-    trace.decide("unstream", f"the upstream answered {reply.status} to the streamed request")
-    was_the_stream = False
-    try:
-        reply = await _capped(inner, job)
-        was_the_stream = reply.status == 200
-    except TimedOut as failure:
-        was_the_stream = failure.sent
-        raise
-    finally:
-        if was_the_stream and not pace.has_streamed:
-            pace.saw_no_stream(now())
-    return reply
+    def __init__(self, inner: Service, job: Job) -> None:
+        self._inner, self._job = inner, job
+        self._streams = job.may_assemble  # on the caller's behalf
+        self._cap = job.cap(sees_tokens=self._streams or job.request.streams_each_token)
+        self._suspects_stream = self._has_crashed = False
+        if self._streams:  # this caller sees nothing until the end, so all of the wait is charged
+            job.call.trace.until_first_token = False
+
+    async def reply(self) -> Reply:
+        job = self._job
+        while True:
+            try:
+                reply = await self._try()
+            except Failure as failure:
+                if not self._edits_after(failure):
+                    self._learn(was_accepted=isinstance(failure, TimedOut) and failure.sent, status=failure.status)
+                    raise
+            else:
+                if not (reply.status in _REFUSALS and self._is_edited):
+                    self._learn(was_accepted=reply.status == 200, status=reply.status)
+                    return reply
+                reply.close(Outcome.ERROR)
+                self._take_one_back(f"The upstream answered {reply.status}.")
+            job.start_again()
+
+    @property
+    def _is_edited(self) -> bool:
+        return self._streams or self._cap is not None
+
+    def _edits_after(self, failure: Failure) -> bool:
+        """Decides what the next try keeps. False if no edit can be to blame, and there is none."""
+        job, is_before_tokens = self._job, not self._job.output.has_tokens
+        if not (self._is_edited and isinstance(failure, UpstreamFailed) and failure.fault is Fault.UPSTREAM):
+            return False
+        if isinstance(failure, NotUnderstood):
+            if self._streams:
+                job.quirks.assembling.saw_failure(now())
+            # Only a cap can save an answer that has just been seen to take longer than the time left.
+            self._take_all_back(failure.cause, keeps_a_cap=self._streams and not job.has_time_to_repeat)
+        elif isinstance(failure, Unexplained) and is_before_tokens and job.call.repeatable:
+            self._take_one_back(failure.cause)
+        elif failure.status in _CRASHES and is_before_tokens and self._may_be_unable_to_stream:
+            self._suspects_stream = self._has_crashed = True
+            self._take_all_back(failure.cause, keeps_a_cap=False)
+        else:
+            return False
+        return True
+
+    @property
+    def _may_be_unable_to_stream(self) -> bool:
+        return self._streams and not self._job.pace.has_streamed and self._job.quirks.asking_again.is_over(now())
+
+    def _take_one_back(self, cause: str) -> None:
+        """The cap first: usually prompt plus cap exceeds the context, in words that differ with every release."""
+        if self._cap is not None:
+            self._job.call.trace.decide("uncap", cause)
+            self._cap, self._job.is_near_context_end = None, True
+        else:
+            self._suspects_stream = not self._job.pace.has_streamed
+            self._take_all_back(cause, keeps_a_cap=self._suspects_stream)
+
+    def _take_all_back(self, cause: str, *, keeps_a_cap: bool) -> None:
+        self._job.call.trace.decide("unstream" if self._streams else "uncap", cause)
+        self._streams, self._cap = False, self._job.cap(sees_tokens=False) if keeps_a_cap else None
+
+    def _learn(self, *, was_accepted: bool, status: int) -> None:
+        if was_accepted and self._suspects_stream:
+            self._job.quirks.assembling.saw_failure(now())
+        elif self._has_crashed and status in _CRASHES:  # it is failing anyway, and should not get every call twice
+            self._job.quirks.asking_again.saw_failure(now())
+
+    async def _try(self) -> Reply:
+        job, cap, request = self._job, self._cap, self._job.request
+        call = _edited(job.call, request, cap, streams=self._streams)
+        job.sent_at, job.output.token_cap = now(), cap
+        job.output.is_whole_text = call.hides_first_token
+        if cap is not None:
+            call.trace.decide("cap", f"a limit of {cap} tokens, with {(call.deadline_at - now()) * 1000:.0f} ms left")
+        reply = await self._inner(call)
+        try:
+            if not reply.has_events:
+                return judge_whole(job, reply, cap, asked_for_stream=self._streams)
+            if request.streamed or not request.knows_shape:
+                return await Relay(job, reply, cap).begun()
+            return await Relay(job, reply, cap).assembled(can_ask_again=self._streams)
+        except BaseException as error:
+            reply.close(outcome_of(error))
+            raise
 
 
-async def _capped(inner: Service, job: Job, *, assembles: bool = False) -> Reply:
-    cap = job.cap(sees_tokens=assembles or job.request.streams_each_token)
-    reply = await _attempt(inner, job, cap, assembles=assembles)
-    if cap is None or reply.status not in _REFUSALS:
-        return reply
-    # Usually prompt plus cap exceeds the context. The wording differs in every release.
-    reply.close(Outcome.ERROR)
-    job.call.trace.decide("uncap", f"the upstream answered {reply.status} to the capped request")
-    job.is_near_context_end = True
-    return await _attempt(inner, job, None, assembles=assembles)
-
-
-async def _attempt(inner: Service, job: Job, cap: int | None, *, assembles: bool) -> Reply:
-    call, trace = _edited(job.call, job.request, cap, assembles=assembles), job.call.trace
-    job.sent_at, job.output.token_cap = now(), cap
-    job.output.is_whole_text = call.hides_first_token
-    if cap is not None:
-        trace.decide("cap", f"a limit of {cap} tokens, with {(call.deadline_at - now()) * 1000:.0f} ms left")
-    reply = await inner(call)
-    try:
-        if not (call.reads_tokens and reply.has_readable_events):
-            if assembles and reply.status == 200:
-                job.pace.saw_no_stream(now())
-            return _judged(job, reply, cap)
-        relay = Relay(job, reply, cap)
-        return await (relay.assembled() if assembles else relay.begun())
-    except BaseException as error:
-        reply.close(outcome_of(error))
-        raise
-
-
-def _edited(call: Call, request: Generation, cap: int | None, *, assembles: bool) -> Call:
+def _edited(call: Call, request: Generation, cap: int | None, *, streams: bool) -> Call:
     document = None if cap is None else request.capped(cap)
-    if assembles:
+    if streams:
         document = request.streaming(document or request.document)
     if document is not None:
         call = call.with_document(document)
     return call._replace(
         headers=h.replaced(call.headers, b"accept-encoding", b"identity"),
-        reads_tokens=assembles or request.streamed or not request.readable,
-        hides_first_token=not (assembles or request.streams_each_token),
+        reads_tokens=True,
+        hides_first_token=not (streams or request.streams_each_token),
     )
-
-
-def _judged(job: Job, reply: Reply, cap: int | None) -> Reply:
-    """An answer that came in one piece, marked if the cap ended it."""
-    answer = job.learn_from_whole(reply, cap)
-    if cap is None or reply.status != 200:
-        return reply
-    if answer is None:
-        if job.request.mentions_a_limit(reply.body):
-            reply.outcome = Outcome.PARTIAL
-    elif job.stopped_at(cap, answer):
-        if not answer.has_text:
-            raise no_text_within_cap(cap)
-        if answer.restate_as_capped():
-            reply.headers, reply.body = h.without(reply.headers, h.BODY_FINGERPRINTS), dump(answer.whole())
-        reply.outcome = Outcome.PARTIAL
-    return reply

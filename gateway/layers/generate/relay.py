@@ -5,90 +5,98 @@ import asyncio
 from gateway.core import headers as h
 from gateway.core.body import dump
 from gateway.core.clock import now
-from gateway.core.failures import Failure, Fault, TimedOut, UpstreamFailed
+from gateway.core.failures import Failure, Fault, TimedOut, Unexplained, UpstreamFailed
 from gateway.core.outcome import Outcome
 from gateway.core.reply import MAX_HELD_BYTES, Reply
-from gateway.dialects import sse
-from gateway.dialects.generation.answer import NOTE_KEY
+from gateway.dialects.events import Splitter
+from gateway.layers.error_bodies import with_true_status
 from gateway.layers.generate.backlog import Backlog
 from gateway.layers.generate.fitting import Job
+from gateway.layers.generate.problems import CalledATool, NotUnderstood, no_text_within_cap
 
-# How long a finished answer waits for its usage and closing event. Some servers never send them.
-_CLOSING_WAIT_S = 0.25
 _COUNT_EVERY_BYTES = 32 << 10
-
-
-class CannotAssemble(Exception):
-    """Some event could not be read, so an assembled answer might differ from the server's own."""
-
-
-def no_text_within_cap(cap: int) -> TimedOut:
-    return TimedOut("no_answer_text", f"The {cap} tokens that had time held no answer text, only reasoning.")
+_BROKE_OFF = "upstream_broke_off"
 
 
 class Relay:
     def __init__(self, job: Job, upstream: Reply, cap: int | None) -> None:
-        assert upstream.stream is not None
         self._job = job
         self._trace = job.call.trace
         self._upstream = upstream
-        self._source = upstream.stream
+        self._first_chunk, self._source = upstream.body, upstream.stream
         self._cap = cap
-        self._answer = job.request.new_answer()
+        self._answer = job.new_answer()
         self._meter = job.new_meter(self._answer)
         self._backlog = Backlog(self._answer, self._meter, job.replica)
-        self._splitter = sse.Splitter()
+        self._splitter = Splitter(self._answer.framing)
         self._reply = Reply(200, h.without(upstream.headers, h.BODY_FINGERPRINTS))
         self._unsent = bytearray()
-        self._finished_at: float | None = None
-        self._over = False
-        self._silent_s = 0.0
+        self._at_cap: list[bytes] = []  # events that seem to end it at the cap, held until that is certain
+        self._over = self._ran_out_of_time = False
+        self._silent_s = 0.0  # since the last token
+        self._closing_s = 0.0  # of silence since the answer finished
         self._uncounted_bytes = self._held_bytes = 0
         upstream.on_close(self._learn)
 
     async def begun(self) -> Reply:
-        """For a caller that streams: returns at the first real token."""
-        holds, answer = self._job.fitting.holds_streams, self._answer
-        while (
-            not self._over and len(self._unsent) < MAX_HELD_BYTES and (holds or not (answer.pieces or answer.garbled))
-        ):
+        """For a caller that streams: returns at the first real token, unless the plan holds the stream for longer."""
+        answer, job = self._answer, self._job
+        while not self._over and len(self._unsent) < MAX_HELD_BYTES:
+            if (answer.pieces or answer.garbled) and not (job.fitting.holds_streams or job.output.is_thinking):
+                break
             await self._advance()
         if answer.error is not None:
             return self._error_as_status()
+        if answer.has_tool_call and job.is_last_call:
+            raise CalledATool
         self._reply.body, self._reply.stream = self._take(), self
         self._reply.on_close(self._upstream.close)
         return self._reply
 
-    async def assembled(self) -> Reply:
-        """For a caller that does not: the answer in one piece."""
-        answer = self._answer
-        while not self._over:
-            await self._advance()
-            self._unsent.clear()
-            if answer.garbled and answer.error is None:
-                raise CannotAssemble
+    async def assembled(self, *, can_ask_again: bool) -> Reply:
+        """For a caller that does not: the answer in one piece. Raises NotUnderstood."""
+        answer, job = self._answer, self._job
+        try:
+            while not (self._over or answer.garbled):
+                await self._advance()
+                self._unsent.clear()
+                if answer.has_tool_call and job.is_last_call:
+                    raise CalledATool
+        except Unexplained:
+            if not (answer.pieces and can_ask_again):
+                raise
         if answer.error is not None:
             return self._error_as_status()
-        whole = answer.whole()
-        if answer.ended and self._reply.outcome is Outcome.OK:
-            self._job.pace.saw_assembly(now(), worked=NOTE_KEY not in whole)  # it has a note if usage was lacking
-        return self._as_json(200, whole)
+        if not (self._over and answer.is_understood):
+            raise NotUnderstood("its stream has an event that cannot be read, or no finish reason")
+        if not self._ran_out_of_time and can_ask_again:
+            if not answer.is_in_doubt:
+                job.quirks.assembling.saw_success()
+            elif self._reply.outcome is Outcome.OK and job.has_time_to_repeat:
+                raise NotUnderstood("its stream lacks something, such as the usage, or changes its finish reason")
+            else:
+                job.quirks.assembling.saw_failure(now())
+        self._reply.body = dump(answer.whole())
+        self._reply.headers = h.replaced(self._reply.headers, h.CONTENT_TYPE, b"application/json")
+        return self._reply
 
     async def read(self) -> bytes:
+        answer = self._answer
         try:
             while not (self._over or self._unsent):
                 await self._advance()
         except Failure as failure:
             message = failure.describe(self._trace, now())
-            self._unsent += self._answer.error_event(failure.status, failure.code, message)
-            self._trace.error = failure.code
             self._end(failure.outcome, failure.outcome)
-        if self._answer.error is not None:
+            self._unsent += answer.error_event(failure.status, failure.code, message)
+            self._trace.error = failure.code
+        if answer.error is not None:
             self._trace.error = "upstream_error"
         return self._take()
 
     def abort(self, failure: Failure) -> None:
-        self._source.abort(failure)
+        if self._source is not None:
+            self._source.abort(failure)
 
     def _learn(self, _: Outcome) -> None:
         self._backlog.read()
@@ -99,30 +107,27 @@ class Relay:
         self._backlog.read()
         job, answer = self._job, self._answer
         is_useful = answer.has_text and answer.pieces >= job.fitting.fewest_tokens and not answer.garbled
-        if self._over or answer.finished or not (job.may_cut and is_useful) or job.request.has_tools:
+        if self._over or self._has_finished or not (job.may_cut and is_useful) or job.request.has_tools:
             return False
         self._trace.decide("preempted", "a call of higher priority needed its slot")
-        self._source.abort(TimedOut("preempted", "A call of higher priority needed its slot.", Fault.GATEWAY))
+        self.abort(TimedOut("preempted", "A call of higher priority needed its slot.", Fault.GATEWAY))
         return True
+
+    @property
+    def _has_finished(self) -> bool:
+        """Some servers put a finish reason on every chunk, and then it says nothing."""
+        answer = self._answer
+        return answer.finished and (answer.is_summed_up or not (answer.resumed or self._job.quirks.finishes_early))
 
     def _take(self) -> bytes:
         events = bytes(self._unsent)
         self._unsent.clear()
         return events
 
-    def _as_json(self, status: int, document: object) -> Reply:
-        reply = self._reply
-        reply.status, reply.body = status, dump(document)
-        reply.headers = h.replaced(reply.headers, h.CONTENT_TYPE, b"application/json")
-        return reply
-
     def _error_as_status(self) -> Reply:
         """Nothing has been sent yet, so the error can have the status that it deserves."""
-        reply = self._as_json(self._answer.error_status, self._answer.error)
-        if reply.status >= 500:
-            raise UpstreamFailed("upstream_error", "The upstream sent an error event.", answer=reply)
-        reply.outcome = Outcome.OK
-        return reply
+        self._reply.body = dump(self._answer.error)
+        return with_true_status(self._reply, self._answer.error_status)
 
     async def _advance(self) -> None:
         """Take in the next bytes. Raises Failure if the answer is lost."""
@@ -140,21 +145,32 @@ class Relay:
                 raise
             return
         self._backlog.read()
-        self._take_in(events)
-        if self._splitter.is_between_events:
+        self._take_in(events or [])
+        if self._splitter.is_between_events and not self._job.output.is_thinking:
             self._backlog.open()
         if self._uncounted_bytes > _COUNT_EVERY_BYTES:
             self._count_held()
         if not (chunk or self._over):
-            if not self._answer.may_end_here:
-                raise UpstreamFailed("upstream_broke_off", "The upstream's stream ended before its answer did.")
-            self._complete(Outcome.OK)
+            self._end_with_body(is_in_an_event=events is None)
+
+    def _end_with_body(self, *, is_in_an_event: bool) -> None:
+        answer, quirks = self._answer, self._job.quirks
+        if is_in_an_event and not self._has_finished:
+            raise Unexplained(_BROKE_OFF, "The upstream's stream ended in the middle of an event.")
+        if not (answer.may_end_here or (answer.pieces and quirks.never_gives_reasons)):
+            if answer.pieces:
+                quirks.saw_ending(has_reason=False)
+            raise Unexplained(_BROKE_OFF, "The upstream's stream ended before its answer did.")
+        self._complete(was_closed=True)
 
     def _ends_despite(self, error: Failure | TimeoutError) -> bool:
+        """A TimeoutError is the end of the wait for a finished answer's stream to close."""
         self._backlog.read()
-        answer = self._answer
-        if answer.finished:
-            self._complete(Outcome.CANCELLED)
+        answer, self._ran_out_of_time = self._answer, isinstance(error, TimedOut)
+        if self._has_finished or isinstance(error, TimeoutError):
+            if not isinstance(error, UpstreamFailed):
+                self._job.quirks.saw_no_close(now(), self._closing_s)
+            self._complete(was_closed=False)
         elif isinstance(error, TimedOut) and self._job.may_cut and answer.has_text and not answer.has_tool_call:
             self._cut(error)
         return self._over
@@ -166,66 +182,91 @@ class Relay:
         self._uncounted_bytes, self._held_bytes = 0, max(held_bytes, self._held_bytes)
 
     async def _next_chunk(self) -> bytes:
-        if self._finished_at is not None:
-            async with asyncio.timeout_at(self._finished_at + _CLOSING_WAIT_S):
-                return await self._source.read()
+        """Only time spent waiting for the upstream is its silence, not time spent waiting for the caller."""
+        if self._first_chunk or self._source is None:
+            chunk, self._first_chunk = self._first_chunk, b""
+            return chunk
         asked_at, output = now(), self._job.output
         try:
-            return await self._source.read()
+            if not self._answer.finished:
+                return await self._source.read()
+            async with asyncio.timeout(self._job.quirks.closing_wait_s(asked_at) - self._closing_s):
+                return await self._source.read()
         finally:
-            # Only time spent waiting for the upstream is its silence, not time spent waiting for the caller.
-            if self._answer.pieces:
+            if self._answer.finished:
+                self._closing_s += now() - asked_at
+            elif self._answer.pieces:
                 self._silent_s += now() - asked_at
                 output.longest_gap_s = max(output.longest_gap_s, self._silent_s)
 
     def _take_in(self, events: list[bytes]) -> None:
         answer, pieces_before = self._answer, self._answer.pieces
         for event in events:
-            if answer.read(event):
-                self._unsent += self._unless_capped(event + b"\n\n")
-            elif answer.pieces and event.strip():
-                self._unsent += event + b"\n\n"
+            self._pass_on(event)
             if answer.ended or answer.error is not None:
                 break
         if answer.pieces > pieces_before:
-            self._silent_s = 0.0
-            self._meter.saw(now(), answer.pieces, self._job.replica.load)
-            if not pieces_before:
-                self._job.output.has_tokens = not self._job.request.streamed or self._job.request.streams_each_token
-                self._job.output.begin(now())
-                self._job.call.offer_cut(self._give_way)
+            self._saw_tokens(are_first=not pieces_before)
         if answer.pieces > pieces_before or answer.garbled:
             self._upstream.progress()
         if answer.error is not None:
-            self._end(Outcome.ERROR, Outcome.ERROR)
+            self._fail()
         elif answer.ended:
-            self._complete(Outcome.OK)
+            self._complete(was_closed=True)
 
-    def _unless_capped(self, event: bytes) -> bytes:
-        """The event, unless it ends the answer at the cap and would not tell the caller the truth."""
-        answer = self._answer
-        if not answer.finished:
-            self._finished_at = None
-        elif self._finished_at is None:
-            self._finished_at = now()
-            if self._is_capped():
-                return answer.restate_as_capped() or event
-        return event
+    def _pass_on(self, event: bytes) -> None:
+        answer, pieces_before = self._answer, self._answer.pieces
+        is_data, has_tokens = answer.read(event), answer.pieces > pieces_before
+        if is_data:
+            self._closing_s = 0.0
+        if (answer.is_error_hidden and not has_tokens) or not (is_data or (answer.pieces and event.strip())):
+            return
+        is_at_cap = answer.finished and self._cap is not None and self._job.stopped_at(self._cap, answer)
+        if has_tokens or not is_at_cap:
+            self._release()
+        if not is_at_cap:
+            self._unsent += event + answer.framing.separator
+        elif is_data:
+            self._at_cap.append(event)
 
-    def _is_capped(self) -> bool:
-        if self._cap is None or not self._job.stopped_at(self._cap, self._answer):
-            return False
-        if not self._answer.has_text:
-            raise no_text_within_cap(self._cap)
-        return True
+    def _release(self) -> None:
+        while self._at_cap:
+            self._unsent += self._at_cap.pop(0) + self._answer.framing.separator
 
-    def _complete(self, upstream_outcome: Outcome) -> None:
-        outcome = Outcome.PARTIAL if self._is_capped() else Outcome.OK
-        if self._answer.finished and not self._answer.ended:
-            self._unsent += self._answer.closing
-        if self._job.call.cache_key and self._job.request.without_streaming() and not self._answer.garbled:
-            self._job.output.whole = self._answer.whole()
-        self._end(outcome, upstream_outcome)
+    def _saw_tokens(self, *, are_first: bool) -> None:
+        job, output = self._job, self._job.output
+        self._silent_s, job.replica.answered_at = 0.0, now()
+        self._meter.saw(now(), self._answer.pieces, job.replica.load)
+        if are_first:
+            output.has_tokens = not job.request.streamed or job.request.streams_each_token
+            job.call.offer_cut(self._give_way)
+        if are_first or output.is_thinking:
+            output.begin(now(), is_answer=not (job.fitting.holds_reasoning and self._answer.is_only_thinking))
+
+    def _fail(self) -> None:
+        answer, status = self._answer, self._answer.error_status or 502
+        self._job.output.refused_with = status if status < 500 else None
+        self._end(Outcome.ERROR, Outcome.ERROR)
+        if answer.is_error_hidden:
+            self._unsent += answer.error_event(status, "upstream_error", answer.error_message)
+
+    def _complete(self, *, was_closed: bool) -> None:
+        job, answer, outcome = self._job, self._answer, Outcome.OK
+        if was_closed:
+            job.quirks.saw_close(now())
+        if answer.is_understood:
+            job.quirks.saw_ending(has_reason=True)
+        if self._cap is not None and job.stopped_at(self._cap, answer):
+            last_events, self._at_cap, outcome = self._at_cap, [], Outcome.PARTIAL
+            if not answer.has_text:
+                raise no_text_within_cap(self._cap)
+            self._end(outcome, Outcome.OK if was_closed else Outcome.CANCELLED)  # first, as in `_cut`
+            self._unsent += answer.mark_capped(last_events, job.output.tokens or 0)
+        elif job.call.cache_key and job.request.can_store_stream and answer.is_understood:
+            job.output.whole = answer.whole()
+        self._end(outcome, Outcome.OK if was_closed else Outcome.CANCELLED)
+        if not was_closed:
+            self._unsent += answer.closing
 
     def _cut(self, failure: TimedOut) -> None:
         self._end(Outcome.PARTIAL, Outcome.TIMEOUT)  # first, so that the ending is not taken for the server's
@@ -233,5 +274,6 @@ class Relay:
         self._unsent += self._answer.cut(failure.code, self._job.output.tokens or 0)
 
     def _end(self, outcome: Outcome, upstream_outcome: Outcome) -> None:
+        self._release()
         self._over, self._reply.outcome = True, outcome
         self._upstream.close(upstream_outcome)

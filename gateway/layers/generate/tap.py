@@ -8,7 +8,7 @@ from gateway.core.clock import now
 from gateway.core.failures import Failure
 from gateway.core.outcome import Outcome
 from gateway.core.reply import MAX_HELD_BYTES, Reply, Stream
-from gateway.dialects import sse
+from gateway.dialects.events import Splitter
 from gateway.dialects.http import Dialect
 from gateway.layers.generate.fitting import Fitting, Job
 from gateway.policy.pace import Paces
@@ -24,12 +24,14 @@ def measure_generation(inner: Service, dialect: Dialect, fitting: Fitting, paces
         if cap is not None:
             call.trace.decide("would_cap", f"a limit of {cap} tokens")
         reply = await inner(call._replace(reads_tokens=True))
-        if reply.stream is not None and reply.has_readable_events:
-            tap = reply.stream = _Tap(job, reply, reply.stream)
+        if reply.has_events:
+            tap = reply.stream = _Tap(job, reply)
             reply.on_close(lambda _: tap.learn())
             return reply
         answer = job.learn_from_whole(reply, None)
-        if answer is not None and job.may_cut and answer.has_text and not answer.has_tool_call:
+        if answer is not None and answer.error is not None:
+            reply.outcome, call.trace.error = Outcome.ERROR, "upstream_error"
+        elif answer is not None and job.may_cut and answer.has_text and not answer.has_tool_call:
             # When its first token came is not known; a stream or a cap would have saved some text.
             call.trace.cuttable_at = job.sent_at if job.may_assemble or cap is not None else math.inf
         return reply
@@ -38,32 +40,40 @@ def measure_generation(inner: Service, dialect: Dialect, fitting: Fitting, paces
 
 
 class _Tap:
-    def __init__(self, job: Job, reply: Reply, source: Stream) -> None:
+    def __init__(self, job: Job, reply: Reply) -> None:
         self._job = job
         self._reply = reply
-        self._source = source
-        self._answer = job.request.new_answer()
+        self._source: Stream | None = reply.stream
+        self._answer = job.new_answer()
         self._meter = job.new_meter(self._answer)
-        self._splitter: sse.Splitter | None = sse.Splitter()
+        self._splitter: Splitter | None = Splitter(self._answer.framing)
+        if reply.body:
+            self._look_at(reply.body)
 
     async def read(self) -> bytes:
-        chunk = await self._source.read()
-        if self._splitter is not None:
-            try:
-                self._measure(self._splitter.feed(chunk) if chunk else self._splitter.finish())
-            except Failure as failure:
-                self._note_error(failure.code)
-            else:
-                if self._answer.error is not None:
-                    self._note_error("upstream_error")
-                elif not (chunk or self._answer.may_end_here):
-                    self._note_error("upstream_broke_off")
-                elif self._answer.kept_bytes > MAX_HELD_BYTES:  # no deadline ends it, so the rest passes unread
-                    self._splitter = None
+        chunk = b"" if self._source is None else await self._source.read()
+        self._look_at(chunk)
         return chunk
 
     def abort(self, failure: Failure) -> None:
-        self._source.abort(failure)
+        if self._source is not None:
+            self._source.abort(failure)
+
+    def _look_at(self, chunk: bytes) -> None:
+        if self._splitter is None:
+            return
+        try:
+            events = self._splitter.feed(chunk) if chunk else self._splitter.finish()
+        except Failure as failure:
+            self._note_error(failure.code)
+            return
+        self._measure(events or [])
+        if self._answer.error is not None:
+            self._note_error("upstream_error")
+        elif events is None or not (chunk or self._answer.may_end_here):
+            self._note_error("upstream_broke_off")
+        elif self._answer.kept_bytes > MAX_HELD_BYTES:  # no deadline ends it, so the rest passes unread
+            self._splitter = None
 
     def learn(self) -> None:
         self._job.learn_from_stream(self._answer, self._meter, None)

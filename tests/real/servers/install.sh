@@ -1,6 +1,6 @@
 #!/bin/sh
 # Install real servers for the tests, each once, under $REAL_SERVERS_DIR (default: .servers).
-# usage: install.sh llama|triton|chroma|vllm|minilm|operations|fleet|chromium|litellm|router ...
+# usage: install.sh llama|ollama|triton|chroma|vllm|minilm|operations|fleet|chromium|litellm|router ...
 set -eu
 HERE=$(cd "$(dirname "$0")" && pwd)
 DIR=${REAL_SERVERS_DIR:-$HERE/../../../.servers}
@@ -87,6 +87,11 @@ install_llama() {
   from_conda_forge llama 'llama.cpp=9222=cpu*'
   once model
   "$DIR/tools/bin/python" "$HERE/to_gguf.py" "$DIR/smol" "$DIR/smol-q8.gguf"
+}
+
+install_ollama() {
+  from_conda_forge ollama 'ollama=0.24.0=cpu*'
+  once llama # for the converted model
 }
 
 install_minilm() {

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.core.failures import UpstreamFailed
-from gateway.dialects import sse
+from gateway.dialects.events import SSE, Splitter
 
 TEXTS = st.text(st.sampled_from("a :{é日\u2028\u0085🙂"), min_size=1).map(str.encode)
 
@@ -12,9 +12,9 @@ TEXTS = st.text(st.sampled_from("a :{é日\u2028\u0085🙂"), min_size=1).map(st
 def test_events_survive_any_line_end_and_any_split(texts, line_end, has_bom, data):
     raw = b"\xef\xbb\xbf" * has_bom + b"".join(b"data: " + text + line_end * 2 for text in texts)
     cuts = sorted(data.draw(st.sets(st.integers(0, len(raw)))))
-    splitter = sse.Splitter()
+    splitter = Splitter(SSE)
     pieces = [raw[start:end] for start, end in zip([0, *cuts], [*cuts, len(raw)], strict=True)]
-    assert [sse.data_of(event) for piece in pieces for event in splitter.feed(piece)] == texts
+    assert [SSE.data_of(event) for piece in pieces for event in splitter.feed(piece)] == texts
 
 
 @pytest.mark.parametrize(
@@ -28,10 +28,10 @@ def test_events_survive_any_line_end_and_any_split(texts, line_end, has_bom, dat
     ],
 )
 def test_fields_are_read_as_the_standard_says(event, data):
-    assert sse.data_of(event) == data
+    assert SSE.data_of(event) == data
 
 
 def test_an_endless_event_is_refused():
-    splitter = sse.Splitter()
+    splitter = Splitter(SSE)
     with pytest.raises(UpstreamFailed, match="8 MB"):
         _ = [splitter.feed(b"x" * (1 << 20)) for _ in range(9)]

@@ -1,0 +1,134 @@
+"""Ollama's own `/api/chat` and `/api/generate`, which stream JSON Lines unless they are told not to."""
+
+from datetime import UTC, datetime
+from typing import ClassVar
+
+from gateway.core.body import Document
+from gateway.core.call import Call
+from gateway.dialects.events import JSON_LINES, token_pattern
+from gateway.dialects.generation.answer import Answer, lacks, merge, present, token_count, whole_number
+from gateway.dialects.generation.request import Generation
+from gateway.dialects.notes import NOTE_KEY
+
+_WRITTEN = ("message", "response", "thinking")
+
+
+def error_document(status: int, code: str, message: str) -> Document:
+    return {"error": message}
+
+
+def _saying(text: str, *, chat: bool) -> Document:
+    return {"message": {"role": "assistant", "content": text}} if chat else {"response": text}
+
+
+class OllamaAnswer(Answer):
+    framing = JSON_LINES
+    plain_token = token_pattern('"done":false', '"(?:content|response|thinking)":"[^"]', framing=JSON_LINES)
+    usual_error_status = 500
+
+    def __init__(self, prompt_tokens_guess: int, *, chat: bool) -> None:
+        super().__init__(1, prompt_tokens_guess)
+        self._chat, self._text_key = chat, "content" if chat else "response"
+        self._head: Document = {}
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._tool_calls: list[Document] = []
+
+    def _feed(self, event: Document) -> None:
+        written = event.get("message") or {} if self._chat else event
+        if text := written.get(self._text_key):
+            self._count_content(text)
+            self._texts.append(text)
+        if thought := written.get("thinking"):
+            self._count(thought)
+            self._thoughts.append(thought)
+        if calls := written.get("tool_calls"):
+            self._tool_calls += calls
+            self.pieces, self.has_tool_call = self.pieces + 1, True
+        if self._chat:
+            self.garbled |= any(written[key] for key in written.keys() - {"role", "content", "thinking", "tool_calls"})
+        head = {key: value for key, value in event.items() if key not in _WRITTEN}
+        if event["done"]:
+            self._finish(head)
+        merge(self._head, head)
+
+    def _finish(self, last: Document) -> None:
+        self.finished = self.ended = True
+        self.garbled |= lacks(last, self._head)
+        self._check_reason(reason := last.get("done_reason"))
+        self.hit_limit = reason == "length"
+        self.counted_tokens = token_count(last.get("eval_count"))
+        self.counted_prompt_tokens = token_count(last.get("prompt_eval_count"))
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.counted_tokens is None or not all(key in self._head for key in ("model", "done_reason"))
+
+    @property
+    def text(self) -> str:
+        return "".join(self._texts)
+
+    def _ending(self, note: Document, tokens: int) -> list[Document]:
+        ending = {"done": True, "done_reason": "length", "eval_count": tokens, NOTE_KEY: note | {"usage": "estimated"}}
+        return [self._head | _saying("", chat=self._chat) | ending]
+
+    def _whole(self) -> Document:
+        whole = self._head | _saying(self.text, chat=self._chat)
+        more = present({"thinking": "".join(self._thoughts) or None, "tool_calls": self._tool_calls or None})
+        return whole | ({"message": whole["message"] | more} if self._chat else more)
+
+    def error_event(self, status: int, code: str, message: str) -> bytes:
+        return self.encode([error_document(status, code, message)])
+
+
+class OllamaChat(Generation):
+    limit_keys = ("num_predict",)
+    framing = JSON_LINES
+    streams_by_default = True
+    is_chat: ClassVar[bool] = True
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        options = self.document.get("options")
+        self._options: Document = options if isinstance(options, dict) else {}
+        self.readable &= isinstance(options, dict | None)
+
+    @property
+    def is_plain_text(self) -> bool:
+        # With no prompt it only loads or unloads the model.
+        return super().is_plain_text and bool(self.document.get("messages" if self.is_chat else "prompt"))
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self._options.get("temperature") == 0 or self._options.get("seed") is not None
+
+    def without_tool_calls(self) -> Document | None:
+        return self.without_tools() if self.has_tools else None  # it has no tool_choice
+
+    def _limits(self) -> Document:
+        limit = self._options.get("num_predict")
+        return present({"num_predict": -1 if (whole_number(limit) or 0) < 0 else limit})  # -2 is no limit either
+
+    def _with_limits(self, limits: Document) -> Document:
+        return self.document | {"options": self._options | limits}
+
+    def _is_structured(self) -> bool:
+        return bool(self.document.get("format"))
+
+    def new_answer(self) -> Answer:
+        return OllamaAnswer(self._prompt_tokens_guess, chat=self.is_chat)
+
+    def compose(self, text: str) -> Document:
+        created_at = datetime.fromtimestamp(self.created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        said = _saying(text, chat=self.is_chat)
+        return {"model": self.model, "created_at": created_at, **said, "done": True, "done_reason": "stop"}
+
+    def events_of(self, whole: Document) -> list[Document]:
+        # Many callers take no text from the last line.
+        first = {key: value for key, value in whole.items() if key in ("model", "created_at", *_WRITTEN)}
+        last = {key: value for key, value in whole.items() if key not in _WRITTEN} | _saying("", chat=self.is_chat)
+        return [first | {"done": False}, last] if first.keys() & _WRITTEN else [whole]
+
+
+class OllamaGenerate(OllamaChat):
+    is_chat = False

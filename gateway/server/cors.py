@@ -1,0 +1,46 @@
+"""Speaks CORS for every upstream, so that a page can also read fallbacks and the gateway's own errors."""
+
+from gateway.core import headers as h
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply
+from gateway.plan.access import Cors
+
+_EXPOSE = b"access-control-expose-headers"
+_EXPOSED = (h.OUTCOME, h.DECISIONS, h.REMAINING, h.BUDGET_ID, b"server-timing, age, retry-after, x-should-retry")
+_MAX_AGE_S = b"600"
+
+
+class CorsPolicy:
+    def __init__(self, planned: Cors) -> None:
+        self._origins = {origin.encode() for origin in planned.origins}
+        self._credentials = [(b"access-control-allow-credentials", b"true")] * planned.credentials
+
+    def preflight(self, request: h.Headers) -> Reply:
+        vary = (b"vary", b"origin, access-control-request-method, access-control-request-headers")
+        if not (allowing := self._allowing(request)):
+            cause = b"This origin is not among the plan's cors.origins."
+            about = [(h.CONTENT_TYPE, b"text/plain"), (h.CONTENT_LENGTH, b"%d" % len(cause))]
+            return Reply(403, [vary, *about, (h.OUTCOME, Outcome.REJECTED.encode())], cause)
+        asked = {
+            b"access-control-allow-methods": h.first(request, b"access-control-request-method"),
+            b"access-control-allow-headers": b", ".join(_all(request, b"access-control-request-headers")),
+            b"access-control-max-age": _MAX_AGE_S,
+        }
+        return Reply(204, [vary, *allowing, *((name, value) for name, value in asked.items() if value)])
+
+    def applied(self, response: h.Headers, request: h.Headers) -> h.Headers:
+        """With the plan's CORS headers in place of the upstream's. What that one exposes stays exposed."""
+        headers = [(name, value) for name, value in response if not name.startswith(b"access-control-")]
+        if not any(b"origin" in value.lower() for value in _all(headers, b"vary")):
+            headers.append((b"vary", b"origin"))
+        if allowing := self._allowing(request):
+            headers += [*allowing, (_EXPOSE, b", ".join([*_EXPOSED, *_all(response, _EXPOSE)]))]
+        return headers
+
+    def _allowing(self, request: h.Headers) -> h.Headers:
+        origin = b"*" if b"*" in self._origins else h.first(request, b"origin") or b""
+        return [(b"access-control-allow-origin", origin), *self._credentials] if origin in self._origins else []
+
+
+def _all(headers: h.Headers, name: bytes) -> list[bytes]:
+    return [value for key, value in headers if key == name]
