@@ -152,4 +152,4 @@ async def _document(response: httpx.Response) -> Document:
 def _models(document: Document) -> list[str]:
     listed = document.get("data")
     names = [each.get("id") for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
-    return [name for name in names if isinstance(name, str) and name.isprintable()]
+    return [name for name in (*names, document.get("model_id")) if isinstance(name, str) and name.isprintable()]

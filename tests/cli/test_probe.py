@@ -43,3 +43,15 @@ async def test_the_plans_own_health_path_is_tried_too(kind, status, expected):
         probes = await asyncio.to_thread(probe_all, Plan.model_validate(one_stage(kind, 100, upstream=upstream)))
     assert [probe.works for probe in probes] == expected
     assert probes[-1].finding.startswith(f"/alive answered {status}")
+
+
+@pytest.mark.sockets
+@pytest.mark.parametrize(("info", "works", "path"), [({"model_id": "bge"}, True, "/info"), ({}, False, "/v1/models")])
+async def test_tei_has_no_model_list_and_is_known_by_its_info(info, works, path):
+    async def handler(seen):
+        await (answers(info) if seen.target == "/info" else answers(status=404))(seen)
+
+    async with running(one_stage("http", 50_000), handler) as rig:
+        plan = Plan.model_validate(one_stage("openai", 100, upstream={"urls": f"{rig.url}/p/s"}))
+        (probe,) = await asyncio.to_thread(probe_all, plan)
+    assert probe.works is works and probe.finding.startswith(path)

@@ -2,7 +2,7 @@ import pytest
 from pytest import approx
 
 from tests.support.rig import Rig, one_stage
-from tests.support.upstreams import answers, hangs
+from tests.support.upstreams import CHAT, Llm, answers, hangs
 
 
 @pytest.mark.parametrize(
@@ -58,3 +58,17 @@ async def test_a_side_call_has_its_own_limit_no_fallback_and_no_part_in_the_figu
     assert (got.status, got.took) == (504, approx(5000)) and b"side_call_ms" in got.body
     assert (rig.metric("stage_duration_seconds_count"), rig.metric("calls_total")) == (0, 0)
     assert (len(rig.log.of("side_call")), rig.metric("side_calls_total"), len(rig.stacks.runs["p"])) == (2, 2, 0)
+
+
+@pytest.mark.parametrize(
+    "path", ["", "/", "/invocations", "/encode", "/openai/deployments/d/embeddings", "/openai/v1/embeddings"]
+)
+async def test_inference_routes_outside_v1_are_the_stages_work(path):
+    rig = Rig(one_stage("openai", 100), answers())
+    assert (await rig.call("/p/s" + path, {})).status == 200 and rig.seen[0].call.repeatable and rig.log.of("call")
+
+
+async def test_azures_prefix_is_cut_like_any_chat_and_hides_no_operator_route():
+    rig, prefix = Rig(one_stage("openai", 100), Llm()), "/p/s/openai/deployments/d"
+    assert (await rig.call(f"{prefix}/chat/completions?api-version=1", CHAT)).outcome == "partial"
+    assert [(await rig.call(prefix + path, {})).status for path in ("/sleep", "/v1/load_lora_adapter")] == [403] * 2

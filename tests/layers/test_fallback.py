@@ -79,3 +79,33 @@ async def test_a_planned_error_status_takes_the_clients_error_shape():
 async def test_with_no_time_left_the_shape_is_still_the_one_asked_for():
     got = await Rig(one_stage("openai", 100, fallback=SORRY), hangs).call(GENERATE, STREAM, left=0)
     assert (got.text, got.events[-1]) == ("Sorry.", "[DONE]")
+
+
+@pytest.mark.parametrize("own", [[{"index": 0, "score": 0.9}], {"results": []}])
+async def test_skipping_a_reranker_takes_the_shape_of_its_own_answers(own):
+    rig, asked = Rig(one_stage("openai", 100, optional=True), answers(own)), {"query": "q", "documents": ["a", "b"]}
+    await rig.call("/p/s/v1/rerank", asked)
+    got = await rig.call("/p/s/v1/rerank", asked, left=0)
+    assert (got.outcome, type(got.json)) == ("skipped", type(own))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(("step", "word"), [("skip", "skip"), (SORRY[0], "static")])
+@pytest.mark.parametrize("route", ["v1/chat/completions", "v1/completions", "v1/responses", "v1/messages", "api/chat"])
+async def test_an_apology_and_a_skip_say_so_in_their_body(route, step, word, streamed):
+    got = await Rig(one_stage("openai", 100, fallback=[step]), hangs).call(f"/p/s/{route}", CHAT | {"stream": streamed})
+    assert b'"x_budget":{"fallback":"%b"}' % word.encode() in got.body
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "step"),
+    [
+        ("qdrant", POINTS + "/query", "skip"),
+        ("openai", "/p/s/v1/rerank", "skip"),
+        ("triton", "/p/s/v2/models/m/generate", "skip"),
+        ("http", "/p/s/x", {"static": {"text": "Busy.", "status": 503}}),
+    ],
+)
+async def test_so_do_those_on_other_routes(kind, path, step):
+    got = await Rig(one_stage(kind, 100, fallback=[step]), hangs).call(path, {"documents": []})
+    assert got.json["x_budget"] == {"fallback": "skip" if step == "skip" else "static"}

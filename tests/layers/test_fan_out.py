@@ -80,6 +80,7 @@ async def test_a_point_on_two_shards_comes_once_and_a_planned_order_needs_no_loo
 @pytest.mark.parametrize(
     ("verb", "body"),
     [
+        ("query", {"query": {"a_kind_from_a_later_release": "tide"}}),
         ("query", {"query": SPARSE}),
         ("query", {"query": {"nearest": SPARSE}}),
         ("search", {"vector": {"vector": SPARSE}}),

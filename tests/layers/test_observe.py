@@ -12,14 +12,16 @@ def observed(kind="openai", **stage):
     return one_stage(kind, 150, pipeline={"mode": "observe"}, **stage)
 
 
-@pytest.mark.parametrize("body", [CHAT, STREAM, CHAT | {"tools": TOOLS}])
-async def test_nothing_is_changed_or_cut_and_the_log_says_what_would_have_been(body):
+@pytest.mark.parametrize(
+    ("body", "would"), [(CHAT, "partial"), (STREAM, "partial"), (CHAT | {"tools": TOOLS}, "static")]
+)
+async def test_nothing_is_changed_or_cut_and_the_log_says_what_would_have_been(body, would):
     plan = observed(model="other", last_call_ms=500, tokens={"ms_per_token": 10}, idle_ms=1, fallback=SORRY)
     rig = Rig(plan, Llm(length=40))
     got = await rig.call(GENERATE, body, headers={"accept-encoding": "gzip"})
     assert (got.outcome, got.words) == ("ok", 40)
     assert (rig.seen[0].body, rig.seen[0].header("accept-encoding")) == (json.dumps(body).encode(), "gzip")
-    assert (rig.last_line["mode"], rig.last_line["would"], rig.last_line["tokens"]) == ("observe", "partial", 40)
+    assert (rig.last_line["mode"], rig.last_line["would"], rig.last_line["tokens"]) == ("observe", would, 40)
 
 
 async def test_a_stream_passes_byte_for_byte():

@@ -8,7 +8,7 @@ import pytest
 from gateway.core.clock import now
 from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.traffic import THREE, TWO, by_host, host, hosts, poisson
-from tests.support.upstreams import CHAT, Llm, answers, unreachable
+from tests.support.upstreams import CHAT, TOOLS, Llm, answers, hangs, unreachable
 from tests.support.virtual_time import pause
 
 QUICK, FAILS = answers(after=10), answers(status=500)
@@ -111,7 +111,8 @@ async def test_an_ejected_replica_is_let_back_in_and_one_more_failure_ejects_it_
 async def test_each_kind_is_checked_on_its_own_route_with_its_credentials(kind, upstream, route):
     async with looked_after(one_stage(kind, 100, upstream=upstream | {"headers": {"Key": "k"}}), QUICK) as rig:
         await pause(12_000)
-    assert [(seen.url, seen.header("key")) for seen in rig.seen] == [(route, "k")] * 3 * bool(route)
+    expected = [route, *["http://u/v1/models"] * (kind == "openai"), route, route] if route else []
+    assert [(seen.url, seen.header("key")) for seen in rig.seen] == [(url, "k") for url in expected]
     assert rig.log.raw == []
 
 
@@ -179,3 +180,50 @@ async def test_a_planned_health_path_that_does_not_exist_is_reported_once(caplog
     async with looked_after(one_stage("http", 100, upstream={"health": {"path": "/helth"}}), answers(status=404)):
         await pause(20_000)
     assert caplog.text.count("/helth got 404") == 1
+
+
+def checked_by(check, other=QUICK):
+    return lambda seen: (check if seen.url.endswith("/health") else other)(seen)
+
+
+async def test_a_replica_whose_first_check_says_that_it_is_loading_gets_no_call():
+    async with looked_after(one_stage("openai", 100, upstream=TWO), by_host(a=answers(status=503), b=QUICK)) as rig:
+        await pause(20)
+        assert (await shares(rig, 200, 2, EMBED, {}))["a"] == 0
+
+
+@pytest.mark.parametrize(("health", "state"), [({}, "down"), ({"timeout_s": 4}, "ready")])
+async def test_a_slow_check_passes_within_its_timeout(health, state):
+    async with looked_after(
+        one_stage("openai", 100, upstream={"health": health}), checked_by(answers(after=3000))
+    ) as rig:
+        await pause(20_000)
+        assert states(rig) == [state]
+
+
+@pytest.mark.parametrize("check", [hangs, FAILS])
+async def test_a_replica_is_not_down_while_it_answers_calls(check, caplog):
+    async with looked_after(one_stage("openai", 100), QUICK) as rig:
+        await pause(100)
+        rig.upstream.handler = checked_by(check)
+        await shares(rig, 2, 60, EMBED, {})
+        assert "is down" not in caplog.text
+        await pause(20_000)
+        assert states(rig) == ["down"]
+
+
+async def test_ollama_is_known_by_its_model_list_before_any_call():
+    plan = one_stage("openai", 600, tokens={"ms_per_token": 10}, last_call_ms=900)
+    async with looked_after(plan, answers({"data": [{"id": "m", "owned_by": "library"}]})) as rig:
+        await pause(100)
+        await rig.call(GENERATE, CHAT | {"tools": TOOLS, "max_completion_tokens": 5, "stream": True})
+    assert rig.seen[2].json == CHAT | {"max_completion_tokens": 5, "max_tokens": 63, "stream": True}
+
+
+async def test_sglang_is_known_by_its_model_list_before_any_call():
+    async with looked_after(
+        one_stage("openai", 100, optional=True), answers({"data": [{"owned_by": "sglang"}]})
+    ) as rig:
+        await pause(100)
+        got = await rig.call("/p/s/v1/rerank", {"documents": ["a"]}, left=0)
+    assert got.json == [{"score": 0, "index": 0, "document": "a"}]

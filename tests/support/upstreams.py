@@ -8,6 +8,7 @@ from pathlib import Path
 from tests.support.virtual_time import pause
 
 RECORDED = Path(__file__).parents[1] / "recorded"
+RECORDINGS = sorted((path.parent.name, path.name.partition(".")[0]) for path in RECORDED.glob("*/*.request.json"))
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "hello"}]}
 STREAM = CHAT | {"stream": True}
 TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {}}}]
@@ -62,31 +63,46 @@ def chunk(delta, finish=None, index=0):
     return {"id": "c1", "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": [choice]}
 
 
-def streams(*events, gap=10, then=None):
-    """Sends events (bytes go as they are), one every `gap` ms, and then runs another handler."""
+USAGE = chunk({}) | {"choices": [], "usage": {"prompt_tokens": 1, "completion_tokens": 2, "total_tokens": 3}}
+ENDING = [chunk({}, "stop"), USAGE, "[DONE]"]
+
+
+def streams(*events, gap=10, then=None, content_type="text/event-stream", **headers):
+    """Sends events one every `gap` ms, and then runs another handler. Bytes go as they are; a number is a pause."""
 
     async def handler(seen):
-        seen.begin()
+        seen.begin(content_type, **headers)
         for event in events:
-            await pause(gap)
-            seen.write(event) if isinstance(event, bytes) else seen.event(event)
+            await pause(event if isinstance(event, int) else gap)
+            if not isinstance(event, int):
+                seen.write(event) if isinstance(event, bytes) else seen.event(event)
         if then is not None:
             await then(seen)
 
     return handler
 
 
+def twin(streamed, unstreamed):
+    """A server whose two ways of answering come from different code."""
+    return lambda seen: (streamed if seen.json.get("stream") else unstreamed)(seen)
+
+
+def words(*parts, finish=None):
+    return [chunk({"content": part}, finish) for part in parts]
+
+
+def completion(content, finish="stop", **message):
+    choice = {"index": 0, "message": {"role": "assistant", "content": content, **message}, "finish_reason": finish}
+    return chunk({}) | {"object": "chat.completion", "choices": [choice], "usage": USAGE["usage"]}
+
+
 def recording(server, name):
     """What a real server answered to one request: its path, its body, the whole answer and the stream."""
     request = json.loads((RECORDED / server / f"{name}.request.json").read_bytes())
     whole = json.loads((RECORDED / server / f"{name}.json").read_bytes())
-    stream = (RECORDED / server / f"{name}.sse").read_bytes()
-    return (
-        request["path"],
-        request["body"],
-        whole,
-        [event + b"\n\n" for event in stream.split(b"\n\n") if event.strip()],
-    )
+    suffix, separator = ("jsonl", b"\n") if name.startswith("api-") else ("sse", b"\n\n")
+    events = (RECORDED / server / f"{name}.{suffix}").read_bytes().split(separator)
+    return request["path"], request["body"], whole, [event + separator for event in events if event.strip()]
 
 
 @dataclass

@@ -58,6 +58,7 @@ class MessagesAnswer(Answer):
                 self.finished = self.ended = True
             case kind:
                 self._has_unknown_event |= kind != "ping"
+        self.is_summed_up &= self.pieces == pieces
         if self.finished and self.pieces > pieces:
             self.resumed, self.finished, self._message["stop_reason"] = True, False, None
 
@@ -87,6 +88,7 @@ class MessagesAnswer(Answer):
         merge(self._message, event["delta"] | {NOTE_KEY: event.get(NOTE_KEY)})
         merge(self._usage, usage := event.get("usage") or {})
         self.counted_tokens = token_count(usage.get("output_tokens")) or self.counted_tokens
+        self.is_summed_up = bool(usage)
         # This API counts the cached part of a prompt apart.
         counts = [token_count(value) for key, value in self._usage.items() if key.endswith("input_tokens")]
         self.counted_prompt_tokens = sum(filter(None, counts)) or None

@@ -35,8 +35,10 @@ class ReasoningFilter:
 
     def feed(self, piece: str) -> None:
         text = self._rest + piece
-        if self.has_answer and not self._has_thought and (">" in piece or "]" in piece) and _ANY_CLOSER.search(text):
-            self.has_answer, self._closer = False, _ANY_CLOSER  # all so far was thought after all
+        if self._closer is None and not self._has_thought and (">" in piece or "]" in piece):
+            is_opened = not self.has_answer and text.lstrip().startswith(tuple(_MARKERS))
+            if not is_opened and _ANY_CLOSER.search(text):
+                self.has_answer, self._closer = False, _ANY_CLOSER  # all so far was thought after all
         while not self.has_answer:
             if self._closer is not None:
                 if (found := self._closer.search(text)) is None:

@@ -145,17 +145,17 @@ class ResponsesAnswer(Answer):
 
     @property
     def is_in_doubt(self) -> bool:
-        return self.counted_tokens is None or not all(key in self._response for key in ("id", "created_at", "model"))
+        messages = (item for item in self._response.get("output") or () if item.get("type") == "message")
+        is_named = all(key in self._response for key in ("id", "created_at", "model"))
+        return self.counted_tokens is None or not (is_named and all("role" in each for each in messages))
 
     @property
     def text(self) -> str:
         return "".join(each.text for each in self._items if each.item["type"] == "message")
 
     def reached(self, cap: int) -> bool:
-        # llama-server says `completed` whatever stopped it.
-        if "incomplete_details" not in self._response:
-            return (self.counted_tokens or self.pieces) >= cap
-        return super().reached(cap)
+        # llama-server and Ollama say `completed` whatever stopped it.
+        return super().reached(cap) if self.hit_limit else (self.counted_tokens or self.pieces) >= cap
 
     def _as_capped(self, finishing: Document) -> Document:
         kind = finishing.get("type") if self.hit_limit else "response.incomplete"
@@ -240,7 +240,7 @@ class Responses(Generation):
         return super()._is_structured() or self._asks_for_json(self._format_in("text"))
 
     def marked_as_capped(self, raw_answer: bytes, answer: Answer | None) -> bytes:
-        if answer is not None and not answer.hit_limit:  # llama-server says `completed` whatever stopped it
+        if answer is not None and not answer.hit_limit:  # it says `completed`
             raw_answer = dump((parse(raw_answer) or {}) | _AT_THE_LIMIT)
         return super().marked_as_capped(raw_answer, answer)
 

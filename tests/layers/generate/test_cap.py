@@ -28,7 +28,13 @@ def limits_of(seen):
         ("chat/completions", {"max_tokens": 0}, {"max_tokens": 0}),
         ("chat/completions", {"max_tokens": -1}, {"max_tokens": CAP}),
         ("chat/completions", {"n_predict": -1}, {"n_predict": CAP}),
-        ("chat/completions", {"max_tokens": "900"}, {"max_tokens": "900"}),
+        ("chat/completions", {"max_tokens": "900"}, {"max_tokens": CAP}),
+        ("chat/completions", {"max_tokens": "many"}, {"max_tokens": "many"}),
+        ("chat/completions", {"stream": "true"}, {"max_tokens": CAP}),
+        ("chat/completions", {"thinking_token_budget": 50}, {"max_tokens": 50 + CAP}),
+        ("chat/completions", {"thinking_token_budget": -1}, {"max_tokens": CAP}),
+        ("chat/completions", {"custom_params": {"thinking_budget": 90}}, {"max_tokens": 90 + CAP}),
+        ("responses", {"thinking_budget_tokens": 90}, {"max_output_tokens": 90 + CAP}),
         ("chat/completions", {"max_completion_tokens": 900.0}, {"max_completion_tokens": CAP}),
         (
             "chat/completions",
@@ -47,7 +53,7 @@ def limits_of(seen):
         ("responses", {"text": {"format": {"type": "json_object"}}}, {}),
         ("responses", {"background": True}, {}),
         ("messages", {"max_tokens": 900}, {"max_tokens": CAP}),
-        ("messages", {"max_tokens": 900, "thinking": {"budget_tokens": 500}}, {"max_tokens": 501}),
+        ("messages", {"max_tokens": 900, "thinking": {"budget_tokens": 500}}, {"max_tokens": 500 + CAP}),
     ],
 )
 async def test_limits_are_lowered_to_fit_and_never_raised(route, stated, sent):
@@ -68,8 +74,9 @@ async def test_only_the_gateways_own_cap_makes_an_answer_partial(body):
     capped = await rig.call(GENERATE, body)
     assert (rig.last_line["outcome"], capped.finishes) == ("partial", ["length"])
     assert capped.words == rig.last_line["token_cap"] and capped.header("x-budget-decisions") == "cap"
+    assert (capped.events[-2] if body is STREAM else capped.json)["x_budget"] == {"cut": "cap"}
     own = await rig.call(GENERATE, body | {"max_tokens": 5})
-    assert (own.words, own.outcome, rig.last_line["outcome"]) == (5, "ok", "ok")
+    assert (own.words, own.outcome, rig.last_line["outcome"]) == (5, "ok", "ok") and b"x_budget" not in own.body
     rig.upstream.handler.length = 7
     assert ((await rig.call(GENERATE, body)).words, rig.last_line["outcome"]) == (7, "ok")
 
@@ -165,7 +172,7 @@ async def test_a_server_that_refuses_to_stream_is_capped_and_not_asked_again(len
     assert [(await rig.call(GENERATE, CHAT)).outcome for _ in range(2)] == [outcome] * 2 and len(rig.seen) == 4
 
 
-@pytest.mark.parametrize("raw", [b"", b"[1]", b'{"model": ', b"\xff\xfe", b'{"stream": "yes"}', b"[" * 5000])
+@pytest.mark.parametrize("raw", [b"", b"[1]", b'{"model": ', b"\xff\xfe", b'{"stream": "maybe"}', b"[" * 5000])
 async def test_a_body_that_cannot_be_read_is_forwarded_untouched(raw):
     rig = guessing(answers(), fallback=["skip"])
     assert (await rig.call(GENERATE, raw)).json == {"ok": True} and rig.seen[0].body == raw
@@ -185,3 +192,27 @@ async def test_a_side_call_beside_an_answer_is_not_taken_for_load_that_slowed_it
         return rig.last_line["token_cap"]
 
     assert await second_cap(beside_a_side_call=True) == await second_cap(beside_a_side_call=False) < 80
+
+
+@pytest.mark.parametrize(("route", "stated"), [("chat/completions", {"max_completion_tokens": 5}), ("completions", {})])
+async def test_a_limit_that_the_server_is_seen_to_ignore_no_longer_stands_in_for_the_cap(route, stated):
+    async def reads_only_max_tokens(seen):
+        seen.body = json.dumps(seen.json | {"max_completion_tokens": seen.json.get("max_tokens", -1)}).encode()
+        await Llm(length=40)(seen)
+
+    rig, body = guessing(reads_only_max_tokens), (CHAT if stated else {"prompt": "a"}) | stated
+    assert (await rig.call(f"/p/s/v1/{route}", body)).words == 40
+    hurried = await rig.call(f"/p/s/v1/{route}", body | {"logprobs": 1}, left=300)
+    assert (hurried.outcome, hurried.words) == ("partial", rig.seen[1].json["max_tokens"]) and hurried.words > 16
+
+
+async def test_a_photo_is_not_taken_for_a_prompt_so_long_that_only_one_token_has_time():
+    rig = guessing(Llm(length=20))
+    await rig.call(GENERATE, CHAT)
+    assert (await rig.call(GENERATE, CHAT | {"logprobs": True, "photo": "x" * 3_000_000})).words == 20
+
+
+async def test_a_capped_answer_too_large_to_parse_says_so_too():
+    answer = {"choices": [{"text": "x" * (2 << 20), "finish_reason": "length"}]}
+    got = await guessing(answers(answer)).call(GENERATE, CHAT | {"logprobs": True})
+    assert (got.outcome, got.json) == ("partial", answer | {"x_budget": {"cut": "cap"}})

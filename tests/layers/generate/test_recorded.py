@@ -1,4 +1,4 @@
-"""Replays what real vLLM and llama-server sent, streamed and unstreamed, for the same request."""
+"""Replays what real vLLM, llama-server and Ollama sent, streamed and unstreamed, for the same request."""
 
 import pytest
 from anthropic.types import Message
@@ -7,14 +7,16 @@ from openai.types.chat import ChatCompletion
 
 from tests.support.equality import differences
 from tests.support.rig import Rig, one_stage
-from tests.support.upstreams import RECORDED, answers, hangs, recording, streams
+from tests.support.upstreams import RECORDINGS, answers, hangs, recording, streams
 
-RECORDINGS = sorted((path.parent.name, path.stem) for path in RECORDED.glob("*/*.sse"))
-SERVERS = ["vllm", "llama-server"]
+SERVERS = ["vllm", "llama-server", "ollama"]
 
 
 def replaying(whole, events):
-    return lambda seen: (streams(*events) if seen.json.get("stream") else answers(whole))(seen)
+    content_type = "application/x-ndjson" if "done" in whole else "text/event-stream"
+    return lambda seen: (streams(*events, content_type=content_type) if seen.json.get("stream") else answers(whole))(
+        seen
+    )
 
 
 def texts_of(name, whole):
@@ -36,10 +38,10 @@ async def test_an_assembled_answer_equals_the_servers_own(server, name):
 
 @pytest.mark.parametrize(("server", "name"), RECORDINGS)
 async def test_a_stream_passes_unchanged_however_it_is_split(server, name):
-    path, body, _, events = recording(server, name)
+    path, body, whole, events = recording(server, name)
     raw = b"".join(events)
     pieces = [raw[start : start + 37] for start in range(0, len(raw), 37)]
-    rig = Rig(one_stage("openai", 60_000), streams(*pieces, gap=0.01))
+    rig = Rig(one_stage("openai", 60_000), replaying(whole, pieces))
     assert (await rig.call("/p/s" + path, body | {"stream": True})).body == raw
     assert rig.last_line["outcome"] == "ok"
 
@@ -65,8 +67,9 @@ async def test_a_cut_after_any_event_gives_a_true_beginning_or_a_timeout(server,
     assert outcomes == sorted(outcomes, key=["timeout", "partial", "ok"].index) and len(set(outcomes)) == 3
 
 
-async def test_llama_server_is_not_allowed_to_call_a_capped_response_completed():
-    path, body, whole, events = recording("llama-server", "responses-length")
+@pytest.mark.parametrize("server", ["llama-server", "ollama"])
+async def test_a_server_is_not_allowed_to_call_a_capped_response_completed(server):
+    path, body, whole, events = recording(server, "responses-length")
     tokens, body = whole["usage"]["output_tokens"], body | {"max_output_tokens": 900}
     plan = one_stage("openai", 5000, tokens={"ms_per_token": 6000, "min": tokens})
     unstreamed = await Rig(plan, replaying(whole, events)).call("/p/s" + path, body)
