@@ -117,8 +117,8 @@ async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica, path: 
     if models := _models(document):
         finding += f" Models: {', '.join(models)}."
         stages = (stage for pipeline in plan.pipelines.values() for stage in pipeline.stages)
-        names = {*models, *(each.removesuffix(":latest") for each in models)}  # Ollama answers to both
-        for model in sorted({stage.model for stage in stages if stage.upstream == name and stage.model} - names):
+        known = {*models, *(each.removesuffix(":latest") for each in models)}  # Ollama answers to both
+        for model in sorted({stage.model for stage in stages if stage.upstream == name and stage.model} - known):
             finding += f" The plan's model {model!r} is not among them."
     return Probe(name, url, works, finding)
 

@@ -35,7 +35,7 @@ class Quirks:
         self.capping = _Suspension()  # if its answers are compressed, nothing would show that a cap ended one
         self.asking_again = _Suspension()  # after a 500, in case an edit caused it
         self.finishes_early = False  # it has written more after a finish reason
-        self._has_given_reason = self._has_omitted_reason = False
+        self.gives_reasons = False  # so a stream of its that just ends, with no finish reason, has broken off
         self._closes_until = self._stays_open_until = -math.inf
         self._waited_in_vain_s = 0.0
         self._thought_sightings: LRUCache[str, int] = LRUCache(16)
@@ -52,15 +52,6 @@ class Quirks:
             self._waited_in_vain_s += waited_s
             if self._waited_in_vain_s >= 0.99 * CLOSING_WAIT_S:
                 self._stays_open_until, self._waited_in_vain_s = now + _MEMORY_S, 0.0
-
-    @property
-    def never_gives_reasons(self) -> bool:
-        """From any other server, a stream that ends without a finish reason has broken off."""
-        return self._has_omitted_reason and not self._has_given_reason
-
-    def saw_ending(self, *, has_reason: bool) -> None:
-        self._has_given_reason |= has_reason
-        self._has_omitted_reason |= not has_reason
 
     def starts_in_thought(self, switches: str) -> bool:
         """Whether the prompt's template opens a thought, for requests with these settings for thinking."""

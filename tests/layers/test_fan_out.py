@@ -80,7 +80,6 @@ async def test_a_point_on_two_shards_comes_once_and_a_planned_order_needs_no_loo
 @pytest.mark.parametrize(
     ("verb", "body"),
     [
-        ("query", {"query": {"a_kind_from_a_later_release": "tide"}}),
         ("query", {"query": SPARSE}),
         ("query", {"query": {"nearest": SPARSE}}),
         ("search", {"vector": {"vector": SPARSE}}),
@@ -136,6 +135,7 @@ async def test_an_order_that_cannot_be_read_is_an_error_and_not_a_guess():
         ("POST", "/points/query", NEAR | {"using": "rare"}, "IDF"),
         ("POST", "/points/query", NEAR | {"limit": -1}, "whole number"),
         ("POST", "/points/query/batch", {"searches": [NEAR, {"query": {"sample": "random"}}]}, "random sample"),
+        ("POST", "/points/query", {"query": {"a_later_kind": "tide"}}, "a_later_kind"),
     ],
 )
 async def test_what_cannot_be_merged_is_refused_with_the_reason(method, route, body, words):

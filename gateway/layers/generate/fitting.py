@@ -95,6 +95,10 @@ class Job:
         own_limit = self.request.own_limit
         return answer.reached(cap) and (own_limit is None or own_limit > cap or answer.longest > own_limit)
 
+    def may_end(self, answer: Answer) -> bool:
+        """Whether a stream that the server has closed here is over, and has not broken off."""
+        return answer.may_end_here or (answer.pieces > 0 and not self.quirks.gives_reasons)
+
     def new_answer(self) -> Answer:
         answer = self.request.new_answer()
         answer.starts_in_thought = self.quirks.starts_in_thought(self._switches)
@@ -108,6 +112,7 @@ class Job:
         output.s_per_token = meter.finish(answer.counted_tokens)
         output.tokens = meter.tokens if answer.counted_tokens is None else answer.counted_tokens
         output.prompt_tokens = answer.counted_prompt_tokens
+        self.quirks.gives_reasons |= answer.finished and answer.is_understood
         if not self.request.streams_each_token and self.request.streamed and answer.finished:
             output.tokens = answer.tokens(cap)
             self.pace.saw_whole(now(), self.work, output.tokens, now() - self.sent_at, capped=cap is not None)

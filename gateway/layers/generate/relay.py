@@ -154,12 +154,9 @@ class Relay:
             self._end_with_body(is_in_an_event=events is None)
 
     def _end_with_body(self, *, is_in_an_event: bool) -> None:
-        answer, quirks = self._answer, self._job.quirks
         if is_in_an_event and not self._has_finished:
             raise Unexplained(_BROKE_OFF, "The upstream's stream ended in the middle of an event.")
-        if not (answer.may_end_here or (answer.pieces and quirks.never_gives_reasons)):
-            if answer.pieces:
-                quirks.saw_ending(has_reason=False)
+        if not self._job.may_end(self._answer):
             raise Unexplained(_BROKE_OFF, "The upstream's stream ended before its answer did.")
         self._complete(was_closed=True)
 
@@ -254,8 +251,6 @@ class Relay:
         job, answer, outcome = self._job, self._answer, Outcome.OK
         if was_closed:
             job.quirks.saw_close(now())
-        if answer.is_understood:
-            job.quirks.saw_ending(has_reason=True)
         if self._cap is not None and job.stopped_at(self._cap, answer):
             last_events, self._at_cap, outcome = self._at_cap, [], Outcome.PARTIAL
             if not answer.has_text:

@@ -70,7 +70,7 @@ class _Tap:
         self._measure(events or [])
         if self._answer.error is not None:
             self._note_error("upstream_error")
-        elif events is None or not (chunk or self._answer.may_end_here):
+        elif events is None or not (chunk or self._job.may_end(self._answer)):
             self._note_error("upstream_broke_off")
         elif self._answer.kept_bytes > MAX_HELD_BYTES:  # no deadline ends it, so the rest passes unread
             self._splitter = None

@@ -81,7 +81,7 @@ async def test_a_stream_that_shows_in_any_way_that_it_is_over_passes_as_it_is(ta
 
 
 @pytest.mark.parametrize(("earlier", "outcome"), [([], "ok"), (ENDING, "error")])
-async def test_a_bare_end_is_a_break_unless_the_server_always_ends_so(earlier, outcome):
+async def test_a_bare_end_is_a_break_from_a_server_that_gives_finish_reasons(earlier, outcome):
     rig = rig_for(streams(*words("a"), *earlier))
     await rig.call(GENERATE, STREAM)
     rig.upstream.handler = streams(*words("a"))
