@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import gzip
 import http.client
 import itertools
 import threading
@@ -48,15 +49,18 @@ def _cut_streams(proxy: Proxy) -> list[float]:
 
 @contextlib.contextmanager
 def _large_bodies(proxy: Proxy) -> Iterator[None]:
-    """A generation request with a photo in it, twice a second."""
-    messages = [{"role": "user", "content": "x" * _LARGE_BYTES}]
-    body, is_over = orjson.dumps({"model": "m", "max_tokens": 9, "messages": messages}), threading.Event()
-    statuses = set()
+    """Twice a second, a generation request whose model is replaced: a photo, the same in gzip, or a long talk."""
+    photo = [{"role": "user", "content": "x" * _LARGE_BYTES}]
+    talk = [{"role": "user", "content": 'A "quoted" word. ' * 50}] * (_LARGE_BYTES // 1000)
+    bodies = [(orjson.dumps({"model": "m", "max_tokens": 9, "messages": each}), "identity") for each in (photo, talk)]
+    bodies.append((gzip.compress(bodies[0][0]), "gzip"))
+    is_over, statuses = threading.Event(), set()
 
     def send() -> None:
-        while not is_over.wait(0.5):
+        for body, encoding in itertools.takewhile(lambda _: not is_over.wait(0.5), itertools.cycle(bodies)):
+            headers = {"content-type": "application/json", "content-encoding": encoding}
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.port)) as connection:
-                connection.request("POST", "/large/s/v1/messages", body, {"content-type": "application/json"})
+                connection.request("POST", "/large/s/v1/messages", body, headers)
                 statuses.add(connection.getresponse().status)
 
     (sender := threading.Thread(target=send)).start()
@@ -74,6 +78,7 @@ def run(repeats: int) -> None:
         plan = proxies.plan_for(upstream, _BUDGET_MS)
         for name in ("streams", "large"):
             plan["pipelines"][name] = proxies.plan_for(upstream, _STREAM_BUDGET_MS)["pipelines"]["p"]
+        plan["pipelines"]["large"]["stages"][0]["model"] = "other"
         with (
             proxies.floor(upstream, "aiohttp", _BUDGET_MS) as timer,
             proxies.floor(upstream, "aiohttp", _STREAM_BUDGET_MS) as stream_timer,

@@ -53,7 +53,7 @@ _CASES: list[tuple[str, str, int, Measure]] = [
     ("Connections", "a call", 10, _with_connections),  # hundreds that never pause would rightly be shed
     ("Stages", "a call", 5, _with_stages),
     ("KB of a body that is parsed", "a KB", 90, _with_kilobytes),
-    ("KB of a body that flows through", "a KB", 3000, _with_kilobytes),
+    ("KB of a body that is scanned", "a KB", 3000, _with_kilobytes),
 ]
 
 
