@@ -64,8 +64,8 @@ async def test_a_stage_needs_no_budget():
 
 @pytest.mark.parametrize("ending", [[], [{"error": {"message": "No."}}, "[DONE]"]])
 async def test_a_stream_that_fails_is_logged_as_an_error(ending):
-    rig = Rig(observed(), Llm(length=3))
-    await rig.call(GENERATE, STREAM)
+    rig = Rig(observed(fallback=SORRY), Llm(length=3))
+    await rig.call(GENERATE, STREAM)  # which shows that this server gives finish reasons
     rig.upstream.handler = streams(chunk({"content": "a"}), *ending)
-    await rig.call(GENERATE, STREAM)
+    assert (await rig.call(GENERATE, STREAM)).whole
     assert (rig.last_line["outcome"], rig.last_line["would"]) == ("error", "error")
