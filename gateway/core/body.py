@@ -20,7 +20,9 @@ _DEEPEST = 250  # orjson writes 254 levels
 
 @dataclass(frozen=True, slots=True)
 class Unparsed:
-    """A top-level value of a large request, such as its messages with their photos. It is sent on as it came."""
+    """A request's top-level value that is too large or too odd to parse, such as messages with photos. It is sent on
+    exactly as it came.
+    """
 
     text: Data
     items: int  # how many it has, if it is a list; otherwise 0
@@ -30,22 +32,23 @@ class _Float(float):
     """It may be NaN or infinite. orjson would write those as null, but refuses a subclass."""
 
 
-def parse(raw: bytes) -> Document | None:
-    """The JSON object in `raw`, as the standard parser, and so a Python model server, reads it; or else None."""
+def parse(raw: bytes, *, strictly: bool = False) -> Document | None:
+    """The JSON object in `raw`, or None if it holds anything else.
+
+    Unless `strictly`, it also takes what a Python model server does and orjson does not: NaN, a BOM, UTF-16 and half a
+    surrogate pair. That is several times slower.
+    """
     try:
-        value = _loads(raw)
+        try:
+            value = orjson.loads(raw)
+        except ValueError:
+            value = None if strictly else json.loads(raw, parse_float=_Float, parse_constant=_Float)
+        else:
+            if _BEYOND_64_BITS in raw.translate(_DIGITS_AS_ZEROS):  # which orjson rounds to floats
+                value = json.loads(raw)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
-
-
-def _loads(raw: bytes) -> Any:
-    """orjson is several times faster, but refuses NaN, a BOM and half a surrogate pair, and rounds huge integers."""
-    try:
-        value = orjson.loads(raw)
-    except ValueError:
-        return json.loads(raw, parse_float=_Float, parse_constant=_Float)
-    return json.loads(raw) if _BEYOND_64_BITS in raw.translate(_DIGITS_AS_ZEROS) else value
 
 
 def dump(value: object) -> bytes:
@@ -70,8 +73,8 @@ def dump_request(document: Document) -> Data:
 
 
 def short_name(value: object) -> str:
-    """A caller's name for something, made safe to keep and to show: bounded, and valid Unicode."""
-    return str(value)[:200].encode(errors="replace").decode()
+    """A caller's name for something, made safe to keep and to show: bounded, and valid Unicode. Empty if it is none."""
+    return value[:200].encode(errors="replace").decode() if isinstance(value, str) else ""
 
 
 class Body:
@@ -102,21 +105,12 @@ class Body:
         return self._document
 
 
-def parse_editable(raw: bytes) -> Document | None:
-    """None also for nesting that is shallow enough to read, and yet might be too deep to write back."""
-    document = parse(raw)
-    if document is not None and raw.count(b"[") + raw.count(b"{") > _DEEPEST and _is_too_deep(document):
-        return None
+def parse_editable(raw: bytes, *, strictly: bool = False) -> Document | None:
+    document = parse(raw, strictly=strictly)
+    # Nesting can be shallow enough to read and yet too deep to write back.
+    if document is not None and raw.count(b"[") + raw.count(b"{") > _DEEPEST:
+        try:
+            orjson.dumps(document)
+        except TypeError:
+            return None
     return document
-
-
-def _is_too_deep(document: Document) -> bool:
-    try:
-        orjson.dumps(document)
-    except TypeError:
-        level: list[Any] = [document]
-        for _ in range(_DEEPEST):
-            children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
-            level = [child for child in children if isinstance(child, dict | list)]
-        return bool(level)
-    return False

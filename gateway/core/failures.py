@@ -80,7 +80,7 @@ class UpstreamFailed(Failure):
 
 
 class Unexplained(UpstreamFailed):
-    """A failure under a 200 that does not show its status. The request may be at fault, or an edit of it."""
+    """A failure under a 200 that does not show its cause. The request may be at fault, or an edit of it."""
 
 
 class Shed(Failure):

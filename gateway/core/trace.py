@@ -52,6 +52,7 @@ class Output:
     token_cap: int | None = None
     s_per_token: float | None = None
     refused_with: int | None = None  # the 4xx that an error inside its stream stands for
+    is_storable: bool = True  # false if another try might well give a better answer
     whole: dict[str, Any] | None = None  # a finished stream in its unstreamed form, if the cache wants it
 
     def begin(self, now: float, *, is_answer: bool = True) -> None:

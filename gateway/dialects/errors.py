@@ -24,6 +24,8 @@ _FAILED_ENDING = re.compile("abort|error|cancel|fail", re.IGNORECASE)
 
 
 def is_error(document: Document) -> bool:
+    if len(document) == 1 and "detail" in document:  # FastAPI's
+        return True
     return bool(document.get("error")) or "error" in (document.get("type"), document.get("object"))
 
 

@@ -8,6 +8,7 @@ import re
 from gateway.core.body import dump, parse
 from gateway.core.failures import UpstreamFailed
 from gateway.core.reply import EVENT_STREAM
+from gateway.dialects import errors
 
 MAX_EVENT_BYTES = 8 << 20
 DONE = b"[DONE]"
@@ -38,6 +39,8 @@ class Framing:
 
     def error_of(self, event: bytes) -> bytes | None:
         """What an event says if only its framing marks it as an error, as llama-server's do."""
+        if event.startswith(b"{") and errors.is_error(parse(event) or {}):  # a plain body, under the wrong content type
+            return event
         found = None if event.startswith(b"data") else _ERROR_FIELD.search(event)
         return found and (found[1] or self.data_of(event) or b"")
 

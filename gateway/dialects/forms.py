@@ -6,9 +6,9 @@ from gateway.core import headers as h
 from gateway.core.chunks import Data, chained
 
 _MODEL_FIELD = re.compile(
-    rb'(?i)\r\ncontent-disposition: *form-data; *name="?model"?\r\n(?:[^\r]+\r\n){0,4}\r\n([^\r]*)\r\n'
+    rb'\r\n(?i:content-disposition: *form-data; *name="?model"?)\r\n(?:[^\r]+\r\n){0,4}\r\n([^\r]*)\r\n'
 )
-_END_BYTES = 512 << 10
+_WINDOW_BYTES, _LONGEST_FIELD_BYTES = 256 << 10, 1024
 
 
 def is_form(headers: h.Headers) -> bool:
@@ -16,8 +16,10 @@ def is_form(headers: h.Headers) -> bool:
 
 
 def with_model(form: Data, model: str) -> Data | None:
-    """None if it has no such field. Clients put their fields before or after the files, so only the ends are read."""
-    for start in (0, max(len(form) - _END_BYTES, 0)):
-        if found := _MODEL_FIELD.search(bytes(form[start : start + _END_BYTES + 1024])):
+    """None if it has no such field."""
+    starts = range(0, len(form), _WINDOW_BYTES)
+    for start in (*starts[:1], *reversed(starts[1:])):  # clients usually put their fields before or after the files
+        window = bytes(form[start : start + _WINDOW_BYTES + _LONGEST_FIELD_BYTES])
+        if b"model" in window and (found := _MODEL_FIELD.search(window)):
             return chained(form[: start + found.start(1)], model.encode(), form[start + found.end(1) :])
     return None

@@ -36,6 +36,7 @@ class Dialect:
     health_path: str | None = None
     traits_path: str | None = None  # its answer shows which server software it is
     has_sequences = False
+    checks_origin = False  # a server of this kind may refuse a page that the plan's `cors` allows
     reads_requests = False  # whatever their size or compression, since it may edit them
 
     def role(self, method: str, route: str) -> Role:
@@ -73,7 +74,7 @@ class Dialect:
         """Whether a 200 must have a result for its body, so that an error there, or nothing, is a failure."""
         return False
 
-    def learn(self, traits: Traits, route: str, body: bytes) -> None:
+    def learn(self, traits: Traits, call: Call, body: bytes) -> None:
         """From any whole 200, what kind of server gave it."""
 
     def is_cacheable(self, call: Call) -> bool:

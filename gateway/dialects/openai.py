@@ -32,7 +32,9 @@ _OPERATIONS = {
     **dict.fromkeys(("/completions", "/api/generate"), "text_completion"),
     **dict.fromkeys(("/embeddings", "/api/embed"), "embeddings"),
 }
-_ERROR_SHAPES = {"/messages": Messages.error_document, "/api/": ollama.error_document, "": error_document}
+# Searched for, since a call that names no known stage still has its prefix.
+_OLLAMA_ROUTE = re.compile(r"/api/(?!v\d)\w+$")
+_MESSAGES_ROUTE = re.compile(r"/messages(/count_tokens|/batches.*)?$")
 _OWNER = re.compile(rb'"owned_by": ?"([^"]*)"')
 _RERANKING = ("/rerank", "/reranking")
 _AZURE = r"/openai(/deployments/[^/]+)?"
@@ -40,15 +42,16 @@ _AZURE_PREFIX = re.compile(f"^{_AZURE}")
 _API = r"/(chat/completions|completions|responses|messages|embeddings|models|audio/\w+)(/.*)?"
 _BARE_API = re.compile(_API)
 
-_AZURE_API = re.compile(rf"{_AZURE}(/v1)?(/models|/images/\w+)")
 _STATELESS = re.compile(
-    rf"({_AZURE})?(/v[12])?/(chat/completions(/batch)?|completions?|responses|messages|audio/\w+|embed(dings?|_sparse|_all)?"
-    r"|pooling|classify|score|rerank(ing)?|predict|similarity|infill|generate|generative_scoring|moderations)"
+    rf"({_AZURE})?(/v[12])?/(chat/completions(/batch)?|completions?|responses|messages|audio/\w+"
+    r"|embed(dings?|_sparse|_all)?|pooling"
+    r"|classify|score|rerank(ing)?|predict|similarity|infill|generate|generative_scoring|moderations)"
     r"|/api/(chat|generate|embed|embeddings)|/cohere/v2/chat|/inference/v1/generate"
     r"|/(|invocations|encode|generate_stream|vertex|vertex_generate)"
 )
 _TOKEN_TOOLS = re.compile(
-    r"(/v1)?/(tokenize|detokenize|decode|chat_tokenize|apply-template|messages/count_tokens|[\w/]+/(de)?render)|/api/show"
+    r"(/v1)?/(tokenize|detokenize|decode|chat_tokenize|apply-template|messages/count_tokens|[\w/]+/(de)?render)"
+    r"|/api/show"
 )
 _STORED_STATE = re.compile(r"(/v1)?/(responses/.+|(files|batches|uploads|conversations|vector_stores)(/.*)?)")
 _STATUS = re.compile(
@@ -68,18 +71,21 @@ class OpenAI(Dialect):
     health_path = "/health"  # vLLM still lists its models after its engine has died
     traits_path = identity_path
     reads_requests = True
+    checks_origin = True  # Ollama does
 
     def role(self, method: str, route: str) -> Role:
         # Each vLLM release adds operator routes, and its API key guards only /v1 and /v2.
         # So outside those two, whatever is not known to be harmless counts as one.
-        is_read = method in SAFE_METHODS
+        is_read, route = method in SAFE_METHODS, f"/v1{_bare(route)}" if route.startswith("/openai/") else route
+        if route == "/" and not (is_read or method == "POST"):
+            return Role.OPERATOR
         if _VERSIONED_OPERATOR.fullmatch(route):
             return Role.OPERATOR
         if _STATELESS.fullmatch(route):
             return Role.STAGE if method == "POST" else Role.SIDE
         if _TOKEN_TOOLS.fullmatch(route) or _STORED_STATE.fullmatch(route) or (is_read and _STATUS.fullmatch(route)):
             return Role.SIDE
-        if route.startswith(("/v1/", "/v2/")) or _AZURE_API.fullmatch(route):
+        if route.startswith(("/v1/", "/v2/")):
             return Role.STAGE if method == "POST" else Role.SIDE
         return Role.OPERATOR
 
@@ -103,10 +109,12 @@ class OpenAI(Dialect):
         # The transcript of silence, as plain text, is empty.
         return _STATELESS.fullmatch(call.route) is not None and "/audio/" not in call.route
 
-    def learn(self, traits: Traits, route: str, body: bytes) -> None:
-        if route.endswith(_RERANKING) and (first := body[:64].lstrip()[:1]) in (b"[", b"{"):
+    def learn(self, traits: Traits, call: Call, body: bytes) -> None:
+        # llama-server answers `texts` in TEI's shape, and `documents` in vLLM's.
+        is_ranking = call.route.endswith(_RERANKING) and "documents" in (call.document or {})
+        if is_ranking and (first := body[:64].lstrip()[:1]) in (b"[", b"{"):
             traits.ranks_in_bare_list = first == b"["
-        elif route == self.traits_path and len(body) <= MAX_PARSED_BYTES:
+        elif call.route == self.traits_path and len(body) <= MAX_PARSED_BYTES:
             # Answers teach the same, but only after a call has gone wrong.
             owners = _OWNER.findall(body)
             traits.ranks_in_bare_list |= b"sglang" in owners
@@ -155,5 +163,6 @@ class OpenAI(Dialect):
         return generation.reply_saying(text, STATIC) if generation else None
 
     def error(self, route: str, status: int, code: str, message: str) -> Reply:
-        shape = next((shape for start, shape in _ERROR_SHAPES.items() if _bare(route).startswith(start)))
+        shape = Messages.error_document if _MESSAGES_ROUTE.search(route) else error_document
+        shape = ollama.error_document if _OLLAMA_ROUTE.search(route) else shape
         return json_reply(shape(status, code, message), status)

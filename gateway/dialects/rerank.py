@@ -17,13 +17,15 @@ def input_order(request: Document, *, as_bare_list: bool) -> Reply | None:
     kept = enumerate(documents[: top_n if isinstance(top_n, int) and top_n > 0 else None])
     if as_bare_list:  # as SGLang
         echoes = request.get("return_documents") is not False
-        ranks = [{"score": 0.0, "index": index} | ({"document": each} if echoes else {}) for index, each in kept]
+        ranks = [
+            {"score": 0.0, "index": index} | ({"document": each} if echoes and each else {}) for index, each in kept
+        ]
         return json_reply(ranks)
     results = [
         {"index": index, "document": {"text": each} if isinstance(each, str) else each, "relevance_score": 0.0}
         for index, each in kept
     ]
-    head = {"id": "rerank-skipped", "model": short_name(request.get("model") or "")}
+    head = {"id": "rerank-skipped", "model": short_name(request.get("model"))}
     return json_reply(head | {"usage": {"prompt_tokens": 0, "total_tokens": 0}, "results": results} | SKIPPED)
 
 

@@ -29,8 +29,8 @@ def json_part(headers: h.Headers, raw: Data) -> Data:
 
 
 def unpack(headers: h.Headers, body: Body) -> Frame | None:
-    text = json_part(headers, body.content)
     if h.first(headers, JSON_LENGTH) is None:
         return None if body.document is None else Frame(body.document)
+    text = json_part(headers, body.content)
     head = parse_editable(text) if isinstance(text, bytes) else body.document
     return None if head is None else Frame(head, body.content[len(text) :])

@@ -46,7 +46,10 @@ class Triton(Dialect):
         if not _INFERENCE.fullmatch(call.route):
             return super().is_repeatable(call)
         settings = b"" if call.body is None else _settings(call.headers, call.body)
-        return bool(settings) and b"shared_memory_region" not in settings and call.sequence is None
+        # Of several inputs that were too large to parse, one might name a region.
+        inputs = (call.document or {}).get("inputs")
+        is_all_known = bool(settings) and not (isinstance(inputs, Unparsed) and inputs.items > 1)
+        return is_all_known and b"shared_memory_region" not in settings and call.sequence is None
 
     def always_answers(self, call: Call) -> bool:
         return True

@@ -50,7 +50,7 @@ def address(
             raise
         reply.output = output
         if reply.status == 200 and reply.stream is None:
-            dialect.learn(replica.traits, call.route, reply.body)
+            dialect.learn(replica.traits, call, reply.body)
         if reply.stream is None:
             release()
         else:

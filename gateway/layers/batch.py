@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from cachetools import LRUCache
 
 from gateway.core import headers as h
-from gateway.core.body import MAX_PARSED_BYTES, dump
+from gateway.core.body import MAX_PARSED_BYTES, dump, has_unparsed
 from gateway.core.call import Call, Leg, Service
 from gateway.core.clock import now
 from gateway.core.failures import Failure, Fault, InternalError, Shed, TimedOut
@@ -45,8 +45,10 @@ def batch(
     lines: LRUCache[bytes, _Line] = LRUCache(_MOST_KINDS)
 
     async def batched(call: Call) -> Reply:
-        is_small = call.body is not None and isinstance(call.body.content, bytes)
-        request = dialect.batchable(call) if is_small and call.repeatable and call.has_time(now()) else None
+        is_parsed = (
+            call.body is not None and isinstance(call.body.content, bytes) and not has_unparsed(call.document or {})
+        )
+        request = dialect.batchable(call) if is_parsed and call.repeatable and call.has_time(now()) else None
         if request is None:
             return await inner(call)
         head = call.path, call.query, call.trace.priority, repr(h.identity(call.headers))

@@ -75,6 +75,8 @@ class Shelf:
         was_hurried = call.trace.has_decided("last_call")
         if call.cache_key is None or not is_own or was_hurried or not is_shareable(reply):
             return
+        if reply.output is not None and not reply.output.is_storable:
+            return
         if reply.stream is None:
             headers, body = h.without(reply.headers, _NOT_STORED), reply.body
         elif reply.output is not None and reply.output.whole is not None:

@@ -15,7 +15,9 @@ def detect_events(inner: Service, dialect: Dialect) -> Service:
         reply = await inner(call)
         if call.reads_tokens and reply.status == 200 and not h.is_compressed(reply.headers):
             framing = dialect.framing(call.route)
-            reply.has_events = h.media_type(reply.headers) == framing.media_type or await _peek(reply, framing)
+            is_labelled = h.media_type(reply.headers) == framing.media_type
+            is_certain = is_labelled and h.first(reply.headers, h.CONTENT_LENGTH) is None
+            reply.has_events = is_certain or await _peek(reply, framing)
         return reply
 
     return detected

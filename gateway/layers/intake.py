@@ -2,15 +2,15 @@
 
 import asyncio
 import zlib
-from collections.abc import Iterator
 
 from gateway.core import headers as h
-from gateway.core.body import MAX_PARSED_BYTES, Body
+from gateway.core.body import MAX_PARSED_BYTES, Body, parse_editable
 from gateway.core.call import Call, Service
-from gateway.core.chunks import Chunks, Data, paced, slices
+from gateway.core.chunks import Chunks, Data, paced
 from gateway.core.clock import now
+from gateway.core.compression import decompress
 from gateway.core.failures import Failure, upload_stalled
-from gateway.core.large_json import read_large_object
+from gateway.core.json_members import read_members
 from gateway.core.reply import Reply
 from gateway.dialects import forms, paths
 from gateway.dialects.http import Dialect
@@ -18,8 +18,7 @@ from gateway.dialects.http import Dialect
 # With no time left, a fallback still needs the body to answer in the shape that was asked for.
 _NO_TIME_S = 0.002
 _WAIT_WITH_NO_TIME_S = 0.025
-_GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
-_DECOMPRESSED_STEP_BYTES = 256 << 10
+_QUICK_BYTES = 64 << 10  # a body that is here and no larger is not worth a timer
 
 
 def intake(inner: Service, dialect: Dialect, idempotent: list[str], *, names_model: bool) -> Service:
@@ -43,9 +42,10 @@ def intake(inner: Service, dialect: Dialect, idempotent: list[str], *, names_mod
         content = raw = await upload.all_chunks() if raw is None else raw
         if h.is_compressed(call.headers):
             content = await _decompressed(call, raw) if is_needed else b""
-        document = None  # a small one is parsed when it is first needed
-        if isinstance(content, Chunks):
-            document = await read_large_object(dialect.json_part(call.headers, content))
+        document = None  # it is parsed later, if at all
+        if is_needed and (text := dialect.json_part(call.headers, content)):
+            document = parse_editable(text, strictly=True) if isinstance(text, bytes) else None
+            document = await read_members(text) if document is None else document
         body = Body(raw, document, content)
         return call._replace(body=body, sequence=dialect.sequence(call.headers, body))
 
@@ -61,7 +61,7 @@ def intake(inner: Service, dialect: Dialect, idempotent: list[str], *, names_mod
 
     async def taken_in(call: Call) -> Reply:
         trace, upload = call.trace, call.upload
-        is_quick = upload.complete and upload.size <= MAX_PARSED_BYTES and not h.is_compressed(call.headers)
+        is_quick = upload.complete and upload.size <= _QUICK_BYTES and not h.is_compressed(call.headers)
         call = await (read if is_quick or trace.observed else read_in_time)(call)
         trace.read_at = now()
         # A chunked upload that flows through may be live, such as speech, and have no end in sight.
@@ -74,9 +74,11 @@ def intake(inner: Service, dialect: Dialect, idempotent: list[str], *, names_mod
 
 async def _decompressed(call: Call, raw: Data) -> Data:
     """Empty if it is neither gzip nor deflate. Raises Failure past the limits on bodies."""
+    if bytes(raw[:64]).lstrip().startswith(b"{"):  # some clients put their charset in Content-Encoding
+        return raw
     parts = []
     try:
-        async for part in paced(_decompress(raw)):
+        async for part in paced(decompress(raw)):
             call.upload.count_decompressed(len(part))
             parts.append(part)
     except (zlib.error, Failure) as error:
@@ -86,15 +88,3 @@ async def _decompressed(call: Call, raw: Data) -> Data:
         return b""
     content = Chunks(parts)
     return content if len(content) > MAX_PARSED_BYTES else bytes(content)
-
-
-def _decompress(raw: Data) -> Iterator[bytes]:
-    stream = zlib.decompressobj(_GZIP_OR_DEFLATE)
-    for rest in slices(raw):
-        while rest:
-            if stream.eof:  # gzip allows several members in a row
-                stream = zlib.decompressobj(_GZIP_OR_DEFLATE)
-            yield stream.decompress(rest, _DECOMPRESSED_STEP_BYTES)
-            rest = stream.unused_data if stream.eof else stream.unconsumed_tail
-    if not stream.eof:
-        raise zlib.error("It ends too soon.")

@@ -1,5 +1,7 @@
 """Holds a reply until its point of no return, so that a 200 followed by a stall can still fall back."""
 
+import re
+
 from gateway.core import headers as h
 from gateway.core.call import Call, Service
 from gateway.core.clock import now
@@ -16,6 +18,7 @@ _STREAM_TYPES = (
     b"application/x-ndjson",
     b"application/jsonl",
 )
+_PARSE_ERROR = re.compile(rb"json\.exception\.parse_error|failed to parse the request JSON")  # llama-server, Triton
 
 
 def receive(inner: Service) -> Service:
@@ -47,7 +50,7 @@ def receive(inner: Service) -> Service:
             reply.close(Outcome.ERROR)
             answer = reply if reply.stream is None else None
             failure = UpstreamFailed("upstream_error", f"The upstream answered {reply.status}.", answer=answer)
-            if _is_broken_json(call):  # llama-server and Triton answer that with a 500
+            if _is_broken_json(call, reply):  # llama-server and Triton answer that with a 500
                 failure.fault = Fault.CALLER
             raise failure
         return reply
@@ -55,8 +58,12 @@ def receive(inner: Service) -> Service:
     return received
 
 
-def _is_broken_json(call: Call) -> bool:
-    return h.media_type(call.headers).endswith(b"json") and call.body is not None and call.body.is_malformed
+def _is_broken_json(call: Call, reply: Reply) -> bool:
+    if call.body is None or not h.media_type(call.headers).endswith(b"json"):
+        return False
+    if isinstance(call.body.content, bytes):
+        return call.body.is_malformed
+    return _PARSE_ERROR.search(reply.body, 0, 4096) is not None  # it is too large to check, so the server must say
 
 
 async def _hold(call: Call, reply: Reply) -> None:

@@ -12,7 +12,7 @@ from gateway.plan.schema import Upstream
 from gateway.plan.values import DNS
 
 _LOCATION = b"location"
-_TARGET = re.compile(r"(?:(?:https?:)?//(?P<host>[^/?#]+)|(?=/))[/\\]*(?P<rest>.*)", re.IGNORECASE)
+_TARGET = re.compile(r"(?:(?P<scheme>https?:)?//(?P<host>[^/?#]+)|(?=/))[/\\]*(?P<rest>.*)", re.IGNORECASE)
 _PREFIX = re.compile(r"(/[\w.~%-]+)*", re.ASCII)
 _USUAL_PORT = re.compile(r":(80|443)$")
 
@@ -33,12 +33,16 @@ def redirects(inner: Service, dialect: Dialect, upstreams: list[Upstream]) -> Se
             prefix = (h.first(call.headers, h.FORWARDED_PREFIX) or b"").decode("latin-1").rstrip("/")
             needs_it = _PREFIX.fullmatch(prefix) and not path.startswith(f"{prefix}/")
             return None if not target["host"] else prefix + path if needs_it else path
+        if (target["scheme"] or "").lower() == "https:" and not any(url.startswith("https:") for url in urls):
+            return None  # the gateway would ask in plain again, and be sent there again
+        if call.prefix and path.startswith(f"{call.prefix}/"):  # it has been told its prefix
+            return path
         below = (dialect.path_below(url, path) for url in urls)
         return next((call.prefix + each for each in below if each is not None), None)
 
     async def redirected(call: Call) -> Reply:
         reply = await inner(call)
-        location = None if reply.status == 200 else h.first(reply.headers, _LOCATION)
+        location = None if reply.status == 200 else h.first(reply.headers, _LOCATION)  # a redirect's, or a 201's
         if location and (moved := on_gateway(call, location.decode("latin-1"))):
             reply.headers = h.replaced(reply.headers, _LOCATION, moved.encode("latin-1"))
         return reply

@@ -58,7 +58,7 @@ class Upkeep:
                 await asyncio.sleep(_TICK_S)
 
     async def _keep_checking(self) -> None:
-        standing, health, traits_path, was_healthy = self._standing, self._care.health, self._care.traits_path, False
+        standing, health, traits_path = self._standing, self._care.health, self._care.traits_path
         while True:
             is_healthy = await self._is_healthy()
             # A busy server may be slow to answer a check, or one of its other models may be failing it.
@@ -66,9 +66,9 @@ class Upkeep:
             self._pool.report_check(self._replica, passed=is_healthy or is_answering)
             self._first_check.set()
             self._announce()
-            if is_healthy and not was_healthy and traits_path is not None:
-                await self._status_of("GET", traits_path, b"", health.timeout_s)  # the dialect learns from its answer
-            was_healthy = is_healthy
+            if traits_path is not None:  # the dialect learns from its answer
+                status = await self._status_of("GET", traits_path, b"", health.timeout_s)
+                traits_path = traits_path if status is None or status >= 500 else None
             is_doubtful = standing.failed_checks > 0 or standing.is_ejected
             await asyncio.sleep(min(health.interval_s, _DOUBTFUL_INTERVAL_S if is_doubtful else math.inf))
 

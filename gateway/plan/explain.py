@@ -15,6 +15,7 @@ _BLOCKS: dict[str, type[Block]] = {
     "limits": schema.Limits,
     "store": access.Store,
     "auth": access.Auth,
+    "cors": access.Cors,
     "upstreams": schema.Upstream,
     "tls": access.ClientTls,
     "shards": capacity.Shard,
@@ -57,6 +58,7 @@ _EXAMPLES = {
     "shards": "[{urls: [http://a]}, {urls: [http://b]}]",
     "cache": "{ttl_s: 60}",
     "auth": '{keys: ["${GATEWAY_KEY}"]}',
+    "cors": "{origins: [https://app.example.com]}",
     "tls": "{cert: tls.crt, key: tls.key}",
 }
 _OTHER_WORDS = {"timeout": "budget_ms", "timeout_ms": "budget_ms", "type": "kind", "base_url": "urls"}
@@ -123,6 +125,8 @@ def _unknown_key(location: Location, key: str) -> Finding:
     if location[-2:-1] == ("targets",):  # the nearest percentile is no substitute for the one that was meant
         return Finding(location, cause, f"The targets are {', '.join(known)}.")
     homes = [name or "the top level" for name, block in _BLOCKS.items() if key in block.keys()]  # noqa: SIM118
+    if (in_seconds := re.sub("(_ms)?$", "_s", key, count=1)) in known:
+        return Finding(location, cause, f"Did you mean {in_seconds!r}? It is in seconds.")
     if homes and f"{key}s" not in known:
         return Finding(location, cause, f"It belongs under {' or '.join(homes)}: check the indentation.")
     return Finding(location, cause, suggest(_OTHER_WORDS.get(key, key), known))

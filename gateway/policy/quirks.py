@@ -8,7 +8,8 @@ CLOSING_WAIT_S = 2.0  # of silence after a finish reason: more text, another too
 _USAGE_WAIT_S = 0.25  # from a server that never closes its streams
 # One odd stream may have been an accident, and doing without streams costs every caller the cut.
 _FIRST_MEMORY_S, _MEMORY_S = 30.0, 600.0
-_SIGHTINGS = 2  # one answer may only have been quoting the marker
+# Of answers that close a thought which they never opened. One may only have been quoting the marker.
+_FEWEST_SIGHTINGS, _MOST_SIGHTINGS, _SIGHTINGS_MEMORY_S = 2, 4, 3600.0
 
 
 class _Suspension:
@@ -33,32 +34,45 @@ class Quirks:
     def __init__(self) -> None:
         self.assembling = _Suspension()  # streaming on a caller's behalf
         self.capping = _Suspension()  # if its answers are compressed, nothing would show that a cap ended one
-        self.asking_again = _Suspension()  # after a 500, in case an edit caused it
+        self.asking_again = _Suspension()  # after a 500 or an unexplained error, in case an edit caused it
         self.finishes_early = False  # it has written more after a finish reason
-        self.gives_reasons = False  # so a stream of its that just ends, with no finish reason, has broken off
+        self.gives_reasons = self.has_ended_without_reason = False
         self._closes_until = self._stays_open_until = -math.inf
-        self._waited_in_vain_s = 0.0
-        self._thought_sightings: LRUCache[str, int] = LRUCache(16)
+        self._waited_in_vain_s = self._longest_vain_wait_s = 0.0
+        self._thought_sightings: LRUCache[str, tuple[int, float]] = LRUCache(16)  # how many, and the last one's time
 
-    def closing_wait_s(self, now: float) -> float:
-        return _USAGE_WAIT_S if now < self._stays_open_until and not self.finishes_early else CLOSING_WAIT_S
+    def closing_wait_s(self, now: float, room_s: float) -> float:
+        """`room_s` is the longest that the call could wait. One with more than any before it may yet see a close."""
+        has_been_tried = min(room_s, CLOSING_WAIT_S) <= 1.1 * self._longest_vain_wait_s
+        never_closes = now < self._stays_open_until and has_been_tried and not self.finishes_early
+        return _USAGE_WAIT_S if never_closes else CLOSING_WAIT_S
+
+    def is_known_to_close(self, now: float) -> bool:
+        return now < self._closes_until
 
     def saw_close(self, now: float) -> None:
-        self._closes_until, self._stays_open_until, self._waited_in_vain_s = now + _MEMORY_S, -math.inf, 0.0
+        self._closes_until, self._stays_open_until = now + _MEMORY_S, -math.inf
+        self._waited_in_vain_s = self._longest_vain_wait_s = 0.0
 
     def saw_no_close(self, now: float, waited_s: float) -> None:
         """The waits add up, since a short allowance never has room for a whole one."""
-        if now >= max(self._closes_until, self._stays_open_until):
+        if self.is_known_to_close(now):
+            return
+        self._longest_vain_wait_s = max(self._longest_vain_wait_s, waited_s)
+        if now >= self._stays_open_until:
             self._waited_in_vain_s += waited_s
             if self._waited_in_vain_s >= 0.99 * CLOSING_WAIT_S:
                 self._stays_open_until, self._waited_in_vain_s = now + _MEMORY_S, 0.0
 
-    def starts_in_thought(self, switches: str) -> bool:
+    def starts_in_thought(self, now: float, switches: str) -> bool:
         """Whether the prompt's template opens a thought, for requests with these settings for thinking."""
-        return self._thought_sightings.get(switches, 0) >= _SIGHTINGS
+        return self._sightings(now, switches) >= _FEWEST_SIGHTINGS
 
-    def saw_start(self, switches: str, *, in_thought: bool) -> None:
-        if in_thought:
-            self._thought_sightings[switches] = self._thought_sightings.get(switches, 0) + 1
-        else:
-            self._thought_sightings.pop(switches, None)
+    def saw_start(self, now: float, switches: str, *, in_thought: bool) -> None:
+        sightings = self._sightings(now, switches)
+        if in_thought or sightings:
+            self._thought_sightings[switches] = min(sightings + (1 if in_thought else -1), _MOST_SIGHTINGS), now
+
+    def _sightings(self, now: float, switches: str) -> int:
+        count, at = self._thought_sightings.get(switches, (0, now))
+        return count if now - at < _SIGHTINGS_MEMORY_S else 0

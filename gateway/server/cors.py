@@ -28,6 +28,10 @@ class CorsPolicy:
         }
         return Reply(204, [vary, *allowing, *((name, value) for name, value in asked.items() if value)])
 
+    def without_allowed_origin(self, request: h.Headers) -> h.Headers:
+        """For an upstream that would judge the origin again, by its own list."""
+        return h.without(request, (b"origin",)) if self._allowing(request) else request
+
     def applied(self, response: h.Headers, request: h.Headers) -> h.Headers:
         """With the plan's CORS headers in place of the upstream's. What that one exposes stays exposed."""
         headers = [(name, value) for name, value in response if not name.startswith(b"access-control-")]

@@ -148,6 +148,8 @@ class _Exchange:
         self._proxy.recorder.call_began(call)
         self._check(call)
         call = call._replace(holding=self._answer_bytes, strain=self._proxy.strain)
+        if self._proxy.cors is not None and endpoint.dialect.checks_origin and self._trace.stage != ENTRY:
+            call = call._replace(headers=self._proxy.cors.without_allowed_origin(call.headers))
         async with self._caller:
             reply = self._reply = await endpoint.service(call)
             self._trace.output = reply.output or self._trace.output

@@ -16,6 +16,7 @@ from tests.support.upstreams import CHAT, Llm, answers, hangs
         *(("openai", f"POST /v1/{up}/sleep") for up in ("..", "%2e%2e", "%252e%252e", "x/..%2f..", "..;")),
         ("triton", "POST /v2/repository/models/m/unload"),
         ("triton", "POST /v2/systemsharedmemory/region/r/register"),
+        ("openai", "DELETE /"),
         ("triton", "POST /v2/logging"),
         ("triton", "POST /v2/models/m/trace/setting"),
         ("qdrant", "POST /snapshots"),
@@ -71,4 +72,5 @@ async def test_inference_routes_outside_v1_are_the_stages_work(path):
 async def test_azures_prefix_is_cut_like_any_chat_and_hides_no_operator_route():
     rig, prefix = Rig(one_stage("openai", 100), Llm()), "/p/s/openai/deployments/d"
     assert (await rig.call(f"{prefix}/chat/completions?api-version=1", CHAT)).outcome == "partial"
-    assert [(await rig.call(prefix + path, {})).status for path in ("/sleep", "/v1/load_lora_adapter")] == [403] * 2
+    paths = ("/../../../sleep", "/load_lora_adapter", "/v1/load_lora_adapter")
+    assert [(await rig.call(prefix + path, {})).status for path in paths] == [403] * 3

@@ -85,6 +85,8 @@ async def test_with_no_time_left_the_shape_is_still_the_one_asked_for():
 async def test_skipping_a_reranker_takes_the_shape_of_its_own_answers(own):
     rig, asked = Rig(one_stage("openai", 100, optional=True), answers(own)), {"query": "q", "documents": ["a", "b"]}
     await rig.call("/p/s/v1/rerank", asked)
+    rig.upstream.handler = answers([])
+    await rig.call("/p/s/v1/rerank", {"query": "q", "texts": []})  # llama-server takes TEI's requests too
     got = await rig.call("/p/s/v1/rerank", asked, left=0)
     assert (got.outcome, type(got.json)) == ("skipped", type(own))
 

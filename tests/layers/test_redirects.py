@@ -16,6 +16,8 @@ from tests.support.rig import Rig, one_stage
         ("http://u:8000", "http://u:9000/x", "http://u:9000/x"),
         ("http://u", "//elsewhere.example/x", "//elsewhere.example/x"),
         ("http://u", "next", "next"),
+        ("http://u", "https://u/x", "https://u/x"),
+        ("http://u", "/p/s/docs/", "/p/s/docs/"),
     ],
 )
 @pytest.mark.parametrize("method", ["GET", "POST"])

@@ -220,10 +220,10 @@ async def test_ollama_is_known_by_its_model_list_before_any_call():
     assert rig.seen[2].json == CHAT | {"max_completion_tokens": 5, "max_tokens": 63, "stream": True}
 
 
-async def test_sglang_is_known_by_its_model_list_before_any_call():
+async def test_sglang_is_known_by_its_model_list_before_any_call_although_its_checks_are_slow():
     async with looked_after(
-        one_stage("openai", 100, optional=True), answers({"data": [{"owned_by": "sglang"}]})
+        one_stage("openai", 100, optional=True), checked_by(hangs, answers({"data": [{"owned_by": "sglang"}]}))
     ) as rig:
-        await pause(100)
+        await pause(2100)
         got = await rig.call("/p/s/v1/rerank", {"documents": ["a"]}, left=0)
     assert got.json == [{"score": 0, "index": 0, "document": "a"}]

@@ -92,3 +92,10 @@ async def test_without_cors_a_preflight_is_the_upstreams_to_answer_but_no_call_a
     rig = Rig(one_stage("http", 600, pipeline={"entry": "u"}), with_its_own_cors)
     got = await rig.call(f"/p/{stage}/x", method="OPTIONS", headers=ASKS, run="r")
     assert (cors_of(got)["allow-origin"], rig.log.of("call"), len(rig.stacks.runs["p"])) == ("*", [], 0)
+
+
+async def test_a_model_server_is_not_asked_to_judge_an_origin_that_the_plan_allows():
+    rig = rig_for(answers())
+    for origin in (SHOP, "https://other.example"):
+        await rig.call("/p/s/api/embed", {}, headers=PAGE | {"origin": origin})
+    assert [seen.header("origin") for seen in rig.seen] == [None, "https://other.example"]

@@ -34,10 +34,12 @@ class Answer(ABC):
         self._characters = self._other_bytes = 0
         self._filters: dict[int, ReasoningFilter] = {}
         self._note: Document = {}
+        self._has_event = False
         self.counted_tokens: int | None = None  # the server's own count
         self.counted_prompt_tokens: int | None = None
         self.has_tool_call = False
         self.hit_limit = False
+        self.is_filtered = False  # a content filter objected, and unstreamed the server may withhold the text
         self.finished = False  # a finish reason has come, and no output since
         self.resumed = False  # output has come after a finish reason
         self.is_summed_up = False  # an event with nothing but the usage has come, and no output since
@@ -50,8 +52,7 @@ class Answer(ABC):
         """False for a ping."""
         data = self.framing.data_of(raw_event)
         if data == DONE:
-            self.garbled |= not self.finished  # nothing says why it stopped
-            self.finished = self.ended = True
+            self._close()
         elif data is not None and (event := parse(data)) is not None:
             characters = self._characters
             self.feed(event)
@@ -60,10 +61,12 @@ class Answer(ABC):
         elif data is not None:
             self.garbled = True
         if self.error is None and (said := self.framing.error_of(raw_event)) is not None:
-            self._fail(parse(said) or {"message": said.decode(errors="replace")})
+            details = parse(said) or {"message": said.decode(errors="replace")}
+            self.error, self.is_error_hidden = details if "error" in details else {"error": details}, True
         return data is not None
 
     def feed(self, event: Document) -> None:
+        self._has_event = True
         try:
             if errors.is_error(event):
                 self.error = event
@@ -72,10 +75,18 @@ class Answer(ABC):
         except MALFORMED:
             self.garbled = True
 
+    def _close(self) -> None:
+        """At the API's closing event."""
+        if not (self.finished or self.pieces or self.garbled):
+            self._fail({"message": "The upstream ended its stream before its answer had begun."})
+        self.garbled |= not self.finished  # nothing says why it stopped
+        self.finished = self.ended = True
+
     def _fail(self, details: Document) -> None:
         self.error, self.is_error_hidden = {"error": details}, True
 
     def _check_reason(self, reason: object) -> None:
+        self.is_filtered |= reason == "content_filter"
         if reason and errors.is_failed_ending(reason):
             self._fail({"message": f"The upstream ended its answer with the reason {str(reason)[:80]!r}."})
 
@@ -97,7 +108,12 @@ class Answer(ABC):
     @property
     def longest(self) -> int:
         """About how many tokens the longest choice has."""
-        return (self.counted_tokens if self.choices == 1 else None) or -(-self.pieces // self.choices)
+        choices = self._choices_written
+        return (self.counted_tokens if choices == 1 else None) or -(-self.pieces // choices)
+
+    @property
+    def _choices_written(self) -> int:
+        return self.choices
 
     @property
     def kept_bytes(self) -> int:
@@ -107,7 +123,12 @@ class Answer(ABC):
     @property
     def may_end_here(self) -> bool:
         """Whether the body's end would be the answer's. Of a stream in an unknown form, nothing else can be said."""
-        return self.finished or self.is_summed_up or self.ends_with_body or self.garbled
+        return self.finished or self.is_summed_up or (self.ends_with_body and self._has_event) or self.garbled
+
+    @property
+    def may_omit_reason(self) -> bool:
+        """Whether its events look like those of a server that never gives a finish reason."""
+        return False
 
     @property
     def is_understood(self) -> bool:
@@ -126,7 +147,7 @@ class Answer(ABC):
 
     @property
     def is_only_thinking(self) -> bool:
-        return not (self.has_text or self.has_tool_call or self.garbled)
+        return not (self.has_text or self.has_tool_call)
 
     @property
     def started_in_thought(self) -> bool | None:
@@ -147,7 +168,7 @@ class Answer(ABC):
 
     def reached(self, cap: int) -> bool:
         """Whether a finished answer stopped at this cap, rather than by itself or at the context's end."""
-        counted = self.counted_tokens if self.choices == 1 else None
+        counted = self.counted_tokens if self._choices_written == 1 else None
         return self.hit_limit and (counted is None or counted >= cap)
 
     def cut(self, reason: str, tokens: int) -> bytes:

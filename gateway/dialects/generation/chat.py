@@ -11,6 +11,7 @@ from gateway.dialects.generation.request import IMPLIED, Generation
 from gateway.dialects.notes import NOTE_KEY
 
 _MAX_CHOICES = 1024
+_MISCOUNT = 8
 _CONTENT, _REASONING = ("content", "refusal"), ("reasoning", "reasoning_content")
 _LIST_OF_PROMPTS = re.compile(rb'\s*\[\s*["\[]')
 _IDENTITY = ("id", "created", "model")
@@ -52,10 +53,10 @@ class ChoicesAnswer(Answer):
         self._wants_usage = wants_usage
         self._head: Document = {}
         self._choices: dict[int, _Choice] = {}
-        self._last_finished = 0
+        self._last_finished: int | None = None
         self._usage_after: dict[int, Document] = {}
         self._is_counted = False  # the usage is of all that has been written
-        self._changed_reason = False
+        self._changed_reason = self._has_reason_field = False
 
     def _feed(self, event: Document) -> None:
         head, pieces = self._head, self.pieces
@@ -72,9 +73,10 @@ class ChoicesAnswer(Answer):
         if usage:
             self.counted_tokens = token_count(usage["completion_tokens"])
             self.counted_prompt_tokens = token_count(usage.get("prompt_tokens"))
-            self._is_counted = not parts or (self.finished and len(self._choices) == 1)
-            if not parts:
-                self._usage_after[self._last_finished], self.is_summed_up = dict(usage), self.pieces > 0
+            self._is_counted = self.finished and (not parts or len(self._choices) == 1)
+            self.is_summed_up = not parts and self.pieces > 0
+            if not parts and self._last_finished is not None:
+                self._usage_after[self._last_finished] = dict(usage)
         elif self.pieces > pieces:  # a count that has fallen behind is worse than none
             self.counted_tokens = None
 
@@ -92,16 +94,18 @@ class ChoicesAnswer(Answer):
             if key == "delta":
                 self._feed_delta(choice, value)
             elif key == "text":
-                self._feed_delta(choice, {"content": value})
+                if not (part.get("delta") or {}).get("content"):  # some servers give it both ways
+                    self._feed_delta(choice, {"content": value})
             else:
-                # How the fragments of a list add up is not known.
-                is_fragment = value and (key == "logprobs" or isinstance(value, list))
-                self.garbled |= bool(is_fragment and choice.fields.get(key))
+                # How the fragments of an unknown text or list add up is not known.
+                is_fragment = value and (key == "logprobs" or isinstance(value, list | str))
+                self.garbled |= bool(is_fragment and choice.fields.get(key) and choice.fields[key] != value)
                 merge(choice.fields, {key: value})
         if message := part.get("message"):
             self._feed_message(choice, message)
         if self.pieces > pieces and choice.fields.pop("finish_reason", None):
             self.resumed, self.finished = True, False
+        self._has_reason_field = "finish_reason" in part
         if reason := part.get("finish_reason"):
             self._finish(choice, reason)
         return choice
@@ -156,15 +160,26 @@ class ChoicesAnswer(Answer):
 
     @property
     def is_in_doubt(self) -> bool:
-        """A second reason is usually a filter's objection, and unstreamed the server might have withheld the text."""
         return self._changed_reason or not (self._is_counted and all(key in self._head for key in _IDENTITY))
+
+    @property
+    def may_omit_reason(self) -> bool:
+        return not self._has_reason_field
+
+    @property
+    def is_only_thinking(self) -> bool:
+        return super().is_only_thinking and not any("audio" in choice.message for choice in self._choices.values())
+
+    @property
+    def _choices_written(self) -> int:
+        return max(len(self._choices), 1)  # some servers ignore `n`
 
     def _unfinished(self) -> list[int]:
         indexes = sorted({*range(self.choices), *self._choices})
         return [i for i in indexes if i not in self._choices or "finish_reason" not in self._choices[i].fields]
 
     def reached(self, cap: int) -> bool:
-        return self.longest >= cap if self._unfinished() else super().reached(cap)
+        return self.longest >= cap if self._unfinished() and not self.hit_limit else super().reached(cap)
 
     @property
     def text(self) -> str:
@@ -255,8 +270,9 @@ class Chat(Generation):
     def ignored_limits(self, tokens: int, cap: int | None) -> set[str]:
         sent = (cap and self.capped(cap)) or self.document
         stated = present({key: sent.get(key) for key in self.limit_keys}) or present({IMPLIED: self.default_limit})
-        is_past_all = all(0 < (whole_number(limit) or 0) < tokens for limit in stated.values())
-        return set(stated) if is_past_all and "max_tokens" not in stated else set()
+        # A count may be a little over a limit that was read, and `best_of` and beams multiply it.
+        is_past_all = all(0 < (whole_number(limit) or 0) < tokens - _MISCOUNT for limit in stated.values())
+        return set(stated) if is_past_all and self.can_store_stream and "max_tokens" not in stated else set()
 
     def streaming(self, document: Document) -> Document:
         # The running counts give a cut answer its true usage.

@@ -54,8 +54,7 @@ class MessagesAnswer(Answer):
             case "message_delta":
                 self._finish(event)
             case "message_stop":
-                self.garbled |= not self.finished  # nothing says why it stopped
-                self.finished = self.ended = True
+                self._close()
             case kind:
                 self._has_unknown_event |= kind != "ping"
         self.is_summed_up &= self.pieces == pieces

@@ -2,6 +2,7 @@
 
 import re
 
+_ANALYSIS_CHANNEL, _FINAL_CHANNEL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
 # What opens a part that is not the answer, and what closes it.
 _THOUGHTS = {
     "<think>": "</think>",  # Qwen3, DeepSeek, GLM, Kimi, MiniMax
@@ -13,13 +14,14 @@ _THOUGHTS = {
 _MARKERS = _THOUGHTS | {
     "<|START_RESPONSE|>": "",
     # gpt-oss. Its closer is also other models' end of text, so it means nothing by itself.
-    "<|channel|>analysis<|message|>": "<|end|>",
-    "<|channel|>final<|message|>": "",
+    _ANALYSIS_CHANNEL: "<|end|>",
+    _FINAL_CHANNEL: "",
     "<|start|>assistant": "",
 }
 _CLOSERS = {opener: re.compile(re.escape(closer)) for opener, closer in _MARKERS.items()}
 # After a backtick, it is being written about.
-_ANY_CLOSER = re.compile("(?<!`)(?:{})".format("|".join(map(re.escape, _THOUGHTS.values()))))
+_ANY_CLOSER = re.compile("(?<!`)(?:{})".format("|".join(map(re.escape, [*_THOUGHTS.values(), _FINAL_CHANNEL]))))
+_ANY_OPENER = re.compile("|".join(map(re.escape, [*_THOUGHTS, _ANALYSIS_CHANNEL])))
 _KEPT = max(map(len, _MARKERS))  # enough to find a marker that is split across pieces
 
 
@@ -36,8 +38,9 @@ class ReasoningFilter:
     def feed(self, piece: str) -> None:
         text = self._rest + piece
         if self._closer is None and not self._has_thought and (">" in piece or "]" in piece):
-            is_opened = not self.has_answer and text.lstrip().startswith(tuple(_MARKERS))
-            if not is_opened and _ANY_CLOSER.search(text):
+            # A text that has an opener anywhere, if only quoted, explains its own closer.
+            self._has_thought = _ANY_OPENER.search(text) is not None or text.lstrip().startswith(tuple(_MARKERS))
+            if not self._has_thought and _ANY_CLOSER.search(text):
                 self.has_answer, self._closer = False, _ANY_CLOSER  # all so far was thought after all
         while not self.has_answer:
             if self._closer is not None:

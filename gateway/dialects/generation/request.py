@@ -32,8 +32,8 @@ _NOT_IN_STREAMS = frozenset(
 )
 _PROMPT_KEYS = ("model", "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt", "text_input")
 _SHORTEST_CACHED_PREFIX_BYTES, _LONGEST_PREFIX_BYTES = 1024, 64 << 10
-_REASON = re.compile(rb'reason": ?"(\w+)"')
-_LIMIT_REASONS = frozenset({"length", "max_tokens", "max_output_tokens"})
+_FINISH_REASON = re.compile(rb'"(?:finish|done)_reason": ?"(\w+)"')
+_STOPPED_AT_A_LIMIT = re.compile(rb'reason": ?"(length|max_tokens|max_output_tokens)"')
 _TOOL_KEYS = ("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call")
 # As vLLM, llama-server, the Anthropic API, SGLang and Seed-OSS's template spell it.
 _THINKING_BUDGETS = (
@@ -72,7 +72,7 @@ class Generation(ABC):
         self.document: Document = document if document is not None and self.readable else {}
         self.prompt_bytes = call.upload.content_size
         self.created = int(call.trace.started_unix)
-        self.model = short_name(self.document.get("model") or "")
+        self.model = short_name(self.document.get("model"))
         self.streamed = self.readable and bool(streamed)
         self._ignored = call.replica.traits.ignored_limits if call.replica else frozenset[str]()
 
@@ -164,7 +164,7 @@ class Generation(ABC):
         stated = {key: whole_number(value) for key, value in self._limits().items()}
         if not stated:
             fits = self._implied_limit is not None and self._implied_limit <= cap
-            return None if fits else self._with_limits({self.limit_keys[-1]: cap})
+            return None if fits else self._with_limits(self._ignored_above(cap) | {self.limit_keys[-1]: cap})
         lowered = {
             key: cap for key, value in stated.items() if value is not None and (value > cap or value == _UNLIMITED)
         }
@@ -210,8 +210,8 @@ class Generation(ABC):
     @staticmethod
     def skim(raw_answer: bytes) -> tuple[bool, bool]:
         """Whether an answer that is too large or too strange to read failed, and whether it stopped at a limit."""
-        reasons = {reason.decode() for reason in _REASON.findall(raw_answer)}
-        return any(map(errors.is_failed_ending, reasons)), not reasons.isdisjoint(_LIMIT_REASONS)
+        has_failed = any(map(errors.is_failed_ending, _FINISH_REASON.findall(raw_answer)))
+        return has_failed, _STOPPED_AT_A_LIMIT.search(raw_answer) is not None
 
     def marked_as_capped(self, raw_answer: bytes, answer: Answer | None) -> bytes:
         return with_note(raw_answer, CAPPED)
@@ -229,6 +229,10 @@ class Generation(ABC):
     @property
     def _implied_limit(self) -> int | None:
         return None if IMPLIED in self._ignored else self.default_limit
+
+    def _ignored_above(self, cap: int) -> Document:
+        """Lowered all the same, in case another replica does read them."""
+        return {key: cap for key in self._ignored if (whole_number(self.document.get(key)) or 0) > cap}
 
     def _limits(self) -> Document:
         return present({key: self.document.get(key) for key in self.limit_keys if key not in self._ignored})

@@ -132,8 +132,9 @@ class ResponsesAnswer(Answer):
         output = response.get("output") or []
         texts = [_text_of(each.get("content")) for each in output if each["type"] in ("message", "reasoning")]
         said = "".join(each.text for each in self._items)
-        tool_calls = sum(each.item["type"] not in ("message", "reasoning") for each in self._items)
-        lacks_output = _visible_length("".join(texts)) < _visible_length(said) or len(output) - len(texts) < tool_calls
+        lacks_output = _visible_length("".join(texts)) < _visible_length(said) or len(output) < max(
+            len(self._items), bool(self.pieces)
+        )
         self.garbled |= lacks_output or lacks(response, self._response) or not response.get("status")
         if not self.has_text:
             for text in filter(None, (_text_of(each.get("content")) for each in output if each["type"] == "message")):
@@ -141,7 +142,8 @@ class ResponsesAnswer(Answer):
         self._response, usage = response, response.get("usage") or {}
         self.counted_tokens = token_count(usage.get("output_tokens"))
         self.counted_prompt_tokens = token_count(usage.get("input_tokens"))
-        self.hit_limit = (response.get("incomplete_details") or {}).get("reason") == "max_output_tokens"
+        self._check_reason(reason := (response.get("incomplete_details") or {}).get("reason"))
+        self.hit_limit = reason == "max_output_tokens"
 
     @property
     def is_in_doubt(self) -> bool:

@@ -42,6 +42,7 @@ class GenerateAnswer(Answer):
         if not self._parts and self._prompt:
             text = text.removeprefix(self._prompt)  # the vLLM back end echoes it when not streaming
         if text:
+            self.resumed |= self.finished
             self._parts.append(text)
             pieces = self.pieces
             self._count_content(text)
@@ -126,6 +127,10 @@ class Generate(Generation):
     def lowest_cap(self) -> int:
         keys = ("min_tokens", "min_length", "sampling_param_min_tokens")
         return max(whole_number(place.get(key)) or 1 for place in self._places.values() for key in keys)
+
+    @property
+    def thinking_budget(self) -> int:
+        return max(whole_number(place.get("thinking_token_budget")) or 0 for place in self._places.values())
 
     @property
     def can_store_stream(self) -> bool:

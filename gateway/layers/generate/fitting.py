@@ -97,11 +97,15 @@ class Job:
 
     def may_end(self, answer: Answer) -> bool:
         """Whether a stream that the server has closed here is over, and has not broken off."""
-        return answer.may_end_here or (answer.pieces > 0 and not self.quirks.gives_reasons)
+        if answer.may_end_here or not answer.pieces or self.quirks.gives_reasons:
+            return answer.may_end_here
+        # It breaks off, or never gives a finish reason. Its events may show which; otherwise a second time does.
+        has_before, self.quirks.has_ended_without_reason = self.quirks.has_ended_without_reason, True
+        return answer.may_omit_reason or has_before
 
     def new_answer(self) -> Answer:
         answer = self.request.new_answer()
-        answer.starts_in_thought = self.quirks.starts_in_thought(self._switches)
+        answer.starts_in_thought = self.quirks.starts_in_thought(now(), self._switches)
         return answer
 
     def new_meter(self, answer: Answer) -> Meter:
@@ -123,7 +127,7 @@ class Job:
         readable = reply.stream is None and len(reply.body) <= MAX_PARSED_BYTES and not h.is_compressed(reply.headers)
         if not readable or reply.status != 200:
             return None
-        in_thought = self.quirks.starts_in_thought(self._switches)
+        in_thought = self.quirks.starts_in_thought(now(), self._switches)
         answer = self.request.answer_in(parse(reply.body), starts_in_thought=in_thought)
         if answer is not None and answer.error is None:
             tokens = self.output.tokens = answer.tokens(cap)
@@ -137,7 +141,7 @@ class Job:
         traits = self.replica.traits
         self.quirks.finishes_early |= answer.resumed
         if (in_thought := answer.started_in_thought) is not None:
-            self.quirks.saw_start(self._switches, in_thought=in_thought)
+            self.quirks.saw_start(now(), self._switches, in_thought=in_thought)
         limit = min(cap or _MOST_TOKENS, self.output.token_limit or _MOST_TOKENS)
         if answer.choices == 1 and (answer.counted_tokens or 0) > limit:
             traits.ignored_limits |= self.request.ignored_limits(answer.longest, cap)

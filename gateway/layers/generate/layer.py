@@ -1,5 +1,6 @@
 """Sends the fitted request, and takes the gateway's edits back if they may be what went wrong."""
 
+import math
 from collections.abc import Mapping
 
 from gateway.core import headers as h
@@ -10,6 +11,7 @@ from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.dialects.generation.request import Generation
 from gateway.dialects.http import Dialect
+from gateway.layers.generate.assembly import assemble
 from gateway.layers.generate.fitting import Fitting, Job
 from gateway.layers.generate.problems import CalledATool, NotUnderstood
 from gateway.layers.generate.relay import Relay
@@ -42,13 +44,14 @@ def generate(inner: Service, dialect: Dialect, fitting: Fitting, paces: Mapping[
 
 
 class _Tries:
-    """One call on one replica. Each try has fewer edits than the one before, down to the request as it came."""
+    """One call on one replica. Its edits are taken back one by one, down to the request as it came."""
 
     def __init__(self, inner: Service, job: Job) -> None:
         self._inner, self._job = inner, job
         self._streams = job.may_assemble  # on the caller's behalf
         self._cap = job.cap(sees_tokens=self._streams or job.request.streams_each_token)
         self._suspects_stream = self._has_crashed = False
+        self._second_best: Reply | None = None
         if self._streams:  # this caller sees nothing until the end, so all of the wait is charged
             job.call.trace.until_first_token = False
 
@@ -60,14 +63,22 @@ class _Tries:
             except Failure as failure:
                 if not self._edits_after(failure):
                     self._learn(was_accepted=isinstance(failure, TimedOut) and failure.sent, status=failure.status)
-                    raise
+                    if self._second_best is None:
+                        raise
+                    return self._settle(self._second_best)
             else:
                 if not (reply.status in _REFUSALS and self._is_edited):
                     self._learn(was_accepted=reply.status == 200, status=reply.status)
                     return reply
                 reply.close(Outcome.ERROR)
                 self._take_one_back(f"The upstream answered {reply.status}.")
-            job.start_again()
+            if self._second_best is None:  # with one, it keeps its place in a race
+                job.start_again()
+
+    def _settle(self, second_best: Reply) -> Reply:
+        self._job.call.trace.decide("restore", "asking again failed, so the assembled answer stands")
+        self._job.output.is_storable = False
+        return second_best
 
     @property
     def _is_edited(self) -> bool:
@@ -79,22 +90,23 @@ class _Tries:
         if not (self._is_edited and isinstance(failure, UpstreamFailed) and failure.fault is Fault.UPSTREAM):
             return False
         if isinstance(failure, NotUnderstood):
-            if self._streams:
+            if self._streams and failure.is_habit:
                 job.quirks.assembling.saw_failure(now())
-            # Only a cap can save an answer that has just been seen to take longer than the time left.
-            self._take_all_back(failure.cause, keeps_a_cap=self._streams and not job.has_time_to_repeat)
-        elif isinstance(failure, Unexplained) and is_before_tokens and job.call.repeatable:
+            self._second_best, job.output.is_storable = failure.second_best, True
+            # Only a cap can save an answer that has just been seen to be too long for the time left.
+            is_too_long = not job.has_time_to_repeat or (job.output.tokens or 0) >= (self._cap or math.inf)
+            self._take_all_back(failure.cause, keeps_a_cap=self._streams and is_too_long)
+        elif not (is_before_tokens and job.call.repeatable and job.quirks.asking_again.is_over(now())):
+            return False
+        elif isinstance(failure, Unexplained):
+            self._has_crashed = failure.status in _CRASHES
             self._take_one_back(failure.cause)
-        elif failure.status in _CRASHES and is_before_tokens and self._may_be_unable_to_stream:
+        elif failure.status in _CRASHES and self._streams and not job.pace.has_streamed:
             self._suspects_stream = self._has_crashed = True
             self._take_all_back(failure.cause, keeps_a_cap=False)
         else:
             return False
         return True
-
-    @property
-    def _may_be_unable_to_stream(self) -> bool:
-        return self._streams and not self._job.pace.has_streamed and self._job.quirks.asking_again.is_over(now())
 
     def _take_one_back(self, cause: str) -> None:
         """The cap first: usually prompt plus cap exceeds the context, in words that differ with every release."""
@@ -128,7 +140,7 @@ class _Tries:
                 return judge_whole(job, reply, cap, asked_for_stream=self._streams)
             if request.streamed or not request.knows_shape:
                 return await Relay(job, reply, cap).begun()
-            return await Relay(job, reply, cap).assembled(can_ask_again=self._streams)
+            return await assemble(job, Relay(job, reply, cap), can_ask_again=self._streams)
         except BaseException as error:
             reply.close(outcome_of(error))
             raise

@@ -1,6 +1,7 @@
 """Reads a token stream event by event, so that it always ends either validly or with an error event."""
 
 import asyncio
+import math
 
 from gateway.core import headers as h
 from gateway.core.body import dump
@@ -12,7 +13,7 @@ from gateway.dialects.events import Splitter
 from gateway.layers.error_bodies import with_true_status
 from gateway.layers.generate.backlog import Backlog
 from gateway.layers.generate.fitting import Job
-from gateway.layers.generate.problems import CalledATool, NotUnderstood, no_text_within_cap
+from gateway.layers.generate.problems import CalledATool, no_text_within_cap
 
 _COUNT_EVERY_BYTES = 32 << 10
 _BROKE_OFF = "upstream_broke_off"
@@ -25,14 +26,14 @@ class Relay:
         self._upstream = upstream
         self._first_chunk, self._source = upstream.body, upstream.stream
         self._cap = cap
-        self._answer = job.new_answer()
-        self._meter = job.new_meter(self._answer)
-        self._backlog = Backlog(self._answer, self._meter, job.replica)
-        self._splitter = Splitter(self._answer.framing)
-        self._reply = Reply(200, h.without(upstream.headers, h.BODY_FINGERPRINTS))
+        self.answer = job.new_answer()
+        self._meter = job.new_meter(self.answer)
+        self._backlog = Backlog(self.answer, self._meter, job.replica)
+        self._splitter = Splitter(self.answer.framing)
+        self.reply = Reply(200, h.without(upstream.headers, h.BODY_FINGERPRINTS))
         self._unsent = bytearray()
         self._at_cap: list[bytes] = []  # events that seem to end it at the cap, held until that is certain
-        self._over = self._ran_out_of_time = False
+        self.is_over = self.ran_out_of_time = False
         self._silent_s = 0.0  # since the last token
         self._closing_s = 0.0  # of silence since the answer finished
         self._uncounted_bytes = self._held_bytes = 0
@@ -40,50 +41,28 @@ class Relay:
 
     async def begun(self) -> Reply:
         """For a caller that streams: returns at the first real token, unless the plan holds the stream for longer."""
-        answer, job = self._answer, self._job
-        while not self._over and len(self._unsent) < MAX_HELD_BYTES:
+        answer, job = self.answer, self._job
+        while not self.is_over and len(self._unsent) < MAX_HELD_BYTES:
             if (answer.pieces or answer.garbled) and not (job.fitting.holds_streams or job.output.is_thinking):
                 break
             await self._advance()
         if answer.error is not None:
-            return self._error_as_status()
+            return self.error_as_status()
         if answer.has_tool_call and job.is_last_call:
             raise CalledATool
-        self._reply.body, self._reply.stream = self._take(), self
-        self._reply.on_close(self._upstream.close)
-        return self._reply
+        self.reply.body, self.reply.stream = self._take(), self
+        self.reply.on_close(self._upstream.close)
+        return self.reply
 
-    async def assembled(self, *, can_ask_again: bool) -> Reply:
-        """For a caller that does not: the answer in one piece. Raises NotUnderstood."""
-        answer, job = self._answer, self._job
-        try:
-            while not (self._over or answer.garbled):
-                await self._advance()
-                self._unsent.clear()
-                if answer.has_tool_call and job.is_last_call:
-                    raise CalledATool
-        except Unexplained:
-            if not (answer.pieces and can_ask_again):
-                raise
-        if answer.error is not None:
-            return self._error_as_status()
-        if not (self._over and answer.is_understood):
-            raise NotUnderstood("its stream has an event that cannot be read, or no finish reason")
-        if not self._ran_out_of_time and can_ask_again:
-            if not answer.is_in_doubt:
-                job.quirks.assembling.saw_success()
-            elif self._reply.outcome is Outcome.OK and job.has_time_to_repeat:
-                raise NotUnderstood("its stream lacks something, such as the usage, or changes its finish reason")
-            else:
-                job.quirks.assembling.saw_failure(now())
-        self._reply.body = dump(answer.whole())
-        self._reply.headers = h.replaced(self._reply.headers, h.CONTENT_TYPE, b"application/json")
-        return self._reply
+    async def skip_ahead(self) -> None:
+        """For a caller that wants no events: takes in the next ones, and keeps only what they say."""
+        await self._advance()
+        self._unsent.clear()
 
     async def read(self) -> bytes:
-        answer = self._answer
+        answer = self.answer
         try:
-            while not (self._over or self._unsent):
+            while not (self.is_over or self._unsent):
                 await self._advance()
         except Failure as failure:
             message = failure.describe(self._trace, now())
@@ -100,14 +79,14 @@ class Relay:
 
     def _learn(self, _: Outcome) -> None:
         self._backlog.read()
-        self._job.learn_from_stream(self._answer, self._meter, self._cap)
+        self._job.learn_from_stream(self.answer, self._meter, self._cap)
 
     def _give_way(self) -> bool:
         """Not with tools, since the text so far may only lead up to a call of one."""
         self._backlog.read()
-        job, answer = self._job, self._answer
+        job, answer = self._job, self.answer
         is_useful = answer.has_text and answer.pieces >= job.fitting.fewest_tokens and not answer.garbled
-        if self._over or self._has_finished or not (job.may_cut and is_useful) or job.request.has_tools:
+        if self.is_over or self._has_finished or not (job.may_cut and is_useful) or job.request.has_tools:
             return False
         self._trace.decide("preempted", "a call of higher priority needed its slot")
         self.abort(TimedOut("preempted", "A call of higher priority needed its slot.", Fault.GATEWAY))
@@ -116,18 +95,18 @@ class Relay:
     @property
     def _has_finished(self) -> bool:
         """Some servers put a finish reason on every chunk, and then it says nothing."""
-        answer = self._answer
-        return answer.finished and (answer.is_summed_up or not (answer.resumed or self._job.quirks.finishes_early))
+        answer = self.answer
+        return answer.finished and not (answer.resumed or self._job.quirks.finishes_early)
 
     def _take(self) -> bytes:
         events = bytes(self._unsent)
         self._unsent.clear()
         return events
 
-    def _error_as_status(self) -> Reply:
+    def error_as_status(self) -> Reply:
         """Nothing has been sent yet, so the error can have the status that it deserves."""
-        self._reply.body = dump(self._answer.error)
-        return with_true_status(self._reply, self._answer.error_status)
+        self.reply.body = dump(self.answer.error)
+        return with_true_status(self.reply, self.answer.error_status)
 
     async def _advance(self) -> None:
         """Take in the next bytes. Raises Failure if the answer is lost."""
@@ -150,31 +129,31 @@ class Relay:
             self._backlog.open()
         if self._uncounted_bytes > _COUNT_EVERY_BYTES:
             self._count_held()
-        if not (chunk or self._over):
+        if not (chunk or self.is_over):
             self._end_with_body(is_in_an_event=events is None)
 
     def _end_with_body(self, *, is_in_an_event: bool) -> None:
         if is_in_an_event and not self._has_finished:
             raise Unexplained(_BROKE_OFF, "The upstream's stream ended in the middle of an event.")
-        if not self._job.may_end(self._answer):
+        if not self._job.may_end(self.answer):
             raise Unexplained(_BROKE_OFF, "The upstream's stream ended before its answer did.")
         self._complete(was_closed=True)
 
     def _ends_despite(self, error: Failure | TimeoutError) -> bool:
         """A TimeoutError is the end of the wait for a finished answer's stream to close."""
         self._backlog.read()
-        answer, self._ran_out_of_time = self._answer, isinstance(error, TimedOut)
+        answer, self.ran_out_of_time = self.answer, isinstance(error, TimedOut)
         if self._has_finished or isinstance(error, TimeoutError):
             if not isinstance(error, UpstreamFailed):
                 self._job.quirks.saw_no_close(now(), self._closing_s)
             self._complete(was_closed=False)
         elif isinstance(error, TimedOut) and self._job.may_cut and answer.has_text and not answer.has_tool_call:
             self._cut(error)
-        return self._over
+        return self.is_over
 
     def _count_held(self) -> None:
         """The text is kept to the end, in case the answer has to be cut, assembled or stored."""
-        held_bytes = self._answer.kept_bytes + self._splitter.held_bytes + len(self._unsent)
+        held_bytes = self.answer.kept_bytes + self._splitter.held_bytes + len(self._unsent)
         self._job.call.holding.grow(max(held_bytes - self._held_bytes, 0))
         self._uncounted_bytes, self._held_bytes = 0, max(held_bytes, self._held_bytes)
 
@@ -185,19 +164,23 @@ class Relay:
             return chunk
         asked_at, output = now(), self._job.output
         try:
-            if not self._answer.finished:
+            if not self.answer.finished:
                 return await self._source.read()
-            async with asyncio.timeout(self._job.quirks.closing_wait_s(asked_at) - self._closing_s):
+            left_s = (
+                self._job.call.deadline_at - asked_at
+            )  # past it, the stream has outlived its first token's deadline
+            wait_s = self._job.quirks.closing_wait_s(asked_at, self._closing_s + left_s if left_s > 0 else math.inf)
+            async with asyncio.timeout(wait_s - self._closing_s):
                 return await self._source.read()
         finally:
-            if self._answer.finished:
+            if self.answer.finished:
                 self._closing_s += now() - asked_at
-            elif self._answer.pieces:
+            elif self.answer.pieces:
                 self._silent_s += now() - asked_at
                 output.longest_gap_s = max(output.longest_gap_s, self._silent_s)
 
     def _take_in(self, events: list[bytes]) -> None:
-        answer, pieces_before = self._answer, self._answer.pieces
+        answer, pieces_before = self.answer, self.answer.pieces
         for event in events:
             self._pass_on(event)
             if answer.ended or answer.error is not None:
@@ -212,7 +195,7 @@ class Relay:
             self._complete(was_closed=True)
 
     def _pass_on(self, event: bytes) -> None:
-        answer, pieces_before = self._answer, self._answer.pieces
+        answer, pieces_before = self.answer, self.answer.pieces
         is_data, has_tokens = answer.read(event), answer.pieces > pieces_before
         if is_data:
             self._closing_s = 0.0
@@ -228,27 +211,29 @@ class Relay:
 
     def _release(self) -> None:
         while self._at_cap:
-            self._unsent += self._at_cap.pop(0) + self._answer.framing.separator
+            self._unsent += self._at_cap.pop(0) + self.answer.framing.separator
 
     def _saw_tokens(self, *, are_first: bool) -> None:
         job, output = self._job, self._job.output
         self._silent_s, job.replica.answered_at = 0.0, now()
-        self._meter.saw(now(), self._answer.pieces, job.replica.load)
+        self._meter.saw(now(), self.answer.pieces, job.replica.load)
         if are_first:
             output.has_tokens = not job.request.streamed or job.request.streams_each_token
             job.call.offer_cut(self._give_way)
         if are_first or output.is_thinking:
-            output.begin(now(), is_answer=not (job.fitting.holds_reasoning and self._answer.is_only_thinking))
+            output.begin(now(), is_answer=not (job.fitting.holds_reasoning and self.answer.is_only_thinking))
 
     def _fail(self) -> None:
-        answer, status = self._answer, self._answer.error_status or 502
+        answer, status = self.answer, self.answer.error_status or 502
         self._job.output.refused_with = status if status < 500 else None
         self._end(Outcome.ERROR, Outcome.ERROR)
         if answer.is_error_hidden:
             self._unsent += answer.error_event(status, "upstream_error", answer.error_message)
 
     def _complete(self, *, was_closed: bool) -> None:
-        job, answer, outcome = self._job, self._answer, Outcome.OK
+        job, answer, outcome = self._job, self.answer, Outcome.OK
+        may_have_more = not was_closed and (job.quirks.is_known_to_close(now()) or not self._has_finished)
+        job.output.is_storable = not (may_have_more or answer.is_filtered)
         if was_closed:
             job.quirks.saw_close(now())
         if self._cap is not None and job.stopped_at(self._cap, answer):
@@ -266,9 +251,9 @@ class Relay:
     def _cut(self, failure: TimedOut) -> None:
         self._end(Outcome.PARTIAL, Outcome.TIMEOUT)  # first, so that the ending is not taken for the server's
         self._trace.decide("cut", failure.cause)
-        self._unsent += self._answer.cut(failure.code, self._job.output.tokens or 0)
+        self._unsent += self.answer.cut(failure.code, self._job.output.tokens or 0)
 
     def _end(self, outcome: Outcome, upstream_outcome: Outcome) -> None:
         self._release()
-        self._over, self._reply.outcome = True, outcome
+        self.is_over, self.reply.outcome = True, outcome
         self._upstream.close(upstream_outcome)

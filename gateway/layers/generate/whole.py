@@ -2,6 +2,7 @@
 
 from gateway.core import headers as h
 from gateway.core.clock import now
+from gateway.core.compression import decompressed_start
 from gateway.core.failures import Unexplained
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
@@ -19,6 +20,7 @@ def judge_whole(job: Job, reply: Reply, cap: int | None, *, asked_for_stream: bo
         has_failed, is_capped = request.skim(reply.body)
     else:
         has_failed, is_capped = answer.error is not None, cap is not None and job.stopped_at(cap, answer)
+        job.output.is_storable = answer.pieces > 0 or answer.finished
     if has_failed:
         raise Unexplained("upstream_error", "The upstream gave up on its answer.")
     if asked_for_stream:  # this server ignores `stream`
@@ -42,5 +44,9 @@ def _check_unread(job: Job, reply: Reply, cap: int | None, *, asked_for_stream: 
         raise NotUnderstood("it is compressed")
     if asked_for_stream:
         raise NotUnderstood("it is neither events nor an answer")
-    if request.knows_shape and not request.streamed and h.media_type(reply.headers) == request.framing.media_type:
-        raise NotUnderstood("it is a compressed stream, and the caller asked for JSON")
+    if h.is_compressed(reply.headers):
+        job.output.is_storable = False  # it may have been aborted
+        is_labelled = h.media_type(reply.headers) == request.framing.media_type
+        is_stream = is_labelled or request.framing.begins(decompressed_start(reply.body))
+        if is_stream and request.knows_shape and not request.streamed:
+            raise NotUnderstood("it is a compressed stream, and the caller asked for JSON")

@@ -29,6 +29,7 @@ FORMS = {
     "UTF-16": ({}, lambda body: json.dumps(body).encode("utf-16"), {}),
     "gzip": ({}, lambda body: gzip.compress(text_of(body)), GZIP),
     "gzip in two": ({}, lambda body: gzip.compress(text_of(body)[:9]) + gzip.compress(text_of(body)[9:]), GZIP),
+    "not compressed at all": ({}, text_of, {"content-encoding": "utf-8"}),
     "deflate": ({}, lambda body: zlib.compress(text_of(body)), {"content-encoding": "deflate"}),
     "photo": (PHOTO, text_of, {}),
     "photo, odd, BOM": (PHOTO | ODD, lambda body: json.dumps(body, indent=1).encode("utf-8-sig"), {}),
@@ -93,10 +94,11 @@ async def test_what_cannot_be_decompressed_is_the_servers_to_refuse(raw):
 
 
 @pytest.mark.parametrize("kind", ["openai", "http"])
-@pytest.mark.parametrize("file_is_first", [False, True])
-async def test_a_long_recording_gets_the_model(kind, file_is_first):
-    parts = [b'name="model"\r\n\r\nbig', b'name="file"; filename="a.wav"\r\n\r\n' + bytes(range(256)) * 9000]
-    parts = (b"--b\r\nContent-Disposition: form-data; %b\r\n" % part for part in parts[:: -1 if file_is_first else 1])
+@pytest.mark.parametrize("position", [0, 1, 2])
+async def test_a_large_form_gets_the_model_wherever_that_is(kind, position):
+    parts = [b'name="file"; filename="a.wav"\r\n\r\n' + bytes(range(256)) * 9000] * 2
+    parts.insert(position, b'name="model"\r\n\r\nbig')
+    parts = (b"--b\r\nContent-Disposition: form-data; %b\r\n" % part for part in parts)
     form, rig = b"".join(parts) + b"--b--\r\n", Rig(one_stage(kind, 100, model="small"), answers())
     await rig.call("/p/s/v1/audio/transcriptions", form, headers={"content-type": "multipart/form-data; boundary=b"})
     assert rig.seen[0].body == form.replace(b"\r\nbig\r\n", b"\r\nsmall\r\n")
@@ -116,7 +118,20 @@ async def test_a_large_tensor_is_retried_unless_it_uses_shared_memory(outputs, a
     assert [unframed(seen)[1] for seen in rig.seen] == [tensor] * attempts
 
 
+async def test_large_json_tensors_of_which_one_may_be_in_shared_memory_are_not_repeated():
+    rig = Rig(one_stage("triton", 600, retry={}), answers(status=503))
+    inputs = [{"parameters": {"shared_memory_region": "r"}}, {"data": [0.5] * 400_000}]
+    for count in (1, 2):
+        await rig.call("/p/s/v2/models/m/infer", {"inputs": inputs[-count:]})
+    assert [seen.call.repeatable for seen in rig.seen] == [True, True, False]
+
+
+async def test_large_bodies_that_the_server_cannot_parse_open_no_breaker():
+    rig = Rig(one_stage("openai", 600), answers({"error": {"message": "[json.exception.parse_error.101]"}}, status=500))
+    assert {(await rig.call(GENERATE, CHAT | PHOTO | ODD)).status for _ in range(25)} == {500} and len(rig.seen) == 25
+
+
 async def test_a_models_name_that_is_not_valid_unicode_breaks_no_figures():
     rig = Rig(one_stage("openai", 600), Llm(length=3))
     assert (await rig.call(GENERATE, CHAT | {"model": "m\ud83c"})).json["model"] == "m\ud83c"
-    assert [list(paces.by_model) for paces in rig.stacks.fleet.paces.values()] == [["m?"]]
+    assert [list(paces.by_model) for paces in rig.stacks.fleet.paces.values()] == [[""]]

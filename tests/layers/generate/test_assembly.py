@@ -64,12 +64,12 @@ async def test_a_streamed_tool_call_is_never_served_to_an_unstreamed_caller():
     [
         streams(*words("Calm ", "sea"), USAGE),
         streams(*words("Calm ", "sea"), chunk({}, "stop"), "[DONE]"),
-        streams(*words("Rude "), chunk({}, "stop"), chunk({}, "content_filter"), USAGE, "[DONE]"),
+        streams(*(chunk({}) | {"choices": [{"thought": each}]} for each in "ab"), *PLAIN),
         streams(b'data: {"a": 1}\ndata: {"b": 2}\n'),
         streams(gzip.compress(b"data: [DONE]\n\n"), content_encoding="gzip"),
-        answers(b"<html>"),
+        answers(b"Calm sea"),
     ],
-    ids=["no reason", "no usage", "objection", "no blank lines", "compressed", "other"],
+    ids=["no reason", "no usage", "fragments", "no blank lines", "compressed", "other"],
 )
 async def test_a_stream_that_is_not_understood_is_remembered_for_its_model_and_then_tried_again(stream):
     rig = rig_for(twin(stream, answers(CALM)))
@@ -161,3 +161,36 @@ async def test_a_last_event_that_lacks_something_is_not_used(lost):
     last = {"type": "response.completed", "response": whole | {lost: [] if lost == "output" else None}}
     rig = rig_for(twin(streams(*events[:-1], last), answers(whole)))
     assert (await rig.call("/p/s" + path, body)).json == whole and len(rig.seen) == 2
+
+
+@pytest.mark.parametrize("before", [[], [chunk({}, "stop")]])
+async def test_after_a_filters_objection_the_server_says_what_to_show_and_the_next_call_is_still_streamed(before):
+    withheld = completion("", "content_filter")
+    rig = rig_for(
+        twin(streams(*words("Rude"), *before, chunk({}, "content_filter"), USAGE, "[DONE]"), answers(withheld))
+    )
+    assert [(await rig.call(GENERATE, CHAT)).json for _ in range(2)] == [withheld] * 2 and len(rig.seen) == 4
+
+
+async def test_a_whole_text_is_not_lost_if_asking_again_for_its_usage_fails():
+    rig = rig_for(twin(streams(*words("Calm ", "sea"), chunk({}, "stop"), "[DONE]"), hangs))
+    got = await rig.call(GENERATE, CHAT)
+    assert (got.text, got.outcome, got.header("x-budget-decisions")) == ("Calm sea", "ok", "unstream, restore")
+    assert got.json["x_budget"] == {"usage": "estimated"} and rig.in_flight == 0
+
+
+async def test_text_that_comes_both_ways_counts_once_and_an_early_usage_is_not_the_last():
+    both = [chunk({}) | {"choices": [{"text": each, "delta": {"content": each}}]} for each in ("Calm ", "sea")]
+    early, last = (
+        USAGE | {"usage": {"prompt_tokens": 1, "completion_tokens": 0}},
+        chunk({}, "stop") | {"usage": USAGE["usage"]},
+    )
+    got = await rig_for(streams(early, *both, last, "[DONE]")).call(GENERATE, CHAT)
+    assert (got.text, got.json["usage"]) == ("Calm sea", USAGE["usage"])
+
+
+async def test_a_whole_answer_that_is_labelled_as_events_passes():
+    async def handler(seen):
+        seen.send(CALM, content_type="text/event-stream")
+
+    assert (await rig_for(handler).call(GENERATE, CHAT)).json == CALM

@@ -216,3 +216,18 @@ async def test_a_capped_answer_too_large_to_parse_says_so_too():
     answer = {"choices": [{"text": "x" * (2 << 20), "finish_reason": "length"}]}
     got = await guessing(answers(answer)).call(GENERATE, CHAT | {"logprobs": True})
     assert (got.outcome, got.json) == ("partial", answer | {"x_budget": {"cut": "cap"}})
+
+
+@pytest.mark.parametrize(("stated", "counted"), [({"best_of": 2}, 32), ({"max_completion_tokens": 1}, 2)])
+async def test_a_count_that_is_only_seemingly_past_a_limit_changes_nothing(stated, counted):
+    answer = {"choices": [{"text": "a", "finish_reason": "length"}], "usage": {"completion_tokens": counted}}
+    rig = guessing(answers(answer))
+    await rig.call("/p/s/v1/completions", {"prompt": "a"} | stated)
+    assert not rig.stacks.fleet.parts["u"].roster.traits.ignored_limits
+
+
+@pytest.mark.parametrize("body", [CHAT, STREAM])
+async def test_a_cap_is_reported_although_the_server_writes_only_one_of_the_choices(body):
+    rig = guessing(Llm(per_token=2))
+    got = await rig.call(GENERATE, body | {"n": 2, "max_tokens": 500})
+    assert rig.last_line["outcome"] == "partial" and b'"x_budget":{"cut":"cap"' in got.body

@@ -1,5 +1,7 @@
 """Errors and failures that come under a 200."""
 
+import gzip
+
 import pytest
 
 from tests.support.rig import GENERATE, Rig, one_stage
@@ -26,6 +28,7 @@ SHAPES = {
     "SGLang": ({"object": "error", "message": "No.", "code": 400}, 400),
     "llama-server": (b'error: {"code": 400, "message": "No."}\n\n', 400),
     "named event": (b'event: error\ndata: {"code": "404", "message": "No."}\n\n', 404),
+    "plain body": (b'{"error": {"code": 400, "message": "No."}}', 400),
     "TGI": ({"error": "No.", "error_type": "validation"}, 422),
     "newer TGI": ({"error": {"message": "No.", "http_status_code": 422}}, 422),
     "Anthropic": ({"type": "error", "error": {"type": "invalid_request_error", "message": "No."}}, 400),
@@ -40,7 +43,7 @@ def rig_for(handler, **stage):
 @pytest.mark.parametrize("tokens_first", [False, True])
 async def test_a_refusal_in_a_stream_has_its_status_and_opens_no_breaker(shape, tokens_first):
     event, status = SHAPES[shape]
-    rig = rig_for(streams(*words("a") * tokens_first, event, "[DONE]"), fallback=SORRY)
+    rig = rig_for(streams(*words("a") * tokens_first, event, *["[DONE]"] * (shape != "plain body")), fallback=SORRY)
     for _ in range(30):
         got = await rig.call(GENERATE, STREAM)
         assert got.status == (200 if tokens_first else status) and b"No." in got.body and b"[DONE]" not in got.body
@@ -55,7 +58,17 @@ async def test_a_caller_that_did_not_stream_gets_the_servers_unstreamed_refusal(
 
 
 @pytest.mark.parametrize("body", [CHAT, STREAM])
-@pytest.mark.parametrize("refusal", [streams(UNKNOWN), streams(SHAPES["TGI"][0]), streams(), answers(UNKNOWN)])
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        streams(UNKNOWN),
+        streams(SHAPES["TGI"][0]),
+        streams(),
+        streams("[DONE]"),
+        streams({"error": {"code": 500}}),
+        answers(UNKNOWN),
+    ],
+)
 async def test_a_cap_that_is_refused_under_a_200_is_taken_back_and_the_cut_is_kept(body, refusal):
     rig = rig_for(lambda seen: (refusal if "max_tokens" in seen.json else Llm())(seen), tokens=GUESS)
     got = await rig.call(GENERATE, body)
@@ -97,6 +110,7 @@ async def test_an_answer_that_the_server_gave_up_on_is_a_failure_and_is_not_stor
     ("route", "answer"),
     [
         ("v1/responses", {"status": "failed", "output": []}),
+        ("v1/responses", {"status": "incomplete", "incomplete_details": {"reason": "abort"}, "output": []}),
         ("v1/messages", {"content": [], "stop_reason": "abort"}),
         ("v1/completions", {"choices": [{"text": "x" * (2 << 20), "finish_reason": "abort"}]}),
     ],
@@ -107,7 +121,9 @@ async def test_that_holds_on_every_api_and_at_any_size(route, answer):
     ).outcome == "static"
 
 
-@pytest.mark.parametrize("answer", [b"", b"\n", UNKNOWN, {"object": "error", "message": "No."}])
+@pytest.mark.parametrize(
+    "answer", [b"", b"\n", b"<html>", UNKNOWN, {"detail": "No."}, {"object": "error", "message": "No."}]
+)
 @pytest.mark.parametrize(
     ("kind", "route"),
     [
@@ -136,3 +152,17 @@ async def test_where_that_may_be_the_answer_it_passes(kind, route, answer):
 async def test_observe_mode_passes_a_failure_on_and_counts_it_as_one(handler):
     rig = rig_for(handler, mode="observe")
     assert ((await rig.call(GENERATE, CHAT)).status, rig.last_line["outcome"]) == (200, "error")
+
+
+async def test_a_compressed_error_and_an_empty_triton_stream_are_failures_too():
+    async def compressed(seen):
+        seen.send(gzip.compress(b'{"error": "No."}'), content_encoding="gzip")
+
+    assert (await rig_for(compressed).call("/p/s/v1/embeddings", {})).outcome == "error"
+    rig = Rig(one_stage("triton", 600, fallback=SORRY), streams())
+    assert (await rig.call("/p/s/v2/models/m/generate_stream", {})).outcome == "static"
+
+
+async def test_a_stop_string_is_not_taken_for_a_finish_reason():
+    answer = {"choices": [{"text": "x" * (2 << 20), "finish_reason": "stop", "stop_reason": "Error"}]}
+    assert (await rig_for(answers(answer), partial=False).call("/p/s/v1/completions", {})).json == answer

@@ -107,3 +107,7 @@ async def test_a_server_that_ignores_tool_choice_is_asked_without_the_tools_from
     rig = rig_for(handler, last_call_ms=900, **stage)
     assert [(await rig.call(GENERATE, body | {"tools": TOOLS})).text for _ in range(2)] == ["Four"] * 2
     assert [seen.json.get("tool_choice") for seen in rig.seen] == ["none", None, None] and rig.in_flight == 0
+
+
+async def test_a_call_to_an_unknown_stage_is_refused_in_its_shape_too():
+    assert (await rig_for(hangs).call("/p/typo/api/chat", CHAT)).json["error"].startswith("There is no stage")

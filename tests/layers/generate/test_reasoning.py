@@ -33,7 +33,9 @@ def test_the_answer_begins_after_the_thought_however_that_is_split(thought, data
     assert text.has_answer and not text.closed_without_opening
 
 
-@pytest.mark.parametrize("answer", ["<b>4</b>", "[1] Four", "Four<|end|>", "Close it with `</think>`"])
+@pytest.mark.parametrize(
+    "answer", ["<b>4</b>", "[1] Four", "Four<|end|>", "Close it with `</think>`", "So:\n<think>\na\n</think>\n"]
+)
 def test_an_answer_that_only_resembles_a_marker_is_an_answer(answer):
     text = ReasoningFilter(starts_inside=False)
     for character in answer:
@@ -42,7 +44,16 @@ def test_an_answer_that_only_resembles_a_marker_is_an_answer(answer):
 
 
 @both_ways
-@pytest.mark.parametrize("events", [[HMM], words("[THINK]", "Let me"), words("Let me see</think>")])
+@pytest.mark.parametrize(
+    "events",
+    [
+        [HMM],
+        [HMM | {"choices": [{"delta": {"reasoning": "a", "details": [1]}}]}] * 2,
+        words("So<|end|><|channel|>final<|message|>"),
+        words("[THINK]", "Let me"),
+        words("Let me see</think>"),
+    ],
+)
 async def test_a_thought_at_the_deadline_gets_the_fallback(body, events):
     rig = Rig(one_stage("openai", 600, fallback=SORRY), streams(*events, then=hangs))
     assert (await rig.call(GENERATE, body)).text == "Sorry."
@@ -72,7 +83,9 @@ async def test_an_opening_tag_in_the_template_is_learned_for_like_requests_and_u
     assert await text_after(*words("So "), then=hangs) == "Sorry."
     assert await text_after(*words("So ", "</think>4"), then=hangs) == "So </think>4"
     assert await text_after(*words("Four "), then=hangs, **unthinking) == "Four "
-    assert await text_after(*words("Four."), *ENDING) == "Four."
+    for _ in range(2):
+        assert await text_after(*words("So "), then=hangs) == "Sorry."
+        assert await text_after(*words("Four."), *ENDING) == "Four."
     assert await text_after(*words("Four "), then=hangs) == "Four "
 
 

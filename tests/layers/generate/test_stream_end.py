@@ -81,9 +81,33 @@ async def test_a_stream_that_shows_in_any_way_that_it_is_over_passes_as_it_is(ta
 
 
 @pytest.mark.parametrize(("earlier", "outcome"), [([], "ok"), (ENDING, "error")])
-async def test_a_bare_end_is_a_break_from_a_server_that_gives_finish_reasons(earlier, outcome):
+async def test_a_bare_end_is_a_break_unless_the_server_always_ends_so(earlier, outcome):
     rig = rig_for(streams(*words("a"), *earlier))
     await rig.call(GENERATE, STREAM)
+    assert rig.last_line["outcome"] == ("ok" if earlier else "error")
     rig.upstream.handler = streams(*words("a"))
     await rig.call(GENERATE, STREAM)
     assert rig.last_line["outcome"] == outcome
+
+
+async def test_hurried_calls_do_not_shorten_the_wait_of_one_that_has_time_to_see_the_close():
+    rig = rig_for(streams(*words("a"), STOP, 700, chunk({}, "content_filter"), "[DONE]"))
+    for _ in range(6):
+        await rig.call(GENERATE, STREAM, left=500)
+    assert (await rig.call(GENERATE, STREAM)).finishes == ["stop", "content_filter"]
+
+
+@pytest.mark.parametrize(
+    ("events", "budget_ms", "outcome"),
+    [
+        ([event for word in words(*"abcdef", finish="stop") for event in (word, USAGE, 100)], 350, "partial"),
+        ([*words("a", "b", finish="stop"), 5000], 10_000, "ok"),
+        ([*words("a"), STOP, chunk({}, "content_filter"), "[DONE]"], 10_000, "ok"),
+    ],
+    ids=["usage with each", "stalled", "filtered"],
+)
+async def test_an_answer_that_may_not_be_the_servers_last_word_is_not_stored(events, budget_ms, outcome):
+    rig = rig_for(streams(*events), budget_ms, cache={"ttl_s": 60})
+    for _ in range(2):
+        await rig.call(GENERATE, STREAM)
+        assert rig.last_line["outcome"] == outcome

@@ -69,3 +69,9 @@ async def test_generate_settles_on_a_cap_that_fits_although_no_token_is_counted(
     results = [await rig.call(GENERATE, {"max_tokens": 900}) for _ in range(12)]
     assert {got.outcome for got in results[2:]} == {"partial"}
     assert rig.seen[-1].json["max_tokens"] >= (24 if token.isascii() else 12)  # 29 had time
+
+
+async def test_the_cap_leaves_room_for_a_thinking_budget():
+    rig = rig_for(answers(WORD))
+    await rig.call(GENERATE, {"parameters": {"max_tokens": 900, "thinking_token_budget": 70}})
+    assert rig.seen[0].json["parameters"]["max_tokens"] == 70 + CAP

@@ -1,17 +1,24 @@
-"""Reads a JSON object too large to parse in one go: its settings are parsed, and its bulk is left as bytes."""
+"""Reads a JSON object member by member, for a request that is too large or too odd for the fast parser.
+
+Its settings are parsed. Its bulk, and any value that the fast parser refuses, stay as the bytes that they were.
+"""
 
 import re
 from dataclasses import dataclass
 
-from gateway.core.body import Document, Unparsed, parse_editable
+from gateway.core.body import Document, Unparsed, parse, parse_editable
 from gateway.core.chunks import Data, paced, slices
 
 _MOST_MEMBERS = 1024
 _MOST_PARSED_BYTES = 256 << 10  # of all members together, the smallest first
 _LONGEST_KEY_BYTES = 1024
 
-# What matters outside the object (a BOM does not), among its members, and inside one of them.
-_OUTSIDE, _AMONG, _INSIDE = re.compile(rb"[^\s\xef\xbb\xbf]"), re.compile(rb"[][{},:]"), re.compile(rb"[][{}]")
+# What matters outside the object (a BOM or a C string's NUL does not), among its members, and inside one of them.
+_OUTSIDE, _AMONG, _INSIDE = re.compile(rb"[^\s\xef\xbb\xbf\0]"), re.compile(rb"[][{},:]"), re.compile(rb"[][{}]")
+
+_AS_SQUARE = bytes.maketrans(b"{}", b"[]")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_MOST_LEVELS_SKIPPED = 16
 
 
 @dataclass(slots=True)
@@ -22,7 +29,7 @@ class _Member:
     items: int = 0
 
 
-async def read_large_object(data: Data) -> Document | None:
+async def read_members(data: Data) -> Document | None:
     """None if it is not an object. What is left Unparsed is not checked: the server will do that."""
     scanner = _Scanner()
     try:
@@ -38,10 +45,12 @@ async def read_large_object(data: Data) -> Document | None:
     document: Document = {}
     async for member in paced(members):
         key, value = bytes(data[member.start : member.colon]), data[member.colon + 1 : member.end]
-        is_parsed = member.start in parsed
-        if (one := parse_editable(b"{%b:%b}" % (key, bytes(value) if is_parsed else b"0"))) is None:
+        one = parse_editable(b"{%b:%b}" % (key, bytes(value)), strictly=True) if member.start in parsed else None
+        if one is None and (name := parse(b"{%b:0}" % key)) is not None:
+            one = dict.fromkeys(name, Unparsed(value, member.items))
+        if one is None:
             return None
-        document |= one if is_parsed else dict.fromkeys(one, Unparsed(value, member.items))
+        document |= one
     return document
 
 
@@ -55,6 +64,8 @@ class _Scanner:
 
     def feed(self, piece: bytes) -> None:
         text, position = self._without_strings(piece), 0
+        if self._depth > 2 and self._skip(text):
+            text = b""
         while position < len(text):
             found = (_OUTSIDE, _AMONG, _INSIDE)[min(self._depth, 2)].search(text, position)
             end = len(text) if found is None else found.start()
@@ -70,6 +81,17 @@ class _Scanner:
         if self._depth or not (self._members and have_keys):
             raise ValueError("The object is not closed, or a member has no key.")
         return self._members
+
+    def _skip(self, text: bytes) -> bool:
+        """Passes over a piece deep inside one member, such as a tensor's rows, with no step for each bracket."""
+        unmatched = text.translate(_AS_SQUARE, _NOT_BRACKETS)
+        for _ in range(_MOST_LEVELS_SKIPPED):
+            unmatched = unmatched.replace(b"[]", b"")
+        closed = unmatched.count(b"]")
+        if self._depth - closed <= 2:
+            return False
+        self._depth += len(unmatched) - 2 * closed
+        return True
 
     def _without_strings(self, piece: bytes) -> bytes:
         """With the text of its strings blanked, so that it keeps its length; empty if it is all such text."""
