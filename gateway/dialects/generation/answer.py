@@ -21,6 +21,7 @@ _QUOTED_NUMBER = re.compile(r"\s*[-+]?[0-9]{1,18}(\.0*)?\s*")
 class Answer(ABC):
     framing: ClassVar[Framing] = SSE
     ends_with_body: ClassVar[bool] = False  # the protocol has no closing event
+    requires_last_event: ClassVar[bool] = True  # with the reason; otherwise some servers just close the stream
     closing: ClassVar[bytes] = b""  # what follows the last event that matters
     names_events: ClassVar[bool] = False
     plain_token: ClassVar[re.Pattern[bytes] | None] = None  # one whole event that adds text and ends nothing

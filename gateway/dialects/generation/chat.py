@@ -44,6 +44,7 @@ class _Choice:
 
 
 class ChoicesAnswer(Answer):
+    requires_last_event = False
     closing = b"data: [DONE]\n\n"
     plain_token = token_pattern('"finish_reason":null', '"(?:content|text|reasoning|reasoning_content)":"[^"]')
 

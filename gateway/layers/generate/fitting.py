@@ -97,7 +97,7 @@ class Job:
 
     def may_end(self, answer: Answer) -> bool:
         """Whether a stream that the server has closed here is over, and has not broken off."""
-        if answer.may_end_here or not answer.pieces or self.quirks.gives_reasons:
+        if answer.may_end_here or answer.requires_last_event or not answer.pieces or self.quirks.gives_reasons:
             return answer.may_end_here
         # It breaks off, or never gives a finish reason. Its events may show which; otherwise a second time does.
         has_before, self.quirks.has_ended_without_reason = self.quirks.has_ended_without_reason, True

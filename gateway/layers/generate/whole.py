@@ -1,6 +1,7 @@
 """Judges a generated answer that came in one piece."""
 
 from gateway.core import headers as h
+from gateway.core.body import MAX_PARSED_BYTES
 from gateway.core.clock import now
 from gateway.core.compression import decompressed_start
 from gateway.core.failures import Unexplained
@@ -44,8 +45,9 @@ def _check_unread(job: Job, reply: Reply, cap: int | None, *, asked_for_stream: 
         raise NotUnderstood("it is compressed")
     if asked_for_stream:
         raise NotUnderstood("it is neither events nor an answer")
+    # It may be a failure in an unknown shape. A large one is only unread for its size.
+    job.output.is_storable = len(reply.body) > MAX_PARSED_BYTES and not h.is_compressed(reply.headers)
     if h.is_compressed(reply.headers):
-        job.output.is_storable = False  # it may have been aborted
         is_labelled = h.media_type(reply.headers) == request.framing.media_type
         is_stream = is_labelled or request.framing.begins(decompressed_start(reply.body))
         if is_stream and request.knows_shape and not request.streamed:

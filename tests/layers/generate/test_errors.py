@@ -166,3 +166,9 @@ async def test_a_compressed_error_and_an_empty_triton_stream_are_failures_too():
 async def test_a_stop_string_is_not_taken_for_a_finish_reason():
     answer = {"choices": [{"text": "x" * (2 << 20), "finish_reason": "stop", "stop_reason": "Error"}]}
     assert (await rig_for(answers(answer), partial=False).call("/p/s/v1/completions", {})).json == answer
+
+
+@pytest.mark.parametrize("answer", [{}, {"choices": []}, {"oops": 1}])
+async def test_a_generated_answer_that_says_nothing_known_passes_but_is_not_stored(answer):
+    rig = rig_for(answers(answer), partial=False, cache={"ttl_s": 60})
+    assert [(await rig.call(GENERATE, CHAT)).json for _ in range(2)] == [answer] * 2 and len(rig.seen) == 2
