@@ -9,9 +9,9 @@ import aiohttp
 
 from benchmarks import scores
 from benchmarks.programs import free_port, python, running
-from benchmarks.scenes import CALM_RATE, CAPACITY, SCENES, SERVERS, WARM_UP_S, Scene
+from benchmarks.scenes import ALL_SCENES, CALM_RATE, CAPACITY, SCENES, SERVERS, WARM_UP_S, Scene
 from benchmarks.scores import Score
-from benchmarks.setups import SETUPS, Setup
+from benchmarks.setups import SETUPS, Setup, SetupMaker
 from gateway.cli.common import run_async
 from gateway.lab.traffic import Asked, ask, bursty_arrivals, open_loop
 
@@ -53,20 +53,20 @@ async def _play(scene: Scene, seed: int, setup: Setup, counter_url: str) -> Scor
         return scores.of(runs, _BUDGET_S, (await surplus() - surplus_before) / (calls - calls_before))
 
 
-def _side_by_side(scene: str, seed: int, names: list[str]) -> dict[str, Score]:
+def side_by_side(scene: str, seed: int, setups: Mapping[str, SetupMaker]) -> dict[str, Score]:
     """Each has new servers of its own, with the same luck."""
 
     async def together() -> list[Score]:
-        return await asyncio.gather(*(_play(SCENES[scene], seed, *each) for each in ready))
+        return await asyncio.gather(*(_play(ALL_SCENES[scene], seed, *each) for each in ready))
 
     with contextlib.ExitStack() as cleanup:
         ready = []
-        for name in names:
+        for make in setups.values():
             ports = [free_port() for _ in SERVERS]
             cleanup.enter_context(running(python("benchmarks.scenes", scene, seed, *ports), ports[-1]))
             urls = {server: f"http://127.0.0.1:{port}" for server, port in zip(SERVERS, ports, strict=True)}
-            ready.append((cleanup.enter_context(SETUPS[name](urls)), f"{urls[SERVERS[-1]]}/posts"))
-        return dict(zip(names, run_async(together()), strict=True))
+            ready.append((cleanup.enter_context(make(urls)), f"{urls[SERVERS[-1]]}/posts"))
+        return dict(zip(setups, run_async(together()), strict=True))
 
 
 def _turns(scene: Scene) -> list[list[str]]:
@@ -79,8 +79,8 @@ def _turns(scene: Scene) -> list[list[str]]:
 def run(repeats: int) -> None:
     everything = {}
     for name, scene in SCENES.items():
-        turns = _turns(scene)
-        played = [_side_by_side(name, seed, turn) for seed in range(1, repeats + 1) for turn in turns]
+        turns = [{setup: SETUPS[setup] for setup in turn} for turn in _turns(scene)]
+        played = [side_by_side(name, seed, turn) for seed in range(1, repeats + 1) for turn in turns]
         everything[name] = {setup: [each[setup] for each in played if setup in each] for setup in SETUPS}
         scores.show(f"Outcomes, simulated: {name}.", everything[name])
     scores.plot(everything)

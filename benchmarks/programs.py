@@ -33,6 +33,14 @@ class Program:
         counts = (path for each in self._family for path in Path(f"/proc/{each.pid}/task").glob("*/schedstat"))
         return sum(int(path.read_text().split()[0]) for path in counts) / 1e9
 
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        self._process.suspend()
+        try:
+            yield
+        finally:
+            self._process.resume()
+
     def megabytes(self) -> float:
         return sum(int(each.memory_info().rss) for each in self._family) / 1e6
 

@@ -31,6 +31,7 @@ class Scene(NamedTuple):
     burstiness: float = 1
     straggler_share: float = 0
     slow_spell_s: tuple[float, float] = (0, 0)  # from the start of the warm-up
+    slowdown: float = 0.12  # of a token, for each further sequence on its replica
 
 
 SCENES = {
@@ -39,13 +40,15 @@ SCENES = {
     "brownout": Scene(CALM_RATE, 48, slow_spell_s=(WARM_UP_S + 18, WARM_UP_S + 34)),
     "3 times overload": Scene(3 * CAPACITY, 20),
 }
+ALL_SCENES = SCENES | {"storm": Scene(20, 30, straggler_share=0.05, slowdown=0.02)}  # on larger GPUs
 
 
 def _apps(scene: Scene, seed: int) -> list[FastAPI]:
     def latency(median_ms: float) -> Latency:
         return Latency(median_ms, scene.straggler_share, (300, 2500))
 
-    large, small = Speed(latency(140), 16, 0.12, scene.slow_spell_s), Speed(Latency(50, 0, (0, 0)), 6, 0.12)
+    large = Speed(latency(140), 16, scene.slowdown, scene.slow_spell_s)
+    small = Speed(Latency(50, 0, (0, 0)), 6, scene.slowdown)
     chance = {name: Chance(seed, name) for name in SERVERS}
     return [
         triton_app(INTENT, latency(24), chance["intent"]),
@@ -59,7 +62,7 @@ def _apps(scene: Scene, seed: int) -> list[FastAPI]:
 
 
 async def _serve(scene: str, seed: str, *ports: str) -> None:
-    apps, posts = _apps(SCENES[scene], int(seed)), 0
+    apps, posts = _apps(ALL_SCENES[scene], int(seed)), 0
 
     def counted(app: ASGIApp) -> ASGIApp:
         async def counting(scope: Scope, receive: Receive, send: Send) -> None:

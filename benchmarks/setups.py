@@ -2,12 +2,13 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import yaml
 
 from benchmarks import proxies
+from benchmarks.programs import Program
 from benchmarks.proxies import Proxy
 from benchmarks.scenes import SEQUENCES
 from gateway.lab.llm import MODEL
@@ -25,6 +26,10 @@ _AGAIN = "proxy_next_upstream error timeout non_idempotent; proxy_next_upstream_
 class Setup(NamedTuple):
     urls: list[Urls]  # of the stages; runs take them in turn
     key: str = "none"
+    program: Program | None = None
+
+
+SetupMaker = Callable[[Urls], contextlib.AbstractContextManager[Setup]]
 
 
 @contextlib.contextmanager
@@ -65,16 +70,16 @@ def litellm(servers: Urls) -> Iterator[Setup]:
 
 
 @contextlib.contextmanager
-def gateway(servers: Urls) -> Iterator[Setup]:
+def gateway(servers: Urls, sequences: int = SEQUENCES) -> Iterator[Setup]:
     """With the demo's plan, and the limit that suits these replicas."""
     plan = yaml.safe_load(PLAN_FILE.read_text())
-    plan["upstreams"]["llm"]["max_concurrency"] = 2 * SEQUENCES
+    plan["upstreams"]["llm"]["max_concurrency"] = 2 * sequences
     with proxies.gateway(plan, environment={f"{name.upper()}_URL": url for name, url in servers.items()}) as proxy:
-        yield Setup([_under(proxy, "/chat")])
+        yield Setup([_under(proxy, "/chat")], program=proxy.program)
 
 
 def _under(proxy: Proxy, prefix: str) -> Urls:
     return {stage: f"{proxy.url}{prefix}/{stage}" for stage in STAGES}
 
 
-SETUPS = {"direct": direct, "nginx": nginx, "LiteLLM": litellm, "gateway": gateway}
+SETUPS: dict[str, SetupMaker] = {"direct": direct, "nginx": nginx, "LiteLLM": litellm, "gateway": gateway}

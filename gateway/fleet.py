@@ -18,7 +18,8 @@ from gateway.layers.upkeep import Care
 from gateway.layers.warden import Resolve, Roster, Warden
 from gateway.plan import capacity
 from gateway.plan.mechanisms import Health
-from gateway.plan.schema import Plan, Upstream
+from gateway.plan.schema import Plan, Stage, Upstream, batch_limit
+from gateway.policy.depth import Depth
 from gateway.policy.gate import Gate
 from gateway.policy.limit import AutoLimit, Limit
 from gateway.policy.pace import Paces
@@ -39,11 +40,15 @@ class Part:
     roster: Roster
     warden: Warden
     gate: Gate | None
+    batch_gate: Gate | None  # for the stages that batch
+    depth: Depth
     retry_budget: RetryBudget
 
     def addressed(self, service: Service) -> Service:
-        tls = self.planned.tls
-        return address(service, self.dialect, self.pool, self.planned.headers, None if tls is None else tls.context)
+        return address(service, self.dialect, self.pool, self.planned)
+
+    def gate_of(self, stage: Stage) -> Gate | None:
+        return self.batch_gate if stage.batch else self.gate
 
     def is_still(self, upstream: Upstream, urls: list[str]) -> bool:
         before = self.planned.parts(self.name.partition("/")[0])[self.name]
@@ -63,11 +68,12 @@ class Fleet:
             for name, upstream in plan.upstreams.items()
         }
         self.parts: dict[str, Part] = {part.name: part for parts in self.by_upstream.values() for part in parts}
-        self._automatic = {
+        self._automatic: dict[str, Limit] = {
             name: kept.of(AutoLimit, planned.reserve, about=(name, self._pools_behind(self.gates[name])))
             for name, planned in self.limits.items()
             if planned.max_concurrency == "auto"
         }
+        self._automatic |= {batch_limit(name): part.depth for name, part in self.parts.items()}
         self.paces = kept.of(PerReplica, Paces)
         if peers is not None:
             peers.limits, peers.on_change = list(self.limits), self._take_shares
@@ -80,8 +86,9 @@ class Fleet:
             pool, roster = Pool([], upstream.ramp_s, self._luck), Roster(name)
         warden = Warden(pool, roster, urls, upstream.ramp_s, self._lookup)
         gate = self.gates[upstream.pool or name] if upstream.has_limit else None
-        retries = self._kept.of(RetryBudget, about=pool)
-        return Part(name, upstream, DIALECTS[upstream.kind], pool, roster, warden, gate, retries)
+        batch_gate = gate or self.gates.get(batch_limit(name))
+        depth, retries = self._kept.of(Depth, about=pool), self._kept.of(RetryBudget, about=pool)
+        return Part(name, upstream, DIALECTS[upstream.kind], pool, roster, warden, gate, batch_gate, depth, retries)
 
     def _pools_behind(self, gate: Gate) -> frozenset[Pool]:
         return frozenset(part.pool for part in self.parts.values() if part.gate is gate)

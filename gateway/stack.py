@@ -15,18 +15,18 @@ from gateway.layers import stand_ins
 from gateway.layers.abandon import count_abandoned
 from gateway.layers.admit import admit
 from gateway.layers.balance import balance, share
-from gateway.layers.batch import batch
+from gateway.layers.batch import Server, batch
 from gateway.layers.breaker import breaker
 from gateway.layers.budget import budget
 from gateway.layers.cache import Shelf, cache
 from gateway.layers.coalesce import coalesce
 from gateway.layers.detect_events import detect_events
-from gateway.layers.dispatch import dispatch
+from gateway.layers.dispatch import dispatch, refuse_model_management
 from gateway.layers.door import Bottleneck, door
 from gateway.layers.entry import entry
 from gateway.layers.error_bodies import check_bodies
 from gateway.layers.fallback import Lane, fallback
-from gateway.layers.fan_out import Abouts, fan_out, first_shard
+from gateway.layers.fan_out import Abouts, fan_out, side_of_shards
 from gateway.layers.forward import forward
 from gateway.layers.generate import Fitting, generate, measure_generation
 from gateway.layers.hedge import hedge
@@ -37,7 +37,8 @@ from gateway.layers.redirects import redirects
 from gateway.layers.relief import Relief
 from gateway.layers.retry import retry
 from gateway.layers.rewrite import last_call, rename_model
-from gateway.layers.settings import fields_of, fitting_of, patience_of, standard_of
+from gateway.layers.settings import fewest_shards, fields_of, fitting_of, patience_of, standard_of
+from gateway.layers.stored import Spare, any_upstream, follow_to_spares
 from gateway.layers.timeout import Patience, timeout
 from gateway.layers.timing import Timing, Wait
 from gateway.layers.warden import Resolve, resolve
@@ -107,7 +108,8 @@ class Stacks:
 
     def _endpoints(self, name: str, pipeline: Pipeline) -> dict[str, Endpoint]:
         times, run_s, runs = schedule(pipeline).stages, pipeline.budget_ms / 1000, self.runs[name]
-        runs.follow(run_s, {stage for stage, time in times.items() if time.is_last}, self._link)
+        has_pauses = any(stage.until == "first_token" for stage in pipeline.stages)
+        runs.follow(run_s, {stage for stage, time in times.items() if time.is_last}, self._link, has_pauses=has_pauses)
         endpoints, bottlenecks = {}, {}
         for stage in pipeline.called:
             dialect = self.fleet.by_upstream[stage.upstreams[0]][0].dialect
@@ -120,15 +122,18 @@ class Stacks:
         upstreams = [self.plan.upstreams[upstream] for stage in pipeline.called for upstream in stage.upstreams]
         is_ranked = any(upstream.has_limit or upstream.forward for upstream in upstreams)
         correlate = pipeline.correlate.encode() if pipeline.correlate else None
+        longest_chain = max(time.depth for time in times.values()) + 1
         for key, each in endpoints.items():
             work, time, streams = each.service, times.get(key), each.stage.until == "first_token"
             # Above the fallback chain, which would otherwise let a refused run go on.
             if is_ranked and not each.observed:
                 depth, later = (0, []) if time is None else (time.depth, list(bottlenecks.values()))
                 work = door(work, PRIORITIES[each.stage.priority], depth, bottlenecks.get(key), later)
+            if (upstream := self.plan.upstreams[each.stage.upstreams[0]]).kind == "openai":
+                work = refuse_model_management(work, each.dialect, upstream.allow)
             # Above the fallback chain, which needs the body to answer in the shape that was asked for.
             work = intake(work, each.dialect, each.stage.idempotent, names_model=each.stage.names_model)
-            relief = Relief(PRIORITIES[each.stage.priority], self._luck)
+            relief = Relief(PRIORITIES[each.stage.priority], longest_chain, self._luck)
             if time is None:
                 work = entry(work, runs, correlate, relief, until_first_token=streams)
             else:
@@ -138,13 +143,19 @@ class Stacks:
 
     def _fronted(self, endpoint: Endpoint, work: Service) -> Service:
         stage, dialect, observed = endpoint.stage, endpoint.dialect, endpoint.observed
-        upstream, sides = self.plan.upstreams[stage.upstreams[0]], self._sides(endpoint, stage.upstreams[0])
-        side = first_shard(sides) if upstream.shards else sides[stage.upstreams[0]]
+        upstream, sides = self.plan.upstreams[name := stage.upstreams[0]], self._sides(endpoint, name)
+        side = side_of_shards(sides, dialect, fewest_shards(stage, upstream)) if upstream.shards else sides[name]
+        if spares := self._storing_spares(endpoint):
+            side = any_upstream([side, *(self._sides(endpoint, each)[each] for each in spares)])
         if stage.model is not None and not observed:
             side = rename_model(side, dialect, stage.model)
         side_call_s = math.inf if observed else self.plan.limits.side_call_ms / 1000
-        service = dispatch(work, intake(side, dialect, [], names_model=False), dialect, upstream.allow, side_call_s)
+        service = dispatch(work, intake(side, dialect, [], names_model=False), dialect, upstream, side_call_s)
         return redirects(service, dialect, [self.plan.upstreams[name] for name in stage.upstreams])
+
+    def _storing_spares(self, endpoint: Endpoint) -> list[str]:
+        own, *others = dict.fromkeys(endpoint.stage.upstreams)
+        return others if self.plan.upstreams[own].kind == "openai" and not endpoint.observed else []
 
     def _sides(self, endpoint: Endpoint, upstream: str) -> dict[str, Service]:
         side = receive(self._transport if endpoint.observed else timeout(self._transport, Patience()))
@@ -162,6 +173,11 @@ class Stacks:
         # Catches every failure below.
         if stage.chain:
             steps = [self._step(endpoint, step, shelf) for step in stage.chain]
+            lanes = {step.upstream: step.service for step in reversed(steps) if isinstance(step, Lane)}
+            if spares := [
+                Spare(self._sides(endpoint, each)[each], lanes[each]) for each in self._storing_spares(endpoint)
+            ]:
+                service = follow_to_spares(service, spares)
             service = fallback(primary._replace(service=service), steps)
         if stage.last_call_ms is not None:
             service = last_call(service, dialect, stage.last_call_ms / 1000)
@@ -208,11 +224,11 @@ class Stacks:
             return parts[name]
         ascending = None if upstream.order is None else upstream.order == "asc"
         search_of = partial(endpoint.dialect.search, fields=fields_of(upstream.merge), ascending=ascending)
-        fewest = upstream.min_shards if upstream.min_shards and endpoint.stage.partial else len(parts)
+        fewest = fewest_shards(endpoint.stage, upstream)
         return fan_out(parts, fewest, search_of, Abouts(self._sides(endpoint, name)), timing)
 
     def _to_part(self, endpoint: Endpoint, part: Part, timing: Timing, fitting: Fitting) -> Service:
-        stage, standard, gate = endpoint.stage, standard_of(endpoint.stage), part.gate
+        stage, standard, gate = endpoint.stage, standard_of(endpoint.stage), part.gate_of(endpoint.stage)
         kept = partial(self._kept.of, about=(endpoint.name, part.pool))
         service = self._attempt(stage, part, kept(Choice, part.pool), timing, fitting)
         # Above the balancer, so that a copy and a retry reach another replica.
@@ -227,6 +243,7 @@ class Stacks:
             service = retry(service, stage.retry.attempts, part.retry_budget, timing, self._luck)
         # Above both, so that a call queues once; and below the batch, which takes one slot.
         endpoint.outlooks.append(outlook := None if gate is None else kept(Outlook, gate))
+        unlimited = service
         if outlook:
             outlook.budget_s = standard.budget_s
             has_spare = part not in self.fleet.by_upstream[stage.upstreams[-1]] and not part.planned.shards
@@ -236,12 +253,13 @@ class Stacks:
             def has_room(call: Call) -> bool:
                 return gate is None or gate.has_room(call.trace.priority)
 
-            service = batch(service, part.dialect, stage.batch.window_ms / 1000, stage.batch.max_size, timing, has_room)
+            server, alone = Server(service, part.depth, has_room, timing), service if part.gate else unlimited
+            service = batch(server, alone, part.dialect, stage.batch.window_ms / 1000, stage.batch.max_size)
         # It refuses before a call queues, and hears one verdict for each, after the cures have had their turn.
         if stage.breaker:
             state = kept(Breaker, stage.breaker.window_s, stage.breaker.min_calls, stage.breaker.open_s, self._luck)
             endpoint.breakers.append((part.name, state))
-            service = breaker(service, state, standard, part.name, queues=bool(gate or stage.batch))
+            service = breaker(service, state, standard, part.name, part.pool, queues=bool(gate or stage.batch))
         return service
 
     def _attempt(self, stage: Stage, part: Part, choice: Choice, timing: Timing, fitting: Fitting) -> Service:
@@ -250,8 +268,8 @@ class Stacks:
             service = forward(service, dialect, priority="priority" in fields, timeout="timeout" in fields)
         # Below all that acts, because a timer further out would look like the caller leaving, and nothing could be cut.
         service = check_bodies(receive(timeout(detect_events(service, dialect), patience_of(stage))), dialect)
-        if part.gate is not None:
-            service = count_abandoned(service, dialect, part.gate, timing, standard.budget_s)
+        if (gate := part.gate_of(stage)) is not None:
+            service = count_abandoned(service, dialect, gate, timing, standard.budget_s)
         # Below the balancer: the cap comes from the chosen replica's pace.
         service = part.addressed(generate(service, dialect, fitting, self.fleet.paces))
         return balance(service, dialect, part.pool, choice, timing, standard)

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from gateway.analysis.calls import Logged
+from gateway.core.pauses import covered
 from gateway.core.trace import ENTRY
 from gateway.store.result import Result
-from gateway.store.run import FAIR_SHARE
+from gateway.store.run import FAIR_SHARE, MAX_LISTED_CALLS
 
 MAX_OPEN_CALLS = 100_000
 
@@ -14,7 +15,7 @@ _SILENCE_MS = 10_000  # and three budgets, as the gateway itself waits for a lat
 _LOOK_EVERY = 256
 _FIRST_LOOK = 20_000  # a stream's line comes at its end, so first see how long those last
 _SAME_START_MS = 25  # gateways differ a little
-_START = attrgetter("start_ms")
+_START, _AFTER = attrgetter("start_ms"), attrgetter("after_ms")
 _SEVERITY = tuple(Result)
 
 _Open = dict[tuple[str, str], list[Logged]]
@@ -43,6 +44,15 @@ class LoggedRun:
         self.result: Result = results.pop() if len(results) == 1 else max(results, key=_SEVERITY.index)
         self.calls = calls if self.entry is None else [call for call in calls if call.stage != ENTRY]
         self.elapsed_ms = (end_ms if self.entry is None else self.entry.end_ms) - self.start_ms
+        if len(self.calls) > 1 and any(map(_AFTER, self.calls)):
+            self._take_out_pauses(end_ms)
+
+    def _take_out_pauses(self, end_ms: float) -> None:
+        """A run's clock stands still for the rest of a stream."""
+        pauses = [(call.end_ms, call.written_ms) for call in self.calls if call.after_ms][:MAX_LISTED_CALLS]
+        self.calls = [call._replace(start_ms=call.start_ms - covered(pauses, 0, call.start_ms)) for call in self.calls]
+        if self.entry is None:
+            self.elapsed_ms -= covered(pauses, 0, end_ms)
 
     @property
     def had_ms(self) -> float:
@@ -118,5 +128,5 @@ def _starts_another(known: list[Logged], call: Logged) -> bool:
         return True
     if call.stage != first.stage and last.stage != ENTRY:
         return False
-    deadline_ms = max(each.start_ms + each.remaining_ms for each in (first, last))
+    deadline_ms = max(each.start_ms + each.remaining_ms + each.after_ms for each in (first, last))
     return call.start_ms + call.remaining_ms > deadline_ms + 5 and call.start_ms >= last.end_ms - 1

@@ -40,6 +40,10 @@ def run(
     except OSError as error:
         fail(f"The log file {log_file} cannot be opened: {error.strerror}.")
 
+    def read_and_open_again() -> None:
+        plan_file.ask_for_reload()
+        log.reopen()
+
     async def serve() -> None:
         try:
             gateway = Gateway(plan, data, admin, log, spans, plan_file)
@@ -47,7 +51,8 @@ def run(
             fail(error)
         on_signal("SIGINT", gateway.stop)
         on_signal("SIGTERM", lambda: gateway.stop(stop_delay_s))
-        on_signal("SIGHUP", plan_file.ask_for_reload)
+        on_signal("SIGHUP", read_and_open_again)
+        on_signal("SIGUSR1", log.reopen)
         _announce(plan, data, admin)
         collecting = asyncio.create_task(collect_when_due(gateway.buffers, gateway.open_connections))
         with unblocking_stderr():

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Generic, Literal, ParamSpec, TypeVar
+from typing import Generic, Literal, NamedTuple, ParamSpec, TypeVar
 
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = ("high", "normal", "low")
@@ -17,16 +17,37 @@ T = TypeVar("T")
 Opened = TypeVar("Opened", bound="Budget | None")
 
 
+class _Clock:
+    """It stands still for the rest of a stream of which only the first token counts. Nested budgets share one."""
+
+    def __init__(self) -> None:
+        self.streams: list[tuple[float, Callable[[], float | None]]] = []  # when each began, and when it ended, if so
+
+    def read(self) -> tuple[float, float]:
+        """Its time, and when it last stood still."""
+        now, stopped_s, until = time.monotonic(), 0.0, -math.inf
+        for began_at, ended_at in self.streams:
+            end = ended_at() or now
+            stopped_s, until = stopped_s + max(end - max(began_at, until), 0), max(until, end)
+        return now - stopped_s, until
+
+
+class _Deadline(NamedTuple):
+    at: float  # on the clock
+    set_at: float
+    clock: _Clock
+
+
 class Budget:
     """One run. `budget` makes it."""
 
-    def __init__(self, run_id: str, deadline: float, priority: Priority | None, *, has_started: bool) -> None:
+    def __init__(self, run_id: str, deadline: _Deadline, priority: Priority | None, *, has_started: bool) -> None:
         self.id, self.priority = run_id, priority
         self._deadline = deadline
         self._has_started = has_started  # a gateway has its clock
 
     def remaining_ms(self) -> float:
-        return max(self._deadline - time.monotonic(), 0) * 1000
+        return max(self._deadline.at - self._deadline.clock.read()[0], 0) * 1000
 
 
 _current: ContextVar[Budget | None] = ContextVar("gateway_budget", default=None)
@@ -40,12 +61,14 @@ def budget(ms: float, *, run_id: str | None = None, priority: Priority | None = 
         raise ValueError(f"run_id must be 1 to {MAX_ID_LENGTH} printable ASCII characters, not {run_id!r}.")
     if priority is not None and priority not in PRIORITIES:
         raise ValueError(f"priority must be high, normal or low, not {priority!r}.")
-    outer, deadline, has_started = _current.get(), time.monotonic() + ms / 1000, run_id is not None
+    outer, has_started = _current.get(), run_id is not None
+    clock = _Clock() if outer is None else outer._deadline.clock
+    deadline = _Deadline(clock.read()[0] + ms / 1000, time.monotonic(), clock)
     if outer is not None:
         # A run's first call sets its clock, so a shorter block must not be the one to start the outer run.
-        if run_id is None and (outer._has_started or deadline >= outer._deadline):
+        if run_id is None and (outer._has_started or deadline.at >= outer._deadline.at):
             run_id, has_started = outer.id, outer._has_started
-        deadline = min(deadline, outer._deadline)
+        deadline = min(outer._deadline, deadline, key=lambda each: each.at)
         priority = max(filter(None, (priority, outer.priority)), key=PRIORITIES.index, default=None)
     return _Within(Budget(run_id or os.urandom(16).hex(), deadline, priority, has_started=has_started))
 
@@ -62,11 +85,20 @@ def headers() -> dict[str, str]:
         return {}
     current._has_started = True
     stamped = {"X-Budget-Id": current.id}
-    if math.isfinite(left_ms := current.remaining_ms()):
-        stamped["X-Remaining-Budget-Ms"] = f"{left_ms:.1f}"
+    if math.isfinite((deadline := current._deadline).at):
+        at, stood_still_at = deadline.clock.read()
+        stamped["X-Remaining-Budget-Ms"] = f"{(deadline.at - at) * 1000:.1f}"
+        # The gateway gives back the time of the streams that this clock has not seen.
+        stamped["X-Budget-Age-Ms"] = f"{(time.monotonic() - max(deadline.set_at, stood_still_at)) * 1000:.1f}"
     if current.priority is not None:
         stamped["X-Budget-Priority"] = current.priority
     return stamped
+
+
+def stop_clock(until: Callable[[], float | None]) -> None:
+    """From now. `until` gives the time of a stream's end, once that has come."""
+    if (current := _current.get()) is not None:
+        current._deadline.clock.streams.append((time.monotonic(), until))
 
 
 def carry(function: Callable[P, T]) -> Callable[P, T]:

@@ -1,11 +1,15 @@
 """Makes a client library stamp the current budget on each request, at the moment that it is sent."""
 
 import inspect
+import time
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
-from gateway.client.current import headers
+from gateway.client.current import headers, stop_clock
 
 Client = TypeVar("Client")
+
+_sent_at: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # by request
 
 
 def attach(client: Client) -> Client:
@@ -27,16 +31,34 @@ def attach(client: Client) -> Client:
 
 def _stamp(request: Any) -> None:
     request.headers.update(headers())
+    _sent_at[request] = time.monotonic()
 
 
 async def _stamp_async(request: Any) -> None:
     _stamp(request)
 
 
+def _note_stream(response: Any) -> None:
+    def ended_at() -> float | None:
+        try:
+            return float(sent_at + response.elapsed.total_seconds())
+        except RuntimeError:  # it is still open
+            return None
+
+    if "X-Budget-Until" in response.headers and (sent_at := _sent_at.get(response.request)) is not None:
+        stop_clock(ended_at)
+
+
+async def _note_stream_async(response: Any) -> None:
+    _note_stream(response)
+
+
 def _attach_to_httpx(client: Any) -> None:
-    hook = _stamp_async if inspect.iscoroutinefunction(client.send) else _stamp
-    if hook not in client.event_hooks["request"]:
-        client.event_hooks["request"].append(hook)
+    is_async = inspect.iscoroutinefunction(client.send)
+    hooks = (_stamp_async, _note_stream_async) if is_async else (_stamp, _note_stream)
+    for event, hook in zip(("request", "response"), hooks, strict=True):
+        if hook not in client.event_hooks[event]:
+            client.event_hooks[event].append(hook)
 
 
 def _attach_to_qdrant(client: Any) -> None:

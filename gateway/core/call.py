@@ -64,6 +64,7 @@ class Call(NamedTuple):
     upload: Upload
     trace: Trace
     prefix: str = ""  # the stage's; empty on a stage's own port
+    key_digest: bytes = b""  # of the caller's X-Gateway-Key, which is no longer among the headers
     body: Body | None = None  # None if it flows through `upload` instead
     holding: Holding = Holding()  # for its answers; the default counts nothing
     strain: Strain = Strain()
@@ -73,6 +74,7 @@ class Call(NamedTuple):
     was_queued: bool = False
     repeatable: bool = False
     sequence: bytes | None = None  # calls with the same one share state on a server
+    stored_id: str | None = None  # of what it needs from the one server that has stored it
     cache_key: bytes | None = None
     may_divert: bool = False  # a fallback chain stands ready, so a slow upstream may be passed over
     leg: Leg = Leg()  # the default is shared, and only a race writes to its own

@@ -58,10 +58,11 @@ class Failure(Exception):
         message += f" It used {(now - trace.started_at) * 1000:.0f} ms"
         if trace.is_side_call:
             return f"{message} of the {trace.allowance_s * 1000:.0f} ms that limits.side_call_ms allows."
-        return (
-            f"{message} of an allowance of {trace.allowance_s * 1000:.0f} ms, and arrived with "
+        message += (
+            f" of an allowance of {trace.allowance_s * 1000:.0f} ms, and arrived with "
             f"{trace.remaining_s * 1000:.0f} ms of the pipeline's {trace.budget_s * 1000:.0f} ms left."
         )
+        return f"{message} {trace.advice}" if trace.advice and self.outcome is Outcome.TIMEOUT else message
 
 
 class TimedOut(Failure):

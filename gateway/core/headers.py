@@ -7,6 +7,8 @@ Headers = list[tuple[bytes, bytes]]
 
 REMAINING = b"x-remaining-budget-ms"
 BUDGET_ID = b"x-budget-id"
+AGE = b"x-budget-age-ms"
+UNTIL = b"x-budget-until"
 PRIORITY = b"x-budget-priority"
 ENTRY = b"x-budget-entry"
 GATEWAY_KEY = b"x-gateway-key"
@@ -15,6 +17,7 @@ BAGGAGE = b"baggage"
 TRACEPARENT = b"traceparent"
 OUTCOME = b"x-budget-outcome"
 DECISIONS = b"x-budget-decisions"
+CACHE_CONTROL = b"cache-control"
 CONTENT_TYPE = b"content-type"
 CONTENT_LENGTH = b"content-length"
 CONTENT_ENCODING = b"content-encoding"
@@ -25,6 +28,7 @@ HOP_BY_HOP = frozenset(
 )
 # These describe a body's exact bytes, so they are wrong once it has been edited.
 BODY_FINGERPRINTS = frozenset({CONTENT_LENGTH, b"content-md5", b"content-digest", b"digest", b"etag"})
+_DIRECTIVE = re.compile(rb"[\w-]+(?:=\d+)?")
 # Any header might be a credential or name a tenant, so `identity` leaves out only those known to differ by call.
 _PER_CALL = re.compile(
     rb"x-(remaining-budget-ms|budget-.*|stainless-.*|b3-.*|datadog-.*|request-id|correlation-id|amzn-trace-id"
@@ -60,6 +64,12 @@ def media_type(headers: Headers) -> bytes:
 
 def is_compressed(headers: Headers) -> bool:
     return (first(headers, CONTENT_ENCODING) or b"identity").lower() != b"identity"
+
+
+def cache_directives(headers: Headers) -> set[bytes]:
+    """From every Cache-Control line. Only a number is kept of a value: `private="x"` reads as `private`."""
+    lines = b",".join(value for name, value in headers if name == CACHE_CONTROL)
+    return set(_DIRECTIVE.findall(lines.lower()))
 
 
 def is_preflight(method: str, headers: Headers) -> bool:

@@ -30,7 +30,9 @@ class Reply:
         "_on_close",
         "body",
         "has_events",
+        "has_said_all",
         "headers",
+        "is_secondhand",
         "outcome",
         "output",
         "progress",
@@ -54,6 +56,8 @@ class Reply:
         self.outcome = outcome  # a stream may still change it
         self.stand_in: Outcome | None = None  # set if it comes from a fallback upstream
         self.has_events = False  # it is a token stream, which a layer above will read
+        self.has_said_all = False  # its last event has been given out, though its stream may still be open
+        self.is_secondhand = False  # another call shared its request, and gives the verdict on the upstream
         self.output: Output | None = None
         # Its reader calls this on real output. Only the reader can tell a token from a ping.
         self.progress: Callable[[], None] = nothing
@@ -64,6 +68,10 @@ class Reply:
     def reported_outcome(self) -> Outcome:
         is_answer = self.outcome in (Outcome.OK, Outcome.PARTIAL)
         return self.stand_in if is_answer and self.stand_in is not None else self.outcome
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed_as is not None
 
     def on_close(self, callback: Callable[[Outcome], None]) -> None:
         if self._closed_as is None:

@@ -51,6 +51,7 @@ class Output:
     token_limit: int | None = None  # the request's own
     token_cap: int | None = None
     s_per_token: float | None = None
+    has_callers_key: bool = False  # it was asked for with the caller's own credentials, and none of the plan's
     refused_with: int | None = None  # the 4xx that an error inside its stream stands for
     is_storable: bool = True  # false if another try might well give a better answer
     whole: dict[str, Any] | None = None  # a finished stream in its unstreamed form, if the cache wants it
@@ -75,6 +76,8 @@ class Trace:
     linked: bool = False
     is_correlated: bool = False  # its id may name other runs before and after
     run_started_at: float | None = None  # tells apart the runs of an id that is used again
+    paused_s: float = 0.0  # for which its run's clock had stood still when it came
+    advice: str = ""  # for the caller, should it time out
     trace_id: str | None = None  # OpenTelemetry's, if this call's spans are kept
     budget_s: float = 0.0  # the pipeline's
     remaining_s: float = 0.0  # on arrival

@@ -28,6 +28,7 @@ _TITLES = {status.value: status.phrase for status in HTTPStatus}
 class Role(Enum):
     STAGE = auto()  # the stage's work, under its budget
     SIDE = auto()  # passed through, and no part of the stage's latency
+    DESTRUCTIVE = auto()  # a side call that deletes data wholesale, for which the plan's key is not lent
     OPERATOR = auto()  # may change or expose the server itself
 
 
@@ -41,6 +42,10 @@ class Dialect:
 
     def role(self, method: str, route: str) -> Role:
         return Role.STAGE
+
+    def manages_models(self, call: Call) -> bool:
+        """Whether its body makes an inference route load or unload a model."""
+        return False
 
     def locate(self, base_url: str, path: str) -> str:
         """The upstream's URL for `path`. A version that both of them name is not doubled."""
@@ -85,6 +90,14 @@ class Dialect:
         """Calls with the same one share state on a server."""
         return None
 
+    def stored_id(self, call: Call) -> str | None:
+        """Of what the call needs from the one server that has stored it."""
+        return None
+
+    def stored_as(self, call: Call, answer: bytes) -> str | None:
+        """The id under which a server has stored its answer, from as much of that as has come."""
+        return None
+
     def with_model(self, call: Call, model: str) -> Call | None:
         """None if the call names no model that can be replaced."""
         if call.body is not None and forms.is_form(call.headers):
@@ -107,6 +120,10 @@ class Dialect:
     def search(self, call: Call, fields: Fields, ascending: bool | None) -> Search:
         """For an upstream with shards. Raises Rejected unless their answers can be merged correctly."""
         return Listed(call, fields, ascending=bool(ascending))
+
+    def description(self, call: Call) -> Search | None:
+        """For a side call that reads figures which add up over shards."""
+        return None
 
     def model(self, call: Call) -> str | None:
         name = (call.document or {}).get("model")

@@ -3,7 +3,7 @@
 import re
 
 from gateway.core import headers as h
-from gateway.core.body import MAX_PARSED_BYTES
+from gateway.core.body import MAX_PARSED_BYTES, short_name
 from gateway.core.call import Call, Traits
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
@@ -53,12 +53,21 @@ _TOKEN_TOOLS = re.compile(
     r"(/v1)?/(tokenize|detokenize|decode|chat_tokenize|apply-template|messages/count_tokens|[\w/]+/(de)?render)"
     r"|/api/show"
 )
-_STORED_STATE = re.compile(r"(/v1)?/(responses/.+|(files|batches|uploads|conversations|vector_stores)(/.*)?)")
+_STORED_STATE = re.compile(
+    r"(/v1)?/(responses(?=/)|files|batches|uploads|conversations|vector_stores)(/(?P<id>[^/]+).*)?"
+)
+_RESPONSE_ID = re.compile(rb'"id": ?"(resp[\w-]{1,196})"')
 _STATUS = re.compile(
     r"/(|health(_generate)?|ready|readyz|ping|metrics|version|load|info|props|tokenizer_info|models(/.*)?"
     r"|api/(tags|version|ps)|get_model_info|model_info)"
 )
-_VERSIONED_OPERATOR = re.compile(r"/v\d/((un)?load_lora_adapter.*|models/(un)?load)", re.IGNORECASE)
+_KSERVE_INFERENCE = re.compile(r"/v\d/models/[^/]+(:(predict|classify|regress|explain)|/(.+/)?(infer|generate\w*))")
+# In a path under /v1: vLLM's load_lora_adapter, Triton's models/NAME/unload, and whatever else is named like them.
+_MANAGEMENT_WORD = re.compile(
+    r"(?<![a-z])((un|re)?load|models?|loras?|adapters?|weights?|repository|pull|download|delete|switch|tuning"
+    r"|sleep|wake|pause|resume|restart|shutdown|config|admin|internal)(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 def _bare(route: str) -> str:
@@ -79,15 +88,19 @@ class OpenAI(Dialect):
         is_read, route = method in SAFE_METHODS, f"/v1{_bare(route)}" if route.startswith("/openai/") else route
         if route == "/" and not (is_read or method == "POST"):
             return Role.OPERATOR
-        if _VERSIONED_OPERATOR.fullmatch(route):
-            return Role.OPERATOR
         if _STATELESS.fullmatch(route):
             return Role.STAGE if method == "POST" else Role.SIDE
         if _TOKEN_TOOLS.fullmatch(route) or _STORED_STATE.fullmatch(route) or (is_read and _STATUS.fullmatch(route)):
             return Role.SIDE
-        if route.startswith(("/v1/", "/v2/")):
-            return Role.STAGE if method == "POST" else Role.SIDE
-        return Role.OPERATOR
+        if not route.startswith(("/v1/", "/v2/")):
+            return Role.OPERATOR
+        if is_read:
+            return Role.SIDE
+        is_inference = _KSERVE_INFERENCE.fullmatch(route) or not _MANAGEMENT_WORD.search(route)
+        return Role.STAGE if method == "POST" and is_inference else Role.OPERATOR
+
+    def manages_models(self, call: Call) -> bool:
+        return call.route.startswith("/api/") and ollama.manages_model(call)
 
     def locate(self, base_url: str, path: str) -> str:
         # People copy the SDK's base URL, /v1 included, yet /health and /tokenize lie outside it.
@@ -121,6 +134,17 @@ class OpenAI(Dialect):
             if b"library" in owners:  # Ollama's name for models that have no other owner
                 traits.ignored_limits = frozenset({"n_predict", "max_completion_tokens", IMPLIED})
                 traits.ignores_tool_choice = True
+
+    def stored_id(self, call: Call) -> str | None:
+        route = _bare(call.route)
+        if route == "/responses":
+            return Responses.follows(call.document or {})
+        found = _STORED_STATE.fullmatch(route)
+        return None if found is None else short_name(found["id"]) or None
+
+    def stored_as(self, call: Call, answer: bytes) -> str | None:
+        found = call.route.endswith("/responses") and _RESPONSE_ID.search(answer, 0, MAX_PARSED_BYTES)
+        return found[1].decode() if found else None
 
     def with_model(self, call: Call, model: str) -> Call | None:
         if call.document is not None and _STATELESS.fullmatch(call.route):

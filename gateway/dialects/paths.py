@@ -1,4 +1,4 @@
-"""Reads a path as the most lenient server would, so that no spelling slips past a rule."""
+"""Reads a path as the most lenient server would, and as the strictest, so that no spelling slips past a rule."""
 
 import fnmatch
 import re
@@ -17,6 +17,11 @@ def route_of(path: str) -> str:
         path = unquote(path)
     segments = (segment.partition(";")[0].strip() for segment in path.replace("\\", "/").split("/"))
     return "/" + "/".join(segment for segment in segments if segment not in ("", "."))
+
+
+def literal_route_of(path: str) -> str:
+    """With each segment kept, whatever it holds: to Qdrant, `;c` and `a%2Fb` are names like any other."""
+    return "/" + "/".join(unquote(segment).replace("/", "%2F") for segment in path.split("/") if segment)
 
 
 def climbs(route: str) -> bool:

@@ -7,36 +7,46 @@ from gateway.core.call import Call, Traits
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
 from gateway.dialects.http import SAFE_METHODS, Dialect, Role
+from gateway.dialects.merging.collection import Collection
 from gateway.dialects.merging.listed import Fields
 from gateway.dialects.merging.points import Points
 from gateway.dialects.notes import SKIPPED
 
 _COLLECTION = r"/collections/[^/]+"
-_READING_POST = re.compile(
-    rf"{_COLLECTION}/(facet|points(/(?P<verb>query|search|recommend|discover)(/(?P<form>batch|groups))?"
-    r"|/scroll|/count|/search/matrix/(pairs|offsets))?)"
-)
-_ONE_POINT = re.compile(rf"{_COLLECTION}/points/[^/]+")
-_RANDOM_SAMPLE = re.compile(rb'"sample"\s*:\s*"random"')
-_STATUS = re.compile(r"/(|healthz|livez|readyz|metrics|aliases|cluster)")
-_RESHAPES_THE_CLUSTER = re.compile(rf"{_COLLECTION}/(cluster|shards.*|snapshots/(upload|recover))", re.IGNORECASE)
-_NO_POINTS: dict[str, object] = {
-    "points": [],
-    "scroll": {"points": [], "next_page_offset": None},
-    "facet": {"hits": []},
+_SEARCH = re.compile(rf"{_COLLECTION}/points/(?P<verb>query|search|recommend|discover)(/(?P<form>batch|groups))?")
+# Each release adds routes, so these list what may pass, and all else is the operator's.
+_ROUTES = {
+    Role.STAGE: (
+        f"POST {_SEARCH.pattern}",
+        f"POST {_COLLECTION}/(facet|points(/scroll|/count|/search/matrix/(pairs|offsets))?)",
+        f"GET {_COLLECTION}/points/[^/]+",
+    ),
+    Role.SIDE: (
+        "GET /(|healthz|livez|readyz|metrics|aliases|cluster|collections)",
+        f"GET {_COLLECTION}(/(exists|aliases|cluster|optimizations|shards))?",
+        f"GET {_COLLECTION}(/shards/[^/]+)?/(snapshot|snapshots(/[^/]+)?)",
+        f"PUT {_COLLECTION}/points(/payload|/vectors)?",
+        f"POST {_COLLECTION}/points/(batch|delete|payload(/delete|/clear)?|vectors/delete)",
+        f"(PUT|PATCH) {_COLLECTION}",
+        f"PUT {_COLLECTION}/(index|vectors/[^/]+)",
+        f"DELETE {_COLLECTION}/index/[^/]+",
+        f"POST (/collections/aliases|{_COLLECTION}/snapshots)",
+    ),
+    Role.DESTRUCTIVE: (f"DELETE {_COLLECTION}(/(snapshots|vectors)/[^/]+)?",),
 }
+_ROLES = {role: re.compile("|".join(routes)) for role, routes in _ROUTES.items()}
+_RANDOM_SAMPLE = re.compile(rb'"sample"\s*:\s*"random"')
 
 
 class Qdrant(Dialect):
     health_path = "/readyz"
 
     def role(self, method: str, route: str) -> Role:
-        is_read = method in SAFE_METHODS
-        if (method == "POST" and _READING_POST.fullmatch(route)) or (method == "GET" and _ONE_POINT.fullmatch(route)):
-            return Role.STAGE
-        if f"{route}/".startswith("/collections/"):
-            return Role.OPERATOR if not is_read and _RESHAPES_THE_CLUSTER.fullmatch(route) else Role.SIDE
-        return Role.SIDE if is_read and _STATUS.fullmatch(route) else Role.OPERATOR
+        if method == "GET" or method not in SAFE_METHODS:
+            return _role_of(f"{method} {route}")
+        # A browser asks with OPTIONS before any call.
+        is_known = f"{route}/".startswith("/collections/") or _role_of(f"GET {route}") is Role.SIDE
+        return Role.SIDE if is_known else Role.OPERATOR
 
     def wants_whole_body(self, call: Call) -> bool:
         return self.is_repeatable(call)
@@ -65,6 +75,9 @@ class Qdrant(Dialect):
     def search(self, call: Call, fields: Fields, ascending: bool | None) -> Points:
         return Points(call, ascending=ascending)
 
+    def description(self, call: Call) -> Collection | None:
+        return Collection(call) if call.method == "GET" and re.fullmatch(_COLLECTION, call.route) else None
+
     def model(self, call: Call) -> str | None:
         return None
 
@@ -82,17 +95,28 @@ class Qdrant(Dialect):
         return json_reply({"status": {"error": message}, "time": 0.0}, status)
 
 
+def _role_of(request_line: str) -> Role:
+    return next((role for role, routes in _ROLES.items() if routes.fullmatch(request_line)), Role.OPERATOR)
+
+
 def _no_points(call: Call) -> object | None:
-    """None for a count or a matrix: "0" would be a wrong answer, not a neutral one."""
-    found = _READING_POST.fullmatch(call.route)
+    """Only for a search. To a scroll, a fetch or a count, "nothing" would be a wrong answer, not a neutral one."""
+    found, document = _SEARCH.fullmatch(call.route), call.document or {}
     if found is None:
         return None
-    if found["verb"] is None:
-        return _NO_POINTS.get(call.route.rpartition("/")[2])
+    searches = document.get("searches") if found["form"] == "batch" else [document]
+    if not isinstance(searches, list) or any(_is_a_page(each, found["verb"]) for each in searches):
+        return None
     if found["form"] == "groups":
         return {"groups": []}
     one: object = {"points": []} if found["verb"] == "query" else []
-    if found["form"] is None:
-        return one
-    searches = (call.document or {}).get("searches")
-    return [one] * len(searches) if isinstance(searches, list) else None
+    return [one] * len(searches) if found["form"] == "batch" else one
+
+
+def _is_a_page(search: object, verb: str) -> bool:
+    """An empty one would end its reader's loop. A query with nothing to score by lists points as a scroll does."""
+    if not isinstance(search, dict) or search.get("offset"):
+        return True
+    query = search.get("query")
+    is_a_list = (query is None and not search.get("prefetch")) or (isinstance(query, dict) and query.get("order_by"))
+    return verb == "query" and bool(search) and bool(is_a_list)

@@ -1,33 +1,35 @@
 """Points an attempt at its replica, with that upstream's own credentials and no other's."""
 
-from collections.abc import Mapping
-from ssl import SSLContext
-
 from yarl import URL
 
-from gateway.core import headers as h
 from gateway.core.call import Call, Service
 from gateway.core.clock import now
+from gateway.core.credentials import is_credential
 from gateway.core.failures import Failure
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.trace import Output
 from gateway.dialects.http import Dialect
+from gateway.plan.schema import Upstream
 from gateway.policy.pool import Pool
 
 
-def address(
-    inner: Service, dialect: Dialect, pool: Pool, headers: Mapping[str, str], tls: SSLContext | None
-) -> Service:
-    own_headers = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-    own_names = {name for name, _ in own_headers}
+def address(inner: Service, dialect: Dialect, pool: Pool, upstream: Upstream) -> Service:
+    own_headers = [(name.lower().encode(), value.encode()) for name, value in upstream.headers.items()]
+    own_names, passed_names = {name for name, _ in own_headers}, {n.lower().encode() for n in upstream.pass_headers}
+    has_credentials, tls = upstream.has_credentials, None if upstream.tls is None else upstream.tls.context
+
+    def is_withheld(name: bytes) -> bool:
+        return name in own_names or (has_credentials and is_credential(name) and name not in passed_names)
 
     async def addressed(call: Call) -> Reply:
         replica = call.replica
         assert replica is not None
         output = call.trace.output = call.output or Output()
         url = dialect.locate(replica.url, call.path)
-        sent_headers = h.without(call.headers, own_names) + own_headers
+        callers = [pair for pair in call.headers if not is_withheld(pair[0])] if own_names else call.headers
+        sent_headers = callers + own_headers
+        output.has_callers_key = not has_credentials and any(is_credential(name) for name, _ in callers)
         if replica.host is not None and b"host" not in own_names:
             sent_headers.append((b"host", (URL(f"//{replica.host}").host_port_subcomponent or "").encode()))
 
@@ -51,6 +53,9 @@ def address(
         reply.output = output
         if reply.status == 200 and reply.stream is None:
             dialect.learn(replica.traits, call, reply.body)
+        if reply.status == 200:
+            for stored_id in filter(None, (call.stored_id, dialect.stored_as(call, reply.body))):
+                pool.stored_on[stored_id] = replica
         if reply.stream is None:
             release()
         else:

@@ -1,5 +1,7 @@
 """Sends each attempt to the replica likely to answer soonest, and learns from how it goes."""
 
+from functools import partial
+
 from gateway.core.call import Call, Replica, Service
 from gateway.core.clock import now
 from gateway.core.failures import UpstreamFailed
@@ -7,6 +9,7 @@ from gateway.core.reply import Reply
 from gateway.core.trace import Output, nothing
 from gateway.dialects.http import Dialect
 from gateway.layers.judging import clock_start, judged
+from gateway.layers.stored import ask_until_found
 from gateway.layers.timing import Timing, Wait
 from gateway.policy.choice import Choice, Speed
 from gateway.policy.pool import Pool
@@ -46,13 +49,20 @@ def balance(
             if pool.report(replica, verdict, now()):
                 call.trace.decide("eject", f"{replica.url} keeps failing")
 
-        reply = await judged(inner, call._replace(replica=replica, output=meter.output), standard, report)
+        try:
+            reply = await judged(inner, call._replace(replica=replica, output=meter.output), standard, report)
+        except UpstreamFailed as failure:
+            pool.standings[replica].was_unreachable |= not failure.sent
+            raise
         if reply.status < 400:
             meter.answered()
             replica.answered_at = now()
         return reply
 
     async def balanced(call: Call) -> Reply:
+        if call.stored_id is not None:
+            homes = pool.likely_to_have(call.stored_id)
+            return await ask_until_found((partial(attempt, replica=each), call) for each in homes)
         usable = pool.usable()
         replicas = (call.trace.attempts and untried(call, usable)) or usable
         while True:
@@ -75,6 +85,9 @@ def share(inner: Service, pool: Pool, *, only_usable: bool) -> Service:
 
     async def shared(call: Call) -> Reply:
         replicas = pool.usable() if only_usable else pool.replicas
+        if call.stored_id is not None:
+            homes = pool.likely_to_have(call.stored_id)
+            return await ask_until_found((inner, call._replace(replica=each)) for each in homes)
         if call.sequence is not None:
             return await inner(call._replace(replica=pool.home_of(call.sequence)))
         replica = min(replicas, key=lambda each: (each.in_flight, pool.standings[each].last_used_at))

@@ -5,6 +5,7 @@ import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
@@ -15,6 +16,7 @@ from gateway.core.clock import now
 from gateway.core.failures import Failure, Fault, InternalError, Shed, TimedOut
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
+from gateway.core.timers import wait_until
 from gateway.core.trace import Attempt
 from gateway.dialects.batching import Batchable
 from gateway.dialects.generation.answer import MALFORMED
@@ -22,6 +24,7 @@ from gateway.dialects.http import Dialect
 from gateway.layers.race import close_unread
 from gateway.layers.timing import Timing, Wait
 from gateway.policy.batching import Batching
+from gateway.policy.depth import Depth
 
 _MOST_KINDS = 1024
 # These are about the credentials, the route or the server, which the members share. Any other may be one input's fault.
@@ -39,9 +42,17 @@ class _Member:
     sending: "tuple[asyncio.Task[bool], list[_Member]] | None" = None
 
 
-def batch(
-    inner: Service, dialect: Dialect, window_s: float, max_size: int, timing: Timing, has_room: Callable[[Call], bool]
-) -> Service:
+class Server(NamedTuple):
+    """What batches are sent to."""
+
+    service: Service
+    depth: Depth
+    has_room: Callable[[Call], bool]
+    timing: Timing
+
+
+def batch(server: Server, alone: Service, dialect: Dialect, window_s: float, max_size: int) -> Service:
+    """`alone` takes the calls that cannot be part of a batch."""
     lines: LRUCache[bytes, _Line] = LRUCache(_MOST_KINDS)
 
     async def batched(call: Call) -> Reply:
@@ -50,11 +61,11 @@ def batch(
         )
         request = dialect.batchable(call) if is_parsed and call.repeatable and call.has_time(now()) else None
         if request is None:
-            return await inner(call)
-        head = call.path, call.query, call.trace.priority, repr(h.identity(call.headers))
+            return await alone(call)
+        head = call.path, call.query, call.trace.priority, repr((call.key_digest, h.identity(call.headers)))
         key = hashlib.blake2b(dump([*head, request.options])).digest()
         if (line := lines.get(key)) is None:
-            line = lines[key] = _Line(inner, Batching(window_s, max_size), timing, has_room)
+            line = lines[key] = _Line(server, Batching(window_s, max_size))
         return await line.serve(_Member(request))
 
     return batched
@@ -63,17 +74,18 @@ def batch(
 class _Line:
     """Calls of one kind: those that are filling the next batch, and the batches under way."""
 
-    def __init__(self, inner: Service, policy: Batching, timing: Timing, has_room: Callable[[Call], bool]) -> None:
-        self._inner, self._policy, self._timing, self._has_room = inner, policy, timing, has_room
+    def __init__(self, server: Server, policy: Batching) -> None:
+        self._inner, self._depth, self._has_room, self._timing = server
+        self._policy = policy
         self._filling: list[_Member] = []
-        self._window_ends_at = self._urgent_at = self._halfway_at = math.inf
+        self._window_ends_at = self._urgent_at = math.inf
         self._timer: asyncio.Handle | None = None
 
     async def serve(self, member: _Member) -> Reply:
         call = member.request.call
         self._join(member)
         try:
-            await asyncio.wait([member.answer], timeout=call.deadline_at - now())
+            await wait_until(call.deadline_at, member.answer)
             # The request is about to end by itself. Cancelled, it would not be held against the upstream.
             if member.request_ends_at <= call.deadline_at:
                 await asyncio.wait([member.answer])
@@ -96,14 +108,13 @@ class _Line:
         if self._filling and not self._fits([*self._filling, member]):
             self._send_filling()
         if not self._filling:
-            self._window_ends_at, self._urgent_at, self._halfway_at = now() + self._policy.wait_s, math.inf, math.inf
+            self._window_ends_at, self._urgent_at = now() + self._policy.wait_s, math.inf
         self._filling.append(member)
         if (slow_s := self._timing.of(Wait.PLAIN).slow_s()) is None:
             needs_s = (call.deadline_at - now()) / 2
         else:
-            needs_s = _HEADROOM * min(slow_s, self._policy.jam.slowest_since_s) + _HEADROOM_S
+            needs_s = _HEADROOM * slow_s + _HEADROOM_S
         self._urgent_at = min(self._urgent_at, call.deadline_at - needs_s)
-        self._halfway_at = min(self._halfway_at, (now() + call.deadline_at) / 2)
         self._review()
 
     def _leave(self, member: _Member) -> None:
@@ -126,21 +137,24 @@ class _Line:
             self._timer = None
         if not self._filling:
             return
-        policy, first = self._policy, self._filling[0].request.call
-        is_blocked = policy.is_server_queueing or (policy.in_flight > 0 and not self._has_room(first))
-        due_at = self._urgent_at if is_blocked else min(self._window_ends_at, self._urgent_at)
-        if policy.is_server_queueing and policy.jam.is_on:
-            # In a jam every call is urgent. If each went alone for that, it would never end.
-            due_at = max(due_at, self._halfway_at)
+        policy, depth, first = self._policy, self._depth, self._filling[0].request.call
+        # A batch of its own must be under way, whose end brings the next review.
+        if policy.in_flight and depth.in_flight >= depth.value:
+            due_at = math.inf  # in a backlog every call is urgent, and if each went alone it would never end
+        elif policy.in_flight and (depth.is_reached or not self._has_room(first)):
+            due_at = self._urgent_at
+        else:
+            due_at = min(self._window_ends_at, self._urgent_at)
         # A timer may fire a little early.
         if now() + 0.001 * is_due >= due_at or _size(self._filling) >= policy.most_inputs(now()):
             self._send_filling()
-        else:
+        elif due_at < math.inf:
             self._timer = asyncio.get_running_loop().call_at(due_at, lambda: self._review(is_due=True))
 
     def _send_filling(self) -> None:
         members, self._filling = self._filling, []
         self._policy.in_flight += 1
+        self._depth.in_flight += 1
         task = asyncio.create_task(self._answer(members))
         task.add_done_callback(lambda _: self._sent(task, members))
         for member in members:
@@ -151,6 +165,7 @@ class _Line:
 
     def _sent(self, task: asyncio.Task[bool], members: list[_Member]) -> None:
         self._policy.in_flight -= 1
+        self._depth.in_flight -= 1
         error = None if task.cancelled() else task.exception()
         for member in members:
             if not member.answer.done():
@@ -173,7 +188,9 @@ class _Line:
             replies = None
         if replies is None:
             return await self._answer_in_halves(members)
+        first = next((member for member in members if not member.answer.done()), None)
         for member, reply in zip(members, replies, strict=True):
+            reply.is_secondhand = member is not first
             reply.close(Outcome.CANCELLED) if member.answer.done() else member.answer.set_result(reply)
         return replies[0].status < 400
 
@@ -188,7 +205,7 @@ class _Line:
 
     async def _replies(self, members: list[_Member]) -> list[Reply] | None:
         """None if they must be asked for in smaller batches."""
-        requests, ahead = [member.request for member in members], self._policy.in_flight - 1
+        requests, ahead = [member.request for member in members], self._depth.in_flight - 1
         call = requests[0].call
         if len(members) > 1:
             call = type(requests[0]).joined(requests)
@@ -203,20 +220,26 @@ class _Line:
         try:
             reply = await self._inner(call)
         except TimedOut:
-            self._policy.saw_timeout(now(), _size(members), now() - sent_at, ahead)
+            self._depth.saw_timeout(self._policy, _size(members), now() - sent_at, ahead)
             raise
         if reply.status == 200 and len(attempts) > earlier:
-            took_s = attempts[-1].duration_s(now())
-            self._policy.saw_answer(now(), _size(members), len(reply.body), took_s, ahead)
-        if len(members) == 1:
-            return [reply]
-        reply.close(Outcome.CANCELLED)
-        if reply.status in _SHARED_STATUSES and reply.stream is None:
-            return [Reply(reply.status, list(reply.headers), reply.body) for _ in members]
-        try:
-            return type(requests[0]).split(requests, reply) if reply.status == 200 and reply.stream is None else None
-        except MALFORMED:
-            return None
+            self._policy.saw_answer(now(), _size(members), len(reply.body))
+            self._depth.saw_answer(self._policy, _size(members), attempts[-1].duration_s(now()), ahead)
+        return [reply] if len(members) == 1 else _split(requests, reply)
+
+
+def _split(requests: list[Batchable], reply: Reply) -> list[Reply] | None:
+    reply.close(Outcome.CANCELLED)
+    if reply.stream is not None or reply.status not in (200, *_SHARED_STATUSES):
+        return None
+    try:
+        copies = [Reply(reply.status, list(reply.headers), reply.body) for _ in requests]
+        replies = type(requests[0]).split(requests, reply) if reply.status == 200 else copies
+    except MALFORMED:
+        return None
+    for each in replies:
+        each.output = reply.output
+    return replies
 
 
 def _may_be_one_inputs_fault(failure: Failure) -> bool:

@@ -8,18 +8,20 @@ from gateway.core.failures import Shed
 from gateway.core.reply import Reply
 from gateway.layers.judging import judged
 from gateway.policy.breaker import Breaker, Cause
+from gateway.policy.pool import Pool
 from gateway.policy.verdict import Standard, Verdict
 
 _notices = logging.getLogger("gateway")
 
 
-def breaker(inner: Service, state: Breaker, standard: Standard, upstream: str, *, queues: bool) -> Service:
+def breaker(inner: Service, state: Breaker, standard: Standard, upstream: str, pool: Pool, *, queues: bool) -> Service:
     def finding() -> str:
         key = "budget_ms" if standard.slow_s == standard.budget_s else "slow_ms"
         budget = f", against a {key} of {standard.slow_s * 1000:g}" * (state.open_for is not Cause.FAILING)
         return f"upstream {upstream} is {state.open_for} ({state.evidence}{budget})"
 
     async def guarded(call: Call) -> Reply:
+        state.saw_recovery(pool.recovered_at)
         # A call with too little time could only waste the one probe.
         may_probe = call.leg.role == "fallback" or standard.is_fair(call.deadline_at - now())
         ticket = state.admit(now()) if state.open_for is None or may_probe or state.is_overdue(now()) else None

@@ -31,14 +31,14 @@ class Shelf:
         """None for a call whose answer must not be reused."""
         if call.body is None or not call.repeatable or not self._dialect.is_cacheable(call):
             return None
-        if call.method == "HEAD" or _forbids(call.headers, b"no-store"):
+        if call.method == "HEAD" or b"no-store" in h.cache_directives(call.headers):
             return None
         request = self._dialect.generation(call)
         question = request and request.without_streaming()
         headers = h.identity(call.headers)
         if request is not None:
             headers = h.without(headers, (b"accept", b"accept-encoding"))
-        head = (self._stage, call.method, call.path, call.query, headers)
+        head = (self._stage, call.key_digest, call.method, call.path, call.query, headers)
         digest = hashlib.blake2b(repr(head).encode(), digest_size=32)
         async for piece in paced(slices(dump_request(question) if question else call.body.raw)):
             digest.update(piece)
@@ -92,7 +92,7 @@ class Shelf:
 def cache(inner: Service, shelf: Shelf) -> Service:
     async def cached(call: Call) -> Reply:
         call = call._replace(cache_key=await shelf.key_of(call))
-        wants_new = _forbids(call.headers, b"no-cache") or _forbids(call.headers, b"max-age=0")
+        wants_new = not h.cache_directives(call.headers).isdisjoint((b"no-cache", b"max-age=0"))
         wants_fresh = bool(shelf.ttl_s) and not wants_new
         await shelf.ask_others(call, wants_fresh=wants_fresh)
         if wants_fresh and (reply := shelf.answer(call, fresh=True)):
@@ -109,8 +109,5 @@ def cache(inner: Service, shelf: Shelf) -> Service:
 
 
 def is_shareable(reply: Reply) -> bool:
-    return h.first(reply.headers, b"set-cookie") is None and not _forbids(reply.headers, b"no-store")
-
-
-def _forbids(headers: h.Headers, directive: bytes) -> bool:
-    return directive in (h.first(headers, b"cache-control") or b"").lower()
+    is_for_anyone = h.cache_directives(reply.headers).isdisjoint((b"no-store", b"private"))
+    return is_for_anyone and h.first(reply.headers, b"set-cookie") is None

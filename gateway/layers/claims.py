@@ -9,6 +9,7 @@ from gateway.core import baggage
 from gateway.core import headers as h
 from gateway.core.call import Call
 from gateway.core.failures import Rejected
+from gateway.core.pauses import Pauses
 from gateway.core.priority import PRIORITIES, Priority
 
 MAX_ID_BYTES = 200
@@ -24,8 +25,11 @@ def says_only_its_id(headers: h.Headers) -> bool:
     return _OTHER_CLAIMS.isdisjoint(map(_NAME, headers))
 
 
-def time_left_s(call: Call) -> float | None:
-    """The least of what it states. A header may be repeated, or joined with commas by a proxy."""
+def time_left_s(call: Call, pauses: Pauses | None = None) -> float | None:
+    """The least of what it states. A header may be repeated, or joined with commas by a proxy.
+
+    A deadline that was fixed before a pause of the run's clock is moved by that pause.
+    """
     stated = [
         h.as_text(part).strip() for name, value in call.headers if name == h.REMAINING for part in value.split(b", ")
     ]
@@ -33,11 +37,16 @@ def time_left_s(call: Call) -> float | None:
         if not _is_number(text):
             cause = f"X-Remaining-Budget-Ms must be a finite number of milliseconds, not {text[:40]!r}."
             raise Rejected(400, "invalid_budget_header", cause)
+    since_header_s = since_baggage_s = 0.0
+    if pauses is not None:
+        age, at = h.as_text(h.first(call.headers, h.AGE) or b""), call.trace.started_at
+        since_header_s = pauses.between(at - float(age) / 1000, at) if _is_number(age) else 0
+        since_baggage_s = pauses.between(-math.inf, at)
     # Baggage comes from afar, and a member that cannot be read is to be passed over.
     deadlines = filter(_is_number, baggage.values(call.headers, baggage.DEADLINE))
     left_s = [
-        *(float(text) / 1000 for text in stated),
-        *(float(text) / 1000 - call.trace.started_unix for text in deadlines),
+        *(float(text) / 1000 + since_header_s for text in stated),
+        *(float(text) / 1000 + since_baggage_s - call.trace.started_unix for text in deadlines),
     ]
     return max(min(left_s), 0) if left_s else None
 

@@ -7,6 +7,7 @@ from gateway.core.clock import now
 from gateway.core.failures import Failure, Fault, TimedOut
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
+from gateway.core.timers import wait_until
 from gateway.core.trace import nothing
 from gateway.dialects.http import Dialect
 from gateway.layers.cache import is_shareable
@@ -53,7 +54,7 @@ class _Flight:
         try:
             # At its own deadline the shared call ends by itself, and may still have a cut answer to give.
             leaves_first = call.deadline_at < self.leader.deadline_at
-            await asyncio.wait([self.task], timeout=call.deadline_at - now() if leaves_first else None)
+            await (wait_until(call.deadline_at, self.task) if leaves_first else asyncio.wait([self.task]))
         except BaseException:
             if call is self.leader:
                 self.task.add_done_callback(close_unread)

@@ -6,20 +6,28 @@ from gateway.core.failures import Rejected
 from gateway.core.reply import Reply
 from gateway.dialects import paths
 from gateway.dialects.http import Dialect, Role
+from gateway.plan.schema import Upstream
+
+_REASONS = {
+    Role.OPERATOR: "is not a known inference, data or status route, so it may control the server",
+    Role.DESTRUCTIVE: "deletes data for good, and would do so with the plan's own key",
+}
 
 
-def dispatch(stage: Service, side: Service, dialect: Dialect, allow: list[str], side_call_s: float) -> Service:
+def dispatch(stage: Service, side: Service, dialect: Dialect, upstream: Upstream, side_call_s: float) -> Service:
+    refused = (Role.OPERATOR, Role.DESTRUCTIVE) if upstream.has_credentials else (Role.OPERATOR,)
+
+    def checked_role(method: str, route: str) -> Role:
+        role, climbs = dialect.role(method, route), paths.climbs(route)
+        if (climbs or role in refused) and not paths.matches(route, upstream.allow):
+            code, why = ("path_climbs", "climbs with `..`") if climbs else ("operator_route", _REASONS[role])
+            raise _refusal(code, method, route, why)
+        return role
+
     async def dispatched(call: Call) -> Reply:
-        role, climbs = dialect.role(call.method, call.route), paths.climbs(call.route)
-        if (climbs or role is Role.OPERATOR) and not paths.matches(call.route, allow):
-            code = "path_climbs" if climbs else "operator_route"
-            why = (
-                "climbs with `..`"
-                if climbs
-                else "is not a known inference or status route, so it may control the server"
-            )
-            fix = "To forward it, list it under the upstream's `allow`."
-            raise Rejected(403, code, f"{call.method} {call.route[:200]} {why}. {fix}")
+        role = checked_role(call.method, call.route)
+        if call.path != call.route and checked_role(call.method, paths.literal_route_of(call.path)) is not role:
+            role = Role.SIDE
         if role is Role.STAGE and not h.is_preflight(call.method, call.headers):
             return await stage(call)
         call.trace.is_side_call = True
@@ -27,3 +35,19 @@ def dispatch(stage: Service, side: Service, dialect: Dialect, allow: list[str], 
         return await side(call._replace(deadline_at=call.trace.started_at + side_call_s))
 
     return dispatched
+
+
+def refuse_model_management(inner: Service, dialect: Dialect, allow: list[str]) -> Service:
+    """For the operator's requests that only their body tells from inference."""
+
+    async def checked(call: Call) -> Reply:
+        if dialect.manages_models(call) and not paths.matches(call.route, allow):
+            why = "loads or unloads the model when it has no prompt, or a keep_alive of 0"
+            raise _refusal("operator_route", call.method, call.route, why)
+        return await inner(call)
+
+    return checked
+
+
+def _refusal(code: str, method: str, route: str, why: str) -> Rejected:
+    return Rejected(403, code, f"{method} {route[:200]} {why}. To forward it, list it under the upstream's `allow`.")

@@ -14,7 +14,7 @@ from gateway.store.runs import Runs
 
 # The application is told an earlier deadline, or its last cut answer would race the 504.
 _MARGIN_SHARE, _MOST_MARGIN_S = 0.02, 0.05
-_OURS = (h.BUDGET_ID, h.REMAINING, h.ENTRY)
+_OURS = (h.BUDGET_ID, h.REMAINING, h.AGE, h.ENTRY)
 
 
 def entry(inner: Service, runs: Runs, correlate: bytes | None, relief: Relief, *, until_first_token: bool) -> Service:
@@ -39,7 +39,7 @@ def entry(inner: Service, runs: Runs, correlate: bytes | None, relief: Relief, *
         margin_s = min(_MARGIN_SHARE * trace.allowance_s, _MOST_MARGIN_S)
         headers = h.without(await start_run(call, margin_s), _OURS)
         trace.asked_priority = claims.named_priority(call.headers)
-        relief.consider(call, is_under_way=False)
+        relief.consider(call, knows_remaining=True, is_under_way=False)
         headers += [(h.BUDGET_ID, trace.budget_id.encode()), (h.ENTRY, trace.pipeline.encode())]
         told_at = trace.started_unix + trace.allowance_s - margin_s
         members = {baggage.ID: trace.budget_id, baggage.DEADLINE: str(int(told_at * 1000))}

@@ -128,7 +128,7 @@ class _Cover:
         call = self._call
         if not call.has_time(now()):
             return
-        if call.sequence is not None or not self._may_send:
+        if call.sequence is not None or call.stored_id is not None or not self._may_send:
             call.trace.decide("pass_over", f"{lane.upstream}: the call is not safe to repeat")
         elif shortfall := lane.timing.shortfall(call):
             call.trace.decide("pass_over", f"{lane.upstream}: {shortfall}")

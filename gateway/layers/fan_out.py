@@ -15,9 +15,10 @@ from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply, json_reply
 from gateway.core.trace import Trace
 from gateway.dialects.generation.answer import MALFORMED
-from gateway.dialects.http import SAFE_METHODS
+from gateway.dialects.http import SAFE_METHODS, Dialect
 from gateway.dialects.merging import Search, cannot_merge
-from gateway.dialects.notes import NOTE_KEY
+from gateway.dialects.notes import NOTE_KEY, with_note
+from gateway.layers.cache import is_shareable
 from gateway.layers.timing import Timing, Wait
 
 _ABOUT_FRESH_S = 60.0
@@ -72,16 +73,23 @@ def fan_out(
     return fanned_out
 
 
-def first_shard(sides: Mapping[str, Service]) -> Service:
-    """For side calls: a read goes to the first shard that answers, and a write is refused."""
+def side_of_shards(sides: Mapping[str, Service], dialect: Dialect, min_shards: int) -> Service:
+    """Counts are added up, any other read goes to the first shard that answers, and a write is refused."""
+
+    def hurried(call: Call) -> Call:
+        return call._replace(deadline_at=min(call.deadline_at, now() + _SIDE_WAIT_S))
 
     async def asked(call: Call) -> Reply:
         if call.method not in SAFE_METHODS:
             raise cannot_merge("the gateway does not know which of them a write belongs to")
+        if (description := dialect.description(hurried(call) if min_shards < len(sides) else call)) is not None:
+            gathering = _Gathering(description, Abouts(sides), len(sides) - min_shards)
+            await gathering.ask(sides)
+            return gathering.reply(list(sides))
         *others, last = sides.items()
         for name, side in others:
             try:
-                return await _noted(name, side, call._replace(deadline_at=min(call.deadline_at, now() + _SIDE_WAIT_S)))
+                return await _noted(name, side, hurried(call))
             except Failure:
                 continue
         return await _noted(*last, call)
@@ -90,8 +98,11 @@ def first_shard(sides: Mapping[str, Service]) -> Service:
 
 
 async def _noted(name: str, side: Service, call: Call) -> Reply:
-    reply = await side(call)
+    reply = await side(call._replace(headers=h.replaced(call.headers, b"accept-encoding", b"identity")))
     call.trace.decide("one_shard", f"this is the answer of {name} alone")
+    if reply.stream is None and reply.body:
+        reply.body = with_note(reply.body, {NOTE_KEY: {"shard": name}})
+        reply.headers = h.without(reply.headers, h.BODY_FINGERPRINTS)
     return reply
 
 
@@ -101,6 +112,7 @@ class _Gathering:
         self._parts: dict[str, Any] = {}
         self._missing: dict[str, Failure | Reply] = {}
         self._asking_about = asyncio.Lock()
+        self._is_private = False
 
     async def ask(self, shards: Mapping[str, Service]) -> None:
         """Until all have answered or run out of time, or too many have failed for the rest to matter."""
@@ -131,6 +143,7 @@ class _Gathering:
             self._missing[name] = failure
             return
         is_whole = reply.stream is None
+        self._is_private |= not is_shareable(reply)
         reply.close(Outcome.CANCELLED)
         if reply.status >= 400 and is_whole:
             self._missing[name] = reply
@@ -162,8 +175,11 @@ class _Gathering:
         about = None if search.about is None else self._abouts.last(search.about)
         answer = search.merged([self._parts[name] for name in names if name in self._parts], about)
         if self._missing and isinstance(answer, dict):
-            answer |= {NOTE_KEY: {"shards": len(names), "missing": list(self._missing)}}
+            noted = note if isinstance(note := answer.get(NOTE_KEY), dict) else {}
+            answer |= {NOTE_KEY: noted | {"shards": len(names), "missing": list(self._missing)}}
         reply = json_reply(answer)
+        if self._is_private:
+            reply.headers.append((h.CACHE_CONTROL, b"no-store"))
         reply.outcome = Outcome.PARTIAL if self._missing else Outcome.OK
         return reply
 

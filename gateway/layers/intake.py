@@ -1,6 +1,5 @@
 """Reads a request's body under the deadline if the gateway may edit it, or if it is small. Any other flows through."""
 
-import asyncio
 import zlib
 
 from gateway.core import headers as h
@@ -12,6 +11,7 @@ from gateway.core.compression import decompress
 from gateway.core.failures import Failure, upload_stalled
 from gateway.core.json_members import read_members
 from gateway.core.reply import Reply
+from gateway.core.timers import Timeout
 from gateway.dialects import forms, paths
 from gateway.dialects.http import Dialect
 
@@ -52,7 +52,7 @@ def intake(inner: Service, dialect: Dialect, idempotent: list[str], *, names_mod
     async def read_in_time(call: Call) -> Call:
         give_up_at = now() + _WAIT_WITH_NO_TIME_S if call.trace.allowance_s < _NO_TIME_S else call.deadline_at
         try:
-            async with asyncio.timeout_at(give_up_at):
+            async with Timeout(give_up_at):
                 return await read(call)
         except TimeoutError:
             if not call.upload.complete:
@@ -67,7 +67,8 @@ def intake(inner: Service, dialect: Dialect, idempotent: list[str], *, names_mod
         # A chunked upload that flows through may be live, such as speech, and have no end in sight.
         can_resend = call.body is not None or upload.declared_size is not None
         repeatable = can_resend and (dialect.is_repeatable(call) or paths.matches(call.route, idempotent))
-        return await inner(call._replace(repeatable=repeatable))
+        stored_id = None if call.body is None else dialect.stored_id(call)
+        return await inner(call._replace(repeatable=repeatable, stored_id=stored_id))
 
     return taken_in
 

@@ -12,7 +12,6 @@ from gateway.policy.verdict import TIMEOUTS, Standard, Verdict
 
 _BY_THE_CLOCK = (Verdict.SLOW, *TIMEOUTS)
 _LEAST_LAG_S, _LAG_SHARE = 0.005, 0.1  # of the stage's budget
-_CREDENTIALS = (b"authorization", b"api-key", b"x-api-key", b"cookie")
 
 
 def clock_start(call: Call, sent_at: float) -> float:
@@ -74,10 +73,10 @@ async def judged(
     waited_s = (output.first_token_at or now()) - started_at()
 
     def ended(outcome: Outcome) -> None:
-        # A caller with its own key may only have used up its own quota.
         status = output.refused_with or reply.status
-        is_own_quota = status == 429 and any(name in _CREDENTIALS for name, _ in call.headers)
-        report_once(Verdict.IGNORED if is_own_quota else standard.of_answer(status, outcome, output, waited_s))
+        # A caller with its own key may only have used up its own quota.
+        says_nothing = reply.is_secondhand or (status == 429 and output.has_callers_key)
+        report_once(Verdict.IGNORED if says_nothing else standard.of_answer(status, outcome, output, waited_s))
 
     if reply.stream is None:
         ended(reply.outcome)

@@ -12,6 +12,7 @@ from gateway.core.clock import now
 from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
+from gateway.core.timers import Timer
 from gateway.core.trace import nothing
 
 _BUSY_OR_BROKEN = (424, 429)
@@ -55,7 +56,7 @@ class Race:
 
     async def until(self, at: float = math.inf) -> Reply | None:
         """The winner's reply. None once all have failed, or at `at` if none has begun to write by then."""
-        timer = asyncio.get_running_loop().call_at(at, self._news.set) if at < math.inf else None
+        timer = Timer(at, self._news.set) if at < math.inf else None
         try:
             while (reply := self._collect()) is None and self._running:
                 if now() >= at - 0.001 and not any(runner.ready_at for runner in self._running):
@@ -64,7 +65,7 @@ class Race:
                 await self._news.wait()
                 if timer is not None and now() < at - 0.001:  # it may have been the timer, a little early
                     timer.cancel()
-                    timer = asyncio.get_running_loop().call_at(at, self._news.set)
+                    timer = Timer(at, self._news.set)
             return reply
         finally:
             if timer is not None:

@@ -8,19 +8,23 @@ from gateway.core.clock import now
 from gateway.core.failures import Shed
 from gateway.core.priority import Priority
 
+_LAG_SHARE = 1 / 4  # a call waits for several turns of the loop
+
 
 class Relief(NamedTuple):
     """Not a layer of its own, which every call would pay for."""
 
     planned: Priority
+    calls: int  # one after another, in a whole run
     luck: Random
 
-    def consider(self, call: Call, *, is_under_way: bool) -> None:
-        """Raises Shed."""
+    def consider(self, call: Call, *, knows_remaining: bool, is_under_way: bool) -> None:
+        """Raises Shed, but only if the lag puts this call's own budget at risk."""
         strain, trace = call.strain, call.trace
         priority = max(self.planned, trace.asked_priority or self.planned)
         is_low, is_high = priority is Priority.LOW, priority is Priority.HIGH
-        share = strain.share_to_refuse(is_low=is_low, is_high=is_high, is_under_way=is_under_way)
+        bearable_s = _LAG_SHARE * (trace.budget_s / self.calls if knows_remaining else trace.allowance_s)
+        share = strain.share_to_refuse(bearable_s, is_low=is_low, is_high=is_high, is_under_way=is_under_way)
         if share and not trace.observed and self.luck.random() < share:
             lag_ms = strain.lag_s(now()) * 1000
             cause = f"The gateway itself is short of CPU: its timers are up to {lag_ms:.0f} ms late."

@@ -7,7 +7,7 @@ from gateway.layers.generate import Fitting
 from gateway.layers.timeout import Patience
 from gateway.plan.capacity import Merge
 from gateway.plan.mechanisms import Tokens
-from gateway.plan.schema import DEFAULT_IDLE_MS, Stage
+from gateway.plan.schema import DEFAULT_IDLE_MS, Stage, Upstream
 from gateway.policy.pace import Guess
 from gateway.policy.verdict import Standard
 
@@ -44,9 +44,12 @@ def fitting_of(stage: Stage) -> Fitting:
     )
 
 
+def fewest_shards(stage: Stage, upstream: Upstream) -> int:
+    return upstream.min_shards if upstream.min_shards and stage.partial else len(upstream.shards)
+
+
 def fields_of(merge: Merge | None) -> Fields:
     merge = merge or Merge(list=None)
-    results, score, name, limit = (
-        path.split(".") if path else [] for path in (merge.results, merge.score, merge.id, merge.limit)
-    )
-    return Fields(results, score, name or None, limit or None)
+    paths = merge.results, merge.score, merge.id, merge.limit, merge.offset
+    results, score, name, limit, offset = (tuple(path.split(".")) if path else () for path in paths)
+    return Fields(results, score, name, limit, offset, [tuple(path.split(".")) for path in merge.totals])

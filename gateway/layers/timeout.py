@@ -1,6 +1,5 @@
 """Stops an upstream that would overrun the deadline, or that stalls before or between tokens."""
 
-import asyncio
 import math
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ from gateway.core.call import Call, Service
 from gateway.core.clock import now
 from gateway.core.failures import Failure, Fault, TimedOut, upload_stalled
 from gateway.core.reply import Reply
+from gateway.core.timers import Timeout, Timer
 
 _TIMER_PRECISION_S = 0.001
 
@@ -28,7 +28,7 @@ def timeout(inner: Service, patience: Patience) -> Service:
             )
         watchdog = _Watchdog(call, patience, sent_at)
         try:
-            async with asyncio.timeout_at(watchdog.next_limit()[0]):
+            async with Timeout(watchdog.next_limit()[0]):
                 reply = await inner(call)
         except TimeoutError:
             raise watchdog.failure() from None
@@ -49,7 +49,7 @@ class _Watchdog:
         self._begun_at: float | None = None
         self._quiet_since = sent_at
         self._unread_since: float | None = None  # a caller that reads slowly is not an idle upstream
-        self._timer: asyncio.Handle | None = None
+        self._timer: Timer | None = None
         self._timer_at = math.inf
 
     def next_limit(self) -> tuple[float, str]:
@@ -104,7 +104,7 @@ class _Watchdog:
 
     def _arm(self) -> None:
         self._timer_at = self.next_limit()[0]
-        self._timer = asyncio.get_running_loop().call_at(self._timer_at, self._check)
+        self._timer = Timer(self._timer_at, self._check)
 
     def _disarm(self) -> None:
         if self._timer is not None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from typing import NamedTuple
 
 from gateway.core import headers as h
@@ -58,19 +57,33 @@ class Upkeep:
                 await asyncio.sleep(_TICK_S)
 
     async def _keep_checking(self) -> None:
-        standing, health, traits_path = self._standing, self._care.health, self._care.traits_path
+        health, traits_path = self._care.health, self._care.traits_path
         while True:
             is_healthy = await self._is_healthy()
             # A busy server may be slow to answer a check, or one of its other models may be failing it.
             is_answering = now() - self._replica.answered_at <= health.interval_s + health.timeout_s
-            self._pool.report_check(self._replica, passed=is_healthy or is_answering)
+            self._pool.report_check(self._replica, now(), passed=is_healthy or is_answering)
             self._first_check.set()
             self._announce()
             if traits_path is not None:  # the dialect learns from its answer
                 status = await self._status_of("GET", traits_path, b"", health.timeout_s)
                 traits_path = traits_path if status is None or status >= 500 else None
-            is_doubtful = standing.failed_checks > 0 or standing.is_ejected
-            await asyncio.sleep(min(health.interval_s, _DOUBTFUL_INTERVAL_S if is_doubtful else math.inf))
+            await self._wait_for_next_check()
+
+    async def _wait_for_next_check(self) -> None:
+        """Calls that begin to fail end the wait early, or a short outage might fall between two checks."""
+        standing, left_s = self._standing, self._care.health.interval_s
+        failures = standing.failures
+        while left_s > 0:
+            await asyncio.sleep(min(left_s, _DOUBTFUL_INTERVAL_S))
+            left_s -= _DOUBTFUL_INTERVAL_S
+            if (
+                standing.failed_checks
+                or standing.is_ejected
+                or standing.was_unreachable
+                or standing.failures > failures
+            ):
+                return
 
     def _announce(self) -> None:
         if (state := self._standing.state) != self._announced:

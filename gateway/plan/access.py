@@ -3,6 +3,7 @@
 import re
 import ssl
 from functools import cached_property
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, Self
 from urllib.parse import urlsplit
@@ -12,6 +13,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 from gateway.plan.block import Block, as_flag
 from gateway.plan.problems import Mistake
 from gateway.plan.values import Count, Flag, Milliseconds, Name, any_case, one_or_many
+
+LOOPBACK = ["127.0.0.0/8", "::1/128"]
 
 _STORE_SCHEMES = ("valkey", "valkeys", "redis", "rediss")
 _ORIGIN = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>[\w.-]+|\[[0-9a-f:]+\])(?P<port>:[0-9]{1,5})?/?")
@@ -67,13 +70,22 @@ def _origin(text: str) -> str:
     return f"{found['scheme']}://{host}{'' if is_default else found['port'] or ''}"
 
 
-def _origins(value: object) -> object:
+def _network(text: str) -> str:
+    try:
+        return str(ip_network(text.strip(), strict=False))
+    except ValueError:
+        fix = "Write it like 10.0.0.5 or 10.0.0.0/8, with no name or port."
+        raise Mistake("holds something that is not an address or a network.", fix) from None
+
+
+def _separated(value: object) -> object:
     """A variable may hold several."""
     items = value if isinstance(value, list) else [value]
     return [each for item in items for each in (item.replace(",", " ").split() if isinstance(item, str) else [item])]
 
 
 Origin = Annotated[str, AfterValidator(_origin)]
+Networks = Annotated[list[Annotated[str, AfterValidator(_network)]], BeforeValidator(_separated, list[str] | str)]
 File = Annotated[str, AfterValidator(_beside_the_plan)]
 Door = Annotated[Literal["entry", "ports"], BeforeValidator(any_case)]
 
@@ -90,7 +102,7 @@ class Auth(Block):
 class Cors(Block):
     """Which web pages may call the gateway from a browser."""
 
-    origins: Annotated[list[Origin], Field(min_length=1), BeforeValidator(_origins, list[str] | str)]
+    origins: Annotated[list[Origin], Field(min_length=1), BeforeValidator(_separated, list[str] | str)]
     """Such as https://app.example.com, or "*" for any."""
     credentials: Flag = False
     """Let those pages send the browser's cookies too."""

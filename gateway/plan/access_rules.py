@@ -47,8 +47,13 @@ def warnings(plan: Plan) -> Iterator[Finding]:
         if upstream.tls and not any("https://" in url for url in upstream.all_urls):
             cause = f"`tls` has no effect on upstream {name!r}: none of its URLs is https."
             yield Finding(("upstreams", name, "tls"), cause, "Write https://.")
+        if upstream.pass_headers and not upstream.has_credentials:
+            cause = f"`pass_headers` has no effect on upstream {name!r}: with no key in `headers`, it gets them all."
+            yield Finding(("upstreams", name, "pass_headers"), cause, "Remove it.")
     if plan.store and plan.store.tls and not plan.store.uses_tls:
         yield Finding(("store", "tls"), "`tls` has no effect on the store: its URL is plain.", "Write valkeys://.")
+    if "trusted_proxies" in plan.model_fields_set and not any(each.entry for each in plan.pipelines.values()):
+        yield Finding(("trusted_proxies",), "`trusted_proxies` has no effect: no pipeline has an entry.", "Remove it.")
     for name, pipeline in plan.pipelines.items():
         if pipeline.entry is None:
             continue

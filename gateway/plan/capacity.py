@@ -1,9 +1,11 @@
 """The blocks that make fixed hardware go further: pools, batches and shards."""
 
-from pydantic import Field
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
 
 from gateway.plan.block import Block
-from gateway.plan.values import Concurrency, Count, Flag, Milliseconds, Urls
+from gateway.plan.values import Concurrency, Count, Flag, Milliseconds, Urls, one_or_many
 
 
 class Pool(Block):
@@ -43,6 +45,10 @@ class Merge(Block):
     score: str = Field(default="score", min_length=1)
     """Each result's score."""
     id: str | None = None
-    """Each result's id, so that one that two shards have is kept once."""
+    """Each result's id, so that one that two shards have, with the same score, is kept once."""
     limit: str | None = None
     """The request's field or query parameter for how many results it wants. Default: all are kept."""
+    offset: str | None = None
+    """The same for how many it skips. Default: a request for a later page is refused."""
+    totals: Annotated[list[str], BeforeValidator(one_or_many, list[str] | str)] = Field([])
+    """The answer's counts that are added up. Its other figures are the first shard's, and it says so."""

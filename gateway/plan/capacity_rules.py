@@ -43,6 +43,9 @@ def _addresses(name: str, upstream: Upstream, at: Location) -> Iterator[Finding]
     elif upstream.kind == "http" and upstream.merge is None:
         cause = f"Upstream {name!r} has shards, but does not say how to merge their answers."
         yield Finding((*at, "shards"), cause, "Add a line like merge: {list: results, score: score, limit: top_k}.")
+    elif upstream.merge and upstream.merge.offset and not upstream.merge.limit:
+        cause = f"Upstream {name!r} has a merge.offset, but no merge.limit to say where a page ends."
+        yield Finding((*at, "merge", "offset"), cause, "Add the request's field for it, like limit: top_k.")
     if (upstream.min_shards or 0) > len(upstream.shards):
         yield Finding((*at, "min_shards"), f"Upstream {name!r} has only {len(upstream.shards)} shards.", "Lower it.")
 

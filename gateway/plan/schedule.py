@@ -15,8 +15,12 @@ class StageTime:
     before_ms: float  # the longest chain of budgets that it waits for
     later_ms: float  # the longest chain of budgets that waits for it
     need_ms: float  # the same for min_ms, with optional stages counting 0
-    is_last: bool  # no stage that is called waits for it
     depth: int  # the longest chain of called stages that it waits for
+    later_calls: int  # the same for those that wait for it
+
+    @property
+    def is_last(self) -> bool:
+        return not self.later_calls
 
     def allowance_ms(self, remaining_ms: float) -> float:
         spare_ms = remaining_ms - self.later_ms
@@ -80,8 +84,8 @@ def schedule(pipeline: Pipeline) -> Schedule:
             before_ms=before[name],
             later_ms=later[name],
             need_ms=need[name],
-            is_last=not called_later[name],
             depth=int(called_before[name]),
+            later_calls=int(called_later[name]),
         )
         for name, stage in zip(names, pipeline.stages, strict=True)
     }

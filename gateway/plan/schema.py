@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from gateway.core.credentials import is_credential
 from gateway.core.trace import ENTRY
-from gateway.plan.access import Auth, ClientTls, Cors, ListenerTls, Store, store_or_url
+from gateway.plan.access import LOOPBACK, Auth, ClientTls, Cors, ListenerTls, Networks, Store, store_or_url
 from gateway.plan.block import Block, as_flag, on_or_off
 from gateway.plan.capacity import Batch, Merge, Pool, Shard
 from gateway.plan.mechanisms import BlockStep, Breaker, Cache, Health, Hedge, Retry, Step, Tokens, WarmUp
@@ -64,7 +65,9 @@ class Upstream(Block):
     forward: Annotated[list[Forwarded], BeforeValidator(one_or_many, list[Forwarded] | Forwarded)] = []
     """Also set the server's own fields for a call's priority and timeout."""
     headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
-    """Set on every request to it, in place of the caller's."""
+    """Set on every request to it, in place of the caller's. With a key among them, it gets no caller's credentials."""
+    pass_headers: Annotated[list[HeaderName], BeforeValidator(one_or_many, list[HeaderName] | HeaderName)] = []
+    """The caller's credentials that it gets all the same, such as Cookie."""
     tls: ClientTls | None = None
     """For https URLs: a private authority, or a client certificate."""
     allow: Patterns = []
@@ -85,6 +88,13 @@ class Upstream(Block):
     @property
     def all_urls(self) -> list[str]:
         return [url for urls in self.parts("").values() for url in urls]
+
+    @property
+    def has_credentials(self) -> bool:
+        return any(
+            is_credential(name.lower().encode()) or value.lower().startswith(("bearer ", "basic "))
+            for name, value in self.headers.items()
+        )
 
     @property
     def has_limit(self) -> bool:
@@ -256,6 +266,8 @@ class Plan(Block):
     """The keys that callers must send."""
     cors: Cors | None = None
     """Which web pages may call it from a browser."""
+    trusted_proxies: Networks = LOOPBACK
+    """The addresses or networks whose X-Forwarded-* headers the entry route believes. Default: loopback."""
     tls: ListenerTls | None = None
     """Serve callers over HTTPS."""
 
@@ -276,13 +288,20 @@ class Plan(Block):
 
     @property
     def limits_by_name(self) -> dict[str, Pool]:
-        """The pools, and each upstream or shard that has a limit of its own."""
-        return self.pools | {
+        """The pools, each upstream or shard that has a limit of its own, and the batches of those that have none."""
+        own = {
             part: Pool(max_concurrency=upstream.max_concurrency)
             for name, upstream in self.upstreams.items()
             if upstream.max_concurrency is not None
             for part in upstream.parts(name)
         }
+        batched = (name for each in self.pipelines.values() for s in each.called if s.batch for name in s.upstreams)
+        return self.pools | own | {batch_limit(name): Pool() for name in batched if not self.upstreams[name].has_limit}
+
+
+def batch_limit(upstream: str) -> str:
+    """The name of the limit that only its batching stages keep to."""
+    return f"{upstream}/batches"
 
 
 def json_schema() -> str:

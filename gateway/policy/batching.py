@@ -3,8 +3,6 @@
 import math
 
 from gateway.core.body import MAX_PARSED_BYTES
-from gateway.policy.depth import Depth
-from gateway.policy.jam import Jam
 
 _MEMORY_S = 10.0
 _REFUSALS_TO_LEARN = 3
@@ -14,7 +12,6 @@ _FAILURES_TO_STOP_SPLITTING = 8
 class Batching:
     def __init__(self, window_s: float, max_size: int) -> None:
         self.in_flight = 0
-        self.depth, self.jam = Depth(), Jam()
         self._window_s, self._max_size = window_s, max_size
         self._last_arrival = -math.inf
         self._company = 0.0  # how often a call has come within the window of another
@@ -40,11 +37,6 @@ class Batching:
         return max(min(most, int(MAX_PARSED_BYTES / self._reply_bytes_each)), 1)
 
     @property
-    def is_server_queueing(self) -> bool:
-        """Then another batch would only wait there, and small ones would never merge again."""
-        return self.in_flight + 1 > self.depth.batches
-
-    @property
     def is_server_working(self) -> bool:
         """If it fails whatever it is sent, a search for the bad input would only add to its load."""
         return self._failures < _FAILURES_TO_STOP_SPLITTING
@@ -52,21 +44,13 @@ class Batching:
     def saw_failure(self) -> None:
         self._failures += 1
 
-    def saw_answer(self, now: float, size: int, reply_bytes: int, took_s: float, ahead: int) -> None:
+    def saw_answer(self, now: float, size: int, reply_bytes: int) -> None:
         self._failures = 0
         if size >= self._largest_size or now - self._largest_at > _MEMORY_S:
             self._largest_size, self._largest_at = size, now
         if size >= self._smallest_refused:
             self._refusals, self._smallest_refused = 0, math.inf
         self._reply_bytes_each = max(reply_bytes / size, 1)
-        self.depth.saw_answer(size, took_s, ahead)
-        self.jam.saw_answer(now, took_s)
-
-    def saw_timeout(self, now: float, size: int, allowed_s: float, ahead: int) -> None:
-        """It says nothing if the batch had too little time anyway."""
-        if self.depth.is_long(size, allowed_s):
-            self.depth.saw_timeout(ahead)
-            self.jam.saw_timeout(now)
 
     def saw_too_large(self, now: float, size: int, accepted_size: int) -> None:
         """The server took both halves of a batch that it had refused whole. That may also be a passing error."""

@@ -33,7 +33,7 @@ class Breaker:
     def __init__(self, window_s: float, min_calls: int, open_s: float, luck: Random) -> None:
         self._window_s, self._min_calls = window_s, min_calls
         self._rest = Rest(open_s, luck)
-        self._epoch = 0
+        self._epoch, self._opened_at = 0, -math.inf
         self.trips = 0
         self.evidence = ""
         self._change_to(None)
@@ -52,6 +52,12 @@ class Breaker:
     def is_overdue(self, now: float) -> bool:
         """It has long been ready for a probe, so any call will do."""
         return now >= self._rest.until + self._window_s
+
+    def saw_recovery(self, at: float) -> None:
+        """A replica came back then. If that was during its rest, the rest is over."""
+        if self.open_for is not None and self._opened_at < at < self._rest.until:
+            self._rest.until = at
+            self._rest.forgive()
 
     def admit(self, now: float) -> Ticket | None:
         """None while it is open, but for one probe at a time once it has rested."""
@@ -82,6 +88,7 @@ class Breaker:
 
     def _open(self, cause: Cause, now: float) -> None:
         self._change_to(cause)
+        self._opened_at = now
         self._rest.begin(now)
 
     def _judge_probe(self, verdict: Verdict, now: float) -> None:

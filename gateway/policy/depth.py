@@ -1,47 +1,76 @@
 """How many batches a server works on at once. One more would only wait there, where no call can join it."""
 
-import math
+from collections.abc import Hashable
 
+from cachetools import LRUCache
+
+from gateway.policy.limit import Limit
+
+_FIRST, _MOST = 2, 1000
 _QUEUEING = 1.6  # times the latency of a batch that did not wait
 _STRAGGLING = 3.0  # no sample counts for more, so that one straggler is not taken for a queue
 _WEIGHT = 0.2
 _GROWTH = 0.25  # of a batch, for each round of answers that did not wait
+_MOST_KINDS = 1024
 
 
-class Depth:
+class Depth(Limit):
+    """Slow answers may only be long ones, so they hold back no urgent batch. Its `value` does: that is the highest
+    depth since batches last timed out.
+    """
+
     def __init__(self) -> None:
-        self.batches = math.inf
-        self._latency_s: dict[int, float] = {}  # by size, in doubling steps
-        self._best_s: dict[int, float] = {}
+        super().__init__(_FIRST)
+        self.in_flight = 0
+        self._batches, self._is_starting = float(self.value), True
+        self._latencies: LRUCache[Hashable, _Latency] = LRUCache(_MOST_KINDS)
         self._slowdown = 1.0
 
-    def saw_answer(self, size: int, took_s: float, ahead: int) -> None:
+    @property
+    def is_reached(self) -> bool:
+        return self.in_flight + 1 > self._batches
+
+    def saw_answer(self, kind: Hashable, size: int, took_s: float, ahead: int) -> None:
         """`ahead`: the batches that were under way when this one was sent."""
-        step = size.bit_length()
-        latency_s = self._latency_s[step] = _toward(self._latency_s.get(step, took_s), took_s)
-        best_s = self._best_s.get(step, took_s)
-        self._best_s[step] = min(best_s, latency_s) if ahead else _toward(best_s, took_s)
-        if not ahead:  # the server may have become slower, and a larger batch is no quicker than this one
-            self._best_s |= {each: max(s, self._best_s[step]) for each, s in self._best_s.items() if each > step}
-        self._saw(self._slowdown_of(size, took_s) if ahead else 1, ahead)
+        latency = self._latencies.setdefault(kind, _Latency())
+        latency.add(size, took_s, has_waited=ahead > 0)
+        self._saw(latency.slowdown(size, took_s) if ahead else 1, ahead)
 
-    def saw_timeout(self, ahead: int) -> None:
-        self._saw(_STRAGGLING, ahead)
-
-    def is_long(self, size: int, took_s: float) -> bool:
-        return self._slowdown_of(size, took_s) > _QUEUEING
-
-    def _slowdown_of(self, size: int, took_s: float) -> float:
-        """Against the quickest batch that was no smaller, since those of one size may all have waited."""
-        no_smaller = [s for step, s in self._best_s.items() if step >= size.bit_length()]
-        return took_s / max(min(no_smaller, default=max(self._best_s.values(), default=0)), 1e-6)
+    def saw_timeout(self, kind: Hashable, size: int, allowed_s: float, ahead: int) -> None:
+        """It says nothing if the batch had too little time anyway."""
+        if kind in self._latencies and self._latencies[kind].slowdown(size, allowed_s) > _QUEUEING:
+            self._saw(_STRAGGLING, ahead)
+            self.value = int(self._batches)
 
     def _saw(self, slowdown: float, ahead: int) -> None:
         self._slowdown = _toward(self._slowdown, min(slowdown, _STRAGGLING))
+        self._is_starting &= slowdown <= _QUEUEING
         if min(slowdown, self._slowdown) > _QUEUEING:
-            self.batches = max(min(self.batches, (ahead + 1) / self._slowdown), 1)
-        elif slowdown <= _QUEUEING and self.batches < 2 * (ahead + 1):
-            self.batches += _GROWTH / self.batches
+            self._batches = max(min(self._batches, (ahead + 1) / self._slowdown), 1)
+        elif slowdown <= _QUEUEING and self._batches < min(2 * (ahead + 1), _MOST):
+            self._batches += 2 if self._is_starting and ahead else _GROWTH / self._batches
+        self.value = max(self.value, int(self._batches))
+
+
+class _Latency:
+    """Of one kind of batch, by its size in doubling steps."""
+
+    def __init__(self) -> None:
+        self._usual_s: dict[int, float] = {}
+        self._best_s: dict[int, float] = {}
+
+    def add(self, size: int, took_s: float, *, has_waited: bool) -> None:
+        step = size.bit_length()
+        usual_s = self._usual_s[step] = _toward(self._usual_s.get(step, took_s), took_s)
+        best_s = self._best_s.get(step, took_s)
+        self._best_s[step] = min(best_s, usual_s) if has_waited else _toward(best_s, took_s)
+        if not has_waited:  # the server may have become slower, and a larger batch is no quicker than this one
+            self._best_s |= {each: max(s, self._best_s[step]) for each, s in self._best_s.items() if each > step}
+
+    def slowdown(self, size: int, took_s: float) -> float:
+        """Against the quickest batch that was no smaller, since those of one size may all have waited."""
+        no_smaller = [s for step, s in self._best_s.items() if step >= size.bit_length()]
+        return took_s / max(min(no_smaller, default=max(self._best_s.values())), 1e-6)
 
 
 def _toward(average: float, sample: float) -> float:

@@ -13,6 +13,7 @@ from gateway.policy.rest import Rest
 from gateway.policy.verdict import ERRORS, TIMEOUTS, Verdict
 
 MAX_SEQUENCES = 100_000
+MAX_STORED_IDS = 20_000
 
 _FAILURES_TO_EJECT = 5
 _FAILED_CHECKS = 2
@@ -31,6 +32,7 @@ class Standing:
     has_passed_check: bool = False
     failed_checks: int = 0
     failures: int = 0  # in a row
+    was_unreachable: bool = False  # for a call, since its last check
     probation: int = 0  # good calls still needed before a single failure no longer ejects it
     ejections: int = 0
     admissions: int = 0
@@ -54,6 +56,8 @@ class Pool:
         self._ramp_s = ramp_s
         self._luck = luck
         self._sequences: LRUCache[bytes, Replica] = LRUCache(MAX_SEQUENCES)
+        self.stored_on: LRUCache[str, Replica] = LRUCache(MAX_STORED_IDS)
+        self.recovered_at = -math.inf  # when a replica last showed that it is back
 
     def replace(self, replicas: list[Replica], ramp_s: float) -> None:
         """Those that it has already keep their standing, and the calls under way on the others end as they would."""
@@ -92,6 +96,11 @@ class Pool:
             home = self._sequences[sequence] = max(weights, key=weights.__getitem__)
         return home
 
+    def likely_to_have(self, stored_id: str) -> list[Replica]:
+        """All of them, the likeliest first. One that is ejected may still be the only one that has it."""
+        known, usable = self.stored_on.get(stored_id), self.usable()
+        return sorted(self.replicas, key=lambda replica: (replica is not known, replica not in usable))
+
     def report(self, replica: Replica, verdict: Verdict, now: float) -> bool:
         """True if this ejects it."""
         standing = self.standings[replica]
@@ -113,8 +122,11 @@ class Pool:
         standing.rest.begin(now)
         return True
 
-    def report_check(self, replica: Replica, *, passed: bool) -> None:
+    def report_check(self, replica: Replica, now: float, *, passed: bool) -> None:
         standing = self.standings[replica]
+        if passed and (standing.failed_checks or standing.was_unreachable):
+            self.recovered_at = now
+        standing.was_unreachable = False
         standing.has_passed_check |= passed
         # One failed check may be a hiccup, but not on a replica that has never been up: that one is still loading.
         weight = 1 if standing.has_passed_check else _FAILED_CHECKS
@@ -131,3 +143,4 @@ class Pool:
         standing.is_ejected = standing.is_cold = False
         standing.failures = 0
         standing.admissions += 1
+        self.recovered_at = now

@@ -17,11 +17,14 @@ class Keys:
         self._digests = [hashlib.sha256(key.encode()).digest() for key in planned.keys_]
 
     def check(self, headers: h.Headers) -> None:
-        given = h.first(headers, h.GATEWAY_KEY)
-        digest = hashlib.sha256((given or b"").strip()).digest()
+        given, digest = h.first(headers, h.GATEWAY_KEY), digest_of(headers)
         if not sum(hmac.compare_digest(digest, known) for known in self._digests):
             cause = "The X-Gateway-Key is not known." if given else "This gateway needs a key, sent as X-Gateway-Key."
             raise Rejected(401, "invalid_key", cause)
+
+
+def digest_of(headers: h.Headers) -> bytes:
+    return hashlib.sha256((h.first(headers, h.GATEWAY_KEY) or b"").strip()).digest()
 
 
 def exposure(plan: Plan, host: str) -> str | None:

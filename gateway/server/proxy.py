@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 
 from gateway.core import headers as h
 from gateway.core.buffers import FREE_BYTES, Buffers, Holding
@@ -12,6 +11,7 @@ from gateway.core.failures import Failure, Fault, InternalError, Rejected, Shed,
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.strain import Strain
+from gateway.core.timers import Timer
 from gateway.core.trace import ENTRY, Trace
 from gateway.core.upload import Upload
 from gateway.dialects import likely_dialect
@@ -27,6 +27,7 @@ from gateway.telemetry.recorder import Recorder
 
 _SLOW_READER_GRACE_S = 1.0  # past the allowance, for a caller to take in what was written in time
 _STOPPING = "The gateway is stopping."
+_LAST_EVENTS = (b"data: [DONE]", b"data:[DONE]")  # for a stream that no layer reads, such as an application's
 
 _errors = logging.getLogger("gateway")
 
@@ -45,8 +46,6 @@ class Proxy:
         self.cors = CorsPolicy(stacks.plan.cors) if stacks.plan.cors else None
         self.max_body_bytes = int(stacks.plan.limits.max_body_mb * (1 << 20))
         self.buffers.limit_bytes = max(stacks.plan.limits.buffer_mb * (1 << 20), 2 * self.max_body_bytes)
-        everything = (each for stages in stacks.endpoints.values() for each in stages.values() if not each.observed)
-        self.strain.protect(min((each.stage.budget_ms or math.inf for each in everything), default=math.inf) / 1000)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send, port: int | None = None) -> None:
         """`port` is set if it is a stage's own."""
@@ -93,6 +92,7 @@ class _Exchange:
         self._route: str = scope["path"]
         self._reply: Reply | None = None
         self._head_sent = False
+        self._sent_bytes, self._last_sent = 0, b""  # of a stream
         self._lingers = False  # its response is kept open after the call has ended
 
     async def run(self) -> None:
@@ -150,12 +150,23 @@ class _Exchange:
         call = call._replace(holding=self._answer_bytes, strain=self._proxy.strain)
         if self._proxy.cors is not None and endpoint.dialect.checks_origin and self._trace.stage != ENTRY:
             call = call._replace(headers=self._proxy.cors.without_allowed_origin(call.headers))
-        async with self._caller:
-            reply = self._reply = await endpoint.service(call)
-            self._trace.output = reply.output or self._trace.output
-            await self._answer(reply)
+        try:
+            async with self._caller:
+                reply = self._reply = await endpoint.service(call)
+                self._trace.output = reply.output or self._trace.output
+                await self._answer(reply)
+        except CallerLeft:
+            if not self._has_sent_all:  # SDKs hang up at the last event, and curl at the stated length
+                raise
         self._trace.shortened = reply.outcome is Outcome.PARTIAL
         return reply.reported_outcome
+
+    @property
+    def _has_sent_all(self) -> bool:
+        if self._reply is None or not self._head_sent:
+            return False
+        is_at_length = h.first(self._reply.headers, h.CONTENT_LENGTH) == b"%d" % self._sent_bytes
+        return self._reply.has_said_all or is_at_length or self._last_sent.rstrip().endswith(_LAST_EVENTS)
 
     def _check(self, call: Call) -> None:
         if (h.first(self._scope["headers"], b"upgrade") or b"").lower() == b"websocket":
@@ -195,11 +206,13 @@ class _Exchange:
         limit = None
         if not (trace.observed or trace.until_first_token):
             give_up_at = trace.started_at + trace.allowance_s + _SLOW_READER_GRACE_S
-            limit = asyncio.get_running_loop().call_at(give_up_at, self._give_up_on_reader)
+            limit = Timer(give_up_at, self._give_up_on_reader)
         try:
-            await self._send({"type": "http.response.body", "body": body, "more_body": True})
-            while body := await reply.stream.read():
+            while True:
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
+                self._sent_bytes, self._last_sent = self._sent_bytes + len(body), body
+                if not (body := await reply.stream.read()):
+                    break
             await self._send({"type": "http.response.body"})
         finally:
             if limit is not None:

@@ -11,7 +11,7 @@ from gateway.dialects.http import Dialect
 
 BODILESS = (204, 304)
 
-_OURS = frozenset({h.REMAINING, h.BUDGET_ID, h.OUTCOME, h.DECISIONS})
+_OURS = frozenset({h.REMAINING, h.BUDGET_ID, h.OUTCOME, h.DECISIONS, h.UNTIL})
 _SHOULD_RETRY = b"x-should-retry"
 
 
@@ -35,6 +35,8 @@ def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.H
     if trace.budget_id:
         left_ms = (trace.started_at + trace.remaining_s - now) * 1000
         headers += [(h.BUDGET_ID, trace.budget_id.encode()), (h.REMAINING, b"%d" % max(left_ms, 0))]
+    if trace.until_first_token and reply.stream is not None:
+        headers.append((h.UNTIL, b"first_token"))
     if trace.decisions:
         headers.append((h.DECISIONS, ", ".join(decision.action for decision in trace.decisions).encode()))
     if reply.status >= 400 and _is_final(reply.outcome, trace):

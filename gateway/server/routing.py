@@ -10,11 +10,12 @@ from gateway.core.upload import Upload
 from gateway.dialects.paths import route_of
 from gateway.plan.problems import suggest
 from gateway.server.asgi import Message
-from gateway.server.keys import Keys
+from gateway.server.forwarded import with_origin
+from gateway.server.keys import Keys, digest_of
 from gateway.stack import Endpoint, Stacks
 
-_NOT_FORWARDED = (b"host", b"expect", h.ENTRY)  # the server has answered `Expect` by reading the body
-_FORWARDED_FOR = b"x-forwarded-for"
+# The server has answered `Expect` by reading the body.
+_NOT_FORWARDED = (b"host", b"expect", b"proxy-authorization", h.ENTRY)
 _NOT_FORWARDED_WITH_KEYS = (*_NOT_FORWARDED, h.GATEWAY_KEY)
 
 
@@ -48,23 +49,12 @@ def route(
     headers = h.without(h.end_to_end(scope["headers"]), _NOT_FORWARDED if keys is None else _NOT_FORWARDED_WITH_KEYS)
     headers.append((b"via", scope["http_version"].encode() + b" latency-budget-gateway"))
     if endpoint.stage.name == ENTRY:
-        headers = _with_origin(headers, scope, endpoint.name)
+        headers = with_origin(headers, scope, f"/{endpoint.name}", tuple(stacks.plan.trusted_proxies))
     path = f"/{rest}"
     prefix = f"/{endpoint.name}" if port is None else ""
     query = h.as_text(scope["query_string"])
-    return endpoint, Call(scope["method"], path, route_of(path), query, headers, upload, trace, prefix)
-
-
-def _with_origin(headers: h.Headers, scope: Message, prefix: str) -> h.Headers:
-    """What an application would know of its user, but for the gateway. An ingress in front of it knows better."""
-    address, earlier = (scope.get("client") or ["unknown"])[0], [v for name, v in headers if name == _FORWARDED_FOR]
-    own = {
-        b"x-forwarded-host": h.first(scope["headers"], b"host"),
-        b"x-forwarded-proto": scope.get("scheme", "http").encode(),
-        h.FORWARDED_PREFIX: f"/{prefix}".encode(),
-    }
-    added = [(name, value) for name, value in own.items() if value and h.first(headers, name) is None]
-    return h.replaced(headers, _FORWARDED_FOR, b", ".join([*earlier, address.encode()])) + added
+    key = b"" if keys is None else digest_of(scope["headers"])
+    return endpoint, Call(scope["method"], path, route_of(path), query, headers, upload, trace, prefix, key)
 
 
 def _unknown(stacks: Stacks, pipeline: str, stage: str) -> Rejected:

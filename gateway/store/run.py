@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from gateway.core.clock import now
 from gateway.core.outcome import UNANSWERED
+from gateway.core.pauses import Pauses
 from gateway.core.trace import Trace
 from gateway.store.critical_path import CriticalPath
 from gateway.store.result import Result, result_of, service_of
@@ -46,7 +47,7 @@ class Run:
     budget_s: float  # the pipeline's
     started_at: float
     started_unix: float
-    deadline_at: float
+    deadline_at: float  # if its clock never pauses
     reports: Reports | None  # None once it is settled
     others: Others | None = None
     token: str = ""  # tells apart the runs of one id, in the store
@@ -63,6 +64,7 @@ class Run:
     elapsed_s: float = 0.0
     result: Result = Result.WHOLE
     reached_last_stage: bool = False
+    pauses: Pauses | None = None  # only in a pipeline that has `until: first_token`
     path: CriticalPath = field(init=False)
     _last_stage: str | None = None
     _was_let_down: bool = False
@@ -85,9 +87,18 @@ class Run:
         is_hurried = self.is_entered and self.deadline_at - self.started_at < FAIR_SHARE * self.budget_s
         return (self._was_let_down or not self.on_time) and not is_hurried
 
+    def on_its_clock(self, at: float) -> float:
+        """That moment, less the pauses before it."""
+        return at if self.pauses is None else at - self.pauses.between(self.started_at, at)
+
+    @property
+    def last_active_at(self) -> float:
+        """From when its clock is remembered."""
+        return self.started_at if self.pauses is None else max(self.started_at, self.pauses.last_end)
+
     def may_be_over(self, *, is_first_stage: bool) -> bool:
         """For a `correlate` id, while the store cannot say. Too much time does less harm than none."""
-        if self.has_ended or now() >= self.deadline_at:
+        if self.has_ended or self.on_its_clock(now()) >= self.deadline_at:
             return True
         return is_first_stage and not (self._in_flight or self.is_entered)
 
@@ -124,6 +135,8 @@ class Run:
         trace.run_started_at, trace.progress = self.started_at, self._in_flight + self._answered
         trace.is_correlated = is_correlated
         self._in_flight += 1
+        if self.pauses is not None and trace.until_first_token:
+            self.pauses.follow(trace)
         if is_last_stage and self.reports is not None:
             self.reached_last_stage, self._last_stage = True, trace.stage
         if self.entry is None:
@@ -155,10 +168,13 @@ class Run:
         self.call_count += 1
         if len(self.calls) < MAX_LISTED_CALLS:
             self.calls.append(trace)
-        ended_at = trace.started_at + trace.elapsed_s
-        self.path.add(trace.stage, trace.started_at, ended_at, is_last_under_way=not self._in_flight)
-        self.elapsed_s = max(self.elapsed_s, ended_at - self.started_at)
+        self._charge(trace, is_last_under_way=not self._in_flight)
         self._judge(trace)
+
+    def _charge(self, trace: Trace, *, is_last_under_way: bool) -> None:
+        began_at, ended_at = self.on_its_clock(trace.started_at), self.on_its_clock(trace.started_at + trace.elapsed_s)
+        self.path.add(trace.stage, began_at, ended_at, is_last_under_way=is_last_under_way)
+        self.elapsed_s = max(self.elapsed_s, ended_at - self.started_at)
 
     def _judge(self, trace: Trace) -> None:
         if (result := result_of(trace)) is not Result.WHOLE:
@@ -166,11 +182,15 @@ class Run:
             self._was_let_down |= service_of(trace) == Result.FAILED
 
     def _over_at(self, answered_at: float, *, observed: bool) -> float:
-        quiet_at = answered_at + QUIET_S
+        quiet_at, deadline_at = answered_at + QUIET_S, self.deadline_at + self.paused_s
         # Observing exists to measure the runs that overrun, so there the deadline ends nothing early.
-        if observed or answered_at >= self.deadline_at:
-            return quiet_at if self.reached_last_stage else max(quiet_at, self.deadline_at)
-        return min(quiet_at, self.deadline_at) if self.reached_last_stage else self.deadline_at
+        if observed or answered_at >= deadline_at:
+            return quiet_at if self.reached_last_stage else max(quiet_at, deadline_at)
+        return min(quiet_at, deadline_at) if self.reached_last_stage else deadline_at
+
+    @property
+    def paused_s(self) -> float:
+        return 0 if self.pauses is None else self.pauses.between(self.started_at, now())
 
     def _wake_at(self, at: float | None) -> None:
         if self._timer is not None:
@@ -192,10 +212,9 @@ class Run:
             self.has_ended |= is_last_stage and not self.is_entered
             self._count(trace, is_last_stage=is_last_stage)
         if told and len(self.calls) == self.call_count:  # they fall between its own, which have been counted
-            self.path = CriticalPath(self.started_at)
+            self.path, self.elapsed_s = CriticalPath(self.started_at), 0
             for trace in self.calls:
-                ended_at, is_last = trace.started_at + trace.elapsed_s, trace is self.calls[-1]
-                self.path.add(trace.stage, trace.started_at, ended_at, is_last_under_way=is_last)
+                self._charge(trace, is_last_under_way=trace is self.calls[-1])
 
     def _review(self, told: list[tuple[Trace, bool]]) -> None:
         self._take_in(told)
@@ -204,10 +223,12 @@ class Run:
             return
         if self._in_flight or self._timer is not None or self.reports is None or not self.is_ours:
             return  # it has gone on while the store was asked
-        answered_at = self.started_at + self.elapsed_s
+        answered_at = self.started_at + self.elapsed_s + self.paused_s
         # An application that stopped early looks like one that is busy, until it makes its next, late call.
-        gives_up_at = max(self.deadline_at, answered_at) + max(_BUSY_S, 3 * self.budget_s)
-        if told and (over_at := self._over_at(answered_at, observed=told[-1][0].observed)) > now():
+        gives_up_at = max(self.deadline_at + self.paused_s, answered_at) + max(_BUSY_S, 3 * self.budget_s)
+        if self.last_active_at > now():  # another gateway is streaming for it
+            self._wake_at(now() + QUIET_S)
+        elif told and (over_at := self._over_at(answered_at, observed=told[-1][0].observed)) > now():
             self._wake_at(over_at)
         elif self.reached_last_stage or self.result is Result.FAILED or now() >= gives_up_at - QUIET_S:
             self.settle()

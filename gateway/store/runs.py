@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Container
 from functools import partial
 
+from gateway.core.pauses import Pauses
 from gateway.core.trace import Trace
 from gateway.plan.schedule import StageTime
 from gateway.store.link import Link
@@ -22,18 +23,19 @@ class Runs:
         self._pipeline, self._reports, self._ids = pipeline, reports, RunIds(pipeline)
         self._runs: OrderedDict[str, Run] = OrderedDict()
         self._unlinked: OrderedDict[str, Trace] = OrderedDict()
-        self.follow(0, (), None)
+        self.follow(0, (), None, has_pauses=False)
 
-    def follow(self, budget_s: float, last_stages: Container[str], link: Link | None) -> None:
+    def follow(self, budget_s: float, last_stages: Container[str], link: Link | None, *, has_pauses: bool) -> None:
         """A plan, from now on. Runs under way keep their clocks."""
         self._last_stages, self._memory_s = last_stages, max(60.0, 10 * budget_s)
-        self._shared = None if link is None else SharedRuns(link, self._memory_s)
+        self._shared = None if link is None else SharedRuns(link, self._pipeline, self._memory_s)
+        self._has_pauses = has_pauses
 
     def __len__(self) -> int:
         return len(self._runs)
 
     def make_up_id(self, trace: Trace) -> str:
-        run_id = self._ids.make_up(trace.started_at, trace.remaining_s)
+        run_id = self._ids.make_up(trace.started_unix, trace.remaining_s)
         self._unlinked[run_id] = trace  # only so that a run's waterfall can list its first call
         if len(self._unlinked) > _MAX_UNLINKED:
             self._unlinked.popitem(last=False)
@@ -50,9 +52,12 @@ class Runs:
             if self._shared is not None:
                 budget_s, is_known = time.budget_ms / 1000 if time.budget_ms else trace.budget_s, not is_new
                 offered = self._new(trace) if may_restart and is_known else run
+                pauses = None if run.pauses is None else self._shared.pauses.fetch(run.id, run.pauses)
                 if (is_new and run.is_ours) or is_correlated:
                     run.others = self._shared
                     run.claim = self._shared.claim(offered, partial(self._agree, offered), may_restart=may_restart)
+                if pauses is not None and run.claim is None:  # otherwise it comes before the claim's answer
+                    await self._shared.link.wait_for(pauses, budget_s)
                 is_in_doubt = not await self._has_answered(run, budget_s) and is_correlated and is_known
                 if is_in_doubt and run.may_be_over(is_first_stage=may_restart):
                     self._keep(offered if may_restart else self._new(trace))
@@ -60,6 +65,12 @@ class Runs:
             run = self._runs.get(run.id, run)
             run.add(trace, is_last_stage=time.is_last, is_correlated=is_correlated)
         return run
+
+    def share_pause(self, trace: Trace) -> None:
+        """Of a call whose stream has begun."""
+        if self._shared is not None:
+            self._shared.pauses.tell(trace)
+            trace.on_finish.append(partial(self._shared.pauses.tell, trace))
 
     async def _has_answered(self, run: Run, budget_s: float) -> bool:
         if (claim := run.claim) is None or self._shared is None:
@@ -71,7 +82,7 @@ class Runs:
 
     def enter(self, trace: Trace, margin_s: float) -> None:
         """Start a run at its entry call, under an id that tells other gateways its clock and not to count it."""
-        trace.budget_id = self._ids.make_up(trace.started_at, trace.remaining_s - margin_s, is_of_entry=True)
+        trace.budget_id = self._ids.make_up(trace.started_unix, trace.remaining_s - margin_s, is_of_entry=True)
         self._remembered(trace.budget_id, trace)
         run = self._entered(trace, margin_s)
         run.token = run.id
@@ -99,26 +110,38 @@ class Runs:
         run.is_entered, run.margin_s = True, margin_s
         return run
 
+    def is_made_up(self, run_id: str) -> bool:
+        return self._ids.read(run_id) is not None
+
     def is_of_another_pipeline(self, run_id: str) -> bool:
         return self._ids.is_of_another_pipeline(run_id)
 
     def _remembered(self, run_id: str, trace: Trace) -> Run | None:
         forget_before = trace.started_at - self._memory_s
-        while self._runs and next(iter(self._runs.values())).started_at < forget_before:
+        while self._runs and (oldest := next(iter(self._runs.values()))).started_at < forget_before:
+            if oldest.last_active_at >= forget_before:
+                self._runs.move_to_end(oldest.id)
+                break
             self._runs.popitem(last=False)  # its timer still reports it
         run = self._runs.get(run_id)
-        return run if run is not None and run.started_at >= forget_before else None
+        return run if run is not None and run.last_active_at >= forget_before else None
 
     def _new(self, trace: Trace) -> Run:
         times = trace.started_at, trace.started_unix, trace.started_at + trace.remaining_s
         token = f"{random.getrandbits(64):016x}"
-        return Run(self._pipeline, trace.budget_id, trace.budget_s, *times, self._reports, self._shared, token)
+        run = Run(self._pipeline, trace.budget_id, trace.budget_s, *times, self._reports, self._shared, token)
+        run.pauses = Pauses() if self._has_pauses else None
+        return run
 
     def _start(self, trace: Trace) -> Run:
         run, made_up = self._new(trace), self._ids.read(trace.budget_id)
         first_call = self._unlinked.pop(run.id, None)
-        if made_up is not None and made_up.started_at >= trace.started_at - self._memory_s:
-            run.set_clock(min(made_up.started_at, trace.started_at), min(made_up.had_s, trace.budget_s))
+        if made_up is None:
+            return self._keep(run)
+        # The system's clock may have been set since, so an id's own time counts only if its call is not known here.
+        age_s = trace.started_at - first_call.started_at if first_call else trace.started_unix - made_up.started_unix
+        if age_s <= self._memory_s:
+            run.set_clock(trace.started_at - max(age_s, 0), min(made_up.had_s, trace.budget_s))
             if made_up.is_of_entry:
                 run.hand_over(run.id)
             elif first_call is not None:
@@ -143,7 +166,8 @@ class Runs:
             else:
                 if run.is_agreed:  # another gateway has started the id's next run
                     times = run.started_at, run.started_unix, run.deadline_at
-                    run = self._keep(Run(run.pipeline, run.id, run.budget_s, *times, self._reports, self._shared))
+                    later = Run(run.pipeline, run.id, run.budget_s, *times, self._reports, self._shared)
+                    later.pauses, run = run.pauses, self._keep(later)
                 run.set_clock(clock.started_at, min(clock.had_s, run.budget_s))
                 run.is_entered, run.margin_s = clock.margin_s is not None, clock.margin_s or 0
                 run.hand_over(clock.token)

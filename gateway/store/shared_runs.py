@@ -12,6 +12,7 @@ from gateway.core.outcome import Outcome
 from gateway.core.trace import Trace
 from gateway.store.link import Link
 from gateway.store.run import ELSEWHERE, MAX_LISTED_CALLS, Run
+from gateway.store.shared_pauses import SharedPauses
 
 # Times are in microseconds by the store's own clock, so the gateways' clocks need not agree.
 _CLAIM = """
@@ -43,8 +44,9 @@ class Clock(NamedTuple):
 
 
 class SharedRuns:
-    def __init__(self, link: Link, memory_s: float) -> None:
+    def __init__(self, link: Link, pipeline: str, memory_s: float) -> None:
         self.link, self._memory_ms = link, int(memory_s * 1000)
+        self.pauses = SharedPauses(link, pipeline, memory_s)
 
     def claim(self, run: Run, then: Callable[[Clock], None], *, may_restart: bool) -> asyncio.Future[Any]:
         """`then` gets the clock of whichever run has this id: this one, unless another gateway was first."""
@@ -81,6 +83,8 @@ class SharedRuns:
 
     def collect(self, run: Run, then: Callable[[list[tuple[Trace, bool]]], None]) -> None:
         """`then` gets what other gateways have told since the last time, and whether each was of a last stage."""
+        if run.pauses is not None:
+            self.pauses.fetch(run.id, run.pauses)
         answer = self.link.ask("EVAL", _TAKE, 1, self._calls_key(run))
         answer.add_done_callback(lambda _: then(_read(run, answer.result() or [])))
 

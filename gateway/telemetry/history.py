@@ -49,7 +49,7 @@ class History:
         self._latest.move_to_end(trace.budget_id)
         while self._call_count > MAX_CALLS:
             self._forget(next(iter(self._latest)))
-        waited_s = 0 if trace.run_started_at is None else trace.started_at - trace.run_started_at
+        waited_s = 0 if trace.run_started_at is None else trace.started_at - trace.run_started_at - trace.paused_s
         waterfall.elapsed_s = max(waterfall.elapsed_s, waited_s + trace.elapsed_s)
         self._rank(waterfall)
 

@@ -1,5 +1,6 @@
 """Writes lines from a thread, so that a slow disk or a full pipe never delays a deadline."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -18,10 +19,12 @@ _RENDERER = structlog.processors.JSONRenderer(lambda line, **_: dump(line))
 
 
 class LogWriter:
-    """Lines that cannot be written are dropped and counted."""
+    """Lines that cannot be written are dropped and counted. A file that has been renamed is started anew."""
 
     def __init__(self, target: Path | TextIO) -> None:
         self._descriptor = _open_for_appending(target) if isinstance(target, Path) else os.dup(target.fileno())
+        self._path = target if isinstance(target, Path) and target.is_file() else None
+        self._wants_reopening = self._cannot_reopen = False
         self._lines: deque[bytes] = deque()
         # Each counter has one thread that writes it, so none needs a lock.
         self._accepted_bytes = self._taken_bytes = self._overflowed = self._unwritten = 0
@@ -41,6 +44,10 @@ class LogWriter:
             self._accepted_bytes += len(line)
             self._lines.append(line)
 
+    def reopen(self) -> None:
+        """Without waiting for the next line."""
+        self._wants_reopening = True
+
     def close(self) -> None:
         self._stopping.set()
         self._thread.join(_LAST_WRITE_S)
@@ -51,8 +58,25 @@ class LogWriter:
         self._write_waiting()
         os.close(self._descriptor)
 
+    def _follow_rotation(self, path: Path) -> None:
+        self._wants_reopening = False
+        with contextlib.suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(self._descriptor)):
+                return
+        try:
+            descriptor, self._mid_line = _open_for_appending(path), _ends_mid_line(path)
+        except OSError as error:
+            if not self._cannot_reopen:
+                print(f"{path} cannot be opened again, so the log stays in the old file: {error}.", file=sys.stderr)
+            self._cannot_reopen = True
+        else:
+            os.close(self._descriptor)
+            self._descriptor, self._cannot_reopen = descriptor, False
+
     def _write_waiting(self) -> None:
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
+        if self._path is not None and (lines or self._wants_reopening):
+            self._follow_rotation(self._path)
         if not lines:
             return
         rest = memoryview(b"\n" * self._mid_line + b"\n".join(lines) + b"\n")

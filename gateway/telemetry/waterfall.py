@@ -36,6 +36,7 @@ def call_line(trace: Trace) -> Line:
         "mode": "observe" if trace.observed else None,
         "would": trace.would,
         "run_age_ms": to_ms(trace.started_at - (trace.run_started_at or 0)) if trace.is_correlated else None,
+        "paused_ms": to_ms(trace.paused_s) if trace.paused_s else None,
         "owner": trace.owner,
         "trace_id": trace.trace_id,
         "priority": None if priority is None else priority.word,
@@ -58,7 +59,7 @@ def run_line(run: Run) -> Line:
     stages = [
         {
             "stage": call.stage,
-            "start_ms": to_ms(max(call.started_at - run.started_at, 0)),
+            "start_ms": to_ms(max(run.on_its_clock(call.started_at) - run.started_at, 0)),
             "allowance_ms": to_ms(call.allowance_s),
             "elapsed_ms": to_ms(call.elapsed_s),
             "outcome": call.outcome,

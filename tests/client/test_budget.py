@@ -29,7 +29,8 @@ def test_it_imports_only_the_standard_library():
 def test_time_runs_down_to_zero_and_outside_there_is_no_limit(clock):
     with budget(3000) as run:
         clock.now += 1
-        assert (remaining_ms(), headers()) == (2000, {"X-Budget-Id": run.id, "X-Remaining-Budget-Ms": "2000.0"})
+        stamped = {"X-Budget-Id": run.id, "X-Remaining-Budget-Ms": "2000.0", "X-Budget-Age-Ms": "1000.0"}
+        assert (remaining_ms(), headers()) == (2000, stamped)
         clock.now += 5
         assert remaining_ms() == 0
     assert (remaining_ms(), headers()) == (math.inf, {})

@@ -26,3 +26,23 @@ async def test_base_urls_work_as_people_copy_them(kind, url, path, expected):
     rig = Rig(one_stage(kind, 100, upstream={"urls": url}), answers())
     await rig.call("/p/s" + path, method="GET")
     assert rig.seen[0].url == expected
+
+
+CALLERS = ["authorization", "api-key", "x-api-key", "cookie", "x-goog-api-key", "x-auth-token", "x-gateway-key"]
+HARMLESS = ["idempotency-key", "x-tenant", "x-max-tokens", "user-agent"]
+
+
+@pytest.mark.parametrize(
+    ("upstream", "passed"),
+    [
+        ({"headers": {"X-Team": "a"}}, CALLERS),
+        ({"headers": {"Ocp-Apim-Subscription-Key": "ours"}}, []),
+        ({"headers": {"X-Odd": "Bearer ours"}}, []),
+        ({"headers": {"X-Internal-Token": "ours"}, "pass_headers": "Cookie"}, ["cookie"]),
+    ],
+)
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/tokenize"])
+async def test_an_upstream_with_a_key_of_its_own_gets_none_of_the_callers(upstream, passed, path):
+    rig, names = Rig(one_stage("openai", 100, upstream=upstream), answers()), [*CALLERS, *HARMLESS]
+    await rig.call("/p/s" + path, {}, headers=dict.fromkeys([*names, "proxy-authorization"], "theirs"))
+    assert [name.decode() for name, value in rig.seen[0].call.headers if value == b"theirs"] == passed + HARMLESS

@@ -6,7 +6,7 @@ from pytest import approx
 
 from tests.support.rig import GENERATE, Rig, five_stages, one_stage
 from tests.support.traffic import TWO, by_host, hosts, poisson, taking, with_spare
-from tests.support.upstreams import CHAT, STREAM, TOOLS, Llm, Workers, answers, hangs
+from tests.support.upstreams import CHAT, STREAM, TOOLS, Llm, Workers, answers, breaks, hangs, streams, words
 from tests.support.virtual_time import pause
 
 INFER = "/p/s/v2/models/m/infer"
@@ -306,3 +306,11 @@ async def test_the_door_opens_again_after_a_burst_although_few_runs_need_the_sta
 
     results = await poisson(20, 70, run)
     assert sum(results[:200]) < 120 and sum(results[800:]) >= 0.97 * 600
+
+
+async def test_a_generation_that_is_being_tried_again_is_not_preempted_through_its_first_try():
+    tries = iter([streams(*words("a", " b", " c"), then=breaks), Llm(ttft=300, length=5)])
+    rig = shared_gpu(retry={})
+    rig.upstream.handler = lambda seen: (next(tries) if "chat" in seen.url else answers(after=20))(seen)
+    long, urgent = await asyncio.gather(call_at(rig, 0, GENERATE, CHAT), call_at(rig, 100, "/urgent/s/x"))
+    assert (long.outcome, urgent.outcome, len(rig.seen)) == ("ok", "shed", 2) and is_empty(rig)

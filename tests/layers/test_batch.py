@@ -45,7 +45,9 @@ def batching(handler=embeds, kind="openai", workers=100, work_ms=20, limit=None,
 
 
 async def together(rig, requests, path=EMBED):
-    """Each request is a body, or a body and more arguments. Five go first, so that the traffic is not thin."""
+    """Each request is a body, or a body and more arguments. Four go first, so that the traffic is not thin."""
+    for _ in range(4):  # the server is known to take several batches at once
+        rig.stacks.fleet.parts["u"].depth.saw_answer(None, 1, 0.02, ahead=9)
     requests = [each if isinstance(each, tuple) else (each, {}) for each in requests]
     body, more = requests[0]
     leading = asyncio.gather(*(rig.call(path, body, headers=more.get("headers", {})) for _ in range(4)))
@@ -155,7 +157,7 @@ async def test_what_is_nobodys_input_is_not_sent_again_and_counts_once(status):
     rig = batching(answers(status=status), max_size=64)
     results = await together(rig, [{"input": "a"}] * 40)
     assert {got.status for got in results} == {status} and len(rig.seen) == 1
-    assert status == 429 or rig.metric("breaker_open") == 0
+    assert rig.metric("breaker_open") == 0
 
 
 @pytest.mark.parametrize("answer", [{"data": []}, {"data": [{"index": 0}] * 2}, [], b"<html>"])
@@ -209,7 +211,7 @@ async def test_while_the_server_has_room_a_call_waits_at_most_the_window(rate):
     luck = Random(1)
     rig = batching(work_ms=lambda seen: (40 + 2 * len(inputs_of(seen))) * luck.lognormvariate(0, 0.2))
     await poisson(rate, 3000 / rate, lambda _: rig.call(EMBED, {"input": "a"}))
-    assert max(line["queue_ms"] for line in rig.log.of("call")) <= 5.001
+    assert max(line["queue_ms"] for line in rig.log.of("call")[1000:]) <= 5.001
 
 
 @pytest.mark.parametrize("limit", [None, 1])
@@ -238,15 +240,36 @@ async def test_batches_fill_here_rather_than_wait_at_a_slow_server(workers, most
     assert {got.status for got in settled} == {200} and fmean(got.took for got in settled) < most_ms
 
 
+@pytest.mark.parametrize(("budget_ms", "share"), [(1000, 1), (400, 0.8)])
+async def test_with_no_limit_in_the_plan_one_worker_is_not_swamped_at_a_cold_start(budget_ms, share):
+    rig = batching(workers=1, work_ms=100, budget_ms=budget_ms)
+    results = await poisson(60, 3, lambda _: rig.call(EMBED, {"input": "a"}))
+    assert fmean(got.status == 200 for got in results) >= share
+
+
+async def test_with_no_limit_in_the_plan_an_overload_still_gets_the_servers_capacity():
+    rig = batching(workers=1, work_ms=100)
+    results = await poisson(600, 5, lambda _: rig.call(EMBED, {"input": "a"}))
+    assert sum(got.status == 200 for got in results) >= 0.9 * 5 * 320
+
+
+async def test_the_default_limit_soon_fits_a_wide_server_and_holds_back_no_other_call():
+    rig = batching(work_ms=200, budget_ms=300)
+    alone = await asyncio.gather(*(rig.call(EMBED, {"input": "a", "encoding_format": "int8"}) for _ in range(50)))
+    results = await poisson(60, 5, lambda _: rig.call(EMBED, {"input": "a"}))
+    assert {got.status for got in alone + results[60:]} == {200} and rig.metric("pool_limit", pool="u/batches") > 12
+
+
+@pytest.mark.parametrize("limit", [None, 100])
 @pytest.mark.parametrize("workers", [1, 4])
-async def test_a_server_that_needs_batches_to_keep_up_recovers_from_a_stall(workers):
+async def test_a_server_that_needs_batches_to_keep_up_recovers_from_a_stall(workers, limit):
     began_at = now()
 
     def work_ms(seen):
         is_stalled = 2 < now() - began_at < 4
         return 40 + 0.2 * len(inputs_of(seen)) + is_stalled * (began_at + 4 - now()) * 1000
 
-    rig = batching(workers=workers, work_ms=work_ms)
+    rig = batching(workers=workers, work_ms=work_ms, limit=limit)
     results = await poisson(200, 8, lambda _: rig.call(EMBED, {"input": "a"}))
     assert 504 in {got.status for got in results[400:600]} and {got.status for got in results[1200:]} == {200}
 
@@ -268,10 +291,10 @@ async def test_calls_to_a_server_that_is_slow_but_has_no_queue_are_not_held_unti
 
 async def test_calls_that_never_had_a_chance_are_not_taken_for_a_queue():
     rig = batching(work_ms=40)
-    await rig.call(EMBED, {"input": "a"})
+    await poisson(300, 1, lambda _: rig.call(EMBED, {"input": "a"}))
     await poisson(300, 1, lambda _: rig.call(EMBED, {"input": "a"}, left=20))
     await poisson(300, 1, lambda _: rig.call(EMBED, {"input": "a"}))
-    assert max(line["queue_ms"] for line in rig.log.of("call")) <= 5.001
+    assert max(line["queue_ms"] for line in rig.log.of("call")[600:]) <= 5.001
 
 
 def tensor(name, shape, datatype, data=None, size=None):

@@ -1,3 +1,4 @@
+import asyncio
 from random import Random
 
 import pytest
@@ -6,7 +7,7 @@ from gateway.core.clock import now
 from gateway.policy.breaker import is_too_many
 from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.traffic import by_host, poisson, taking, with_spare
-from tests.support.upstreams import CHAT, STREAM, Llm, answers, chunk, hangs, streams
+from tests.support.upstreams import CHAT, STREAM, Llm, answers, chunk, hangs, streams, unreachable
 from tests.support.virtual_time import pause
 
 SORRY = [{"static": {"text": "Sorry."}}]
@@ -188,3 +189,24 @@ async def test_in_thin_traffic_a_blip_across_two_windows_does_not_trip_it_afterw
 async def test_opening_is_announced_with_its_numbers(caplog):
     await traffic(skipping(hangs), 20, 1)
     assert "p/s opened: upstream u is stalled (of the last 10 calls, 0 failed and 10 timed out" in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "outage_s"), [("openai", 0.7), ("openai", 3), ("openai", 40), ("http", 20)])
+async def test_calls_pass_within_a_second_of_the_only_replicas_return(kind, outage_s):
+    rig = Rig(one_stage(kind, 150), answers())
+    checks = asyncio.create_task(rig.stacks.fleet.look_after_replicas())
+    await pause(100)
+    rig.upstream.handler = unreachable
+    await poisson(50, outage_s, lambda _: rig.call("/p/s/v1/embeddings", {}))
+    assert rig.metric("breaker_open") == 1
+    rig.upstream.handler = answers()
+    await pause(1010)
+    assert (await rig.call("/p/s/v1/embeddings", {})).status == 200
+    checks.cancel()
+
+
+@pytest.mark.parametrize(("headers", "trips"), [({}, 0), ({"authorization": "Bearer ours"}, 1)])
+async def test_a_429_is_the_callers_own_only_if_its_own_key_was_sent(headers, trips):
+    rig = Rig(one_stage("http", 150, upstream={"headers": headers}), answers(status=429))
+    await traffic(rig, 20, 2, headers={"authorization": "Bearer dummy"})
+    assert rig.metric("breaker_trips_total") == trips

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 from pytest import approx
 
@@ -60,13 +62,12 @@ async def test_the_smaller_of_header_and_run_holds_and_the_first_header_starts_t
         assert rig.last_line["remaining_in_ms"] == remaining
 
 
-async def test_a_made_up_id_links_the_next_call_even_on_another_gateway():
+async def test_a_made_up_id_links_the_next_call_even_on_another_gateway(virtual_dates):
     rig, other = Rig(five_stages(), answers(after=20)), Rig(five_stages(), answers())
     first = await rig.call("/chat/retrieval/x")
     run = first.header("x-budget-id")
     assert rig.seen[0].header("x-budget-id") == run and not rig.last_line["linked"]
     assert len(rig.stacks.runs["chat"]) == 0
-    other.stacks.runs["chat"]._ids = rig.stacks.runs["chat"]._ids  # virtual time has no date
     await pause(1000)
     for gateway in (other, rig):
         await gateway.call("/chat/generation/x", run=run)
@@ -87,3 +88,28 @@ async def test_a_made_up_id_means_nothing_to_another_pipeline():
 async def test_an_overlong_id_is_refused():
     got = await Rig(five_stages(), hangs).call("/chat/intent/x", run="r" * 201)
     assert (got.status, got.json["code"]) == (400, "invalid_budget_id")
+
+
+async def test_a_step_of_the_systems_clock_moves_no_deadline_and_gateways_agree_after_it(virtual_dates, monkeypatch):
+    older, before = Rig(five_stages(), answers()), time.time
+    under_way = (await older.call("/chat/intent/x")).header("x-budget-id")
+    monkeypatch.setattr(time, "time", lambda: before() + 20)
+    newer = Rig(five_stages(), answers())
+    ids = [(await maker.call("/chat/intent/x")).header("x-budget-id") for maker in (older, newer)]
+    await pause(1000)
+    for reader, run in zip((newer, older, older), (*ids, under_way), strict=True):
+        await reader.call("/chat/retrieval/x", run=run)
+        assert reader.last_line["remaining_in_ms"] == approx(2000, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("headers", "name"), [({"x-budget-id": "talk"}, "X-Budget-Id"), ({"x-session": "talk"}, "x-session")]
+)
+async def test_an_id_that_is_used_again_is_named_as_the_cause(virtual_dates, headers, name):
+    rig = Rig(five_stages(correlate="X-Session"), answers())
+    await rig.call("/chat/intent/x", headers=headers)
+    await pause(4000)
+    got = await rig.call("/chat/intent/x", headers=headers)
+    assert f"Its {name} was first seen 4.0 s ago, at 09:23:20 UTC" in got.json["detail"]
+    assert f"give each request a new {name}" in got.json["detail"] and got.header("x-budget-decisions") == "id_expired"
+    assert "first seen" not in (await rig.call("/chat/intent/x", run="new", left=0)).json["detail"]

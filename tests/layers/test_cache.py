@@ -154,3 +154,28 @@ async def test_a_stream_is_never_shared():
     rig = caching(streams(b"data: 1\n\n", b"data: 2\n\n", gap=0), cache={})
     results = await asyncio.gather(*(rig.call(QUERY, {}) for _ in range(3)))
     assert [got.events for got in results] == [[1, 2]] * 3
+
+
+@pytest.mark.parametrize("lines", [["private"], ["max-age=9", "No-Store"], ['max-age=9, private="x-user"']])
+async def test_a_private_answer_is_neither_stored_nor_shared(lines):
+    async def handler(seen):
+        await pause(10)
+        seen.head.set_result((200, [(b"cache-control", line.encode()) for line in lines]))
+        seen.write(b"{}")
+
+    rig = caching(handler)
+    await asyncio.gather(rig.call(QUERY, {}), rig.call(QUERY, {}))
+    assert (await rig.call(QUERY, {})).outcome == "ok" and len(rig.seen) == 3
+
+
+async def test_callers_with_different_gateway_keys_share_no_answer():
+    rig = Rig(one_stage("qdrant", 500, **FRESH) | {"auth": {"keys": ["a", "b"]}}, answers())
+    outcomes = [(await rig.call(QUERY, {}, headers={"x-gateway-key": key})).outcome for key in "aba"]
+    assert outcomes == ["ok", "ok", "cached"]
+
+
+@pytest.mark.parametrize(("seed", "requests"), [(0, 1), (7, 1), (-1, 3), ("-1", 3), (2**32 - 1, 3), (None, 3)])
+async def test_samples_are_shared_only_with_a_real_seed(seed, requests):
+    rig = caching(Llm(length=3), "openai", fallback=["cache"])
+    await asyncio.gather(*(rig.call(GENERATE, CHAT | {"seed": seed, "temperature": 1}) for _ in range(3)))
+    assert len(rig.seen) == requests

@@ -22,6 +22,20 @@ from tests.support.upstreams import CHAT, Llm, answers, hangs
         ("qdrant", "POST /snapshots"),
         ("qdrant", "DELETE /cluster/peer/1"),
         ("qdrant", "PUT /collections/c/snapshots/recover"),
+        ("qdrant", "POST /collections/c/truncate_unapplied_wal"),
+        ("qdrant", "POST /collections/c/a_route_of_the_next_release"),
+        ("qdrant", "GET /collections/c/a_route_of_the_next_release"),
+        *(("qdrant", f"PUT /collections/{name}/shards") for name in (";c", ".", "%20", "%2e")),
+        ("qdrant", "PUT /collections/;c/snapshots/recover"),
+        ("qdrant", "POST /collections/c%2Fpoints/delete"),
+        *(
+            ("openai", f"POST /v1/{path}")
+            for path in ("models/m/load", "models/a%2Fb/unload", "models", "model/unload")
+        ),
+        *(("openai", f"DELETE /v1/{path}") for path in ("models/m", "anything")),
+        ("openai", "POST /v2/repository/models/m/unload"),
+        ("openai", "GET /release_memory_occupation"),
+        ("openai", "POST /api/pull"),
         ("http", "GET /a/../../b"),
     ],
 )
@@ -74,3 +88,40 @@ async def test_azures_prefix_is_cut_like_any_chat_and_hides_no_operator_route():
     assert (await rig.call(f"{prefix}/chat/completions?api-version=1", CHAT)).outcome == "partial"
     paths = ("/../../../sleep", "/load_lora_adapter", "/v1/load_lora_adapter")
     assert [(await rig.call(prefix + path, {})).status for path in paths] == [403] * 3
+
+
+@pytest.mark.parametrize("path", ["/v1/decisions", "/v1/models/m:predict", "/v2/models/m/versions/1/infer"])
+async def test_an_unknown_route_under_v1_is_the_stages_work_unless_it_manages_models(path):
+    rig = Rig(one_stage("openai", 100), answers())
+    assert (await rig.call("/p/s" + path, {})).status == 200 and rig.log.of("call")
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/api/generate", {"model": "m", "keep_alive": 0}),
+        ("/api/generate", {"model": "m", "prompt": "a", "PROMPT": ""}),
+        ("/api/generate", b'{"model": "m", "keep_alive": 0} and more'),
+        ("/api/chat", {"model": "m", "messages": []}),
+        ("/api/chat", CHAT | {"Keep_Alive": "0m0s"}),
+        ("/api/embed", {"model": "m", "input": "a", "keep_alive": 0.0}),
+    ],
+)
+async def test_ollamas_requests_to_load_or_unload_are_the_operators(route, body, mode):
+    closed, opened = (Rig(one_stage("openai", 100, mode=mode, upstream={"allow": a}), answers()) for a in ([], route))
+    assert [(await rig.call("/p/s" + route, body)).status for rig in (closed, opened)] == [403, 200]
+    assert (await closed.call("/p/s/api/chat", CHAT | {"keep_alive": "0.5h"})).status == 200 and len(closed.seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("headers", "allow", "deletes"),
+    [({"api-key": "k"}, [], False), ({"api-key": "k"}, ["/collections/c*"], True), ({"x-team": "a"}, [], True)],
+)
+async def test_the_plans_key_is_lent_for_writing_but_not_for_deleting_a_collection(headers, allow, deletes):
+    rig = Rig(one_stage("qdrant", 100, upstream={"headers": headers, "allow": allow}), answers())
+    for rest in ("", "/", "/snapshots/s", "/vectors/v"):
+        assert (await rig.call("/p/s/collections/c" + rest, method="DELETE")).status == (200 if deletes else 403)
+    for line in ("PUT ", "PATCH ", "PUT /points", "POST /points/delete", "DELETE /index/f", "POST /snapshots", "GET "):
+        method, _, rest = line.partition(" ")
+        assert (await rig.call("/p/s/collections/my%20docs" + rest, {}, method=method)).status == 200

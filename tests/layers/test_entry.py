@@ -8,7 +8,7 @@ from opentelemetry.baggage.propagation import W3CBaggagePropagator
 from pytest import approx
 
 from gateway.core.clock import now
-from tests.support.rig import Rig, five_stages
+from tests.support.rig import Rig, five_stages, one_stage
 from tests.support.traffic import by_host
 from tests.support.upstreams import answers, hangs, streams
 from tests.support.virtual_time import EPOCH, pause
@@ -212,7 +212,26 @@ async def test_the_application_learns_its_public_address_and_its_redirects_stay_
     rig, sent = fronted(application), {"host": "chat.example.com", "x-forwarded-for": "10.0.0.1"}
     assert (await rig.call(ENTRY, headers=sent | {"x-forwarded-prefix": prefix})).header("location") == expected
     told = [rig.seen[0].header(f"x-forwarded-{name}") for name in ("host", "proto", "for", "prefix")]
-    assert told == ["chat.example.com", "http", "10.0.0.1, unknown", prefix or "/chat/entry"]
+    assert told == ["chat.example.com", "http", "10.0.0.1, 127.0.0.1", prefix or "/chat/entry"]
+
+
+@pytest.mark.parametrize(
+    ("peer", "trusted", "is_believed"),
+    [
+        ("::1", None, True),
+        ("10.1.2.3", None, False),
+        ("::ffff:10.1.2.3", "10.0.0.0/8, fd00::/8", True),
+        ("127.0.0.1", ["10.0.0.1"], False),
+    ],
+)
+async def test_only_a_trusted_proxy_may_say_where_a_user_comes_from(peer, trusted, is_believed):
+    plan = one_stage("http", 100, pipeline={"entry": "u"}) | {"trusted_proxies": trusted}
+    names = "x-forwarded-for", "x-forwarded-host", "x-forwarded-user", "x_forwarded_for", "forwarded", "x-real-ip"
+    rig = Rig(plan, answers())
+    rig.peer = peer
+    await rig.call("/p/entry/x", headers=dict.fromkeys(names, "claimed") | {"host": "gateway"})
+    told = [rig.seen[0].header(name) for name in names]
+    assert told == ([f"claimed, {peer}", *["claimed"] * 5] if is_believed else [peer, "gateway", *[None] * 4])
 
 
 async def test_a_service_that_is_a_stage_may_be_called_twice_although_baggage_reaches_its_own_pipeline():

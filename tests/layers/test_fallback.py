@@ -37,16 +37,32 @@ async def test_nothing_stands_in_for_a_stream_that_has_begun():
 @pytest.mark.parametrize(
     ("route", "body", "result"),
     [
-        ("/query", {}, {"points": []}),
+        ("/query", {"query": [1], "offset": 0}, {"points": []}),
         ("/search", {}, []),
-        ("/query/groups", {}, {"groups": []}),
-        ("/query/batch", {"searches": [{}, {}]}, [{"points": []}] * 2),
-        ("/scroll", {}, {"points": [], "next_page_offset": None}),
+        ("/query/groups", {"query": [1]}, {"groups": []}),
+        ("/query/batch", {"searches": [{"query": [1]}, {"prefetch": {"query": [1]}}]}, [{"points": []}] * 2),
     ],
 )
 async def test_skipping_qdrant_finds_no_points(route, body, result):
     got = await Rig(one_stage("qdrant", 100, fallback=["skip"]), hangs).call(POINTS + route, body)
     assert (got.status, got.outcome, got.json["result"]) == (200, "skipped", result)
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/points/scroll", {}),
+        ("/points", {"ids": [1]}),
+        ("/facet", {"key": "a"}),
+        ("/points/query", {"limit": 100}),
+        ("/points/query", {"query": {"order_by": "date"}}),
+        ("/points/search", {"vector": [1], "offset": 10}),
+        ("/points/query/batch", {"searches": [{"query": [1]}, {"filter": {}}]}),
+    ],
+)
+async def test_nothing_is_no_answer_to_a_scroll_a_fetch_or_a_later_page(route, body):
+    got = await Rig(one_stage("qdrant", 100, fallback=["skip"]), hangs).call("/p/s/collections/c" + route, body)
+    assert got.status == 504
 
 
 async def test_skipping_a_reranker_keeps_the_input_order():
@@ -109,5 +125,5 @@ async def test_an_apology_and_a_skip_say_so_in_their_body(route, step, word, str
     ],
 )
 async def test_so_do_those_on_other_routes(kind, path, step):
-    got = await Rig(one_stage(kind, 100, fallback=[step]), hangs).call(path, {"documents": []})
+    got = await Rig(one_stage(kind, 100, fallback=[step]), hangs).call(path, {"documents": [], "query": "a"})
     assert got.json["x_budget"] == {"fallback": "skip" if step == "skip" else "static"}

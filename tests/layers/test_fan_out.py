@@ -2,6 +2,7 @@
 
 import asyncio
 from random import Random
+from urllib.parse import parse_qsl
 
 import pytest
 from pytest import approx
@@ -73,8 +74,46 @@ async def test_each_kind_of_query_has_its_own_order(body, best):
 
 
 async def test_a_point_on_two_shards_comes_once_and_a_planned_order_needs_no_lookup():
-    rig = sharded([collection({1: 0.9, "1": 0.5}), collection({1: 0.8})], order="desc")
-    assert ids(await rig.call(QUERY, NEAR)) == [1, "1"] and len(rig.seen) == 2
+    rig = sharded([collection({1: 0.9, "1": 0.9, 2: 0.7}), collection({1: 0.9, 2: 0.8})], order="desc")
+    assert ids(await rig.call(QUERY, NEAR)) == [1, "1", 2, 2] and len(rig.seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("query", "using", "best"),
+    [({"text": "a", "model": "bm25"}, "words", 1), ({"nearest": {"text": "a"}}, "rare", 1), ({"text": "a"}, "near", 5)],
+)
+async def test_a_text_is_ordered_as_the_vector_that_it_becomes(query, using, best):
+    rig = sharded([collection(scores) for scores in SCORES], order="asc")
+    assert ids(await rig.call(QUERY, {"query": query, "using": using}))[0] == best
+
+
+async def test_an_unknown_vector_is_not_ordered_by_the_unnamed_ones_metric():
+    def handler(seen):
+        about = {"result": {"config": {"params": {"vectors": {"distance": "Euclid"}}}}}
+        return (answers(about) if seen.call.method == "GET" else collection({1: 1}))(seen)
+
+    rig = sharded([handler] * 2)
+    assert (await rig.call(QUERY, {"query": SPARSE, "using": "new"})).status == 502
+
+
+async def test_a_collections_counts_are_those_of_all_shards_and_other_reads_name_their_shard():
+    def described(status, points):
+        index = {"city": {"data_type": "keyword", "points": points - 1}}
+        return {"result": {"status": status, "points_count": points, "payload_schema": index, "config": {"n": 1}}}
+
+    rig = sharded([answers(described("green", 10)), answers(described("yellow", 5))])
+    expected = described("yellow", 15)
+    expected["result"]["payload_schema"]["city"]["points"] = 13
+    assert (await rig.call(COLLECTION, method="GET")).json == expected
+    assert (await rig.call(f"{COLLECTION}/snapshots", method="GET")).json["x_budget"] == {"shard": "u/1"}
+
+
+async def test_a_merged_answer_is_as_private_as_any_part():
+    async def private(seen):
+        seen.send([{"score": 1}], cache_control="private")
+
+    rig = sharded([answers([]), private], "http", merge={}, stage={"cache": {"ttl_s": 9}})
+    assert [(await rig.call("/p/s/x", method="GET")).outcome for _ in range(2)] == ["ok", "ok"]
 
 
 @pytest.mark.parametrize(
@@ -174,7 +213,7 @@ async def test_a_dead_shard_opens_only_its_own_breaker_and_metadata_comes_from_a
     await poisson(20, 2, lambda _: rig.call(QUERY, NEAR))
     assert [rig.metric("breaker_open", upstream=name) for name in ("u/1", "u/2")] == [1, 0]
     about = await rig.call(COLLECTION, method="GET")
-    assert about.status == 200 and about.header("x-budget-decisions") == "one_shard"
+    assert about.status == 200 and about.json["x_budget"] == {"shards": 2, "missing": ["u/1"]}
 
 
 async def test_in_observe_mode_it_waits_for_every_shard():
@@ -187,17 +226,52 @@ def hits(*pairs):
     return [{"doc": {"id": name}, "cost": cost} for name, cost in pairs]
 
 
-@pytest.mark.parametrize(("target", "body", "count"), [("", {"top": {"k": 2}}, 2), ("?top.k=1", b"", 1), ("", {}, 3)])
+@pytest.mark.parametrize(("target", "body", "count"), [("", {"top": {"k": 2}}, 2), ("?top.k=1", b"", 1), ("", {}, 4)])
 async def test_kind_http_merges_the_fields_that_the_plan_names(target, body, count):
     handlers = [
-        answers({"data": {"hits": each}, "v": 1}) for each in (hits(("a", 3), ("b", 5)), hits(("a", 2), ("c", 4)))
+        answers({"data": {"hits": each, "total": 7}, "index": "i", "found": 2})
+        for each in (hits(("a", 3), ("b", 5)), hits(("a", 2), ("c", 4), ("b", 5)))
     ]
-    merge = {"list": "data.hits", "score": "cost", "id": "doc.id", "limit": "top.k"}
+    merge = {"list": "data.hits", "score": "cost", "id": "doc.id", "limit": "top.k", "totals": "data.total"}
     rig = sharded(handlers, "http", merge=merge, order="asc", stage={"idempotent": "/search"})
     got = await rig.call(f"/p/s/search{target}", body)
-    assert got.json == {"data": {"hits": hits(("a", 2), ("c", 4), ("b", 5))[:count]}, "v": 1}
+    data = {"hits": hits(("a", 2), ("a", 3), ("c", 4), ("b", 5))[:count], "total": 14}
+    assert got.json == {"data": data, "index": "i", "found": 2, "x_budget": {"first_shard": ["found"]}}
     write = await rig.call("/p/s/documents", body)
     assert write.status == 400 and "may be a write" in write.json["detail"] and len(rig.seen) == 2
+
+
+def paged(**merge):
+    def shard(*scores):
+        async def handler(seen):
+            asked = dict(parse_qsl(seen.call.query)) or seen.json
+            seen.send([{"score": score} for score in scores[int(asked.get("skip", 0)) :][: int(asked["k"])]])
+
+        return handler
+
+    return sharded([shard(9, 8, 7, 3), shard(6, 5, 4, 2)], "http", merge=merge, stage={"idempotent": "/x"})
+
+
+@pytest.mark.parametrize(("target", "body"), [("", {"k": 2, "skip": 2, "from": 2024}), ("?skip=2&q=a%20b&k=2", b"")])
+async def test_a_later_page_of_kind_http_is_a_page_of_the_whole(target, body):
+    rig = paged(limit="k", offset="skip")
+    assert (await rig.call(f"/p/s/x{target}", body)).json == [{"score": 7}, {"score": 6}]
+    assert rig.seen[0].call.query == target[1:].replace("skip=2", "skip=0").replace("k=2", "k=4")
+
+
+@pytest.mark.parametrize(
+    ("offset", "body"),
+    [
+        *((None, {"k": 2, key: 2}) for key in ("offset", "skip", "from", "page")),
+        (None, {"k": 2, "params": {"offset": "2"}}),
+        *(("skip", {"k": 2} | more) for more in ({"page": 2}, {"search_after": [1]}, {"cursor": "a"}, {"skip": -1})),
+        ("skip", {"skip": 2}),
+    ],
+)
+async def test_any_other_later_page_is_refused(offset, body):
+    rig = paged(limit="k", offset=offset)
+    assert (await rig.call("/p/s/x", body)).json["code"] == "not_mergeable" and not rig.seen
+    assert (await rig.call("/p/s/x", {"k": 1, "skip": 0, "cursor": "", "filter": {"from": 1999}})).status == 200
 
 
 @pytest.mark.parametrize("method", ["PUT", "PATCH", "DELETE"])

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from gateway.core.clock import now
+from gateway.core.strain import TICK_S
 from gateway.telemetry.loop_lag import watch_loop_lag
 from tests.support.rig import Rig, five_stages, one_stage
 from tests.support.upstreams import answers, hangs
@@ -21,6 +22,11 @@ async def strained(rig, stall_ms, own_share=1):
             block(stall_ms)
 
 
+def overload(rig, seconds, lag_s=0.2):
+    for _ in range(round(seconds / (TICK_S + lag_s))):
+        rig.proxy.strain.saw_tick(now(), lag_s, cpu_s=lag_s)
+
+
 async def errors_of(rig, path, count, **options):
     await asyncio.gather(*(rig.call(path, **options) for _ in range(count)))
     return Counter(line.get("error") for line in rig.log.of("call")[-count:])
@@ -28,7 +34,7 @@ async def errors_of(rig, path, count, **options):
 
 async def test_it_sheds_while_it_lags_and_stops_once_it_has_caught_up():
     rig = Rig(one_stage("http", 200), answers())
-    lagging = asyncio.create_task(strained(rig, 60))
+    lagging = asyncio.create_task(strained(rig, 80))
     await pause(3000)
     got = await asyncio.gather(*(rig.call("/p/s/x") for _ in range(100)))
     shed = [each for each in got if each.outcome == "shed"]
@@ -62,7 +68,7 @@ async def test_one_long_stall_sheds_nothing():
 
 async def test_low_priority_goes_first_and_runs_under_way_last():
     rig = Rig(five_stages(), answers())
-    rig.proxy.strain.pressure = 0.4
+    overload(rig, 0.9)
     low = await errors_of(rig, "/chat/intent/x", 500, headers={"x-budget-priority": "low"})
     normal = await errors_of(rig, "/chat/intent/x", 500)
     under_way = await errors_of(rig, "/chat/safety/x", 100, run="r")
@@ -73,13 +79,13 @@ async def test_low_priority_goes_first_and_runs_under_way_last():
 
 async def test_observe_mode_sheds_nothing():
     rig = Rig(five_stages(mode="observe"), answers())
-    rig.proxy.strain.pressure = 2
+    overload(rig, 3)
     assert await errors_of(rig, "/chat/intent/x", 50) == {None: 50}
 
 
 async def meets_a_busy_gateway(seen):
     block(80)
-    await answers(after=1)(seen)
+    await answers(after=20)(seen)
 
 
 @pytest.mark.parametrize(("handler", "is_blamed"), [(meets_a_busy_gateway, False), (hangs, True)])
@@ -95,3 +101,39 @@ async def test_timeouts_are_held_against_an_upstream_only_if_the_gateway_kept_up
     assert bool(rig.metric("breaker_trips_total")) == is_blamed
     assert bool(rig.metric("decisions_total", action="own_lag")) != is_blamed
     assert is_blamed or not rig.metric("replica_ejections_total")
+
+
+async def test_only_a_call_whose_own_budget_is_at_risk_is_shed():
+    plan = one_stage("http", 10_000)
+    plan["pipelines"]["short"] = one_stage("http", 100)["pipelines"]["p"]
+    rig = Rig(plan, answers())
+    overload(rig, 3)
+    assert await errors_of(rig, "/p/s/x", 100) == {None: 100}
+    assert (await errors_of(rig, "/short/s/x", 100))["gateway_saturated"] > 85
+
+
+@pytest.mark.parametrize(
+    ("stage", "left", "stalls", "allowance_ms"),
+    [
+        ("generation", 2400, 1, 2130),  # one stall foretells nothing
+        ("generation", 2400, 2, 2400 - 3 * 100 - 120),
+        ("intent", 3000, 2, 80 + 100),
+        ("generation", None, 2, 2000),
+    ],
+)
+async def test_lag_is_kept_back_for_later_stages_and_is_not_an_upstreams_time(stage, left, stalls, allowance_ms):
+    rig = Rig(five_stages(), answers())
+    for _ in range(stalls):
+        rig.proxy.strain.saw_tick(now(), 0.1, cpu_s=0)
+    await rig.call(f"/chat/{stage}/x", left=left)
+    assert rig.last_line["allowance_ms"] == pytest.approx(allowance_ms)
+
+
+@pytest.mark.parametrize("stage", [{}, {"batch": {}}, {"cache": {}}, {"fallback": [{"static": {"json": {}}}]}])
+async def test_an_answer_that_came_during_a_pause_is_read_before_it_is_timed_out(stage):
+    async def handler(seen):
+        block(900)
+        await answers(after=1)(seen)  # the loop looks at its timers before its sockets
+
+    got = await Rig(one_stage("openai", 500, **stage), handler).call("/p/s/v1/embeddings", {"input": "a"})
+    assert got.outcome == "ok"

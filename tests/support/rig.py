@@ -102,6 +102,8 @@ class Lines:
 
 
 class Rig:
+    peer = "127.0.0.1"
+
     def __init__(self, plan, handler, tracer_provider=None, sharing=None, **outside):
         plan = Plan.model_validate(plan)
         spans = tracer_provider and Spans(plan, tracer_provider)
@@ -144,7 +146,7 @@ class Rig:
         fields = [(k.encode(), as_bytes(v)) for k, v in (fields | dict(headers)).items() if v is not None]
         path, _, query = path.partition("?")
         scope = {"method": method, "path": path, "raw_path": path.encode(), "query_string": query.encode()}
-        scope |= {"http_version": "1.1", "headers": fields, HANG_UP: lambda: None}
+        scope |= {"http_version": "1.1", "headers": fields, "client": (self.peer, 1), HANG_UP: lambda: None}
         got, began, parts = Got(), now(), list(raw) if isinstance(raw, tuple) else [raw]
 
         async def receive():

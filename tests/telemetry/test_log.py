@@ -1,4 +1,5 @@
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,36 @@ def test_a_full_disk_is_counted_and_said_once(capsys):
         writer.info(b"line")
     writer.close()
     assert writer.dropped == 3 and capsys.readouterr().err.count("cannot be written") == 1
+
+
+def wait_until(condition):
+    give_up_at = time.monotonic() + 30
+    while not condition() and time.monotonic() < give_up_at:
+        time.sleep(0.01)
+    assert condition()
+
+
+@pytest.mark.parametrize("then", ["nothing", "a new file", "a signal"])
+def test_after_a_rename_lines_go_to_a_new_file(tmp_path, then):
+    path, rotated = tmp_path / "log.jsonl", tmp_path / "log.1"
+    writer = LogWriter(path)
+    writer.info(b"old")
+    wait_until(path.read_bytes)
+    path.rename(rotated)
+    if then == "a new file":
+        path.touch()
+    elif then == "a signal":
+        writer.reopen()
+        wait_until(path.exists)
+    writer.info(b"new")
+    writer.close()
+    assert (rotated.read_bytes(), path.read_bytes()) == (b"old\n", b"new\n")
+
+
+def test_a_log_that_cannot_be_opened_again_loses_no_line(tmp_path, capsys):
+    writer = LogWriter(path := tmp_path / "log.jsonl")
+    rotated = path.rename(tmp_path / "log.1")
+    path.mkdir()
+    writer.info(b"line")
+    writer.close()
+    assert rotated.read_bytes() == b"line\n" and "cannot be opened again" in capsys.readouterr().err

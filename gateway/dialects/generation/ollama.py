@@ -1,9 +1,10 @@
 """Ollama's own `/api/chat` and `/api/generate`, which stream JSON Lines unless they are told not to."""
 
+import re
 from datetime import UTC, datetime
 from typing import ClassVar
 
-from gateway.core.body import Document
+from gateway.core.body import MAX_PARSED_BYTES, Document
 from gateway.core.call import Call
 from gateway.dialects.events import JSON_LINES, token_pattern
 from gateway.dialects.generation.answer import Answer, lacks, merge, present, token_count, whole_number
@@ -11,6 +12,20 @@ from gateway.dialects.generation.request import Generation
 from gateway.dialects.notes import NOTE_KEY
 
 _WRITTEN = ("message", "response", "thinking")
+_PROMPT_KEYS = {"/api/chat": "messages", "/api/generate": "prompt"}
+_NO_TIME = re.compile(r"[-+]?[0.][^1-9]*")  # 0, 0.0, "0s" or "0m0s"
+_KEEP_ALIVE = re.compile(rb"keep_alive", re.IGNORECASE)
+
+
+def manages_model(call: Call) -> bool:
+    """With no prompt a request only loads the model. With a keep_alive of 0 it unloads it, for every caller."""
+    if call.body is None or call.document is None:  # Go reads the first JSON value, whatever follows it
+        return call.body is not None and _KEEP_ALIVE.search(bytes(call.body.content[:MAX_PARSED_BYTES])) is not None
+    # Go matches keys in any case.
+    stated = [(key.casefold(), value) for key, value in call.document.items()]
+    prompts = [value for key, value in stated if key == _PROMPT_KEYS.get(call.route)]
+    has_no_prompt = call.route in _PROMPT_KEYS and not (prompts and all(prompts))
+    return has_no_prompt or any(key == "keep_alive" and _NO_TIME.fullmatch(str(value)[:20]) for key, value in stated)
 
 
 def error_document(status: int, code: str, message: str) -> Document:
@@ -99,8 +114,8 @@ class OllamaChat(Generation):
         return super().is_plain_text and bool(self.document.get("messages" if self.is_chat else "prompt"))
 
     @property
-    def is_deterministic(self) -> bool:
-        return self._options.get("temperature") == 0 or self._options.get("seed") is not None
+    def _sampling(self) -> Document:
+        return self._options
 
     def without_tool_calls(self) -> Document | None:
         return self.without_tools() if self.has_tools else None  # it has no tool_choice

@@ -19,6 +19,7 @@ from gateway.dialects.notes import CAPPED, with_note
 IMPLIED = "implied"  # in place of a field's name: the limit that the API sets when the request states none
 
 _UNLIMITED = -1  # llama-server and Ollama
+_RANDOM_SEED = 0xFFFF_FFFF  # llama-server's -1, as an unsigned number
 _BYTES_PER_TOKEN = 4
 # Constrained decoding, as vLLM (old and new), llama-server and SGLang spell it.
 _CONSTRAINTS = (
@@ -119,7 +120,12 @@ class Generation(ABC):
 
     @property
     def is_deterministic(self) -> bool:
-        return self.document.get("temperature") == 0 or self.document.get("seed") is not None
+        seed = whole_number(self._sampling.get("seed"))
+        return self._sampling.get("temperature") == 0 or (seed is not None and seed >= 0 and seed != _RANDOM_SEED)
+
+    @property
+    def _sampling(self) -> Document:
+        return self.document
 
     def without_streaming(self) -> Document | None:
         """What it asks, whichever way the answer comes; None if the two ways would give different answers."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gateway.core.body import Document, dump, parse
+from gateway.core.body import Document, dump, parse, short_name
 from gateway.dialects.events import token_pattern
 from gateway.dialects.generation.answer import Answer, lacks, merge, token_count
 from gateway.dialects.generation.chat import error_document
@@ -14,6 +14,7 @@ _TERMINAL = frozenset({"response.completed", "response.incomplete"})
 # The type of the item that each event's text belongs to.
 _ITEM_TYPES = {"output_text": "message", "reasoning_text": "reasoning", "reasoning_part": "reasoning"}
 _AT_THE_LIMIT = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+_NOT_STORED = {"store": False}  # no server has a response that the gateway has ended or written
 
 
 @dataclass(slots=True)
@@ -180,8 +181,8 @@ class ResponsesAnswer(Answer):
                 item = item | {"content": parts, "status": "incomplete"}
                 events.append({"type": "response.output_item.done", "output_index": index, "item": item})
             output.append(item)
-        response = {**self._named(), **_AT_THE_LIMIT, "output": output, NOTE_KEY: note | {"usage": "estimated"}}
-        response["usage"] = _usage(self.prompt_tokens_guess, tokens)
+        response = self._named() | _AT_THE_LIMIT | _NOT_STORED | {NOTE_KEY: note | {"usage": "estimated"}}
+        response |= {"output": output, "usage": _usage(self.prompt_tokens_guess, tokens)}
         return _numbered([*events, {"type": "response.incomplete", "response": response}], self._next_number)
 
     def _whole(self) -> Document:
@@ -225,7 +226,13 @@ class Responses(Generation):
 
     @staticmethod
     def keeps_state(document: Document) -> bool:
+        """`store` defaults to true. But only a caller that states it is taken to need more than the answer."""
         return any(document.get(key) for key in ("background", "store", "previous_response_id", "conversation"))
+
+    @staticmethod
+    def follows(document: Document) -> str | None:
+        earlier = document.get("previous_response_id") or document.get("conversation")
+        return short_name(earlier.get("id") if isinstance(earlier, dict) else earlier) or None
 
     @property
     def can_cap(self) -> bool:
@@ -262,6 +269,7 @@ class Responses(Generation):
             "tool_choice": "none",
             "tools": [],
             "usage": _usage(0, 0),
+            **_NOT_STORED,
         }
 
     def events_of(self, whole: Document) -> list[Document]:

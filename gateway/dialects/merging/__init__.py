@@ -35,11 +35,13 @@ def checked_score(score: object) -> float:
 def best_first(
     results: Iterable[Any], score: Callable[[Any], float], name: Callable[[Any], object] | None, *, ascending: bool
 ) -> list[Any]:
-    """With each `name` only once, since a result may be on two shards while it is being moved."""
+    """A result may be on two shards while it is being moved, and is then kept once. But shards may also each number
+    their own from 1, so the same `name` with another score is another result.
+    """
     ordered = sorted(results, key=score, reverse=not ascending)
     if name is None:
         return ordered
     best: dict[bytes, Any] = {}
     for result in ordered:
-        best.setdefault(dump(name(result)), result)
+        best.setdefault(dump([name(result), float(score(result))]), result)
     return list(best.values())

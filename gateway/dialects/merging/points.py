@@ -35,7 +35,7 @@ class _Query(NamedTuple):
     offset: int
     end: int
     vector: str | None  # the name of the one whose metric orders it; None if higher is always better
-    is_sparse: bool
+    is_sparse: bool | None  # None if the server makes the vector, from a text or the like
 
 
 class Points(Search):
@@ -52,7 +52,7 @@ class Points(Search):
         # The results wanted may all be on one shard, and so may those that the offset skips.
         widened = [each | {"offset": 0, "limit": query.end} for each, query in zip(asked, self._queries, strict=True)]
         self.call = call.with_document(document | {"searches": widened} if self._is_batch else widened[0])
-        if ascending is None and any(query.vector is not None for query in self._queries):
+        if any(self._stated_order(query) is None for query in self._queries):
             self.about = quote(route["collection"])
 
     def read(self, answer: Any) -> Any:
@@ -68,25 +68,37 @@ class Points(Search):
         results = []
         for position, query in enumerate(self._queries):
             points = (point for lists, _ in parts for point in lists[position])
-            best = best_first(points, itemgetter("score"), itemgetter("id"), ascending=self._is_ascending(query, about))
+            best = best_first(points, itemgetter("score"), _identity, ascending=self._is_ascending(query, about))
             best = best[query.offset : query.end]
             results.append(best if self._is_legacy else {"points": best})
         return {"result": results if self._is_batch else results[0], "status": "ok", "time": max(t for _, t in parts)}
 
+    def _stated_order(self, query: _Query) -> bool | None:
+        """Whether low scores are best; None if only the collection can say. The plan's is about dense vectors."""
+        if query.vector is None or self._ascending is False:
+            return False
+        return None if self._ascending is None or query.is_sparse is None else not query.is_sparse
+
     def _is_ascending(self, query: _Query, about: Any) -> bool:
-        if query.vector is None or self._ascending is not None:
-            return query.vector is not None and not query.is_sparse and bool(self._ascending)
+        if (stated := self._stated_order(query)) is not None:
+            return stated
         try:
             settings = about["result"]["config"]["params"]
             if (sparse := (settings.get("sparse_vectors") or {}).get(query.vector)) is not None:
-                if sparse.get("modifier") == "idf":
+                if sparse.get("modifier") == "idf" and self._ascending is None:
                     raise cannot_merge("IDF scores depend on each shard's own texts (`order: desc` merges them anyway)")
                 return False
             vectors = settings["vectors"]
-            return _IS_ASCENDING[(vectors.get(query.vector) or vectors)["distance"].lower()]
+            dense = vectors[query.vector] if query.vector else vectors.get("") or vectors
+            return _IS_ASCENDING[dense["distance"].lower()]
         except MALFORMED:
-            cause = "The collection's metric, which orders the shards' results, could not be read. Set `order`."
+            cause = "The collection's metric, which orders the shards' results, could not be read."
+            cause += " Set `order`." * (self._ascending is None)
             raise UpstreamFailed("order_unknown", cause) from None
+
+
+def _identity(point: Document) -> object:
+    return point["id"], point.get("payload")
 
 
 def _query_of(asked: Document, *, is_legacy: bool) -> _Query:
@@ -110,9 +122,10 @@ def _query_of(asked: Document, *, is_legacy: bool) -> _Query:
     return _Query(offset, offset + limit, None if has_own_score else str(asked.get("using") or ""), _is_sparse(query))
 
 
-def _is_sparse(query: Any) -> bool:
+def _is_sparse(query: Any) -> bool | None:
     with contextlib.suppress(*MALFORMED):
-        return any(isinstance(example, dict) and "indices" in example for example in (query, *_examples(query)))
+        keys = {key for example in (query, *_examples(query)) if isinstance(example, dict) for key in example}
+        return True if "indices" in keys else None if keys & {"text", "image", "object"} else False
     return False
 
 

@@ -1,6 +1,5 @@
 """Reads a token stream event by event, so that it always ends either validly or with an error event."""
 
-import asyncio
 import math
 
 from gateway.core import headers as h
@@ -9,6 +8,7 @@ from gateway.core.clock import now
 from gateway.core.failures import Failure, Fault, TimedOut, Unexplained, UpstreamFailed
 from gateway.core.outcome import Outcome
 from gateway.core.reply import MAX_HELD_BYTES, Reply
+from gateway.core.timers import Timeout
 from gateway.dialects.events import Splitter
 from gateway.layers.error_bodies import with_true_status
 from gateway.layers.generate.backlog import Backlog
@@ -82,11 +82,13 @@ class Relay:
         self._job.learn_from_stream(self.answer, self._meter, self._cap)
 
     def _give_way(self) -> bool:
-        """Not with tools, since the text so far may only lead up to a call of one."""
+        """Not with tools, since the text so far may only lead up to a call of one. Nor after its own try has ended:
+        the slot is then that of the next try.
+        """
         self._backlog.read()
         job, answer = self._job, self.answer
         is_useful = answer.has_text and answer.pieces >= job.fitting.fewest_tokens and not answer.garbled
-        if self.is_over or self._has_finished or not (job.may_cut and is_useful) or job.request.has_tools:
+        if self._upstream.is_closed or self._has_finished or not (job.may_cut and is_useful) or job.request.has_tools:
             return False
         self._trace.decide("preempted", "a call of higher priority needed its slot")
         self.abort(TimedOut("preempted", "A call of higher priority needed its slot.", Fault.GATEWAY))
@@ -101,6 +103,7 @@ class Relay:
     def _take(self) -> bytes:
         events = bytes(self._unsent)
         self._unsent.clear()
+        self.reply.has_said_all = self.is_over or (self._has_finished and not self._at_cap)
         return events
 
     def error_as_status(self) -> Reply:
@@ -166,11 +169,9 @@ class Relay:
         try:
             if not self.answer.finished:
                 return await self._source.read()
-            left_s = (
-                self._job.call.deadline_at - asked_at
-            )  # past it, the stream has outlived its first token's deadline
+            left_s = self._job.call.deadline_at - asked_at  # none, once a stream outlives its first token's deadline
             wait_s = self._job.quirks.closing_wait_s(asked_at, self._closing_s + left_s if left_s > 0 else math.inf)
-            async with asyncio.timeout(wait_s - self._closing_s):
+            async with Timeout(asked_at + wait_s - self._closing_s):
                 return await self._source.read()
         finally:
             if self.answer.finished:

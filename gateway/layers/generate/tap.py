@@ -68,6 +68,7 @@ class _Tap:
             self._note_error(failure.code)
             return
         self._measure(events or [])
+        self._reply.has_said_all = self._answer.finished or self._answer.ended
         if self._answer.error is not None:
             self._note_error("upstream_error")
         elif events is None or not (chunk or self._job.may_end(self._answer)):

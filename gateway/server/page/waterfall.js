@@ -21,7 +21,7 @@ export function waterfall({ run, calls }, pipelines) {
   const [first] = ordered;
   const pipeline = pipelines[first.pipeline];
   const began = run?.started_ms ?? unixMs(first.ts);
-  const start = (call) => unixMs(call.ts) - began;
+  const start = (call) => unixMs(call.ts) - began - (call.paused_ms ?? 0);
   const elapsed = Math.max(...calls.map((call) => start(call) + call.elapsed_ms));
   const isAlone = !run && !calls.some((call) => call.linked);
   const deadline = isAlone ? first.allowance_ms : (run?.had_ms ?? first.remaining_in_ms);

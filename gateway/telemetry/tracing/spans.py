@@ -110,7 +110,7 @@ class Spans:
         span.set_attributes(attributes.of_run(run))
         if run.missed:
             span.set_status(StatusCode.ERROR)
-        last_answer_ns = int((run.started_unix + run.elapsed_s) * 1e9)
+        last_answer_ns = int((run.started_unix + run.elapsed_s + run.paused_s) * 1e9)
         span.end(max(last_answer_ns, *(_unix_ns(call, call.ended_at or 0) for call in calls)))
 
     def _end_children(self, opened: _Open, ended_at: float) -> None:

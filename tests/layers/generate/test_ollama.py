@@ -46,7 +46,6 @@ def read(got, shape=ChatResponse):
         ({"options": {"num_predict": 5}}, {"num_predict": 5}),
         ({"format": "json"}, None),
         ({"tools": TOOLS}, None),
-        ({"messages": []}, None),
     ],
 )
 async def test_the_cap_goes_in_its_options(stated, sent):

@@ -111,3 +111,14 @@ async def test_an_answer_that_may_not_be_the_servers_last_word_is_not_stored(eve
     for _ in range(2):
         await rig.call(GENERATE, STREAM)
         assert rig.last_line["outcome"] == outcome
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+@pytest.mark.parametrize(
+    ("kind", "ending", "outcome"),
+    [("openai", ENDING, "ok"), ("openai", ENDING[:1], "ok"), ("http", ENDING, "ok"), ("openai", [], "cancelled")],
+)
+async def test_a_caller_that_hangs_up_after_the_last_event_was_answered(kind, ending, outcome, mode):
+    rig = Rig(one_stage(kind, 5000, mode=mode), streams(*words("Hi"), *ending, 1000))
+    await rig.call(GENERATE, STREAM, leave_after=200)
+    assert (rig.last_line["outcome"], rig.in_flight) == (outcome, 0)

@@ -1,0 +1,63 @@
+"""Timers for deadlines. After a pause of the process they are due at once, before the event loop has looked at its
+sockets. These first let it read what has arrived, which may be an answer that came in time.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from gateway.core.clock import now
+
+_LATE_S = 0.005
+_READING_TURNS, _TURN_S = 3, 0.001  # one for the socket, and two for the tasks that it wakes
+
+
+class Timer:
+    __slots__ = ("_handle",)
+
+    def __init__(self, at: float, callback: Callable[[], None]) -> None:
+        self._handle: asyncio.Handle = asyncio.get_running_loop().call_at(at, self._due, at, callback)
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+    def _due(self, at: float, callback: Callable[[], None]) -> None:
+        self._after(_READING_TURNS if now() - at > _LATE_S else 0, callback)
+
+    def _after(self, turns: int, callback: Callable[[], None]) -> None:
+        if turns:
+            self._handle = asyncio.get_running_loop().call_later(_TURN_S, self._after, turns - 1, callback)
+        else:
+            self.cancel()  # so that its handle lets go of the callback
+            callback()
+
+
+class Timeout:
+    """Like `asyncio.timeout_at`."""
+
+    __slots__ = ("_at", "_timeout", "_timer")
+
+    def __init__(self, at: float) -> None:
+        self._at, self._timeout = at, asyncio.Timeout(None)
+
+    async def __aenter__(self) -> None:
+        await self._timeout.__aenter__()
+        self._timer = Timer(self._at, self._expire)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._timer.cancel()
+        await self._timeout.__aexit__(kind, error, traceback)
+
+    def _expire(self) -> None:
+        self._timeout.reschedule(0)
+
+
+async def wait_until(at: float, future: asyncio.Future[Any]) -> None:
+    """For the future, which is not cancelled."""
+    with contextlib.suppress(TimeoutError):
+        async with Timeout(at):
+            await asyncio.wait([future])

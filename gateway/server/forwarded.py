@@ -1,0 +1,34 @@
+"""What an application would know of its user, but for the gateway. A trusted proxy in front of it knows better."""
+
+from functools import lru_cache
+from ipaddress import ip_address, ip_network
+
+from gateway.core import headers as h
+from gateway.server.asgi import Message
+
+_FORWARDED_FOR = b"x-forwarded-for"
+_CLAIMS = (b"x-forwarded-", b"forwarded", b"x-real-ip")
+
+
+def with_origin(headers: h.Headers, scope: Message, prefix: str, trusted_proxies: tuple[str, ...]) -> h.Headers:
+    address = (scope.get("client") or ["unknown"])[0]
+    if not _is_among(address, trusted_proxies):
+        # A WSGI server reads an underscore as a hyphen.
+        headers = [pair for pair in headers if not pair[0].replace(b"_", b"-").startswith(_CLAIMS)]
+    own = {
+        b"x-forwarded-host": h.first(scope["headers"], b"host"),
+        b"x-forwarded-proto": scope.get("scheme", "http").encode(),
+        h.FORWARDED_PREFIX: prefix.encode(),
+    }
+    added = [(name, value) for name, value in own.items() if value and h.first(headers, name) is None]
+    earlier = [value for name, value in headers if name == _FORWARDED_FOR]
+    return h.replaced(headers, _FORWARDED_FOR, b", ".join([*earlier, address.encode()])) + added
+
+
+@lru_cache(1024)
+def _is_among(address: str, networks: tuple[str, ...]) -> bool:
+    try:
+        peer = ip_address(address.removeprefix("::ffff:"))  # an IPv4 caller of an IPv6 socket
+    except ValueError:
+        return False
+    return any(peer in ip_network(network) for network in networks)
