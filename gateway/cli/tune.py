@@ -9,7 +9,7 @@ from rich.text import Text
 from gateway.analysis.report import Figures
 from gateway.analysis.summary import Summary
 from gateway.analysis.tuning.proposal import CannotTune, Changes, propose
-from gateway.analysis.tuning.search import KEYS
+from gateway.analysis.tuning.split import KEYS
 from gateway.cli import logs, report_blocks
 from gateway.cli.blocks import (
     Block,
@@ -42,7 +42,7 @@ def run(plan_file: Path, paths: list[Path], output: Path | None, *, as_json: boo
         text, encoding = text_of(plan_file)
     except PlanError as error:
         fail(error)
-    plan, warned, *_ = load_or_fail(lambda: load(plan_file, needs_secrets=False, text=text))
+    plan, warned, *_ = load_or_fail(lambda: load(plan_file, needs_secrets=False, needs_budgets=False, text=text))
     summary, read = logs.summarised(paths, SAMPLED_RUNS)
     if not summary.pipelines:
         fail(logs.why_empty(paths, read))
@@ -124,6 +124,12 @@ def _blocks(name: str, figures: Figures) -> Iterator[Block]:
         yield Words(
             f"`hedge: {{}}` would pay on {stage}: its p99 would fall from {ms(gain['p99_ms'])} to about "
             f"{ms(gain['hedged_p99_ms'])}, unless it is the request itself that makes a call slow."
+        )
+    for stage, median_ms in figures["until_first_token"].items():
+        yield Words(
+            f"A usual answer of {stage} takes {ms(median_ms)}, longer than the whole budget, so most will be cut. "
+            "Have its callers stream, and set `until: first_token`: then only the wait for the first token counts.",
+            "warn",
         )
     yield from (Words(text, "bad") for text in figures["unmet_targets"])
     yield from (Words(text, "warn") for text in figures["notes"])

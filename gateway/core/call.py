@@ -71,6 +71,7 @@ class Call(NamedTuple):
     deadline_at: float = math.inf
     first_due_at: float = math.inf  # of a batch: the deadline of its most urgent member
     told_early_s: float = 0.0  # the upstream is told a deadline that is this much sooner
+    saves_cpu: bool = False  # the gateway was behind when it came, and gives up its optional work
     was_queued: bool = False
     repeatable: bool = False
     sequence: bytes | None = None  # calls with the same one share state on a server

@@ -8,7 +8,7 @@ TICK_S = 0.025
 _LIMITS_S = tuple(0.02 * 2**step for step in range(10))  # of lag. Each has a pressure, for the calls that bear so much.
 _PATIENCE = 0.5  # seconds of lag before anything is refused
 _MOST_FOR_A_TICK_S = 0.25  # one long stall is no overload
-_LEAST_OWN_SHARE = 0.25  # of a core. Below it the lag comes from other programs, and refusing calls would not help.
+_BUSY_TICKS = 2  # in a row with no idle moment. With one, the lag comes from pauses, and refusing calls would not help.
 _MOST_REFUSED = 0.95
 _MEMORY_S = 1.0
 _NOTABLE_S, _USUAL_FOR_S = 0.015, 3.0
@@ -17,21 +17,26 @@ _NOTABLE_S, _USUAL_FOR_S = 0.015, 3.0
 class Strain:
     def __init__(self) -> None:
         self.usual_lag_s = 0.0  # what the next timer may well be late by
-        self.is_behind = False  # some calls may have to be refused
+        self.is_behind = False  # it gives up its optional work, and may have to refuse calls
+        self._busy_ticks = 0
         self._pressures = dict.fromkeys(_LIMITS_S, -_PATIENCE)  # each rises by 1 in a second of lag, and falls by half
         self._lags: deque[tuple[float, float]] = deque()
         self._ticked_at = math.inf
         self._peak_s = 0.0
 
-    def saw_tick(self, now: float, lag_s: float, cpu_s: float) -> None:
-        """Of a timer that is set every TICK_S. `cpu_s` is what the gateway used while it ran."""
+    def saw_idle(self) -> None:
+        self._busy_ticks = 0
+
+    def saw_tick(self, now: float, lag_s: float) -> None:
+        """Of a timer that is set every TICK_S."""
         self._peak_s, self._ticked_at = max(self.lag_s(now), lag_s), now
         self._follow_usual_lag(now, lag_s)
-        is_own, step = cpu_s >= _LEAST_OWN_SHARE * (TICK_S + lag_s), min(TICK_S + lag_s, _MOST_FOR_A_TICK_S)
+        self._busy_ticks += 1
+        step = min(TICK_S + lag_s, _MOST_FOR_A_TICK_S)
         for limit_s, pressure in self._pressures.items():
-            change = step if is_own and lag_s > limit_s else -step / 2
+            change = step if self._busy_ticks >= _BUSY_TICKS and lag_s > limit_s else -step / 2
             self._pressures[limit_s] = min(max(pressure + change, -_PATIENCE), 2)
-        self.is_behind = self._pressures[_LIMITS_S[0]] > 0
+        self.is_behind = self._pressures[_LIMITS_S[0]] > -_PATIENCE / 2
 
     def _follow_usual_lag(self, now: float, lag_s: float) -> None:
         if lag_s >= _NOTABLE_S:

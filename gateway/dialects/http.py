@@ -142,8 +142,8 @@ class Dialect:
         return SSE
 
     def neutral_answer(self, call: Call, traits: Traits) -> Reply | None:
-        """What `skip` sends, if the client library can read such a thing."""
-        return Reply(204, [])
+        """What `skip` sends, if the client library can read such a thing. To a write, 204 would mean success."""
+        return None if call.method in ("PUT", "PATCH", "DELETE") else Reply(204, [])
 
     def text_answer(self, call: Call, text: str) -> Reply | None:
         return Reply(200, [(h.CONTENT_TYPE, b"text/plain; charset=utf-8")], text.encode())

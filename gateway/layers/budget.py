@@ -40,6 +40,9 @@ def budget(
         trace.budget_id = run_id or runs.make_up_id(trace)
         if call.strain.is_behind:
             relief.consider(call, knows_remaining=knows_remaining, is_under_way=is_under_way)
+            if not trace.observed:
+                trace.decide("save_cpu", "the gateway is behind, so it neither hedges nor streams for the caller")
+                call = call._replace(saves_cpu=True)
         headers = call.headers
         if not h.first(headers, h.BUDGET_ID):
             headers = h.replaced(headers, h.BUDGET_ID, trace.budget_id.encode())

@@ -14,7 +14,7 @@ from gateway.policy.hedging import Hedging
 
 def hedge(inner: Service, policies: Mapping[Wait, Hedging], timing: Timing, gate: Gate | None) -> Service:
     async def hedged(call: Call) -> Reply:
-        if not call.repeatable:
+        if not call.repeatable or call.saves_cpu:
             return await inner(call)
         policy = policies[timing.wait_of(call)]
         delay_s = policy.begin(call.deadline_at - now())

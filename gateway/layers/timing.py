@@ -27,7 +27,7 @@ class Timing:
         request = self._dialect.generation(call)
         if request is None:
             return Wait.PLAIN
-        if request.streams_each_token or self._fitting.assembles(request):
+        if request.streams_each_token or self._fitting.assembles(request, saves_cpu=call.saves_cpu):
             return Wait.FIRST_TOKEN
         return Wait.SIZED_TO_FIT if self._fitting.may_cap and request.can_cap else Wait.WHOLE_TEXT
 

@@ -68,8 +68,7 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
     times = schedule(pipeline)
     yield from overspending(name, pipeline)
     yield from _targets(pipeline, ("pipelines", name, "targets"))
-    if pipeline.borrow and (times.buffer_ms <= 0 or all(stage.max_ms for stage in pipeline.stages)):
-        why = "the stages leave no buffer" if times.buffer_ms <= 0 else "every stage has its own max_ms"
+    if why := _why_not_borrowed(pipeline, times):
         yield Finding(("pipelines", name, "borrow"), f"`borrow` has no effect: {why}.", _REMOVE)
     for position, stage in enumerate(pipeline.stages):
         at = ("pipelines", name, "stages", position)
@@ -94,6 +93,19 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
             notes.append(("min_ms", "nothing is kept for an optional stage", _REMOVE))
         for key, why, fix in notes:
             yield Finding((*at, *key.split(".")), f"`{key}` has no effect on stage {stage.name!r}: {why}.", fix)
+
+
+def warnings_about_times(pipeline: Pipeline) -> int:
+    """How many there are that another split of its time could mend."""
+    times = schedule(pipeline)
+    notes = [note for stage in pipeline.stages if stage.upstream for note in _for_times(stage, times)]
+    return len(notes) + bool(_why_not_borrowed(pipeline, times))
+
+
+def _why_not_borrowed(pipeline: Pipeline, times: Schedule) -> str | None:
+    if pipeline.borrow and times.buffer_ms <= 0:
+        return "the stages leave no buffer"
+    return "every stage has its own max_ms" if pipeline.borrow and all(s.max_ms for s in pipeline.stages) else None
 
 
 def _targets(pipeline: Pipeline, at: Location) -> Iterator[Finding]:

@@ -50,5 +50,5 @@ class Merge(Block):
     """The request's field or query parameter for how many results it wants. Default: all are kept."""
     offset: str | None = None
     """The same for how many it skips. Default: a request for a later page is refused."""
-    totals: Annotated[list[str], BeforeValidator(one_or_many, list[str] | str)] = Field([])
+    totals: Annotated[list[str], BeforeValidator(one_or_many, list[str] | str)] = Field(default=[])
     """The answer's counts that are added up. Its other figures are the first shard's, and it says so."""

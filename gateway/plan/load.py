@@ -22,9 +22,14 @@ class Loaded(NamedTuple):
 
 
 def load(
-    path: Path, environment: Mapping[str, str] = os.environ, *, needs_secrets: bool = True, text: str | None = None
+    path: Path,
+    environment: Mapping[str, str] = os.environ,
+    *,
+    needs_secrets: bool = True,
+    needs_budgets: bool = True,
+    text: str | None = None,
 ) -> Loaded:
-    """A command that calls no upstream needs no secrets. `text` stands in for the file's own."""
+    """A command that calls no upstream needs no secrets, and `tune` no budgets. `text` stands in for the file's own."""
     variables = Variables(environment, path.parent, needs_secrets=needs_secrets)
     root = source.read(path, variables, text)
 
@@ -40,7 +45,8 @@ def load(
         plan = Plan.model_validate(stated, context={"folder": path.parent})
     except ValidationError as error:
         raise PlanError(*placed(explain(error))) from None
-    found = [*rules.mistakes(plan), *capacity_rules.mistakes(plan), *access_rules.mistakes(plan)]
+    found = [*rules.blank_upstreams(root), *rules.mistakes(plan, needs_budgets=needs_budgets)]
+    found += [*capacity_rules.mistakes(plan), *access_rules.mistakes(plan)]
     if mistakes := placed([*found, *(access_rules.unreadable(plan) if needs_secrets else ())]):
         raise PlanError(*mistakes)
     advised = [*advice.warnings(plan), *advice.bare_switches(stated)]

@@ -6,20 +6,32 @@ from gateway.core.trace import ENTRY
 from gateway.plan.problems import Finding, Location, show_ms, suggest
 from gateway.plan.schedule import schedule
 from gateway.plan.schema import Pipeline, Plan, Stage
+from gateway.plan.source import Node
 
 
-def mistakes(plan: Plan) -> Iterator[Finding]:
+def mistakes(plan: Plan, *, needs_budgets: bool = True) -> Iterator[Finding]:
     for name, pipeline in plan.pipelines.items():
         found: list[Finding] = []
         earlier: dict[str, Stage] = {}
         for position, stage in enumerate(pipeline.stages):
             at = ("pipelines", name, "stages", position)
             found += _references(plan, stage, earlier, at)
-            found += _times(pipeline, stage, at)
+            found += _times(pipeline, stage, at) if needs_budgets else ()
             earlier[stage.name] = stage
         yield from found
-        if not found and pipeline.mode == "enforce":
+        if needs_budgets and not found and pipeline.mode == "enforce":
             yield from overspending(name, pipeline)
+
+
+def blank_upstreams(root: Node) -> Iterator[Finding]:
+    """Elsewhere an empty key is an absent one. Here that would turn a server's stage into the application's."""
+    for name, pipeline in root.children["pipelines"].children.items():
+        for position, stage in pipeline.children["stages"].children.items():
+            if "upstream" in stage.children and stage.children["upstream"].is_blank:
+                at = ("pipelines", name, "stages", position, "upstream")
+                yield Finding(
+                    at, "`upstream` is blank.", "Name one; or remove it, if this is the application's own time."
+                )
 
 
 def overspending(name: str, pipeline: Pipeline) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ Scalars stay text until the schema says what they are. YAML's own guesses would 
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Node:
     children: dict[str | int, "Node"] = field(default_factory=dict)
     size: int = 1
     depth: int = 1
+    is_blank: bool = False  # nothing was written, not even `null`
 
     def line_of(self, location: Location) -> int:
         """The line of the deepest part of `location` that exists."""
@@ -169,7 +170,7 @@ class _Reader:
         size = 1 + len(text) // 100  # a long text counts for more, since each alias repeats it
         if event.style or event.tag == "tag:yaml.org,2002:str":
             return Node(text, self.line, size=size)
-        return Node(None if event.value in _NULLS else Unquoted(text), self.line, size=size)
+        return Node(None if event.value in _NULLS else Unquoted(text), self.line, size=size, is_blank=not text)
 
     def _items(self, depth: int) -> dict[str | int, Node]:
         items: dict[str | int, Node] = {}
@@ -188,7 +189,7 @@ class _Reader:
                 raise Mistake(f"The key {key!r} is already set on line {own[key].line}.", "Remove one of the two.")
             node = self._node(self._next(), depth + 1)
             if key != "<<":
-                own[str(key)] = Node(node.value, line, node.children, node.size, node.depth)
+                own[str(key)] = replace(node, line=line)
                 continue
             for base in node.children.values() if isinstance(node.value, list) else [node]:
                 if not isinstance(base.value, dict):

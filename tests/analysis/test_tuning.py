@@ -126,7 +126,7 @@ def test_a_stage_that_was_down_keeps_its_budget(ending):
         logs.runs(500, search=around(50), answer=lambda _: (1, ending)), answer={"budget_ms": 600}
     )
     assert {stage for stage, _ in changes} == {"search"} and any(
-        "to answer, so it stays" in n for n in figures["notes"]
+        "to answer, so its budget_ms of 600 is a guess" in n for n in figures["notes"]
     )
 
 
@@ -146,5 +146,6 @@ def test_a_limit_on_the_first_token_and_the_other_targets_count():
 
 def test_a_budget_stays_between_the_times_that_are_not_tuned():
     lines = (line | {"linked": False} for line in logs.runs(100, search=around(50)))
-    changes, _ = proposed(lines, search={"budget_ms": 100, "min_ms": 90, "max_ms": 110})
+    pinned = {("search", "min_ms"), ("search", "max_ms")}
+    changes, _ = proposed(lines, pinned, search={"budget_ms": 100, "min_ms": 90, "max_ms": 110})
     assert 90 <= changes.get(("search", "budget_ms"), 100) <= 110

@@ -65,6 +65,11 @@ async def test_nothing_is_no_answer_to_a_scroll_a_fetch_or_a_later_page(route, b
     assert got.status == 504
 
 
+@pytest.mark.parametrize(("method", "status"), [("GET", 204), ("POST", 204), ("PUT", 504), ("DELETE", 504)])
+async def test_a_write_is_never_skipped(method, status):
+    assert (await Rig(one_stage("http", 100, optional=True), hangs).call("/p/s/x", method=method)).status == status
+
+
 async def test_skipping_a_reranker_keeps_the_input_order():
     rig = Rig(one_stage("openai", 100, optional=True), hangs)
     got = await rig.call("/p/s/v1/rerank", {"query": "q", "documents": ["a", "b", "c"], "top_n": 2})

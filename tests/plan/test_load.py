@@ -26,6 +26,12 @@ def read(tmp_path):
     return reader
 
 
+def test_a_blank_upstream_is_a_mistake_and_a_stated_null_is_the_applications_time(read):
+    with pytest.raises(PlanError, match=":9: `upstream` is blank"):
+        read(PLAN.replace("upstream: llm", "upstream:"))
+    assert read(PLAN.replace("upstream: llm", "upstream: null")).plan.pipelines["chat"].stages[0].upstream is None
+
+
 @pytest.mark.parametrize(
     "contents",
     [

@@ -68,6 +68,28 @@ async def test_a_run_on_two_gateways_has_one_clock_and_is_counted_once_with_all_
     assert 290 <= run["application_ms"] < run["elapsed_ms"]
 
 
+@pytest.mark.parametrize("is_over", [False, True])
+async def test_a_stream_on_one_gateway_stops_the_runs_clock_on_the_other(store, is_over):
+    async def handler(peer):
+        peer.begin()
+        peer.event("first")
+        await (may_end.wait() if peer.header("x-long") else asyncio.sleep(0))
+
+    may_end = asyncio.Event()
+    async with two(plan(store.planned, {"until": "first_token"}), handler) as (one, other):
+        await call(other, "first", "X-Budget-Id: r", "X-Remaining-Budget-Ms: 3000")
+        stream = asyncio.create_task(call(one, "first", "X-Budget-Id: r", "X-Long: yes"))
+        await asyncio.sleep(3.5)
+        if is_over:
+            may_end.set()
+            await stream
+        assert 0 < left_ms(await call(other, "last", "X-Budget-Id: r")) <= 2710
+        may_end.set()
+        await stream
+        await until(lambda: other.log.of("run"))
+    assert [(run["on_time"], run["calls"]) for run in one.log.of("run") + other.log.of("run")] == [(True, 3)]
+
+
 async def test_a_gateway_that_stops_reports_its_runs_with_the_others_calls(store):
     async with two(plan(store.planned)) as (one, other):
         await call(other, "first", "X-Budget-Id: r")

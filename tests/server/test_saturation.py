@@ -8,23 +8,24 @@ import pytest
 from gateway.core.clock import now
 from gateway.core.strain import TICK_S
 from gateway.telemetry.loop_lag import watch_loop_lag
-from tests.support.rig import Rig, five_stages, one_stage
-from tests.support.upstreams import answers, hangs
+from tests.support.rig import GENERATE, Rig, five_stages, one_stage
+from tests.support.upstreams import CHAT, Llm, answers, hangs
 from tests.support.virtual_time import block, pause
 
 
-async def strained(rig, stall_ms, own_share=1):
-    """Until it is cancelled, every turn of the loop takes so long, and the gateway uses that share of a core."""
+async def strained(rig, stall_ms, *, is_own=True):
+    """Until it is cancelled, every turn of the loop takes so long; or it is stopped for so long, time and again."""
+    cpu_time = now if is_own else lambda: 0
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(watch_loop_lag(rig.recorder.metrics.loop_lag, rig.proxy.strain, lambda: own_share * now()))
+        tasks.create_task(watch_loop_lag(rig.recorder.metrics.loop_lag, rig.proxy.strain, cpu_time))
         while stall_ms:
-            await pause(1)
+            await pause(0 if is_own else 10)
             block(stall_ms)
 
 
 def overload(rig, seconds, lag_s=0.2):
-    for _ in range(round(seconds / (TICK_S + lag_s))):
-        rig.proxy.strain.saw_tick(now(), lag_s, cpu_s=lag_s)
+    for _ in range(round(seconds / (TICK_S + lag_s)) + 1):
+        rig.proxy.strain.saw_tick(now(), lag_s)
 
 
 async def errors_of(rig, path, count, **options):
@@ -34,7 +35,7 @@ async def errors_of(rig, path, count, **options):
 
 async def test_it_sheds_while_it_lags_and_stops_once_it_has_caught_up():
     rig = Rig(one_stage("http", 200), answers())
-    lagging = asyncio.create_task(strained(rig, 80))
+    lagging = asyncio.create_task(strained(rig, 30))
     await pause(3000)
     got = await asyncio.gather(*(rig.call("/p/s/x") for _ in range(100)))
     shed = [each for each in got if each.outcome == "shed"]
@@ -48,9 +49,9 @@ async def test_it_sheds_while_it_lags_and_stops_once_it_has_caught_up():
     watching.cancel()
 
 
-async def test_lag_that_other_programs_cause_sheds_nothing():
+async def test_pauses_between_which_it_catches_up_shed_nothing():
     rig = Rig(one_stage("http", 200), answers())
-    lagging = asyncio.create_task(strained(rig, 30, own_share=0.1))
+    lagging = asyncio.create_task(strained(rig, 90, is_own=False))
     await pause(5000)
     assert await errors_of(rig, "/p/s/x", 100) == {None: 100}
     lagging.cancel()
@@ -124,7 +125,8 @@ async def test_only_a_call_whose_own_budget_is_at_risk_is_shed():
 async def test_lag_is_kept_back_for_later_stages_and_is_not_an_upstreams_time(stage, left, stalls, allowance_ms):
     rig = Rig(five_stages(), answers())
     for _ in range(stalls):
-        rig.proxy.strain.saw_tick(now(), 0.1, cpu_s=0)
+        rig.proxy.strain.saw_idle()
+        rig.proxy.strain.saw_tick(now(), 0.1)
     await rig.call(f"/chat/{stage}/x", left=left)
     assert rig.last_line["allowance_ms"] == pytest.approx(allowance_ms)
 
@@ -137,3 +139,12 @@ async def test_an_answer_that_came_during_a_pause_is_read_before_it_is_timed_out
 
     got = await Rig(one_stage("openai", 500, **stage), handler).call("/p/s/v1/embeddings", {"input": "a"})
     assert got.outcome == "ok"
+
+
+async def test_it_gives_up_hedges_and_streaming_for_a_caller_before_it_refuses_anything():
+    rig = Rig(one_stage("openai", 3000, hedge={"after_ms": 20}), Llm(length=50))
+    overload(rig, 0.4)
+    for streams in (True, False):  # the first must still be streamed, to learn the pace for a cap
+        got = await rig.call(GENERATE, CHAT)
+        assert (got.outcome, got.words, "stream" in rig.seen[-1].json) == ("ok", 50, streams)
+    assert len(rig.seen) == 2 and got.header("x-budget-decisions") == "save_cpu, cap"

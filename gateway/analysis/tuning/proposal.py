@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Container, Iterable, Iterator
-from statistics import median
 from typing import Any, NamedTuple
 
 import numpy
 
 from gateway.analysis.runs import LoggedRun
 from gateway.analysis.spread import PERCENTILES
+from gateway.analysis.tuning.floors import Floors
 from gateway.analysis.tuning.replay import FEWEST, Outcomes, Replay
-from gateway.analysis.tuning.search import KEYS, Search, Split, applied, rounded
+from gateway.analysis.tuning.search import Search
+from gateway.analysis.tuning.slow_marks import slow_marks
+from gateway.analysis.tuning.split import KEYS, Split, applied, rounded
 from gateway.core.percentile import percentile
+from gateway.plan.advice import warnings_about_times
 from gateway.plan.problems import show_ms
 from gateway.plan.schedule import schedule
 from gateway.plan.schema import Pipeline, Plan, Stage
@@ -20,7 +23,6 @@ from gateway.plan.targets import Percentiles
 ENOUGH_RUNS = 500
 
 _ROUGH_FROM = 0.05  # of a stage's calls, stopped early
-_SLOW_MARGIN = 1.2
 _HEDGE_GAIN, _HEDGE_GAIN_OF_BUDGET = 0.3, 0.02
 
 Changes = dict[tuple[str, str], float]  # by stage, and key such as budget_ms or tokens.ttft_ms
@@ -43,16 +45,20 @@ def propose(plan: Plan, name: str, sample: list[LoggedRun], pinned: Container[tu
     replay = Replay(pipeline, sample)
     if replay.runs < FEWEST:
         raise CannotTune(f"Only {replay.runs} logged runs call its stages, and it takes at least {FEWEST}.")
-    split = Search(pipeline, replay, pinned).best()
+    floors = Floors(pipeline, replay, pinned)
+    split = Search(pipeline, replay, pinned, floors.ms).best()
     if split is None:
         raise CannotTune("The times that cannot be changed leave the other stages no room.")
     tuned = applied(pipeline, split)
     before, after = replay.under(pipeline), replay.under(tuned)
-    is_complete = all(stage.budget_ms for stage in pipeline.stages if stage.name in replay.measured)
-    is_kept = is_complete and schedule(pipeline).buffer_ms >= 0 and _is_better(before, after)
+    is_complete = all(stage.budget_ms for stage in pipeline.stages)
+    is_sound = is_complete and all((s.budget_ms or 0) >= floors.ms.get(s.name, 0) for s in pipeline.stages)
+    is_sound &= schedule(pipeline).buffer_ms >= 0 and warnings_about_times(pipeline) <= warnings_about_times(tuned)
+    is_kept = is_sound and _is_better(before, after)
     if is_kept:
         tuned, after, split = pipeline, before, {}
-    others = (*_guesses(plan, pipeline, replay), *_slow_marks(tuned, replay))
+    marks = {(stage, "breaker.slow_ms"): time_ms for stage, time_ms in slow_marks(tuned, replay)}
+    others = (*_guesses(plan, pipeline, replay), *marks.items())
     changes = _stated(pipeline, split) | {key: time_ms for key, time_ms in others if key not in pinned}
     observed = [stage.name for stage in pipeline.stages if stage.name in replay.measured and pipeline.observes(stage)]
     figures: dict[str, Any] = {
@@ -63,10 +69,13 @@ def propose(plan: Plan, name: str, sample: list[LoggedRun], pinned: Container[tu
         "stages": {stage.name: _of_stage(stage, replay) for stage in tuned.stages if stage.name in replay.measured},
         "enforce_first": max(observed, key=lambda stage: _variation_ms(replay, stage), default=None),
         "hedge": dict(_hedges(plan, pipeline, replay)),
+        "until_first_token": dict(_outlasting(pipeline, replay)),
         "unmet_targets": list(_unmet(pipeline, replay, after, sample)),
-        "notes": list(_notes(tuned, replay, pinned, is_kept=is_kept)),
+        "notes": list(_notes(tuned, replay, pinned, marks, is_kept=is_kept)),
     }
-    if is_complete and _stated(pipeline, split) and after.is_degraded.sum() >= before.is_degraded.sum():
+    if short := "; ".join(floors.shortfalls(tuned)):
+        figures["notes"].insert(0, f"The total of {show_ms(pipeline.budget_ms)} cannot hold every stage: {short}.")
+    if is_sound and _stated(pipeline, split) and after.is_degraded.sum() >= before.is_degraded.sum():
         figures["notes"].insert(0, "The new budgets only follow the measured times: they degrade no fewer runs.")
     return Proposal(changes, figures)
 
@@ -91,27 +100,20 @@ def _guesses(plan: Plan, pipeline: Pipeline, replay: Replay) -> Iterator[tuple[t
         generates = stage.upstream and plan.upstreams[stage.upstream].kind in ("openai", "triton")
         if not (generates and stage.tokens and stage.partial and stage.until == "end"):
             continue
-        own = [call for call in replay.calls[stage.name] if call.tokens and call.outcome in ("ok", "partial")]
-        paces_ms = [call.ms_per_token for call in own if call.ms_per_token]
-        waits_ms = [call.first_token_ms - (call.queue_ms or 0) for call in own if call.first_token_ms]
-        found = {"ms_per_token": median(paces_ms), "ttft_ms": median(waits_ms)} if paces_ms and waits_ms else {}
-        sizes = numpy.array([call.tokens or 0 for call in own])
-        if not found and len(set(sizes.tolist())) >= 5:  # not streamed: the line through time against length
-            slope, start = numpy.polyfit(sizes - 1, [call.elapsed_ms for call in own], 1)
-            found = {"ms_per_token": float(slope), "ttft_ms": float(start)}
+        found = dict(zip(("ms_per_token", "ttft_ms"), replay.pace_ms(stage) or (), strict=False))
         for key, time_ms in found.items():
             was_ms = getattr(stage.tokens, key)
             if time_ms > 0 and (was_ms is None or abs(was_ms - time_ms) > 0.1 * time_ms):
                 yield (stage.name, f"tokens.{key}"), rounded(time_ms, round)
 
 
-def _slow_marks(tuned: Pipeline, replay: Replay) -> Iterator[tuple[tuple[str, str], float]]:
-    """Or a stage that is meant to borrow would open its breaker, and with a fallback, now or later, lose answers."""
-    for stage in tuned.stages:
-        if stage.breaker and stage.name in replay.measured and not replay.generates(stage):
-            needs = replay.needs[stage.name]
-            if needs.percentile(0.99) > (stage.breaker.slow_ms or stage.budget_ms or math.inf):
-                yield (stage.name, "breaker.slow_ms"), rounded(_SLOW_MARGIN * needs.percentile(0.995))
+def _outlasting(pipeline: Pipeline, replay: Replay) -> Iterator[tuple[str, float]]:
+    """The stages whose usual answer is longer than the whole budget, with that median."""
+    for stage in (each for each in pipeline.stages if each.name in replay.measured):
+        is_stream = stage.until == "end" and any(call.first_token_ms for call in replay.calls[stage.name])
+        median_ms = replay.needs[stage.name].percentile(0.5)
+        if (is_stream or replay.generates(stage)) and median_ms > pipeline.budget_ms:
+            yield stage.name, round(median_ms, 3)
 
 
 def _predicted(outcomes: Outcomes) -> dict[str, float]:
@@ -179,21 +181,22 @@ def _beyond(whose: str, targets_ms: dict[str, float], times_ms: Iterable[float |
             )
 
 
-def _notes(tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]], *, is_kept: bool) -> Iterator[str]:
+def _notes(
+    tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]], marks: Changes, *, is_kept: bool
+) -> Iterator[str]:
     if is_kept:
         yield "The present budgets degrade fewer runs than any that were found, so they stay."
     if replay.runs < ENOUGH_RUNS:
         yield f"With only {replay.runs} runs, the tails are guesses. Log at least {ENOUGH_RUNS}."
     if not replay.is_linked:
         yield "No call is linked to a run, so each gets exactly its budget_ms. Linked calls could share their time."
-    borrowing = []
     for stage in (stage for stage in tuned.stages if stage.upstream):
         if stage.name not in replay.measured:
-            unmeasured = "" if stage.budget_ms else " Give it a budget_ms and tune again, or the others leave it none."
-            yield f"The logs have too few usable calls to {stage.name}, so it stays as it is.{unmeasured}"
+            few = "too few usable calls" if stage.name in replay.needs or stage.name in replay.unlinked else "no call"
+            yield f"The logs have {few} to {stage.name}, so its budget_ms of {stage.budget_ms:g} is a guess."
             continue
         needs = replay.needs[stage.name]
-        if stage.name in replay.unlinked:
+        if replay.is_linked and stage.name in replay.unlinked:
             yield f"Some calls to {stage.name} are unlinked. Its budget_ms allows for them; the prediction does not."
         if keys := [key for key in KEYS if (stage.name, key) in pinned]:
             yield f"{stage.name} keeps its {' and '.join(keys)}, where the plan has a variable or an anchor."
@@ -202,15 +205,8 @@ def _notes(tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]], 
                 f"{needs.stopped_share:.0%} of the calls to {stage.name} were stopped early, so its tail is an "
                 "estimate. Tune again on the next log, or observe it for a while."
             )
-        if (key := (stage.name, "breaker.slow_ms")) in pinned and key in dict(_slow_marks(tuned, replay)):
+        if (key := (stage.name, "breaker.slow_ms")) in pinned and key in marks:
             yield (
                 f"Over 1% of the calls to {stage.name} will count as slow, so its breaker may open and send "
                 "more to a fallback than is predicted. Raise its `breaker.slow_ms`."
             )
-        elif needs.percentile(0.95) > (stage.budget_ms or math.inf):
-            borrowing.append(stage.name)
-    if borrowing:
-        yield (
-            f"Over 5% of the calls to {', '.join(borrowing)} will borrow past their budget_ms, so alerts will call "
-            "them slow. Larger budgets would degrade more runs: time that no stage owns goes to whichever needs it."
-        )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from random import Random
+from statistics import median
 from typing import NamedTuple
 
 import numpy
@@ -94,8 +95,9 @@ class Replay:
         self.needs: dict[str, Needs] = {name: needs_of(calls, luck) for name, calls in self.calls.items() if calls}
         # The times of errors say nothing of what a stage needs.
         self.measured = {name for name, calls in self.calls.items() if _are_enough(calls)}
-        unlinked = {name: [call for call in alone if call.stage == name] for name in self._stages if self.is_linked}
-        self.unlinked = {name: needs_of(calls, luck) for name, calls in unlinked.items() if _are_enough(calls)}
+        unlinked = [call for run in sample for call in run.calls if not (call.is_linked or was_lost(call))]
+        by_stage = {name: [call for call in unlinked if call.stage == name] for name in self._stages}
+        self.unlinked = {name: needs_of(calls, luck) for name, calls in by_stage.items() if calls}
         self._columns = self._tabled([steps for steps, *_ in runs])
         self.application_ms = self.under(None, only_application=True).elapsed_ms
         self.unhurried = self.under(None)
@@ -103,6 +105,19 @@ class Replay:
     def generates(self, stage: Stage) -> bool:
         """Within its allowance, which then mostly depends on the answer's length."""
         return stage.until == "end" and any(call.tokens for call in self.calls[stage.name][:200])
+
+    def pace_ms(self, stage: Stage) -> tuple[float, float] | None:
+        """The time for each token, and for the first."""
+        own = [call for call in self.calls[stage.name] if call.tokens and call.outcome in ("ok", "partial")]
+        paces_ms = [call.ms_per_token for call in own if call.ms_per_token]
+        waits_ms = [call.first_token_ms - (call.queue_ms or 0) for call in own if call.first_token_ms]
+        if paces_ms and waits_ms:
+            return median(paces_ms), median(waits_ms)
+        sizes = numpy.array([call.tokens or 0 for call in own])
+        if len(set(sizes.tolist())) < 5:
+            return None
+        slope, start = numpy.polyfit(sizes - 1, [call.elapsed_ms for call in own], 1)  # they were not streamed
+        return float(slope), float(start)
 
     def _steps(self, run: LoggedRun) -> list[_Step]:
         steps: list[_Step] = []

@@ -1,40 +1,25 @@
 """Finds the split that degrades the fewest runs, starting from the usual one and leaving it only for a real gain."""
 
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from operator import itemgetter
 
 import numpy
 
 from gateway.analysis.tuning.replay import Replay
+from gateway.analysis.tuning.split import KEYS, Split, applied, chain_ms, highest, rounded
+from gateway.plan.advice import warnings_about_times
 from gateway.plan.schedule import schedule
 from gateway.plan.schema import Pipeline, Stage
 
-KEYS = ("budget_ms", "min_ms", "max_ms")
-
-Split = dict[tuple[str, str], float]  # by stage and key
-
 _HEADROOM, _BUFFER = 1.5, 0.1
-_LEAN = ((0.995, 0.9, 0.5), (0.995, 0.5, 0.5), (0.9, 0.5, 0.5), (0.5, 0.5, 0.5))
+# Percentiles for stages that divert when slow, for plain ones and for generation.
+_STARTS = ((0.995, 0.99, 0.99), (0.995, 0.9, 0.9), (0.995, 0.9, 0.5))
 _PARTS = (1, 0.7, 0.5, 0.3, 0.15, 0.07, 0.03)
 _FACTORS = (0.5, 0.7, 0.85, 0.93, 1.07, 1.2, 1.5, 2, 4)
 _MOST_ROUNDS = 12
 # Beside one for each degraded run. Between equals, a shorter answer beats none, and one degraded call beats two.
 _FOR_A_MISS, _FOR_A_CALL, _PAST_THE_TARGET = 0.2, 0.05, 2.0
-
-
-def applied(pipeline: Pipeline, split: Split) -> Pipeline:
-    stages = [
-        stage.model_copy(update={key: split[stage.name, key] for key in KEYS if (stage.name, key) in split})
-        for stage in pipeline.stages
-    ]
-    return pipeline.model_copy(update={"stages": stages})
-
-
-def rounded(time_ms: float, way: Callable[[float], int] = math.ceil) -> float:
-    """To steps that a person would choose."""
-    step = next((step for below, step in ((5, 0.1), (100, 1), (500, 5), (5000, 10)) if time_ms < below), 100)
-    return round(max(way(round(time_ms / step, 6)), 1) * step, 1)
 
 
 def diverts_when_slow(stage: Stage, replay: Replay) -> bool:
@@ -44,46 +29,41 @@ def diverts_when_slow(stage: Stage, replay: Replay) -> bool:
 
 
 class Search:
-    def __init__(self, pipeline: Pipeline, replay: Replay, pinned: Container[tuple[str, str]]) -> None:
-        self._pipeline, self._replay, self._pinned = pipeline, replay, pinned
+    def __init__(
+        self, pipeline: Pipeline, replay: Replay, pinned: Container[tuple[str, str]], floors_ms: dict[str, float]
+    ) -> None:
+        """A stage with too few calls to go by gets its floor."""
+        unmeasured_ms = {name: ms for name, ms in floors_ms.items() if name not in replay.measured}
+        self._given = _around_budgets(pipeline, unmeasured_ms, pinned)
+        self._pipeline, self._replay, self._pinned = applied(pipeline, self._given), replay, pinned
         self._stages = [stage for stage in pipeline.stages if stage.name in replay.measured]
         self._free = [stage for stage in self._stages if (stage.name, "budget_ms") not in pinned]
         self._least_gain = max(1.5, replay.runs / 2000)  # less would only fit this log's luck
-        # A budget also tells breakers and alerts what is slow. So it starts as near the p99 as the total allows, and
-        # only one whose stage can borrow may be searched further down.
-        self._wanted_ms = self._fitting((0.995, 0.99, 0.99), (0.995, 0.9, 0.9), *_LEAN)
-        self._floors_ms = {name: min(ms, self._wanted_ms[name]) for name, ms in self._fitting(*_LEAN).items()}
+        self._floors_ms = {stage.name: floors_ms[stage.name] for stage in self._free}
+        self._wanted_ms = self._fitting()
 
-    def _chain_ms(self, budgets_ms: dict[str, float]) -> float:
-        return schedule(applied(self._pipeline, {(name, "budget_ms"): ms for name, ms in budgets_ms.items()})).chain_ms
-
-    def _fitting(self, *choices: tuple[float, float, float]) -> dict[str, float]:
-        """The first choice that leaves a buffer. Each has a percentile for diverting, plain and generating stages."""
-        times_ms = {}
-        for diverting, plain, generating in choices:
+    def _fitting(self) -> dict[str, float]:
+        """A budget also tells breakers and alerts what is slow, so it starts as near the p99 as leaves a buffer."""
+        for diverting, plain, generating in _STARTS:
+            times_ms = {}
             for stage in self._free:
                 share = generating if self._replay.generates(stage) else plain
                 share = diverting if diverts_when_slow(stage, self._replay) else share
-                times_ms[stage.name] = self._replay.needs[stage.name].percentile(share)
-                if unlinked := self._replay.unlinked.get(stage.name):  # those cannot borrow
-                    times_ms[stage.name] = max(times_ms[stage.name], 1.05 * unlinked.percentile(diverting) + 1)
-            if self._chain_ms(times_ms) <= (1 - _BUFFER) * self._pipeline.budget_ms:
+                times_ms[stage.name] = max(
+                    self._replay.needs[stage.name].percentile(share), self._floors_ms[stage.name]
+                )
+            if chain_ms(self._pipeline, times_ms) <= (1 - _BUFFER) * self._pipeline.budget_ms:
                 return times_ms
-        return self._scaled(times_ms, self._pipeline.budget_ms / 2)
+        return self._floors_ms
 
-    def _scaled(
-        self, weights: dict[str, float], total_ms: float, floors_ms: dict[str, float] | None = None
-    ) -> dict[str, float]:
-        """In proportion, but not below the floors, so that the longest chain takes the total."""
+    def _scaled(self, weights: dict[str, float], total_ms: float) -> dict[str, float]:
+        """In proportion, but not below what is wanted, so that the longest chain takes the total."""
 
         def times(factor: float) -> dict[str, float]:
-            return {name: max(factor * weight, (floors_ms or {}).get(name, 0.001)) for name, weight in weights.items()}
+            return {name: max(factor * weight, self._wanted_ms[name]) for name, weight in weights.items()}
 
-        low, high = 0.0, total_ms / max(min(weights.values(), default=1), 0.001)
-        for _ in range(50):
-            middle = (low + high) / 2
-            low, high = (middle, high) if self._chain_ms(times(middle)) <= total_ms else (low, middle)
-        return times(low)
+        most = total_ms / max(min(weights.values(), default=1), 0.001)
+        return times(highest(lambda factor: chain_ms(self._pipeline, times(factor)) <= total_ms, most))
 
     def _usual_budgets(self) -> dict[str, float]:
         """In proportion to p50 and p99, with headroom, and a buffer that covers the application's own time."""
@@ -92,18 +72,20 @@ class Search:
         unplanned_ms = float(numpy.quantile(self._replay.application_ms, 0.95)) - reserved_ms
         buffer_ms = min(max(_BUFFER * total_ms, unplanned_ms), total_ms / 2)
         weights = {name: sum(map(self._replay.needs[name].percentile, (0.5, 0.99))) for name in self._wanted_ms}
-        return self._scaled(weights, total_ms - buffer_ms, self._wanted_ms)
+        return self._scaled(weights, total_ms - buffer_ms)
 
     def _around(self, budgets_ms: dict[str, float]) -> Split:
         split: Split = {(name, "budget_ms"): rounded(ms) for name, ms in budgets_ms.items()}
-        if self._chain_ms({name: ms for (name, _), ms in split.items()}) > self._pipeline.budget_ms:
+        if chain_ms(self._pipeline, {name: ms for (name, _), ms in split.items()}) >= self._pipeline.budget_ms:
             split = {(name, "budget_ms"): rounded(ms, math.floor) for name, ms in budgets_ms.items()}
-        for stage in self._stages if self._replay.is_linked else ():
+        for stage in self._stages:
             needs, can_shorten = self._replay.needs[stage.name], stage.partial and self._replay.generates(stage)
             if not stage.optional:
                 split[stage.name, "min_ms"] = rounded(needs.percentile(0.5 if can_shorten else 0.99))
-            limits_ms = stage.first_token_ms, stage.idle_ms, stage.hedge.after_ms if stage.hedge else None
-            split[stage.name, "max_ms"] = rounded(_HEADROOM * max([needs.percentile(0.999), *filter(None, limits_ms)]))
+            split[stage.name, "max_ms"] = rounded(_HEADROOM * needs.percentile(0.999))
+            for key in KEYS[1:] if not self._replay.is_linked else ():  # they act only on linked calls
+                if getattr(stage, key) is None:
+                    split.pop((stage.name, key), None)
         split = {key: ms for key, ms in split.items() if key not in self._pinned}
         for stage in self._free:  # between the times that stay as they are
             least_ms, most_ms = (None if (stage.name, key) in split else getattr(stage, key) for key in KEYS[1:])
@@ -114,8 +96,8 @@ class Search:
 
     def _mended(self, split: Split) -> Split:
         """With each min_ms and max_ms on its side of the budget, and no max_ms that the stage could never get."""
-        times, mended = schedule(applied(self._pipeline, split)), dict(split)
-        for (name, key), time_ms in split.items():
+        times, mended = schedule(applied(self._pipeline, split)), self._given | split
+        for (name, key), time_ms in mended.items():
             time = times.stages[name]
             if key == "min_ms":
                 mended[name, key] = min(time_ms, time.budget_ms or time_ms)
@@ -133,11 +115,11 @@ class Search:
     def _cost(self, split: Split) -> float:
         if not self._fits(split := self._mended(split)):
             return math.inf
-        outcomes = self._replay.under(applied(self._pipeline, split))
+        outcomes = self._replay.under(pipeline := applied(self._pipeline, split))
         missed = int(outcomes.is_missed.sum())
         past_target = max(missed - (1 - self._pipeline.targets.on_time) * self._replay.runs, 0)
         others = _FOR_A_MISS * missed + _FOR_A_CALL * outcomes.degraded_calls + _PAST_THE_TARGET * past_target
-        return float(outcomes.is_degraded.sum() + others)
+        return float(outcomes.is_degraded.sum() + others + self._replay.runs * warnings_about_times(pipeline))
 
     def _near(self, split: Split, name: str, key: str) -> Iterator[Split]:
         least_ms = {"budget_ms": self._floors_ms.get(name, 0), "min_ms": self._replay.needs[name].percentile(0.1)}
@@ -182,3 +164,17 @@ class Search:
             without = {key: ms for key, ms in split.items() if key != (stage.name, "max_ms")}
             split = without if stage.max_ms is None and self._cost(without) <= self._cost(split) else split
         return self._mended(split) if cost < math.inf else None
+
+
+def _around_budgets(pipeline: Pipeline, budgets_ms: dict[str, float], pinned: Container[tuple[str, str]]) -> Split:
+    """With a stated min_ms or max_ms moved along where it has to be."""
+    split: Split = {}
+    for stage in (each for each in pipeline.stages if each.name in budgets_ms):
+        budget_ms = budgets_ms[stage.name]
+        for key, nearer, further in (("min_ms", min, max), ("max_ms", max, min)):
+            if (stated_ms := getattr(stage, key)) is not None and (stage.name, key) in pinned:
+                budget_ms = further(budget_ms, stated_ms)
+            elif stated_ms is not None:
+                split[stage.name, key] = nearer(stated_ms, budget_ms)
+        split[stage.name, "budget_ms"] = budget_ms
+    return split

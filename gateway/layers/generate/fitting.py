@@ -29,8 +29,10 @@ class Fitting(NamedTuple):
     holds_streams: bool  # until they are whole, so that the fallback chain can still run
     holds_reasoning: bool  # until the answer begins, for the same reason
 
-    def assembles(self, request: Generation) -> bool:
+    def assembles(self, request: Generation, *, saves_cpu: bool) -> bool:
         """Whether to stream from the upstream on behalf of a caller that did not ask for it, to have text to cut."""
+        if saves_cpu and self.may_cap and request.can_cap:
+            return False
         return self.may_edit and self.may_cut and not request.streamed and request.can_assemble
 
 
@@ -56,7 +58,10 @@ class Job:
 
     @property
     def may_assemble(self) -> bool:
-        return self.fitting.assembles(self.request) and self.quirks.assembling.is_over(now())
+        # Until a pace is known there is no cap, and only a cut can hold the deadline.
+        left_s, guess = self.call.deadline_at - now(), self.fitting.guess
+        saves_cpu = self.call.saves_cpu and self.pace.cautious_cap(now(), left_s, self.work, guess) is not None
+        return self.fitting.assembles(self.request, saves_cpu=saves_cpu) and self.quirks.assembling.is_over(now())
 
     @property
     def is_last_call(self) -> bool:

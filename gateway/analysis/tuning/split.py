@@ -1,0 +1,38 @@
+"""A split of a pipeline's time among its stages."""
+
+import math
+from collections.abc import Callable
+
+from gateway.plan.schedule import schedule
+from gateway.plan.schema import Pipeline
+
+KEYS = ("budget_ms", "min_ms", "max_ms")
+
+Split = dict[tuple[str, str], float]  # by stage and key
+
+
+def applied(pipeline: Pipeline, split: Split) -> Pipeline:
+    stages = [
+        stage.model_copy(update={key: split[stage.name, key] for key in KEYS if (stage.name, key) in split})
+        for stage in pipeline.stages
+    ]
+    return pipeline.model_copy(update={"stages": stages})
+
+
+def chain_ms(pipeline: Pipeline, budgets_ms: dict[str, float]) -> float:
+    return schedule(applied(pipeline, {(name, "budget_ms"): ms for name, ms in budgets_ms.items()})).chain_ms
+
+
+def rounded(time_ms: float, way: Callable[[float], int] = math.ceil) -> float:
+    """To steps that a person would choose."""
+    step = next((step for below, step in ((5, 0.1), (100, 1), (500, 5), (5000, 10)) if time_ms < below), 100)
+    return round(max(way(round(time_ms / step, 6)), 1) * step, 1)
+
+
+def highest(holds: Callable[[float], bool], most: float) -> float:
+    """The highest number from 0 for which it holds, by bisection."""
+    low, high = 0.0, most
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
