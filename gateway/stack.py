@@ -21,7 +21,7 @@ from gateway.layers.budget import budget
 from gateway.layers.cache import Shelf, cache
 from gateway.layers.coalesce import coalesce
 from gateway.layers.detect_events import detect_events
-from gateway.layers.dispatch import dispatch, refuse_model_management
+from gateway.layers.dispatch import dispatch, keep_models_loaded
 from gateway.layers.door import Bottleneck, door
 from gateway.layers.entry import entry
 from gateway.layers.error_bodies import check_bodies
@@ -130,7 +130,7 @@ class Stacks:
                 depth, later = (0, []) if time is None else (time.depth, list(bottlenecks.values()))
                 work = door(work, PRIORITIES[each.stage.priority], depth, bottlenecks.get(key), later)
             if (upstream := self.plan.upstreams[each.stage.upstreams[0]]).kind == "openai":
-                work = refuse_model_management(work, each.dialect, upstream.allow)
+                work = keep_models_loaded(work, each.dialect, upstream.allow)
             # Above the fallback chain, which needs the body to answer in the shape that was asked for.
             work = intake(work, each.dialect, each.stage.idempotent, names_model=each.stage.names_model)
             relief = Relief(PRIORITIES[each.stage.priority], longest_chain, self._luck)

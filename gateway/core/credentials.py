@@ -4,12 +4,19 @@ import re
 from functools import lru_cache
 
 _SECRET = re.compile(
-    rb"(^|[-_])(auth\w*|cookie2?|(api|access|secret)?(key|token)|secret|password|credentials?|jwt|signature)($|[-_])"
+    rb"((^|[-_])(auth\w*|cookie2?|(api|access)?key|bearer|jwt|oidc|signature)|token|secret(key)?|password|credentials?)"
+    rb"($|[-_])"
 )
-_NO_SECRET = re.compile(rb"(idempotency|routing|cache|partition|shard|session|affinity|websocket)[-_]key")
+_NO_SECRET = re.compile(rb"(idempotency|routing|cache|partition|shard|affinity|websocket)[-_]key|(page|next)-token")
+_PARAMETER = re.compile(r"(api[-_]?key|access[-_]?token|subscription-key)=", re.IGNORECASE)
 
 
 @lru_cache(1024)
 def is_credential(header_name: bytes) -> bool:
     """The name is in lower case."""
     return _SECRET.search(header_name) is not None and _NO_SECRET.search(header_name) is None
+
+
+def without_credentials(query: str) -> str:
+    """Only by the names that mean nothing else: a `key` or a `token` there is as likely to be data."""
+    return "&".join(pair for pair in query.split("&") if not _PARAMETER.match(pair))

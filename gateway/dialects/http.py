@@ -3,6 +3,7 @@
 import re
 from enum import Enum, auto
 from http import HTTPStatus
+from itertools import starmap
 from urllib.parse import urlsplit
 
 from gateway.core import headers as h
@@ -11,7 +12,7 @@ from gateway.core.call import Call, Traits
 from gateway.core.chunks import Data
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
-from gateway.dialects import forms
+from gateway.dialects import forms, paging
 from gateway.dialects.batching import Batchable
 from gateway.dialects.events import SSE, Framing
 from gateway.dialects.generation.request import Generation
@@ -43,9 +44,13 @@ class Dialect:
     def role(self, method: str, route: str) -> Role:
         return Role.STAGE
 
-    def manages_models(self, call: Call) -> bool:
-        """Whether its body makes an inference route load or unload a model."""
+    def only_manages_models(self, call: Call) -> bool:
+        """Whether its body makes an inference route do nothing but load or unload a model."""
         return False
+
+    def without_unloading(self, call: Call) -> Call | None:
+        """None unless it asks for its model to be unloaded once it has been answered."""
+        return None
 
     def locate(self, base_url: str, path: str) -> str:
         """The upstream's URL for `path`. A version that both of them name is not doubled."""
@@ -142,8 +147,10 @@ class Dialect:
         return SSE
 
     def neutral_answer(self, call: Call, traits: Traits) -> Reply | None:
-        """What `skip` sends, if the client library can read such a thing. To a write, 204 would mean success."""
-        return None if call.method in ("PUT", "PATCH", "DELETE") else Reply(204, [])
+        """What `skip` sends, if the client library can read such a thing."""
+        # To a write, 204 would mean success, and to a reader of pages the end.
+        is_a_page = any(starmap(paging.asks_for_later_page, paging.parameters_of(call).items()))
+        return None if is_a_page or call.method in ("PUT", "PATCH", "DELETE") else Reply(204, [])
 
     def text_answer(self, call: Call, text: str) -> Reply | None:
         return Reply(200, [(h.CONTENT_TYPE, b"text/plain; charset=utf-8")], text.encode())

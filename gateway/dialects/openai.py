@@ -54,7 +54,8 @@ _TOKEN_TOOLS = re.compile(
     r"|/api/show"
 )
 _STORED_STATE = re.compile(
-    r"(/v1)?/(responses(?=/)|files|batches|uploads|conversations|vector_stores)(/(?P<id>[^/]+).*)?"
+    r"(/v1)?/((responses|chat/completions)(?=/)|files|batches|uploads|conversations|vector_stores|containers)"
+    r"(/(?P<id>[^/]+).*)?"
 )
 _RESPONSE_ID = re.compile(rb'"id": ?"(resp[\w-]{1,196})"')
 _STATUS = re.compile(
@@ -64,7 +65,7 @@ _STATUS = re.compile(
 _KSERVE_INFERENCE = re.compile(r"/v\d/models/[^/]+(:(predict|classify|regress|explain)|/(.+/)?(infer|generate\w*))")
 # In a path under /v1: vLLM's load_lora_adapter, Triton's models/NAME/unload, and whatever else is named like them.
 _MANAGEMENT_WORD = re.compile(
-    r"(?<![a-z])((un|re)?load|models?|loras?|adapters?|weights?|repository|pull|download|delete|switch|tuning"
+    r"(?<![a-z])((un|re)?load\w*|models?|loras?|adapters?|weights?|repository|pull|download|delete|switch|tuning"
     r"|sleep|wake|pause|resume|restart|shutdown|config|admin|internal)(?![a-z])",
     re.IGNORECASE,
 )
@@ -99,8 +100,11 @@ class OpenAI(Dialect):
         is_inference = _KSERVE_INFERENCE.fullmatch(route) or not _MANAGEMENT_WORD.search(route)
         return Role.STAGE if method == "POST" and is_inference else Role.OPERATOR
 
-    def manages_models(self, call: Call) -> bool:
-        return call.route.startswith("/api/") and ollama.manages_model(call)
+    def only_manages_models(self, call: Call) -> bool:
+        return ollama.has_no_prompt(call)
+
+    def without_unloading(self, call: Call) -> Call | None:
+        return ollama.without_unloading(call) if call.route.startswith("/api/") else None
 
     def locate(self, base_url: str, path: str) -> str:
         # People copy the SDK's base URL, /v1 included, yet /health and /tokenize lie outside it.
@@ -117,6 +121,11 @@ class OpenAI(Dialect):
         return super().is_repeatable(call) or bool(
             _STATELESS.fullmatch(call.route) or _TOKEN_TOOLS.fullmatch(call.route)
         )
+
+    def is_cacheable(self, call: Call) -> bool:
+        # `store` defaults to true, and each caller may go on from its response, or delete it.
+        is_creation = call.method == "POST" and _bare(call.route) == "/responses"
+        return not is_creation or (call.document or {}).get("store") is False
 
     def always_answers(self, call: Call) -> bool:
         # The transcript of silence, as plain text, is empty.
@@ -137,9 +146,9 @@ class OpenAI(Dialect):
 
     def stored_id(self, call: Call) -> str | None:
         route = _bare(call.route)
-        if route == "/responses":
+        if route in ("/responses", "/responses/input_tokens", "/responses/compact"):
             return Responses.follows(call.document or {})
-        found = _STORED_STATE.fullmatch(route)
+        found = _STORED_STATE.fullmatch(route) if call.trace.is_side_call else None
         return None if found is None else short_name(found["id"]) or None
 
     def stored_as(self, call: Call, answer: bytes) -> str | None:

@@ -28,9 +28,14 @@ def climbs(route: str) -> bool:
     return "/../" in f"{route}/"
 
 
-def matches(route: str, patterns: Iterable[str]) -> bool:
-    """Only a pattern that itself climbs can match a route that does: `/v1/*` is not `/v1/../sleep`."""
+def matches(method: str, route: str, patterns: Iterable[str]) -> bool:
+    """A pattern may begin with a method. Only one that climbs matches a route that does: `/v1/*` is not `/v1/../x`."""
     return any(
-        fnmatch.fnmatchcase(route, pattern.rstrip("/") or "/") and (climbs(pattern) or not climbs(route))
+        fnmatch.fnmatchcase(route if pattern.startswith(("/", "*")) else f"{method} {route}", _untrailed(pattern))
+        and (climbs(pattern) or not climbs(route))
         for pattern in patterns
     )
+
+
+def _untrailed(pattern: str) -> str:
+    return re.sub(r"(?<=[^/ ])/+$", "", pattern)

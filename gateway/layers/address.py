@@ -4,7 +4,7 @@ from yarl import URL
 
 from gateway.core.call import Call, Service
 from gateway.core.clock import now
-from gateway.core.credentials import is_credential
+from gateway.core.credentials import is_credential, without_credentials
 from gateway.core.failures import Failure
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
@@ -28,6 +28,8 @@ def address(inner: Service, dialect: Dialect, pool: Pool, upstream: Upstream) ->
         output = call.trace.output = call.output or Output()
         url = dialect.locate(replica.url, call.path)
         callers = [pair for pair in call.headers if not is_withheld(pair[0])] if own_names else call.headers
+        if has_credentials and call.query:
+            call = call._replace(query=without_credentials(call.query))
         sent_headers = callers + own_headers
         output.has_callers_key = not has_credentials and any(is_credential(name) for name, _ in callers)
         if replica.host is not None and b"host" not in own_names:

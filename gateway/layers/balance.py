@@ -61,8 +61,8 @@ def balance(
 
     async def balanced(call: Call) -> Reply:
         if call.stored_id is not None:
-            homes = pool.likely_to_have(call.stored_id)
-            return await ask_until_found((partial(attempt, replica=each), call) for each in homes)
+            tries = ((partial(attempt, replica=each), call) for each in pool.likely_to_have(call.stored_id))
+            return await ask_until_found(tries, first_has_it=call.stored_id in pool.stored_on)
         usable = pool.usable()
         replicas = (call.trace.attempts and untried(call, usable)) or usable
         while True:
@@ -86,8 +86,8 @@ def share(inner: Service, pool: Pool, *, only_usable: bool) -> Service:
     async def shared(call: Call) -> Reply:
         replicas = pool.usable() if only_usable else pool.replicas
         if call.stored_id is not None:
-            homes = pool.likely_to_have(call.stored_id)
-            return await ask_until_found((inner, call._replace(replica=each)) for each in homes)
+            tries = ((inner, call._replace(replica=each)) for each in pool.likely_to_have(call.stored_id))
+            return await ask_until_found(tries, first_has_it=call.stored_id in pool.stored_on)
         if call.sequence is not None:
             return await inner(call._replace(replica=pool.home_of(call.sequence)))
         replica = min(replicas, key=lambda each: (each.in_flight, pool.standings[each].last_used_at))

@@ -123,7 +123,7 @@ class _Line:
         if member in self._filling:
             self._filling.remove(member)
             self._review()
-        elif member.sending is not None and all(other.answer.cancelled() for other in member.sending[1]):
+        elif member.sending and member.answer.cancelled() and all(each.answer.done() for each in member.sending[1]):
             member.sending[0].cancel()
         member.sending = None  # it points back
 

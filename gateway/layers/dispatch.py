@@ -19,7 +19,7 @@ def dispatch(stage: Service, side: Service, dialect: Dialect, upstream: Upstream
 
     def checked_role(method: str, route: str) -> Role:
         role, climbs = dialect.role(method, route), paths.climbs(route)
-        if (climbs or role in refused) and not paths.matches(route, upstream.allow):
+        if (climbs or role in refused) and not paths.matches(method, route, upstream.allow):
             code, why = ("path_climbs", "climbs with `..`") if climbs else ("operator_route", _REASONS[role])
             raise _refusal(code, method, route, why)
         return role
@@ -37,13 +37,17 @@ def dispatch(stage: Service, side: Service, dialect: Dialect, upstream: Upstream
     return dispatched
 
 
-def refuse_model_management(inner: Service, dialect: Dialect, allow: list[str]) -> Service:
+def keep_models_loaded(inner: Service, dialect: Dialect, allow: list[str]) -> Service:
     """For the operator's requests that only their body tells from inference."""
 
     async def checked(call: Call) -> Reply:
-        if dialect.manages_models(call) and not paths.matches(call.route, allow):
-            why = "loads or unloads the model when it has no prompt, or a keep_alive of 0"
-            raise _refusal("operator_route", call.method, call.route, why)
+        if paths.matches(call.method, call.route, allow):
+            return await inner(call)
+        if dialect.only_manages_models(call):
+            raise _refusal("operator_route", call.method, call.route, "has no prompt, so it loads or unloads the model")
+        if not call.trace.observed and (edited := dialect.without_unloading(call)) is not None:
+            call.trace.decide("keep_loaded", "its keep_alive would unload the model for every caller")
+            call = edited
         return await inner(call)
 
     return checked

@@ -66,8 +66,8 @@ def intake(inner: Service, dialect: Dialect, idempotent: list[str], *, names_mod
         trace.read_at = now()
         # A chunked upload that flows through may be live, such as speech, and have no end in sight.
         can_resend = call.body is not None or upload.declared_size is not None
-        repeatable = can_resend and (dialect.is_repeatable(call) or paths.matches(call.route, idempotent))
-        stored_id = None if call.body is None else dialect.stored_id(call)
+        repeatable = can_resend and (dialect.is_repeatable(call) or paths.matches(call.method, call.route, idempotent))
+        stored_id = dialect.stored_id(call) if can_resend else None
         return await inner(call._replace(repeatable=repeatable, stored_id=stored_id))
 
     return taken_in

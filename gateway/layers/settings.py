@@ -52,4 +52,5 @@ def fields_of(merge: Merge | None) -> Fields:
     merge = merge or Merge(list=None)
     paths = merge.results, merge.score, merge.id, merge.limit, merge.offset
     results, score, name, limit, offset = (tuple(path.split(".")) if path else () for path in paths)
-    return Fields(results, score, name, limit, offset, [tuple(path.split(".")) for path in merge.totals])
+    totals = [tuple(path.split(".")) for path in merge.totals]
+    return Fields(results, score, name, limit, offset, totals, merge.not_paging)

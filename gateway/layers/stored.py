@@ -22,24 +22,29 @@ class Spare(NamedTuple):
     service: Service
 
 
-async def ask_until_found(tries: Iterable[tuple[Service, Call]]) -> Reply:
-    """If none knows the id, a server that could not be asked may be the one, and its failure is the answer."""
-    denial, unsent = None, None
-    for service, call in tries:
+async def ask_until_found(tries: Iterable[tuple[Service, Call]], *, first_has_it: bool = False) -> Reply:
+    """If none knows the id, one that was busy or failed may be the one, and what it said is the answer."""
+    denial: Reply | None = None
+    setback: Reply | Failure | None = None
+    for position, (service, call) in enumerate(tries):
+        is_home = first_has_it and not position
         try:
             reply = await service(call)
         except Failure as failure:
-            if failure.sent:
+            if failure.sent and (is_home or failure.outcome is not Outcome.ERROR):
                 raise
-            unsent = unsent or failure
+            setback = setback or failure
             continue
-        if not _does_not_know(reply, call.stored_id or ""):
+        if _does_not_know(reply, call.stored_id or ""):
+            denial = denial or reply
+        elif reply.status == 429 and reply.stream is None and not is_home:
+            setback = setback or reply
+        else:
             return reply
-        denial = denial or reply
-    if unsent is not None:
-        raise unsent
-    assert denial is not None
-    return denial
+    if isinstance(answer := setback or denial, Failure):
+        raise answer
+    assert answer is not None
+    return answer
 
 
 def _does_not_know(reply: Reply, stored_id: str) -> bool:
@@ -48,10 +53,15 @@ def _does_not_know(reply: Reply, stored_id: str) -> bool:
 
 
 def any_upstream(sides: Sequence[Service]) -> Service:
-    """For side calls, which otherwise go only to the stage's own upstream, the first."""
+    """For side calls, which otherwise go only to the stage's own upstream, the first.
+
+    A response is all that a fallback upstream can have stored for a caller. Its files, say, are not theirs to reach.
+    """
 
     async def asked(call: Call) -> Reply:
-        return await (sides[0](call) if call.stored_id is None else ask_until_found((side, call) for side in sides))
+        if call.stored_id is None or f"/responses/{call.stored_id}" not in call.route:
+            return await sides[0](call)
+        return await ask_until_found((side, call) for side in sides)
 
     return asked
 

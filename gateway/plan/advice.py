@@ -211,7 +211,7 @@ def _fallbacks(stage: Stage, kind: str, at: Location) -> Iterator[Finding]:
         elif step == "cache" and "skip" in stage.fallback[:position] and kind != "triton":
             yield Finding(here, "`cache` is not reached wherever `skip` has an answer.", "Put `cache` first.")
         elif isinstance(step, str):
-            answered = step == "skip" and kind == "http"
+            continue
         elif step.static is None:
             if step.upstream == stage.upstream and step.model in (None, stage.model):
                 yield Finding(here, "This step asks the same upstream for the same model.", "Use `retry` for that.")

@@ -52,3 +52,5 @@ class Merge(Block):
     """The same for how many it skips. Default: a request for a later page is refused."""
     totals: Annotated[list[str], BeforeValidator(one_or_many, list[str] | str)] = Field(default=[])
     """The answer's counts that are added up. Its other figures are the first shard's, and it says so."""
+    not_paging: Annotated[list[str], BeforeValidator(one_or_many, list[str] | str)] = Field(default=[])
+    """Request fields that only seem to ask for a later page: a name such as after, or one value, such as page=1."""

@@ -71,7 +71,7 @@ class Upstream(Block):
     tls: ClientTls | None = None
     """For https URLs: a private authority, or a client certificate."""
     allow: Patterns = []
-    """Path patterns to forward although they are operator routes."""
+    """Path patterns to forward although they are operator routes. Each may begin with a method."""
     health: Annotated[Health | None, BeforeValidator(on_or_off, Health | bool)] = Health()
     """Active checks of each replica; false turns them off."""
     warm_up: Annotated[list[WarmUp], BeforeValidator(one_or_many, list[WarmUp] | WarmUp)] = []

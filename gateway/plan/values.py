@@ -157,6 +157,8 @@ def _header_value(text: str) -> str:
 
 
 def _path_pattern(text: str) -> str:
+    if found := re.fullmatch(r"(GET|POST|PUT|PATCH|DELETE) +(.+)", text, re.IGNORECASE):
+        return f"{found[1].upper()} {_path_pattern(found[2])}"
     return text if text.startswith(("/", "*")) else f"/{text}"
 
 

@@ -28,7 +28,7 @@ async def test_base_urls_work_as_people_copy_them(kind, url, path, expected):
     assert rig.seen[0].url == expected
 
 
-CALLERS = ["authorization", "api-key", "x-api-key", "cookie", "x-goog-api-key", "x-auth-token", "x-gateway-key"]
+CALLERS = ["authorization", "api-key", "x-api-key", "cookie", "x-goog-api-key", "x-sessiontoken", "x-gateway-key"]
 HARMLESS = ["idempotency-key", "x-tenant", "x-max-tokens", "user-agent"]
 
 
@@ -44,5 +44,8 @@ HARMLESS = ["idempotency-key", "x-tenant", "x-max-tokens", "user-agent"]
 @pytest.mark.parametrize("path", ["/v1/embeddings", "/tokenize"])
 async def test_an_upstream_with_a_key_of_its_own_gets_none_of_the_callers(upstream, passed, path):
     rig, names = Rig(one_stage("openai", 100, upstream=upstream), answers()), [*CALLERS, *HARMLESS]
-    await rig.call("/p/s" + path, {}, headers=dict.fromkeys([*names, "proxy-authorization"], "theirs"))
+    await rig.call(
+        f"/p/s{path}?api_key=theirs&key=a", {}, headers=dict.fromkeys([*names, "proxy-authorization"], "theirs")
+    )
     assert [name.decode() for name, value in rig.seen[0].call.headers if value == b"theirs"] == passed + HARMLESS
+    assert rig.seen[0].call.query == ("api_key=theirs&key=a" if passed == CALLERS else "key=a")

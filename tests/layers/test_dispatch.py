@@ -104,14 +104,31 @@ async def test_an_unknown_route_under_v1_is_the_stages_work_unless_it_manages_mo
         ("/api/generate", {"model": "m", "prompt": "a", "PROMPT": ""}),
         ("/api/generate", b'{"model": "m", "keep_alive": 0} and more'),
         ("/api/chat", {"model": "m", "messages": []}),
-        ("/api/chat", CHAT | {"Keep_Alive": "0m0s"}),
-        ("/api/embed", {"model": "m", "input": "a", "keep_alive": 0.0}),
     ],
 )
 async def test_ollamas_requests_to_load_or_unload_are_the_operators(route, body, mode):
     closed, opened = (Rig(one_stage("openai", 100, mode=mode, upstream={"allow": a}), answers()) for a in ([], route))
     assert [(await rig.call("/p/s" + route, body)).status for rig in (closed, opened)] == [403, 200]
-    assert (await closed.call("/p/s/api/chat", CHAT | {"keep_alive": "0.5h"})).status == 200 and len(closed.seen) == 1
+    assert not closed.seen
+
+
+@pytest.mark.parametrize("route", ["/api/chat", "/api/embed"])
+@pytest.mark.parametrize(
+    ("keep_alive", "is_sent"), [(0, False), ("0m0s", False), ("1ms", False), ("0.5h", True), (-1, True), (30, True)]
+)
+async def test_a_prompt_is_answered_but_does_not_unload_the_model(route, keep_alive, is_sent):
+    rig = Rig(one_stage("openai", 100), answers())
+    got = await rig.call("/p/s" + route, CHAT | {"keep_alive": keep_alive})
+    assert (got.status, "keep_alive" in rig.seen[0].json) == (200, is_sent)
+    assert got.header("x-budget-decisions") == (None if is_sent else "keep_loaded")
+
+
+async def test_allow_may_name_a_method():
+    rig = Rig(
+        one_stage("qdrant", 100, upstream={"headers": {"api-key": "k"}, "allow": "delete /collections/t*/"}), answers()
+    )
+    assert (await rig.call("/p/s/collections/t1", method="DELETE")).status == 200
+    assert (await rig.call("/p/s/collections/t1/snapshots/recover", method="PUT")).status == 403
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,9 @@ async def test_nothing_is_no_answer_to_a_scroll_a_fetch_or_a_later_page(route, b
 
 
 @pytest.mark.parametrize(("method", "status"), [("GET", 204), ("POST", 204), ("PUT", 504), ("DELETE", 504)])
-async def test_a_write_is_never_skipped(method, status):
-    assert (await Rig(one_stage("http", 100, optional=True), hangs).call("/p/s/x", method=method)).status == status
+async def test_a_write_or_a_later_page_is_never_skipped(method, status):
+    rig = Rig(one_stage("http", 100, optional=True), hangs)
+    assert [(await rig.call(path, method=method)).status for path in ("/p/s/x", "/p/s/x?cursor=a")] == [status, 504]
 
 
 async def test_skipping_a_reranker_keeps_the_input_order():

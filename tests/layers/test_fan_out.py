@@ -14,6 +14,7 @@ from tests.support.virtual_time import pause
 
 COLLECTION = "/p/s/collections/c"
 QUERY, NEAR = f"{COLLECTION}/points/query", {"query": [1.0, 0.0]}
+FORM = "application/x-www-form-urlencoded"
 SPARSE = {"indices": [1], "values": [1.0]}
 SCORES = [{1: 0.9, 2: 0.4, 3: 0.8}, {4: 0.7, 5: 0.1, 6: 0.2}]
 
@@ -244,7 +245,7 @@ async def test_kind_http_merges_the_fields_that_the_plan_names(target, body, cou
 def paged(**merge):
     def shard(*scores):
         async def handler(seen):
-            asked = dict(parse_qsl(seen.call.query)) or seen.json
+            asked = dict(parse_qsl(seen.call.query) or parse_qsl(seen.body.decode())) or seen.json
             seen.send([{"score": score} for score in scores[int(asked.get("skip", 0)) :][: int(asked["k"])]])
 
         return handler
@@ -252,9 +253,13 @@ def paged(**merge):
     return sharded([shard(9, 8, 7, 3), shard(6, 5, 4, 2)], "http", merge=merge, stage={"idempotent": "/x"})
 
 
-@pytest.mark.parametrize(("target", "body"), [("", {"k": 2, "skip": 2, "from": 2024}), ("?skip=2&q=a%20b&k=2", b"")])
+@pytest.mark.parametrize(
+    ("target", "body"), [("", {"k": 2, "skip": 2, "from": 2024, "page": 1}), ("?skip=2&q=a%20b&k=2", b"")]
+)
 async def test_a_later_page_of_kind_http_is_a_page_of_the_whole(target, body):
-    rig = paged(limit="k", offset="skip")
+    rig, form = paged(limit="k", offset="skip", not_paging=["from", "page=1"]), {"content-type": FORM}
+    assert (await rig.call("/p/s/x", b"k=2&skip=2", headers=form)).json == [{"score": 7}, {"score": 6}]
+    rig.seen.clear()
     assert (await rig.call(f"/p/s/x{target}", body)).json == [{"score": 7}, {"score": 6}]
     assert rig.seen[0].call.query == target[1:].replace("skip=2", "skip=0").replace("k=2", "k=4")
 
@@ -262,7 +267,7 @@ async def test_a_later_page_of_kind_http_is_a_page_of_the_whole(target, body):
 @pytest.mark.parametrize(
     ("offset", "body"),
     [
-        *((None, {"k": 2, key: 2}) for key in ("offset", "skip", "from", "page")),
+        *((None, {"k": 2, key: 2}) for key in ("offset", "$skip", "from", "page[number]", "startAt", "nextToken")),
         (None, {"k": 2, "params": {"offset": "2"}}),
         *(("skip", {"k": 2} | more) for more in ({"page": 2}, {"search_after": [1]}, {"cursor": "a"}, {"skip": -1})),
         ("skip", {"skip": 2}),
@@ -271,7 +276,9 @@ async def test_a_later_page_of_kind_http_is_a_page_of_the_whole(target, body):
 async def test_any_other_later_page_is_refused(offset, body):
     rig = paged(limit="k", offset=offset)
     assert (await rig.call("/p/s/x", body)).json["code"] == "not_mergeable" and not rig.seen
-    assert (await rig.call("/p/s/x", {"k": 1, "skip": 0, "cursor": "", "filter": {"from": 1999}})).status == 200
+    assert (
+        await rig.call("/p/s/x", {"k": 1, "skip": 0, "cursor": "", "page_size": 9, "filter": {"from": 1999}})
+    ).status == 200
 
 
 @pytest.mark.parametrize("method", ["PUT", "PATCH", "DELETE"])

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.rig import Rig, one_stage
-from tests.support.traffic import THREE, by_host, host, hosts, with_spare
+from tests.support.traffic import THREE, TWO, by_host, host, hosts, with_spare
 from tests.support.upstreams import answers, hangs, streams, unreachable
 from tests.support.virtual_time import pause
 
@@ -80,3 +80,32 @@ async def test_a_response_that_the_gateway_has_cut_or_written_says_that_it_is_no
     plan = one_stage("openai", 200, fallback=[{"static": {"text": "Sorry."}}])
     got = await Rig(plan, streams(created, *[word] * 99) if writes else hangs).call(RESPONSES, ASK | {"stream": stream})
     assert (got.events[-1]["response"] if stream else got.json)["store"] is False
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_a_busy_replica_does_not_hide_the_one_that_has_it(status):
+    servers, body = Servers(), ASK | {"previous_response_id": "resp_x"}
+    rig = Rig(one_stage("openai", 500, upstream=THREE), by_host(a=answers(status=status), b=servers, c=servers))
+    assert (await rig.call(RESPONSES, body)).status == status
+    servers.homes["resp_x"] = "c"
+    assert (await rig.call(RESPONSES, body)).status == 200
+
+
+async def test_a_large_part_reaches_the_replica_of_its_upload():
+    rig = Rig(one_stage("openai", 500, upstream=TWO), by_host(a=answers(status=404), b=answers()))
+    got = await rig.call("/p/s/v1/uploads/u1/parts", b"x" * 2_000_000, headers={"content-type": "multipart/form-data"})
+    assert (got.status, len(rig.seen[-1].body)) == (200, 2_000_000)
+
+
+@pytest.mark.parametrize("request_line", ["DELETE files/f", "GET files/f/content", "POST responses/input_tokens"])
+async def test_no_other_side_call_reaches_a_fallback_upstream(request_line):
+    method, path = request_line.split()
+    rig = Rig(with_spare(one_stage("openai", 500, fallback=[{"upstream": "spare"}])), answers(status=404))
+    await rig.call(f"/p/s/v1/{path}", ASK | {"previous_response_id": "resp_x"}, method=method)
+    assert [host(seen) for seen in rig.seen] == ["u"]
+
+
+@pytest.mark.parametrize(("stated", "outcome"), [({}, "ok"), ({"store": False}, "cached")])
+async def test_only_a_response_that_is_not_stored_is_cached(stated, outcome):
+    rig = Rig(one_stage("openai", 500, cache={"ttl_s": 9}), Servers())
+    assert [(await rig.call(RESPONSES, ASK | stated)).outcome for _ in range(2)] == ["ok", outcome]

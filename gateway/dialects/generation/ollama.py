@@ -13,19 +13,24 @@ from gateway.dialects.notes import NOTE_KEY
 
 _WRITTEN = ("message", "response", "thinking")
 _PROMPT_KEYS = {"/api/chat": "messages", "/api/generate": "prompt"}
-_NO_TIME = re.compile(r"[-+]?[0.][^1-9]*")  # 0, 0.0, "0s" or "0m0s"
+_NO_TIME = re.compile(r"[-+]?[0.][^1-9]*|0\.\d+s?|[\d.]{1,3}[mnuµ]s")  # under a second: 0, "0m0s", 0.5 or "1ms"
 _KEEP_ALIVE = re.compile(rb"keep_alive", re.IGNORECASE)
 
 
-def manages_model(call: Call) -> bool:
-    """With no prompt a request only loads the model. With a keep_alive of 0 it unloads it, for every caller."""
-    if call.body is None or call.document is None:  # Go reads the first JSON value, whatever follows it
-        return call.body is not None and _KEEP_ALIVE.search(bytes(call.body.content[:MAX_PARSED_BYTES])) is not None
-    # Go matches keys in any case.
-    stated = [(key.casefold(), value) for key, value in call.document.items()]
-    prompts = [value for key, value in stated if key == _PROMPT_KEYS.get(call.route)]
-    has_no_prompt = call.route in _PROMPT_KEYS and not (prompts and all(prompts))
-    return has_no_prompt or any(key == "keep_alive" and _NO_TIME.fullmatch(str(value)[:20]) for key, value in stated)
+def has_no_prompt(call: Call) -> bool:
+    """Then it only loads the model, or unloads it. Go matches keys in any case."""
+    if call.route not in _PROMPT_KEYS or call.body is None:
+        return False
+    if call.document is None:  # Go reads the first JSON value, whatever follows it
+        return _KEEP_ALIVE.search(bytes(call.body.content[:MAX_PARSED_BYTES])) is not None
+    prompts = [value for key, value in call.document.items() if key.casefold() == _PROMPT_KEYS[call.route]]
+    return not (prompts and all(prompts))
+
+
+def without_unloading(call: Call) -> Call | None:
+    document = call.document or {}
+    keys = [key for key in document if key.casefold() == "keep_alive" and _NO_TIME.fullmatch(str(document[key])[:20])]
+    return call.with_document({key: value for key, value in document.items() if key not in keys}) if keys else None
 
 
 def error_document(status: int, code: str, message: str) -> Document:

@@ -226,7 +226,7 @@ class Responses(Generation):
 
     @staticmethod
     def keeps_state(document: Document) -> bool:
-        """`store` defaults to true. But only a caller that states it is taken to need more than the answer."""
+        """`store` defaults to true. But only a caller that states it would rather have no answer than a cut one."""
         return any(document.get(key) for key in ("background", "store", "previous_response_id", "conversation"))
 
     @staticmethod

@@ -1,21 +1,14 @@
 """For kind http: a list and a score field that the plan names."""
 
-import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
-from gateway.core.body import Document
+from gateway.core.body import Body, Document
 from gateway.core.call import Call
 from gateway.dialects.merging import Search, best_first, cannot_merge, checked_score
 from gateway.dialects.notes import NOTE_KEY
+from gateway.dialects.paging import Path, asks_for_later_page, count, form_of, leaves, parameters_of
 
-Path = tuple[str, ...]
-
-# What search APIs call a request's place in the results. The first group are also words for dates and filters.
-_SKIPS = re.compile(r"offset|from|skip|start|page(_?(number|num|no|index))?", re.IGNORECASE)
-_CURSORS = re.compile(r"\w*(cursor|page_?token|scroll_?id|search_?after|continuation(_?token)?)", re.IGNORECASE)
-_PAGING_BLOCKS = ("params", "options", "paging", "pagination", "page")
 _MOST_NOTED = 64
 
 
@@ -28,6 +21,7 @@ class Fields(NamedTuple):
     limit: Path
     offset: Path
     totals: list[Path]
+    not_paging: list[str]
 
 
 class Listed(Search):
@@ -39,9 +33,9 @@ class Listed(Search):
         if call.body is None or (call.body.raw and not call.body.content):
             raise cannot_merge("this request is compressed or over 1 MB, so it is not known which page it asks for")
         self.call, self._fields, self._ascending = call, fields, ascending
-        self._stated = self._parameters()
+        self._stated = parameters_of(call)
         self._refuse_other_paging()
-        limit, self._offset = _count(self._stated.get(fields.limit)), _count(self._stated.get(fields.offset)) or 0
+        limit, self._offset = count(self._stated.get(fields.limit)), count(self._stated.get(fields.offset)) or 0
         self._end = None if limit is None else self._offset + limit
         if self._offset and self._end is None:
             raise cannot_merge(f"a request with an offset must also state its {'.'.join(fields.limit)}")
@@ -49,33 +43,31 @@ class Listed(Search):
             self._restate(fields.offset, 0)
             self._restate(fields.limit, self._end)
 
-    def _parameters(self) -> dict[Path, Any]:
-        """Of the query string and the body together."""
-        stated = {tuple(key.split(".")): value for key, value in parse_qsl(self.call.query)}
-        return stated | dict(_leaves(self.call.document or {}))
-
     def _refuse_other_paging(self) -> None:
         fields = self._fields
         for path, value in self._stated.items():
-            *block, key = path
-            if path == fields.offset and value and _count(value) is None:
-                raise cannot_merge(f"its {'.'.join(path)} is not a whole number")
-            is_near = not block or block[-1] in _PAGING_BLOCKS or path[:-1] == fields.limit[:-1]
-            if not is_near or path in (fields.offset, fields.limit):
+            name = ".".join(path)
+            if path == fields.offset and value and count(value) is None:
+                raise cannot_merge(f"its {name} is not a whole number")
+            if path in (fields.offset, fields.limit) or name in fields.not_paging:
                 continue
-            may_skip = _SKIPS.fullmatch(key) and (not fields.offset or key.lower().startswith("page"))
-            if (may_skip and _count(value)) or (value and _CURSORS.fullmatch(key)):
-                why = "only an offset that `merge.offset` names can be merged"
-                raise cannot_merge(f"{'.'.join(path)[:80]!r} seems to ask for a later page: {why}")
+            # Beside the limit, the names of the blocks around it say nothing.
+            is_paging = asks_for_later_page(path[-1:] if path[:-1] == fields.limit[:-1] else path, value)
+            if is_paging and f"{name}={value}" not in fields.not_paging:
+                fix = "name an offset under `merge.offset`, or a field that is none under `merge.not_paging`"
+                raise cannot_merge(f"{name[:80]!r} seems to ask for a later page ({fix})")
 
     def _restate(self, path: Path, number: int | None) -> None:
+        def restated(encoded: str) -> str:
+            return "&".join(pair if dict(parse_qsl(each)).get(name) else each for each in encoded.split("&"))
+
         call, name = self.call, ".".join(path)
-        if path in dict(_leaves(call.document or {})):
+        pair = urlencode({name: number})
+        if path in dict(leaves(call.document or {})):
             call = call.with_document(_with(call.document, path, type(self._stated[path])(number)))
-        pairs = (
-            urlencode({name: number}) if dict(parse_qsl(each)).get(name) else each for each in call.query.split("&")
-        )
-        self.call = call._replace(query="&".join(pairs))
+        elif form := form_of(call):
+            call = call.with_body(Body(restated(form).encode("latin-1")))
+        self.call = call._replace(query=restated(call.query))
 
     def read(self, answer: Any) -> Any:
         if (results := _at(answer, self._fields.results)) is None:  # how Go writes an empty list
@@ -97,7 +89,7 @@ class Listed(Search):
 
     def _with_figures(self, answer: Document, parts: list[Document]) -> Document:
         """Equal numbers may still be each shard's own, so any that is not added up is noted."""
-        shards, noted = [dict(_leaves(part)) for part in parts], []
+        shards, noted = [dict(leaves(part)) for part in parts], []
         for path, own in shards[0].items():
             values = [shard.get(path) for shard in shards]
             if path in self._fields.totals and all(type(value) in (int, float) for value in values):
@@ -105,19 +97,6 @@ class Listed(Search):
             elif path != self._fields.results and (type(own) in (int, float) or values.count(own) < len(values)):
                 noted.append(".".join(path))
         return answer | {NOTE_KEY: {"first_shard": noted[:_MOST_NOTED]}} if noted else answer
-
-
-def _count(stated: object) -> int | None:
-    text = str(stated).removesuffix(".0")
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None
-
-
-def _leaves(block: Document, above: Path = ()) -> Iterator[tuple[Path, Any]]:
-    for key, value in block.items():
-        if isinstance(value, dict) and len(above) < 8:
-            yield from _leaves(value, (*above, key))
-        else:
-            yield (*above, key), value
 
 
 def _at(value: Any, path: Path) -> Any:
