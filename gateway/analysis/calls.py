@@ -47,6 +47,7 @@ class Logged(NamedTuple):
     attempts: tuple[Sent, ...] | None = None
     after_ms: float = 0  # for which it went on streaming, past the time that it is charged
     run_start_ms: float | None = None  # if its id may name several runs
+    paused_ms: float = 0  # for which its run's clock had stood still
 
     @property
     def end_ms(self) -> float:
@@ -89,12 +90,13 @@ def logged(line: dict[str, Any]) -> Logged:
         result = _WHOLE if outcome == "cached" and error is None else Result.SHORTENED
     start_ms = (began if began.tzinfo else began.replace(tzinfo=UTC)).timestamp() * 1000
     after_ms, age_ms = get("total_ms", elapsed_ms) - elapsed_ms, get("run_age_ms")
-    if not (0 < start_ms < _LAST_DATE_MS and 0 <= after_ms < _LONGEST_MS):
+    paused_ms = get("paused_ms", 0)
+    if not (0 < start_ms < _LAST_DATE_MS and 0 <= after_ms < _LONGEST_MS and 0 <= paused_ms < _LONGEST_MS):
         raise ValueError("Its date is out of range.")
     required = pipeline, stage, run_id, start_ms, elapsed_ms, budget_ms, remaining_ms, allowance_ms, outcome, status
     sent = None if attempts is None else tuple(map(_sent, attempts))
     rest = would, owner, priority, "batch_size" in line, sent, after_ms, None if age_ms is None else start_ms - age_ms
-    return _new(Logged, (*required, result, get("linked") is not False, error, *amounts, *rest))
+    return _new(Logged, (*required, result, get("linked") is not False, error, *amounts, *rest, paused_ms))
 
 
 def _sent(attempt: dict[str, Any]) -> Sent:

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from gateway.analysis.calls import Logged
-from gateway.core.pauses import covered
 from gateway.core.trace import ENTRY
 from gateway.store.result import Result
-from gateway.store.run import FAIR_SHARE, MAX_LISTED_CALLS
+from gateway.store.run import FAIR_SHARE
 
 MAX_OPEN_CALLS = 100_000
 
@@ -15,7 +14,7 @@ _SILENCE_MS = 10_000  # and three budgets, as the gateway itself waits for a lat
 _LOOK_EVERY = 256
 _FIRST_LOOK = 20_000  # a stream's line comes at its end, so first see how long those last
 _SAME_START_MS = 25  # gateways differ a little
-_START, _AFTER = attrgetter("start_ms"), attrgetter("after_ms")
+_START, _PAUSED = attrgetter("start_ms"), attrgetter("paused_ms")
 _SEVERITY = tuple(Result)
 
 _Open = dict[tuple[str, str], list[Logged]]
@@ -29,6 +28,8 @@ class LoggedRun:
     def __init__(self, calls: list[Logged], start_ms: float | None = None) -> None:
         """`start_ms` is when it was due, if that is known."""
         calls.sort(key=_START)
+        if any(map(_PAUSED, calls)):  # from here on, times are by the run's own clock
+            calls = [call._replace(start_ms=call.start_ms - call.paused_ms) for call in calls]
         self.first, self.entry = calls[0], None
         self.start_ms = self.first.start_ms if start_ms is None else start_ms
         is_linked, end_ms, results = False, self.start_ms, set()
@@ -44,15 +45,6 @@ class LoggedRun:
         self.result: Result = results.pop() if len(results) == 1 else max(results, key=_SEVERITY.index)
         self.calls = calls if self.entry is None else [call for call in calls if call.stage != ENTRY]
         self.elapsed_ms = (end_ms if self.entry is None else self.entry.end_ms) - self.start_ms
-        if len(self.calls) > 1 and any(map(_AFTER, self.calls)):
-            self._take_out_pauses(end_ms)
-
-    def _take_out_pauses(self, end_ms: float) -> None:
-        """A run's clock stands still for the rest of a stream."""
-        pauses = [(call.end_ms, call.written_ms) for call in self.calls if call.after_ms][:MAX_LISTED_CALLS]
-        self.calls = [call._replace(start_ms=call.start_ms - covered(pauses, 0, call.start_ms)) for call in self.calls]
-        if self.entry is None:
-            self.elapsed_ms -= covered(pauses, 0, end_ms)
 
     @property
     def had_ms(self) -> float:
@@ -124,9 +116,9 @@ def _starts_another(known: list[Logged], call: Logged) -> bool:
     first, last = known[0], known[-1]
     if call.run_start_ms is not None and last.run_start_ms is not None:
         return abs(call.run_start_ms - last.run_start_ms) > _SAME_START_MS
-    if call.start_ms - last.start_ms - last.elapsed_ms - last.after_ms > _SILENCE_MS + 3 * last.budget_ms:
+    if call.start_ms - last.written_ms > _SILENCE_MS + 3 * last.budget_ms + call.paused_ms:
         return True
     if call.stage != first.stage and last.stage != ENTRY:
         return False
-    deadline_ms = max(each.start_ms + each.remaining_ms + each.after_ms for each in (first, last))
-    return call.start_ms + call.remaining_ms > deadline_ms + 5 and call.start_ms >= last.end_ms - 1
+    deadline_ms = max(each.start_ms - each.paused_ms + each.remaining_ms for each in (first, last))
+    return call.start_ms - call.paused_ms + call.remaining_ms > deadline_ms + 5 and call.start_ms >= last.end_ms - 1

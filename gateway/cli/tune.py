@@ -8,7 +8,7 @@ from rich.text import Text
 
 from gateway.analysis.report import Figures
 from gateway.analysis.summary import Summary
-from gateway.analysis.tuning.proposal import CannotTune, Changes, propose
+from gateway.analysis.tuning.proposal import CannotTune, Changes, propose, shared_out
 from gateway.analysis.tuning.split import KEYS
 from gateway.cli import logs, report_blocks
 from gateway.cli.blocks import (
@@ -25,6 +25,7 @@ from gateway.cli.blocks import (
     show_json,
 )
 from gateway.cli.common import fail, load_or_fail
+from gateway.plan.advice import WHEN_ENFORCED
 from gateway.plan.editing import PlanText
 from gateway.plan.load import load
 from gateway.plan.problems import PlanError
@@ -33,7 +34,8 @@ from gateway.plan.source import text_of
 
 SAMPLED_RUNS = 10_000
 
-_EDITED_KEYS = (*KEYS, "tokens.ms_per_token", "tokens.ttft_ms", "breaker.slow_ms")
+_EVEN_SHARES = " Its new budgets are only even shares."
+_EDITED_KEYS = (*KEYS, "tokens.ms_per_token", "tokens.ttft_ms", "breaker.slow_ms", "breaker.min_calls")
 
 
 def run(plan_file: Path, paths: list[Path], output: Path | None, *, as_json: bool) -> None:
@@ -49,7 +51,7 @@ def run(plan_file: Path, paths: list[Path], output: Path | None, *, as_json: boo
     edited = PlanText(text)
     pipelines, skipped = _tuned(plan, summary, edited)
     if not pipelines:
-        why = " ".join(f"{name}: {reason}" for name, reason in skipped.items())
+        why = " ".join(f"{name}: {reason.removesuffix(_EVEN_SHARES)}" for name, reason in skipped.items())
         fail(f"Nothing can be tuned. {why} The logs have the pipelines {', '.join(map(repr, summary.pipelines))}.")
     try:
         warnings = load(plan_file, needs_secrets=False, text=edited.text).warnings
@@ -66,12 +68,12 @@ def run(plan_file: Path, paths: list[Path], output: Path | None, *, as_json: boo
     show(report_blocks.of_reading(read))
     for line in diff:
         new_console().print(Text(line, {"+": "green", "-": "red", "@": "dim"}.get(line[:1], "")))
-    known = {warning.cause for warning in warned}
+    known = {warning.cause for warning in warned} | {each.cause for each in warnings if each.fix == WHEN_ENFORCED}
     ending = f"Wrote {output}." if output else "Nothing was written: add --output FILE."
     show(
         [
             *(block for name, figures in pipelines.items() for block in _blocks(name, figures)),
-            *(Words(f"Pipeline {name} stays as it is. {reason}", "warn") for name, reason in skipped.items()),
+            *(Words(f"Pipeline {name} is not tuned. {reason}", "warn") for name, reason in skipped.items()),
             *(Words(f"Warning: {each.cause} {each.fix}", "warn") for each in warnings if each.cause not in known),
             Words(ending if diff else f"Nothing needs to change. {ending if output else ''}".strip()),
         ]
@@ -89,7 +91,8 @@ def _tuned(plan: Plan, summary: Summary, edited: PlanText) -> tuple[dict[str, Fi
                 sample = summary.pipelines[name].sample if name in summary.pipelines else []
                 changes, pipelines[name] = propose(plan, name, sample, pinned)
             except CannotTune as error:
-                skipped[name] = str(error)
+                _apply(edited, name, places, changes := shared_out(pipeline, pinned))
+                skipped[name] = str(error) + _EVEN_SHARES * bool(changes)
             else:
                 _apply(edited, name, places, changes)
                 pipelines[name]["changes"] = [{"stage": s, "key": key, "ms": to} for (s, key), to in changes.items()]
@@ -127,7 +130,7 @@ def _blocks(name: str, figures: Figures) -> Iterator[Block]:
         )
     for stage, median_ms in figures["until_first_token"].items():
         yield Words(
-            f"A usual answer of {stage} takes {ms(median_ms)}, longer than the whole budget, so most will be cut. "
+            f"A usual answer of {stage} takes {ms(median_ms)} or more, so most will be cut. "
             "Have its callers stream, and set `until: first_token`: then only the wait for the first token counts.",
             "warn",
         )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gateway.core import headers as h
 from gateway.core.body import Body, Document, dump_request
 from gateway.core.buffers import Holding
+from gateway.core.pauses import Pauses
 from gateway.core.reply import Reply
 from gateway.core.strain import Strain
 from gateway.core.trace import Output, Trace, nothing
@@ -69,6 +70,7 @@ class Call(NamedTuple):
     holding: Holding = Holding()  # for its answers; the default counts nothing
     strain: Strain = Strain()
     deadline_at: float = math.inf
+    pauses: Pauses | None = None  # of an entry call's run: they move its deadline
     first_due_at: float = math.inf  # of a batch: the deadline of its most urgent member
     told_early_s: float = 0.0  # the upstream is told a deadline that is this much sooner
     saves_cpu: bool = False  # the gateway was behind when it came, and gives up its optional work

@@ -1,4 +1,7 @@
-"""With `until: first_token`, a run's clock stands still from a stream's first token to its end."""
+"""With `until: first_token`, a run's clock stands still from a stream's first token to its end.
+
+It still runs for each stage's first call, such as speech for the first sentence: the user is waiting for that.
+"""
 
 import math
 from collections.abc import Iterable
@@ -25,28 +28,38 @@ def pause_of(trace: Trace) -> Span | None:
     return trace.first_token_at, math.inf if trace.ended_at is None else trace.ended_at
 
 
+def _wait_of(trace: Trace) -> Span:
+    pause = pause_of(trace)
+    return trace.started_at, pause[0] if pause else trace.ended_at or math.inf
+
+
 class Pauses:
     """Those of one run."""
 
     def __init__(self) -> None:
         self.elsewhere: list[Span] = []  # as the store last told
-        self._streaming: list[Trace] = []
+        self._under_way: list[Trace] = []
         self._past: list[Span] = []
+        self._first_calls: dict[str, Trace | Span] = {}  # by stage
 
     def follow(self, trace: Trace) -> None:
         def ended() -> None:
-            self._streaming.remove(trace)
+            self._under_way.remove(trace)
+            if self._first_calls[trace.stage] is trace:  # a remembered run keeps no trace
+                self._first_calls[trace.stage] = _wait_of(trace)
             self._past += filter(None, [pause_of(trace)])
             if len(self._past) > _MOST_SPANS:  # of the oldest, only the total still matters
                 *oldest, newest = sorted(self._past)
                 end = max(end for _, end in oldest)
                 self._past = [(end - covered(oldest, -math.inf, end), end), newest]
 
-        self._streaming.append(trace)
+        self._under_way.append(trace)
+        self._first_calls.setdefault(trace.stage, trace)
         ended() if trace.ended_at is not None else trace.on_finish.append(ended)
 
     def between(self, since: float, until: float) -> float:
-        return covered(self._spans, since, until)
+        waits = [_wait_of(each) if isinstance(each, Trace) else each for each in self._first_calls.values()]
+        return covered([*self._spans, *waits], since, until) - covered(waits, since, until)
 
     @property
     def last_end(self) -> float:
@@ -54,4 +67,4 @@ class Pauses:
 
     @property
     def _spans(self) -> list[Span]:
-        return [*self._past, *self.elsewhere, *filter(None, map(pause_of, self._streaming))]
+        return [*self._past, *self.elsewhere, *filter(None, map(pause_of, self._under_way))]

@@ -35,12 +35,12 @@ class Timer:
 
 
 class Timeout:
-    """Like `asyncio.timeout_at`."""
+    """Like `asyncio.timeout_at`. When it is due, `moved_to` may give a later time."""
 
-    __slots__ = ("_at", "_timeout", "_timer")
+    __slots__ = ("_at", "_moved_to", "_timeout", "_timer")
 
-    def __init__(self, at: float) -> None:
-        self._at, self._timeout = at, asyncio.Timeout(None)
+    def __init__(self, at: float, moved_to: Callable[[], float] | None = None) -> None:
+        self._at, self._moved_to, self._timeout = at, moved_to, asyncio.Timeout(None)
 
     async def __aenter__(self) -> None:
         await self._timeout.__aenter__()
@@ -53,7 +53,10 @@ class Timeout:
         await self._timeout.__aexit__(kind, error, traceback)
 
     def _expire(self) -> None:
-        self._timeout.reschedule(0)
+        if self._moved_to is not None and (at := self._moved_to()) > self._at + _TURN_S:
+            self._at, self._timer = at, Timer(max(at, now() + _LATE_S), self._expire)
+        else:
+            self._timeout.reschedule(0)
 
 
 async def wait_until(at: float, future: asyncio.Future[Any]) -> None:

@@ -77,6 +77,7 @@ class Trace:
     is_correlated: bool = False  # its id may name other runs before and after
     run_started_at: float | None = None  # tells apart the runs of an id that is used again
     paused_s: float = 0.0  # for which its run's clock had stood still when it came
+    uncharged_s: float = 0.0  # of an entry call: the same, while it waited for its first byte
     advice: str = ""  # for the caller, should it time out
     trace_id: str | None = None  # OpenTelemetry's, if this call's spans are kept
     budget_s: float = 0.0  # the pipeline's
@@ -140,5 +141,5 @@ class Trace:
         """The time that a finished call is charged: with `until: first_token`, only that wait."""
         assert self.ended_at is not None
         if self.until_first_token and self.first_token_at is not None:
-            return self.first_token_at - self.started_at
-        return self.ended_at - self.started_at
+            return self.first_token_at - self.started_at - self.uncharged_s
+        return self.ended_at - self.started_at - self.uncharged_s

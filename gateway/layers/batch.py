@@ -24,7 +24,7 @@ from gateway.dialects.http import Dialect
 from gateway.layers.race import close_unread
 from gateway.layers.timing import Timing, Wait
 from gateway.policy.batching import Batching
-from gateway.policy.depth import Depth
+from gateway.policy.depth import Depth, Sent
 
 _MOST_KINDS = 1024
 # These are about the credentials, the route or the server, which the members share. Any other may be one input's fault.
@@ -205,7 +205,7 @@ class _Line:
 
     async def _replies(self, members: list[_Member]) -> list[Reply] | None:
         """None if they must be asked for in smaller batches."""
-        requests, ahead = [member.request for member in members], self._depth.in_flight - 1
+        requests = [member.request for member in members]
         call = requests[0].call
         if len(members) > 1:
             call = type(requests[0]).joined(requests)
@@ -216,15 +216,16 @@ class _Line:
         for member in members:
             member.attempts, member.request_ends_at = lambda: attempts[earlier:], max(deadlines)
         call = call._replace(deadline_at=max(deadlines), first_due_at=min(deadlines), leg=Leg(call.leg.role))
-        sent_at = now()
+        ahead = min(self._depth.in_flight, self._depth.value) - 1  # any others wait for a slot
+        sent = Sent(self._policy, _size(members), ahead, now())
         try:
             reply = await self._inner(call)
         except TimedOut:
-            self._depth.saw_timeout(self._policy, _size(members), now() - sent_at, ahead)
+            self._depth.saw_timeout(sent, now() - sent.at)
             raise
         if reply.status == 200 and len(attempts) > earlier:
             self._policy.saw_answer(now(), _size(members), len(reply.body))
-            self._depth.saw_answer(self._policy, _size(members), attempts[-1].duration_s(now()), ahead)
+            self._depth.saw_answer(sent, attempts[-1].duration_s(now()))
         return [reply] if len(members) == 1 else _split(requests, reply)
 
 

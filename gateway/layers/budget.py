@@ -49,7 +49,7 @@ def budget(
         reply = await inner(call._replace(headers=headers, deadline_at=deadline_of(trace)))
         if until_first_token and reply.stream is not None:
             trace.output = reply.output or trace.output
-            runs.share_pause(trace)
+            runs.saw_stream(trace)
         return reply
 
     def explain_old_id(call: Call, run: Run, left_s: float, correlated_by: bytes | None) -> None:

@@ -48,6 +48,7 @@ def entry(inner: Service, runs: Runs, correlate: bytes | None, relief: Relief, *
         deadline_at = deadline_of(trace)
         early_s = max(deadline_at - (trace.started_at + trace.allowance_s - margin_s), 0)
         headers = baggage.with_own(headers, members)
-        return await inner(call._replace(headers=headers, deadline_at=deadline_at, told_early_s=early_s))
+        pauses = runs.pauses_of(trace) if until_first_token else None
+        return await inner(call._replace(headers=headers, deadline_at=deadline_at, told_early_s=early_s, pauses=pauses))
 
     return entered

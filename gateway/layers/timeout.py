@@ -28,7 +28,7 @@ def timeout(inner: Service, patience: Patience) -> Service:
             )
         watchdog = _Watchdog(call, patience, sent_at)
         try:
-            async with Timeout(watchdog.next_limit()[0]):
+            async with Timeout(watchdog.due_at(), None if call.pauses is None else watchdog.due_at):
                 reply = await inner(call)
         except TimeoutError:
             raise watchdog.failure() from None
@@ -52,8 +52,13 @@ class _Watchdog:
         self._timer: Timer | None = None
         self._timer_at = math.inf
 
+    def due_at(self) -> float:
+        return self.next_limit()[0]
+
     def next_limit(self) -> tuple[float, str]:
-        patience, deadline = self._patience, (self._call.deadline_at, "deadline")
+        patience, pauses = self._patience, self._call.pauses
+        paused_s = 0 if pauses is None else pauses.between(self._call.trace.started_at, now())
+        deadline = self._call.deadline_at + paused_s, "deadline"
         if self._begun_at is None:
             wait_s = math.inf if self._call.hides_first_token else patience.first_token_s
             return min(deadline, (self._sent_at + wait_s, "first_token_ms"))
@@ -98,12 +103,12 @@ class _Watchdog:
         self._quiet_since = now()
         if self._begun_at is None:
             self._begun_at = self._quiet_since
-            if self._timer is not None and self.next_limit()[0] < self._timer_at:
+            if self._timer is not None and self.due_at() < self._timer_at:
                 self._disarm()
                 self._arm()
 
     def _arm(self) -> None:
-        self._timer_at = self.next_limit()[0]
+        self._timer_at = self.due_at()
         self._timer = Timer(self._timer_at, self._check)
 
     def _disarm(self) -> None:
@@ -113,7 +118,7 @@ class _Watchdog:
 
     def _check(self) -> None:
         self._timer = None
-        if now() < self.next_limit()[0] - _TIMER_PRECISION_S:
+        if now() < self.due_at() - _TIMER_PRECISION_S:
             self._arm()
         else:
             self.abort(self.failure())

@@ -73,16 +73,10 @@ class Upkeep:
     async def _wait_for_next_check(self) -> None:
         """Calls that begin to fail end the wait early, or a short outage might fall between two checks."""
         standing, left_s = self._standing, self._care.health.interval_s
-        failures = standing.failures
         while left_s > 0:
             await asyncio.sleep(min(left_s, _DOUBTFUL_INTERVAL_S))
             left_s -= _DOUBTFUL_INTERVAL_S
-            if (
-                standing.failed_checks
-                or standing.is_ejected
-                or standing.was_unreachable
-                or standing.failures > failures
-            ):
+            if standing.failed_checks or standing.is_ejected or standing.has_failed_call:
                 return
 
     def _announce(self) -> None:

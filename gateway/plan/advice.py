@@ -11,6 +11,8 @@ from gateway.plan.schedule import Schedule, schedule
 from gateway.plan.schema import Pipeline, Plan, Stage, Upstream
 from gateway.plan.values import DNS
 
+WHEN_ENFORCED = "It will act with `mode: enforce`."
+
 _GENERATION_KEYS = ("tokens", "partial")
 _STREAM_KEYS = (*_GENERATION_KEYS, "until", "first_token_ms", "idle_ms")
 _ENFORCING_KEYS = (
@@ -174,7 +176,7 @@ def _for_mode(stage: Stage, pipeline: Pipeline) -> Iterator[Note]:
     if pipeline.observes(stage):
         for key in _set_keys(stage):
             if key in _ENFORCING_KEYS:
-                yield key, "observe mode changes nothing", "It will act with `mode: enforce`."
+                yield key, "observe mode changes nothing", WHEN_ENFORCED
     if stage.tokens and stage.tokens.model_fields_set:
         if stage.until == "first_token":
             yield "tokens", "nothing is capped with `until: first_token`", _REMOVE

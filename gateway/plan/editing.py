@@ -21,6 +21,7 @@ _ORDER = (
     "ttft_ms",
     "breaker",
     "slow_ms",
+    "min_calls",
 )
 
 

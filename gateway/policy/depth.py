@@ -1,46 +1,61 @@
 """How many batches a server works on at once. One more would only wait there, where no call can join it."""
 
+import math
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from gateway.policy.limit import Limit
 
 _FIRST, _MOST = 2, 1000
-_QUEUEING = 1.6  # times the latency of a batch that did not wait
+_QUICK, _QUEUEING = 1.25, 1.6  # times the latency of a batch that did not wait
 _STRAGGLING = 3.0  # no sample counts for more, so that one straggler is not taken for a queue
 _WEIGHT = 0.2
 _GROWTH = 0.25  # of a batch, for each round of answers that did not wait
 _MOST_KINDS = 1024
 
 
+class Sent(NamedTuple):
+    kind: Hashable
+    size: int
+    ahead: int  # the batches that were under way
+    at: float
+
+
 class Depth(Limit):
-    """Slow answers may only be long ones, so they hold back no urgent batch. Its `value` does: that is the highest
-    depth since batches last timed out.
+    """Slow answers may only be long ones, so they hold back no urgent batch. Its `value` does. That rises with each
+    quick answer from a busy server, and falls only when batches time out in a backlog.
     """
 
     def __init__(self) -> None:
         super().__init__(_FIRST)
         self.in_flight = 0
-        self._batches, self._is_starting = float(self.value), True
+        self._batches, self._is_starting = float(_FIRST), True
         self._latencies: LRUCache[Hashable, _Latency] = LRUCache(_MOST_KINDS)
         self._slowdown = 1.0
+        self._latest_answered_at = -math.inf  # when that batch was sent
 
     @property
     def is_reached(self) -> bool:
         return self.in_flight + 1 > self._batches
 
-    def saw_answer(self, kind: Hashable, size: int, took_s: float, ahead: int) -> None:
-        """`ahead`: the batches that were under way when this one was sent."""
-        latency = self._latencies.setdefault(kind, _Latency())
-        latency.add(size, took_s, has_waited=ahead > 0)
-        self._saw(latency.slowdown(size, took_s) if ahead else 1, ahead)
+    def saw_answer(self, sent: Sent, took_s: float) -> None:
+        latency = self._latencies.setdefault(sent.kind, _Latency())
+        latency.add(sent.size, took_s, has_waited=sent.ahead > 0)
+        slowdown = latency.slowdown(sent.size, took_s) if sent.ahead else 1
+        self._latest_answered_at = max(self._latest_answered_at, sent.at)
+        # Every batch of this size may have waited. But one worker could not even have done those ahead so soon.
+        if slowdown <= _QUICK and latency.slowdown(1, took_s) <= max(_QUICK, sent.ahead / _QUICK):
+            self.value = min(max(self.value, 3 * sent.ahead), _MOST)
+        self._saw(slowdown, sent.ahead)
 
-    def saw_timeout(self, kind: Hashable, size: int, allowed_s: float, ahead: int) -> None:
-        """It says nothing if the batch had too little time anyway."""
-        if kind in self._latencies and self._latencies[kind].slowdown(size, allowed_s) > _QUEUEING:
-            self._saw(_STRAGGLING, ahead)
-            self.value = int(self._batches)
+    def saw_timeout(self, sent: Sent, allowed_s: float) -> None:
+        """It says nothing if the batch had too little time anyway, or if a later one overtook it."""
+        latency = self._latencies.get(sent.kind)
+        if latency and latency.slowdown(sent.size, allowed_s) > _QUEUEING and sent.at > self._latest_answered_at:
+            self.value = min(self.value, sent.ahead + 1) // 2 if sent.ahead else self.value
+            self._saw(_STRAGGLING, sent.ahead)
 
     def _saw(self, slowdown: float, ahead: int) -> None:
         self._slowdown = _toward(self._slowdown, min(slowdown, _STRAGGLING))

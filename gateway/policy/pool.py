@@ -32,7 +32,8 @@ class Standing:
     has_passed_check: bool = False
     failed_checks: int = 0
     failures: int = 0  # in a row
-    was_unreachable: bool = False  # for a call, since its last check
+    has_failed_call: bool = False  # since its last check
+    was_unreachable: bool = False  # the same, with no connection made
     probation: int = 0  # good calls still needed before a single failure no longer ejects it
     ejections: int = 0
     admissions: int = 0
@@ -105,7 +106,7 @@ class Pool:
         """True if this ejects it."""
         standing = self.standings[replica]
         if verdict in (*ERRORS, *TIMEOUTS):
-            replica.answered_at = -math.inf
+            replica.answered_at, standing.has_failed_call = -math.inf, True
         if verdict is Verdict.GOOD:
             standing.failures, standing.probation = 0, max(standing.probation - 1, 0)
             if not (standing.probation or standing.is_ejected):
@@ -126,7 +127,7 @@ class Pool:
         standing = self.standings[replica]
         if passed and (standing.failed_checks or standing.was_unreachable):
             self.recovered_at = now
-        standing.was_unreachable = False
+        standing.has_failed_call = standing.was_unreachable = False
         standing.has_passed_check |= passed
         # One failed check may be a hiccup, but not on a replica that has never been up: that one is still loading.
         weight = 1 if standing.has_passed_check else _FAILED_CHECKS

@@ -125,6 +125,8 @@ class Run:
         self.entry, trace.run_started_at, trace.is_correlated = trace, self.started_at, is_correlated
 
         def ended() -> None:
+            if self.pauses is not None:  # the application may have held a stream back until it was checked
+                trace.uncharged_s = self.pauses.between(trace.started_at, trace.first_token_at or now())
             self._end(is_correlated=is_correlated)
             self._judge(trace)
             self._wake_at(now())
@@ -135,7 +137,7 @@ class Run:
         trace.run_started_at, trace.progress = self.started_at, self._in_flight + self._answered
         trace.is_correlated = is_correlated
         self._in_flight += 1
-        if self.pauses is not None and trace.until_first_token:
+        if self.pauses is not None:
             self.pauses.follow(trace)
         if is_last_stage and self.reports is not None:
             self.reached_last_stage, self._last_stage = True, trace.stage
@@ -172,7 +174,7 @@ class Run:
         self._judge(trace)
 
     def _charge(self, trace: Trace, *, is_last_under_way: bool) -> None:
-        began_at, ended_at = self.on_its_clock(trace.started_at), self.on_its_clock(trace.started_at + trace.elapsed_s)
+        ended_at = (began_at := self.on_its_clock(trace.started_at)) + trace.elapsed_s
         self.path.add(trace.stage, began_at, ended_at, is_last_under_way=is_last_under_way)
         self.elapsed_s = max(self.elapsed_s, ended_at - self.started_at)
 

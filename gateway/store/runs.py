@@ -1,9 +1,12 @@
 """One pipeline's runs by id, in bounded memory."""
 
+import asyncio
 import random
 from collections import OrderedDict
 from collections.abc import Container
 from functools import partial
+
+from cachetools import FIFOCache
 
 from gateway.core.pauses import Pauses
 from gateway.core.trace import Trace
@@ -14,7 +17,8 @@ from gateway.store.run_ids import RunIds
 from gateway.store.shared_runs import Clock, SharedRuns
 
 MAX_RUNS = 100_000
-_MAX_UNLINKED = 2048
+_MAX_UNLINKED, _MAX_UNLINKED_STREAMS = 2048, 20_000
+_ASK_SHARE = 0.1  # of a run's budget
 
 
 class Runs:
@@ -23,6 +27,7 @@ class Runs:
         self._pipeline, self._reports, self._ids = pipeline, reports, RunIds(pipeline)
         self._runs: OrderedDict[str, Run] = OrderedDict()
         self._unlinked: OrderedDict[str, Trace] = OrderedDict()
+        self._unlinked_streams: FIFOCache[str, Trace] = FIFOCache(_MAX_UNLINKED_STREAMS)  # their pauses count
         self.follow(0, (), None, has_pauses=False)
 
     def follow(self, budget_s: float, last_stages: Container[str], link: Link | None, *, has_pauses: bool) -> None:
@@ -66,11 +71,26 @@ class Runs:
             run.add(trace, is_last_stage=time.is_last, is_correlated=is_correlated)
         return run
 
-    def share_pause(self, trace: Trace) -> None:
-        """Of a call whose stream has begun."""
+    def saw_stream(self, trace: Trace) -> None:
+        """Of which only the first token counts."""
+        if not trace.linked:
+            self._unlinked_streams[trace.budget_id] = trace
         if self._shared is not None:
             self._shared.pauses.tell(trace)
             trace.on_finish.append(partial(self._shared.pauses.tell, trace))
+
+    def pauses_of(self, entry: Trace) -> Pauses | None:
+        """Until the application begins to answer, other gateways' streams are asked for now and then."""
+
+        def ask(shared: SharedRuns, pauses: Pauses) -> None:
+            if entry.ended_at is None and entry.first_token_at is None:
+                shared.pauses.fetch(entry.budget_id, pauses)
+                loop.call_later(_ASK_SHARE * entry.budget_s, ask, shared, pauses)
+
+        run, loop = self._runs.get(entry.budget_id), asyncio.get_running_loop()
+        if run is not None and run.pauses is not None and self._shared is not None:
+            loop.call_later(entry.allowance_s / 2, ask, self._shared, run.pauses)
+        return None if run is None else run.pauses
 
     async def _has_answered(self, run: Run, budget_s: float) -> bool:
         if (claim := run.claim) is None or self._shared is None:
@@ -135,7 +155,7 @@ class Runs:
 
     def _start(self, trace: Trace) -> Run:
         run, made_up = self._new(trace), self._ids.read(trace.budget_id)
-        first_call = self._unlinked.pop(run.id, None)
+        first_call = self._unlinked_streams.pop(run.id, self._unlinked.pop(run.id, None))
         if made_up is None:
             return self._keep(run)
         # The system's clock may have been set since, so an id's own time counts only if its call is not known here.

@@ -36,7 +36,7 @@ def call_line(trace: Trace) -> Line:
         "mode": "observe" if trace.observed else None,
         "would": trace.would,
         "run_age_ms": to_ms(trace.started_at - (trace.run_started_at or 0)) if trace.is_correlated else None,
-        "paused_ms": to_ms(trace.paused_s) if trace.paused_s else None,
+        "paused_ms": to_ms(trace.paused_s) or None,
         "owner": trace.owner,
         "trace_id": trace.trace_id,
         "priority": None if priority is None else priority.word,

@@ -17,11 +17,12 @@ from tests.support.upstreams import CHAT, Llm, answers
 
 @pytest.fixture
 def tuned(tmp_path, capsys):
-    def run(stages, lines, **pipeline):
+    def run(stages, lines, others=(), **pipeline):
         """The pipeline as it is enforced, and the figures."""
         chat = {"budget_ms": 1000, "mode": "observe", "stages": stages, **pipeline}
         plan, log = tmp_path / "plan.yaml", tmp_path / "log.jsonl"
-        plan.write_text(json.dumps({"upstreams": {"u": {"kind": "openai", "urls": "u"}}, "pipelines": {"chat": chat}}))
+        pipelines = {"chat": chat, **dict(others)}
+        plan.write_text(json.dumps({"upstreams": {"u": {"kind": "openai", "urls": "u"}}, "pipelines": pipelines}))
         log.write_text(logs.text(lines))
         tune.run(plan, [log], plan, as_json=True)
         loaded = load(plan, text=plan.read_text().replace('"observe"', '"enforce"'))
@@ -80,20 +81,34 @@ def test_an_enforced_plan_that_is_over_budget_is_tuned_and_a_rare_stage_gets_roo
     assert budgets(plan)["rare"] == 140
 
 
-def test_answers_that_outlast_the_budget_bring_advice_to_count_only_the_first_token(tuned):
-    lines = logs.runs(100, a=around(50), answer=lambda _: (4000, {"tokens": 200, "first_token_ms": 100}))
-    assert tuned(called("a", "answer"), lines)[1]["until_first_token"] == {"answer": 4000}
+@pytest.mark.parametrize("others", [called("x", "y", "z"), [{"name": "own", "budget_ms": 250}]])
+def test_what_is_measured_comes_before_what_is_guessed_or_stale(tuned, others):
+    plan, figures = tuned([*called("a", "b"), *others], logs.runs(500, a=around(50), b=around(700, 0.09)))
+    assert budgets(plan)["b"] > 810 and figures["after"]["on_time"] >= 0.98
 
 
-def in_a_spell(number):
-    return 600 if 400 <= number < 550 and number % 8 == 0 else 20
+def test_pipelines_with_no_traffic_can_be_enforced_too(tuned):
+    others = {
+        "unmeasured": {"budget_ms": 100, "mode": "observe", "stages": called("a", "b")},
+        "over": {"budget_ms": 100, "stages": [*called("a", budget_ms=10), *called("b", budget_ms=500, min_ms=400)]},
+    }
+    plan, _ = tuned(called("a"), logs.runs(100, a=around(50)), others)
+    assert [[stage.budget_ms for stage in plan.pipelines[name].stages] for name in others] == [[45, 45], [10, 80]]
+
+
+@pytest.mark.parametrize(("took_ms", "outcome"), [(4000, "ok"), (900, "partial")])
+def test_answers_that_outlast_the_budget_bring_advice_to_count_only_the_first_token(tuned, took_ms, outcome):
+    answer = took_ms, {"tokens": 200, "first_token_ms": 100, "outcome": outcome}
+    _, figures = tuned(called("a", "answer"), logs.runs(100, a=around(50), answer=lambda _: answer))
+    assert list(figures["until_first_token"]) == ["answer"]
 
 
 @pytest.mark.usefixtures("virtual_dates")
 @pytest.mark.parametrize("generates", [False, True])
-async def test_its_own_traffic_opens_no_breaker_although_the_slow_calls_come_together(tuned, generates):
+@pytest.mark.parametrize("spell", [range(400, 550, 8), range(400, 425)])
+async def test_its_own_traffic_opens_no_breaker_although_the_slow_calls_come_together(tuned, generates, spell):
     async def upstream(seen):
-        wait_ms = in_a_spell(int(seen.header("x-budget-id")))
+        wait_ms = 600 if int(seen.header("x-budget-id")) in spell else 20
         await (Llm(wait_ms, 10, 5) if generates else answers(after=wait_ms))(seen)
 
     async def driven(plan):

@@ -71,7 +71,7 @@ def test_an_error_is_no_matter_of_budgets():
 
     _, figures = proposed(logs.runs(1000, search=around(50), answer=answer))
     assert figures["after"]["degraded"] == figures["unavoidably_degraded"] == approx(0.1, abs=0.02)
-    assert "no budget mends" in figures["unmet_targets"][0]
+    assert "lost to errors" in figures["unmet_targets"][0]
 
 
 def test_it_says_when_no_split_can_meet_a_target():

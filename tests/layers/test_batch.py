@@ -9,6 +9,7 @@ import pytest
 from pytest import approx
 
 from gateway.core.clock import now
+from gateway.policy.depth import Sent
 from tests.support.rig import Rig, one_stage
 from tests.support.tensors import LENGTH, framed, unframed
 from tests.support.traffic import TWO, by_host, poisson
@@ -47,7 +48,7 @@ def batching(handler=embeds, kind="openai", workers=100, work_ms=20, limit=None,
 async def together(rig, requests, path=EMBED):
     """Each request is a body, or a body and more arguments. Four go first, so that the traffic is not thin."""
     for _ in range(4):  # the server is known to take several batches at once
-        rig.stacks.fleet.parts["u"].depth.saw_answer(None, 1, 0.02, ahead=9)
+        rig.stacks.fleet.parts["u"].depth.saw_answer(Sent(None, 1, 9, now()), 0.02)
     requests = [each if isinstance(each, tuple) else (each, {}) for each in requests]
     body, more = requests[0]
     leading = asyncio.gather(*(rig.call(path, body, headers=more.get("headers", {})) for _ in range(4)))
@@ -258,6 +259,21 @@ async def test_the_default_limit_soon_fits_a_wide_server_and_holds_back_no_other
     alone = await asyncio.gather(*(rig.call(EMBED, {"input": "a", "encoding_format": "int8"}) for _ in range(50)))
     results = await poisson(60, 5, lambda _: rig.call(EMBED, {"input": "a"}))
     assert {got.status for got in alone + results[60:]} == {200} and rig.metric("pool_limit", pool="u/batches") > 12
+
+
+@pytest.mark.parametrize(("inputs", "keys", "stragglers", "sigma"), [(20, 1, 0.02, 0.1), (1, 50, 0, 0.5)])
+async def test_the_default_limit_sheds_nothing_for_a_server_that_only_varies(inputs, keys, stragglers, sigma):
+    """These calls cannot share batches: they are too large, or their callers differ."""
+    luck = Random(1)
+
+    def work_ms(_):
+        return 60 * luck.lognormvariate(0, sigma) + 1000 * (luck.random() < stragglers)
+
+    def call(_):
+        return rig.call(EMBED, {"input": ["a"] * inputs}, headers={"authorization": luck.randrange(keys)})
+
+    rig = batching(workers=1000, work_ms=work_ms, budget_ms=200)
+    assert 503 not in {got.status for got in (await poisson(200, 10, call))[200:]}
 
 
 @pytest.mark.parametrize("limit", [None, 100])

@@ -191,12 +191,19 @@ async def test_opening_is_announced_with_its_numbers(caplog):
     assert "p/s opened: upstream u is stalled (of the last 10 calls, 0 failed and 10 timed out" in caplog.text
 
 
-@pytest.mark.parametrize(("kind", "outage_s"), [("openai", 0.7), ("openai", 3), ("openai", 40), ("http", 20)])
-async def test_calls_pass_within_a_second_of_the_only_replicas_return(kind, outage_s):
+@pytest.mark.parametrize(
+    ("kind", "outage", "outage_s"),
+    [
+        *(("openai", unreachable, s) for s in (0.7, 3, 40)),
+        ("openai", answers(status=503), 2),
+        ("http", unreachable, 20),
+    ],
+)
+async def test_calls_pass_within_a_second_of_the_only_replicas_return(kind, outage, outage_s):
     rig = Rig(one_stage(kind, 150), answers())
     checks = asyncio.create_task(rig.stacks.fleet.look_after_replicas())
     await pause(100)
-    rig.upstream.handler = unreachable
+    rig.upstream.handler = outage
     await poisson(50, outage_s, lambda _: rig.call("/p/s/v1/embeddings", {}))
     assert rig.metric("breaker_open") == 1
     rig.upstream.handler = answers()

@@ -11,6 +11,7 @@ from gateway.analysis.calls import logged
 from gateway.analysis.runs import assemble
 from gateway.client import attach, budget, headers, remaining_ms
 from gateway.core.pauses import covered
+from gateway.store import runs
 from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.traffic import by_host
 from tests.support.upstreams import CHAT, STREAM, Llm, answers, chunk, streams
@@ -65,14 +66,39 @@ async def test_the_stage_after_a_long_stream_has_its_time(link, words, virtual_d
     assert rebuilt.is_answered_on_time and rebuilt.elapsed_ms == approx(170, abs=0.01)
 
 
-async def test_the_clock_stands_still_for_a_call_beside_the_stream_and_runs_again_after_it():
+async def test_beside_a_stream_only_a_stages_first_call_is_charged_and_after_it_the_clock_runs_again(virtual_dates):
     rig = streaming()
     answer = asyncio.create_task(rig.call(GENERATE, STREAM, run="r"))
-    await pause(2000)
-    assert (await rig.call(SAFETY, run="r")).status == 200 and rig.last_line["remaining_in_ms"] == approx(900)
+    for _ in range(25):
+        await pause(10 if rig.log.raw else 1000)
+        await rig.call(SAFETY, run="r")
+    assert [line["remaining_in_ms"] for line in rig.log.of("call")] == approx([900] + [850] * 24)
     await answer
-    await pause(900)
+    await pause(850)
     assert (await rig.call(SAFETY, run="r")).status == 504
+    assert len(list(assemble(map(logged, rig.log.of("call"))))) == 1
+
+
+async def test_a_made_up_ids_stream_is_remembered_among_many_other_calls(monkeypatch):
+    monkeypatch.setattr(runs, "_MAX_UNLINKED", 1)
+    rig = streaming()
+    answer = await rig.call(GENERATE, STREAM)
+    await rig.call(SAFETY)
+    assert (await rig.call(SAFETY, run=answer.header("x-budget-id"))).status == 200
+
+
+@pytest.mark.parametrize(("thinks_ms", "status", "elapsed_ms"), [(10, 200, 160), (5000, 504, 996)])
+async def test_an_application_may_hold_a_stream_back_until_it_is_checked(thinks_ms, status, elapsed_ms, virtual_dates):
+    async def application(seen):
+        for path, body in ((GENERATE, STREAM), (SAFETY, {})):
+            await rig.call(path, body, headers={"baggage": seen.header("baggage")})
+        await answers(after=thinks_ms)(seen)
+
+    rig = streaming(application=application, entry="app")
+    assert (await rig.call("/p/entry/x")).status == status
+    await pause(10)
+    (run,), (rebuilt,) = rig.log.of("run"), assemble(map(logged, rig.log.of("call")))
+    assert [run["elapsed_ms"], rebuilt.elapsed_ms, run["application_ms"] + 150] == approx([elapsed_ms] * 3, abs=1)
 
 
 async def test_a_caller_that_does_not_stream_is_charged_for_all_of_its_wait():

@@ -5,13 +5,15 @@ from collections.abc import Container, Iterator
 
 import numpy
 
-from gateway.analysis.tuning.replay import Replay
+from gateway.analysis.tuning.needs import was_lost
+from gateway.analysis.tuning.replay import FEWEST, Replay
 from gateway.analysis.tuning.split import chain_ms, highest, rounded
 from gateway.plan.problems import show_ms
 from gateway.plan.schema import Pipeline, Stage
 
 _RARE_HEADROOM = 2  # times the longest of a few calls
-_UNKNOWN_SHARE = 0.05  # of the total, for a stage that was never called
+_UNKNOWN_SHARE, _ALL_UNKNOWN_SHARE = 0.05, 0.1  # of the total: for a stage that was never called, and for all such
+_LEAST_MS = 1.0
 
 Budgets = dict[str, float]
 
@@ -23,17 +25,38 @@ class Floors:
         self.ms = self._fitting()
 
     def _fitting(self) -> Budgets:
+        """What was measured comes first, and what is guessed or only stated shares the rest."""
         has_unlinked = bool(self._replay.unlinked)
         least_ms, *better = (
-            {stage.name: self._wanted_ms(stage, is_all_p99, is_roomy=is_roomy) for stage in self._stages}
+            {stage.name: self._needed_ms(stage, is_all_p99, is_roomy=is_roomy) for stage in self._stages}
             for is_all_p99, is_roomy in ((False, False), (has_unlinked, False), (has_unlinked, True))
         )
+        unknown = [each for each in self._stages if each.upstream and not self._percentile(each.name, 1)]
+        guess_ms = self._pipeline.budget_ms * min(_UNKNOWN_SHARE, _ALL_UNKNOWN_SHARE / max(len(unknown), 1))
+        guesses_ms = {each.name: max(rounded(guess_ms), better[-1][each.name]) for each in unknown}
         if not self._fits(least_ms):
-            return self._levelled(better[-1])
+            return self._levelled(better[-1] | guesses_ms)
         for wanted_ms in better:
-            for name in sorted(wanted_ms, key=wanted_ms.__getitem__):
-                least_ms = raised if self._fits(raised := least_ms | {name: wanted_ms[name]}) else least_ms
-        return least_ms
+            least_ms = self._raised_in_turn(least_ms, wanted_ms)
+        stated_ms = {s.name: s.budget_ms for s in self._stages if s.budget_ms and s.name not in self._replay.measured}
+        tails_ms = {stage.name: self._needed_ms(stage, is_all_p99=True, is_roomy=True) for stage in self._stages}
+        shared_ms = self._raised(self._raised_in_turn(least_ms, tails_ms), wanted_ms := guesses_ms | stated_ms)
+        return least_ms | {name: shared_ms[name] for name in wanted_ms}
+
+    def _raised_in_turn(self, times_ms: Budgets, wanted_ms: Budgets) -> Budgets:
+        """The shortest first, each if the total allows."""
+        for name in sorted(wanted_ms, key=wanted_ms.__getitem__):
+            times_ms = raised if self._fits(raised := times_ms | {name: wanted_ms[name]}) else times_ms
+        return times_ms
+
+    def _raised(self, times_ms: Budgets, wanted_ms: Budgets) -> Budgets:
+        """All by the same share of what they want, as far as the total allows."""
+
+        def at(share: float) -> Budgets:
+            lowered = {name: ms if share == 1 else rounded(share * ms, math.floor) for name, ms in wanted_ms.items()}
+            return times_ms | {name: max(ms, times_ms[name]) for name, ms in lowered.items()}
+
+        return at(1 if self._fits(at(1)) else highest(lambda share: self._fits(at(share)), 1))
 
     def _levelled(self, wanted_ms: Budgets) -> Budgets:
         """The longest give way. Their floors leave time over, which the search gives where it does most."""
@@ -47,25 +70,23 @@ class Floors:
     def _fits(self, times_ms: Budgets) -> bool:
         return chain_ms(self._pipeline, times_ms) < self._pipeline.budget_ms
 
-    def _wanted_ms(self, stage: Stage, is_all_p99: bool, *, is_roomy: bool) -> float:
+    def _needed_ms(self, stage: Stage, is_all_p99: bool, *, is_roomy: bool) -> float:
         name, replay = stage.name, self._replay
         if stage.upstream is None:
-            return stage.budget_ms or rounded(max(float(numpy.quantile(replay.application_ms, 0.95)), 1))
-        if name in replay.measured:
+            own_ms = rounded(max(float(numpy.quantile(replay.application_ms, 0.95)), _LEAST_MS))
+            return min(own_ms, stage.budget_ms or own_ms)
+        if name in replay.measured or (name in replay.unlinked and replay.unlinked[name].ms.size >= FEWEST):
             time_ms = self._percentile(name, 0.99 if is_all_p99 or name in replay.unlinked else 0.95)
             # The gateway stops a call a little early, and a batch waits for its window.
             time_ms = 1.05 * time_ms + 1 if is_roomy else time_ms
         else:
-            time_ms = self._percentile(name, 1) * (_RARE_HEADROOM if is_roomy else 1)
-            unknown_ms = min(_UNKNOWN_SHARE * self._pipeline.budget_ms, stage.budget_ms or math.inf)
-            if is_roomy and stage.budget_ms and stage.budget_ms > max(time_ms, _longest_wait_ms(stage)):
-                return stage.budget_ms
-            time_ms = time_ms or unknown_ms
+            time_ms = self._percentile(name, 1) * (_RARE_HEADROOM if is_roomy else 1) or _LEAST_MS
         return rounded(max(time_ms + (stage.batch.window_ms if stage.batch else 0), 1.05 * _longest_wait_ms(stage)))
 
     def _percentile(self, stage: str, share: float) -> float:
         """Unlinked calls may be slower than the rest, as an application's first ones are."""
-        known = (each.get(stage) for each in (self._replay.needs, self._replay.unlinked))
+        has_answers = not all(map(was_lost, self._replay.calls.get(stage, ())))  # errors' times say nothing
+        known = self._replay.needs[stage] if has_answers else None, self._replay.unlinked.get(stage)
         return max((needs.percentile(share) for needs in known if needs is not None), default=0)
 
     def shortfalls(self, tuned: Pipeline) -> Iterator[str]:

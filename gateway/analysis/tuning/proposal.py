@@ -8,11 +8,11 @@ import numpy
 
 from gateway.analysis.runs import LoggedRun
 from gateway.analysis.spread import PERCENTILES
+from gateway.analysis.tuning.breakers import settings_for, stated_settings
 from gateway.analysis.tuning.floors import Floors
 from gateway.analysis.tuning.replay import FEWEST, Outcomes, Replay
 from gateway.analysis.tuning.search import Search
-from gateway.analysis.tuning.slow_marks import slow_marks
-from gateway.analysis.tuning.split import KEYS, Split, applied, rounded
+from gateway.analysis.tuning.split import KEYS, Split, applied, around_budgets, chain_ms, highest, rounded
 from gateway.core.percentile import percentile
 from gateway.plan.advice import warnings_about_times
 from gateway.plan.problems import show_ms
@@ -57,8 +57,8 @@ def propose(plan: Plan, name: str, sample: list[LoggedRun], pinned: Container[tu
     is_kept = is_sound and _is_better(before, after)
     if is_kept:
         tuned, after, split = pipeline, before, {}
-    marks = {(stage, "breaker.slow_ms"): time_ms for stage, time_ms in slow_marks(tuned, replay)}
-    others = (*_guesses(plan, pipeline, replay), *marks.items())
+    breakers, opening = _breakers(tuned, replay, pinned)
+    others = (*_guesses(plan, pipeline, replay), *breakers.items())
     changes = _stated(pipeline, split) | {key: time_ms for key, time_ms in others if key not in pinned}
     observed = [stage.name for stage in pipeline.stages if stage.name in replay.measured and pipeline.observes(stage)]
     figures: dict[str, Any] = {
@@ -71,13 +71,28 @@ def propose(plan: Plan, name: str, sample: list[LoggedRun], pinned: Container[tu
         "hedge": dict(_hedges(plan, pipeline, replay)),
         "until_first_token": dict(_outlasting(pipeline, replay)),
         "unmet_targets": list(_unmet(pipeline, replay, after, sample)),
-        "notes": list(_notes(tuned, replay, pinned, marks, is_kept=is_kept)),
+        "notes": [*_notes(tuned, replay, pinned, is_kept=is_kept), *opening],
     }
     if short := "; ".join(floors.shortfalls(tuned)):
         figures["notes"].insert(0, f"The total of {show_ms(pipeline.budget_ms)} cannot hold every stage: {short}.")
     if is_sound and _stated(pipeline, split) and after.is_degraded.sum() >= before.is_degraded.sum():
         figures["notes"].insert(0, "The new budgets only follow the measured times: they degrade no fewer runs.")
     return Proposal(changes, figures)
+
+
+def shared_out(pipeline: Pipeline, pinned: Container[tuple[str, str]]) -> Changes:
+    """For a pipeline that the logs say nothing of: the least change with which it can be enforced."""
+    stated_ms = {
+        stage.name: stage.budget_ms or 0 for stage in pipeline.stages if (stage.name, "budget_ms") not in pinned
+    }
+    if all(stated_ms.values()) and schedule(pipeline).buffer_ms >= 0:
+        return {}
+
+    def budgets_ms(level_ms: float) -> dict[str, float]:
+        return {name: min(ms or math.inf, rounded(level_ms, math.floor)) for name, ms in stated_ms.items()}
+
+    level_ms = highest(lambda ms: chain_ms(pipeline, budgets_ms(ms)) <= 0.9 * pipeline.budget_ms, pipeline.budget_ms)
+    return _stated(pipeline, around_budgets(pipeline, budgets_ms(level_ms), pinned))
 
 
 def _is_better(one: Outcomes, other: Outcomes) -> bool:
@@ -107,12 +122,29 @@ def _guesses(plan: Plan, pipeline: Pipeline, replay: Replay) -> Iterator[tuple[t
                 yield (stage.name, f"tokens.{key}"), rounded(time_ms, round)
 
 
+def _breakers(tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]]) -> tuple[Changes, list[str]]:
+    """And a note for each that will open all the same."""
+    changes: Changes = {}
+    notes = []
+    for stage in (each for each in tuned.stages if each.breaker and each.name in replay.measured):
+        own, needed = stated_settings(stage), settings_for(stage, schedule(tuned), replay)
+        pairs = zip(own._fields, own, needed or own, strict=True)
+        changes |= (wanted := {(stage.name, f"breaker.{key}"): new for key, old, new in pairs if new != old})
+        if needed is None or any(key in pinned for key in wanted):
+            fix = f"Give it `breaker: {{slow_ms: {needed[0]:g}, min_calls: {needed[1]}}}`." if needed else ""
+            fix = fix or f"Too many of its calls outlast its {'first_token_ms' if stage.first_token_ms else 'time'}."
+            notes.append(f"The breaker of {stage.name} will open on this traffic, unlike in the prediction. {fix}")
+    return changes, notes
+
+
 def _outlasting(pipeline: Pipeline, replay: Replay) -> Iterator[tuple[str, float]]:
     """The stages whose usual answer is longer than the whole budget, with that median."""
     for stage in (each for each in pipeline.stages if each.name in replay.measured):
         is_stream = stage.until == "end" and any(call.first_token_ms for call in replay.calls[stage.name])
-        median_ms = replay.needs[stage.name].percentile(0.5)
-        if (is_stream or replay.generates(stage)) and median_ms > pipeline.budget_ms:
+        needs = replay.needs[stage.name]
+        median_ms = needs.percentile(0.5)  # of an enforced log, little more than a lower bound
+        is_long = median_ms > pipeline.budget_ms * (0.5 if needs.stopped_share > 0.5 else 1)
+        if is_long and (is_stream or replay.generates(stage)):
             yield stage.name, round(median_ms, 3)
 
 
@@ -156,7 +188,7 @@ def _unmet(pipeline: Pipeline, replay: Replay, after: Outcomes, sample: list[Log
         cause = (
             f"That many whole runs need `budget_ms: {rounded(total_ms):g}`; hedges and fallbacks would also help."
             if total_ms > pipeline.budget_ms
-            else "The rest are lost to errors, sheds or the application's own time, which no budget mends."
+            else "The rest are lost to errors, sheds, the application's own time or what other stages must keep."
         )
         yield f"No split answers {targets.on_time * 100:g}% on time: the best gives {on_time:.1%}. {cause}"
     yield from _beyond("the ", targets.percentiles_ms, after.elapsed_ms.tolist())
@@ -181,9 +213,7 @@ def _beyond(whose: str, targets_ms: dict[str, float], times_ms: Iterable[float |
             )
 
 
-def _notes(
-    tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]], marks: Changes, *, is_kept: bool
-) -> Iterator[str]:
+def _notes(tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]], *, is_kept: bool) -> Iterator[str]:
     if is_kept:
         yield "The present budgets degrade fewer runs than any that were found, so they stay."
     if replay.runs < ENOUGH_RUNS:
@@ -192,8 +222,9 @@ def _notes(
         yield "No call is linked to a run, so each gets exactly its budget_ms. Linked calls could share their time."
     for stage in (stage for stage in tuned.stages if stage.upstream):
         if stage.name not in replay.measured:
-            few = "too few usable calls" if stage.name in replay.needs or stage.name in replay.unlinked else "no call"
-            yield f"The logs have {few} to {stage.name}, so its budget_ms of {stage.budget_ms:g} is a guess."
+            if stage.name not in replay.unlinked or replay.unlinked[stage.name].ms.size < FEWEST:
+                guess = f"its budget_ms of {stage.budget_ms:g} is a guess"
+                yield f"The logs have too few usable calls to {stage.name}, so {guess}."
             continue
         needs = replay.needs[stage.name]
         if replay.is_linked and stage.name in replay.unlinked:
@@ -204,9 +235,4 @@ def _notes(
             yield (
                 f"{needs.stopped_share:.0%} of the calls to {stage.name} were stopped early, so its tail is an "
                 "estimate. Tune again on the next log, or observe it for a while."
-            )
-        if (key := (stage.name, "breaker.slow_ms")) in pinned and key in marks:
-            yield (
-                f"Over 1% of the calls to {stage.name} will count as slow, so its breaker may open and send "
-                "more to a fallback than is predicted. Raise its `breaker.slow_ms`."
             )

@@ -7,7 +7,7 @@ from operator import itemgetter
 import numpy
 
 from gateway.analysis.tuning.replay import Replay
-from gateway.analysis.tuning.split import KEYS, Split, applied, chain_ms, highest, rounded
+from gateway.analysis.tuning.split import KEYS, Split, applied, around_budgets, chain_ms, highest, rounded
 from gateway.plan.advice import warnings_about_times
 from gateway.plan.schedule import schedule
 from gateway.plan.schema import Pipeline, Stage
@@ -34,7 +34,7 @@ class Search:
     ) -> None:
         """A stage with too few calls to go by gets its floor."""
         unmeasured_ms = {name: ms for name, ms in floors_ms.items() if name not in replay.measured}
-        self._given = _around_budgets(pipeline, unmeasured_ms, pinned)
+        self._given = around_budgets(pipeline, unmeasured_ms, pinned)
         self._pipeline, self._replay, self._pinned = applied(pipeline, self._given), replay, pinned
         self._stages = [stage for stage in pipeline.stages if stage.name in replay.measured]
         self._free = [stage for stage in self._stages if (stage.name, "budget_ms") not in pinned]
@@ -164,17 +164,3 @@ class Search:
             without = {key: ms for key, ms in split.items() if key != (stage.name, "max_ms")}
             split = without if stage.max_ms is None and self._cost(without) <= self._cost(split) else split
         return self._mended(split) if cost < math.inf else None
-
-
-def _around_budgets(pipeline: Pipeline, budgets_ms: dict[str, float], pinned: Container[tuple[str, str]]) -> Split:
-    """With a stated min_ms or max_ms moved along where it has to be."""
-    split: Split = {}
-    for stage in (each for each in pipeline.stages if each.name in budgets_ms):
-        budget_ms = budgets_ms[stage.name]
-        for key, nearer, further in (("min_ms", min, max), ("max_ms", max, min)):
-            if (stated_ms := getattr(stage, key)) is not None and (stage.name, key) in pinned:
-                budget_ms = further(budget_ms, stated_ms)
-            elif stated_ms is not None:
-                split[stage.name, key] = nearer(stated_ms, budget_ms)
-        split[stage.name, "budget_ms"] = budget_ms
-    return split

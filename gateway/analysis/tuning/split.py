@@ -1,7 +1,7 @@
 """A split of a pipeline's time among its stages."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from gateway.plan.schedule import schedule
 from gateway.plan.schema import Pipeline
@@ -36,3 +36,17 @@ def highest(holds: Callable[[float], bool], most: float) -> float:
         middle = (low + high) / 2
         low, high = (middle, high) if holds(middle) else (low, middle)
     return low
+
+
+def around_budgets(pipeline: Pipeline, budgets_ms: dict[str, float], pinned: Container[tuple[str, str]]) -> Split:
+    """With a stated min_ms or max_ms moved along where it has to be."""
+    split: Split = {}
+    for stage in (each for each in pipeline.stages if each.name in budgets_ms):
+        budget_ms = budgets_ms[stage.name]
+        for key, nearer, further in (("min_ms", min, max), ("max_ms", max, min)):
+            if (stated_ms := getattr(stage, key)) is not None and (stage.name, key) in pinned:
+                budget_ms = further(budget_ms, stated_ms)
+            elif stated_ms is not None:
+                split[stage.name, key] = nearer(stated_ms, budget_ms)
+        split[stage.name, "budget_ms"] = budget_ms
+    return split

@@ -1,0 +1,64 @@
+"""The settings with which a stage's breaker stays closed on the logged traffic."""
+
+from random import Random
+from typing import NamedTuple
+
+import numpy
+
+from gateway.analysis.tuning.needs import Times, was_lost
+from gateway.analysis.tuning.replay import Replay
+from gateway.analysis.tuning.split import rounded
+from gateway.plan.schedule import Schedule
+from gateway.plan.schema import Stage
+from gateway.policy.breaker import Breaker
+from gateway.policy.verdict import Verdict
+
+_MARGIN = 1.2  # for the same traffic on another day
+_NEVER_SLOW = 1.3  # times the allowance: with a mark that high, not even a timeout counts as slow
+_SHARES = (0.995, 0.999, 1)
+_MIN_CALLS = (50, 100, 200, 500)
+
+
+class Settings(NamedTuple):
+    slow_ms: float
+    min_calls: int
+
+
+def stated_settings(stage: Stage) -> Settings:
+    assert stage.breaker is not None
+    return Settings(stage.breaker.slow_ms or stage.budget_ms or 0, stage.breaker.min_calls)
+
+
+def settings_for(stage: Stage, times: Schedule, replay: Replay) -> Settings | None:
+    """The nearest to the plan's own; None if it opens with any."""
+    assert stage.breaker is not None
+    calls, time, own = replay.calls[stage.name], times.stages[stage.name], stated_settings(stage)
+    order = [n for n in numpy.argsort([call.start_ms for call in calls]) if not was_lost(calls[n])]
+    waits_ms, allowed_ms = _waits_ms(stage, replay)[order], time.allowance_ms(times.budget_ms)
+    # Generation is slow if its first token takes half of the mark.
+    marks_ms = numpy.minimum(_MARGIN * waits_ms, _NEVER_SLOW * allowed_ms) * (2 if replay.generates(stage) else 1)
+    is_late = _MARGIN * waits_ms > allowed_ms
+    is_stopped = numpy.array([(calls[n].first_token_ms or 0) > (stage.first_token_ms or numpy.inf) for n in order])
+
+    def stays_closed(settings: Settings, window_s: float, open_s: float) -> bool:
+        """And is not on the verge. A few slow calls are enough if they come together."""
+        breaker, is_slow = Breaker(window_s, settings.min_calls, open_s, Random(1)), marks_ms > settings.slow_ms
+        for n, slow, late, stopped in zip(order, is_slow, is_late, is_stopped, strict=True):
+            timeout, answer = (Verdict.LATE, Verdict.SLOW) if slow else (Verdict.LATE_OR_LONG, Verdict.GOOD)
+            verdict = Verdict.SLOW if stopped else timeout if late else answer
+            breaker.report(breaker.let_through(), verdict, calls[n].start_ms / 1000)
+        return not breaker.trips and is_slow.mean() <= 0.01
+
+    higher_ms = [max(rounded(float(numpy.quantile(marks_ms, share))), own.slow_ms) for share in _SHARES]
+    counts = own.min_calls, *(count for count in _MIN_CALLS if own.min_calls < count < len(order) / 2)
+    tried = dict.fromkeys(Settings(slow_ms, count) for count in counts for slow_ms in (own.slow_ms, *higher_ms))
+    return next((each for each in tried if stays_closed(each, stage.breaker.window_s, stage.breaker.open_s)), None)
+
+
+def _waits_ms(stage: Stage, replay: Replay) -> Times:
+    """For an answer, or for a first token. Where that was not seen, the pace gives a guess."""
+    if not replay.generates(stage):
+        return replay.needs[stage.name].ms
+    calls, (pace_ms, _) = replay.calls[stage.name], replay.pace_ms(stage) or (0, 0)
+    waits_ms = [call.first_token_ms or call.elapsed_ms - ((call.tokens or 1) - 1) * pace_ms for call in calls]
+    return numpy.array(waits_ms, float)
