@@ -76,8 +76,9 @@ class _Wait:
         is_hopeless = wait_s > _DOUBT * patience_s or (diverts and outlook.is_crowded(rank, now()))
         if patience_s <= 0 or (is_hopeless and not gate.may_preempt(rank.priority)):
             raise self._shed("queue_too_long", "no slot would be free in time")
-        standing_at = now() + outlook.burst_s(now(), patience_s)
-        waiter = Waiter(rank, self._give_up_at, standing_at, outlook.work_s(now()), self._woken.set)
+        burst_s = outlook.burst_s(now(), patience_s)
+        short_queue_s = burst_s / 2 * gate.size_for(rank.priority)
+        waiter = Waiter(rank, self._give_up_at, now() + burst_s, short_queue_s, outlook.work_s(now()), self._woken.set)
         gate.join(waiter, now())
         try:
             await self._preempt_if_need_be(waiter)

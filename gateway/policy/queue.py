@@ -23,6 +23,7 @@ class Waiter:
     rank: Rank
     give_up_at: float  # later, it could not finish
     standing_at: float  # if it is still here then, this is an overload and not a burst
+    short_queue_s: float  # unless all that waits is no more slot time than this
     work_s: float  # the time for which it will probably hold its slot; 0 if that is not known
     wake: Callable[[], None]
 
@@ -62,7 +63,10 @@ class Queue:
         return next(iter(self._classes[rank]) if self.is_standing(rank, now) else reversed(self._classes[rank]))
 
     def is_standing(self, rank: Rank, now: float) -> bool:
-        return rank in self._classes and next(iter(self._classes[rank])).standing_at <= now
+        """Behind a short queue the oldest would starve, although there is time for all."""
+        if rank not in self._classes or (oldest := next(iter(self._classes[rank]))).standing_at > now:
+            return False
+        return not 0 < self.work_ahead_s(rank, with_equals=True) <= oldest.short_queue_s
 
     def work_ahead_s(self, rank: Rank, *, with_equals: bool) -> float:
         return sum(work_s for other, work_s in self._work_s.items() if other < rank or (with_equals and other == rank))

@@ -4,6 +4,7 @@ from random import Random
 import pytest
 from pytest import approx
 
+from gateway.core.clock import now
 from tests.support.rig import GENERATE, Rig, five_stages, one_stage
 from tests.support.traffic import TWO, by_host, hosts, poisson, taking, with_spare
 from tests.support.upstreams import CHAT, STREAM, TOOLS, Llm, Workers, answers, breaks, hangs, streams, words
@@ -314,3 +315,18 @@ async def test_a_generation_that_is_being_tried_again_is_not_preempted_through_i
     rig.upstream.handler = lambda seen: (next(tries) if "chat" in seen.url else answers(after=20))(seen)
     long, urgent = await asyncio.gather(call_at(rig, 0, GENERATE, CHAT), call_at(rig, 100, "/urgent/s/x"))
     assert (long.outcome, urgent.outcome, len(rig.seen)) == ("ok", "shed", 2) and is_empty(rig)
+
+
+async def test_after_a_stall_no_call_starves_behind_a_queue_that_is_short():
+    began_at = now()
+
+    def work_ms():
+        return 3000 if now() - began_at < 0.01 else 100
+
+    async def caller():
+        while now() - began_at < 30:
+            results.append(await rig.call("/p/s/x"))
+
+    rig, results = Rig(one_stage("http", 20_000, upstream={"max_concurrency": 2}), taking(work_ms)), []
+    await asyncio.gather(*(caller() for _ in range(10)))
+    assert {got.status for got in results} == {200} and max(got.took for got in results) < 5000
