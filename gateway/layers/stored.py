@@ -31,7 +31,7 @@ async def ask_until_found(tries: Iterable[tuple[Service, Call]], *, first_has_it
         try:
             reply = await service(call)
         except Failure as failure:
-            if failure.sent and (is_home or failure.outcome is not Outcome.ERROR):
+            if failure.sent and (is_home or not _may_ask_the_next(call, failure)):
                 raise
             setback = setback or failure
             continue
@@ -45,6 +45,11 @@ async def ask_until_found(tries: Iterable[tuple[Service, Call]], *, first_has_it
         raise answer
     assert answer is not None
     return answer
+
+
+def _may_ask_the_next(call: Call, failure: Failure) -> bool:
+    """A write that failed may have been done, and replicas may share a store. One refused with 503 was not begun."""
+    return failure.outcome is Outcome.ERROR and (call.repeatable or call.method == "GET" or failure.status == 503)
 
 
 def _does_not_know(reply: Reply, stored_id: str) -> bool:

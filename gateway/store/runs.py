@@ -81,15 +81,9 @@ class Runs:
 
     def pauses_of(self, entry: Trace) -> Pauses | None:
         """Until the application begins to answer, other gateways' streams are asked for now and then."""
-
-        def ask(shared: SharedRuns, pauses: Pauses) -> None:
-            if entry.ended_at is None and entry.first_token_at is None:
-                shared.pauses.fetch(entry.budget_id, pauses)
-                loop.call_later(_ASK_SHARE * entry.budget_s, ask, shared, pauses)
-
-        run, loop = self._runs.get(entry.budget_id), asyncio.get_running_loop()
+        run = self._runs.get(entry.budget_id)
         if run is not None and run.pauses is not None and self._shared is not None:
-            loop.call_later(entry.allowance_s / 2, ask, self._shared, run.pauses)
+            asyncio.get_running_loop().call_later(entry.allowance_s / 2, _poll_pauses, entry, self._shared, run.pauses)
         return None if run is None else run.pauses
 
     async def _has_answered(self, run: Run, budget_s: float) -> bool:
@@ -203,3 +197,9 @@ class Runs:
         """Report every run that is still open."""
         for run in self._runs.values():
             run.settle()
+
+
+def _poll_pauses(entry: Trace, shared: SharedRuns, pauses: Pauses) -> None:
+    if entry.ended_at is None and entry.first_token_at is None:
+        shared.pauses.fetch(entry.budget_id, pauses)
+        asyncio.get_running_loop().call_later(_ASK_SHARE * entry.budget_s, _poll_pauses, entry, shared, pauses)

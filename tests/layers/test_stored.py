@@ -91,6 +91,15 @@ async def test_a_busy_replica_does_not_hide_the_one_that_has_it(status):
     assert (await rig.call(RESPONSES, body)).status == 200
 
 
+async def test_a_failed_replica_hides_nothing_from_a_read_but_a_write_is_not_sent_again():
+    servers = Servers()
+    servers.homes["resp_x"] = "c"
+    rig = Rig(one_stage("openai", 500, upstream=THREE), by_host(a=answers(status=500), b=servers, c=servers))
+    assert (await rig.call(RESPONSES, ASK | {"previous_response_id": "resp_x"})).status == 500
+    assert hosts(rig.seen)["c"] == 0
+    assert (await rig.call(f"{RESPONSES}/resp_x", method="GET")).status == 200
+
+
 async def test_a_large_part_reaches_the_replica_of_its_upload():
     rig = Rig(one_stage("openai", 500, upstream=TWO), by_host(a=answers(status=404), b=answers()))
     got = await rig.call("/p/s/v1/uploads/u1/parts", b"x" * 2_000_000, headers={"content-type": "multipart/form-data"})
