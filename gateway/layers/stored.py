@@ -49,7 +49,7 @@ async def ask_until_found(tries: Iterable[tuple[Service, Call]], *, first_has_it
 
 def _may_ask_the_next(call: Call, failure: Failure) -> bool:
     """A write that failed may have been done, and replicas may share a store. One refused with 503 was not begun."""
-    return failure.outcome is Outcome.ERROR and (call.repeatable or call.method == "GET" or failure.status == 503)
+    return failure.outcome is Outcome.ERROR and (call.repeatable or failure.status == 503)
 
 
 def _does_not_know(reply: Reply, stored_id: str) -> bool:
