@@ -44,7 +44,7 @@ lint: $(UV) ## ruff, mypy and import-linter
 	$(BIN)/lint-imports
 
 schema: install ## rewrite config/plan.schema.json
-	$(BIN)/python -c 'from gateway.plan.schema import json_schema; print(json_schema(), end="")' > config/plan.schema.json
+	$(BIN)/python -c 'from gateway.plan.schema.plan import json_schema; print(json_schema(), end="")' > config/plan.schema.json
 
 dashboards: $(UV) ## rewrite dashboards/json from the code beside it
 	@$(SYNC) --all-groups

@@ -15,7 +15,7 @@ from benchmarks import proxies, tables
 from benchmarks.proxies import Proxy
 from benchmarks.wire import STALL, Wire, chat, wires
 from gateway.cli.common import run_async
-from gateway.core.percentile import percentile
+from gateway.telemetry.percentile import percentile
 
 _BUDGET_MS, _STREAM_BUDGET_MS = 100, 10_000
 _STREAMS, _GAP_MS = 1000, 1000  # with the 100 calls a second that this makes, about half of a slow core

@@ -16,7 +16,7 @@ import orjson
 import uvicorn
 
 from gateway.cli.common import run_async
-from gateway.server.asgi import Message, Receive, Send
+from gateway.server.http1.asgi import Message, Receive, Send
 
 _JSON = {"content-type": "application/json"}
 

@@ -11,7 +11,7 @@ from typing import Any
 import httptools
 import orjson
 
-from gateway.core.body import Document
+from gateway.core.bodies.body import Document
 
 KEY = "a-key-for-the-soak"
 

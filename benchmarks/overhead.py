@@ -10,7 +10,7 @@ from benchmarks import proxies, tables
 from benchmarks.proxies import Proxy
 from benchmarks.wire import EMBED, Wire, chat, wires
 from gateway.cli.common import run_async
-from gateway.core.percentile import percentile
+from gateway.telemetry.percentile import percentile
 
 CONNECTIONS = 32
 _STREAMS, _TOKENS, _GAP_MS = 20, 100, 20

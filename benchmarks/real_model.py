@@ -13,7 +13,7 @@ from benchmarks.proxies import Proxy
 from benchmarks.scores import Score
 from gateway.cli.common import run_async
 from gateway.lab.traffic import Asked, bursty_arrivals, open_loop
-from gateway.store.result import Result
+from gateway.runs.result import Result
 
 _BUDGET_MS, _PEERS_LIMIT_MS = 2000, 1950  # the caller must have the answer by the budget's end
 _CALLS, _LOAD = 24, 0.6  # of what the server can do with one call at a time

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from benchmarks import tables
-from gateway.core.percentile import percentile
 from gateway.lab.traffic import Asked
-from gateway.store.result import Result
+from gateway.runs.result import Result
+from gateway.telemetry.percentile import percentile
 
 PLOT = Path(__file__).parents[1] / "docs" / "outcomes.png"
 

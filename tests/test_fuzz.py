@@ -17,8 +17,8 @@ from gateway.analysis.calls import logged
 from gateway.analysis.reading import BadLog, Tally, read
 from gateway.analysis.report import of_pipelines
 from gateway.analysis.summary import Summary
-from gateway.core import baggage
-from gateway.plan.load import load
+from gateway.core.http import baggage
+from gateway.plan.loading.load import load
 from gateway.plan.problems import PlanError
 from tests.support import logs
 from tests.support.fuzz import JSON, WORDS, damaged, with_value

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from gateway.core.outcome import UNANSWERED
-from gateway.store.result import Result
+from gateway.runs.result import Result
 
 _UNANSWERED = frozenset(map(str, UNANSWERED))
 _AMOUNTS = ("queue_ms", "first_token_ms", "tokens", "ms_per_token", "request_bytes", "token_limit")

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from gateway.analysis.summary import PERIOD_MS, Summary
-from gateway.plan.schema import Plan
+from gateway.plan.schema.plan import Plan
 
 _PERIOD_S = PERIOD_MS / 1000
 

@@ -7,8 +7,8 @@ from gateway.analysis.blame import phases, slow_runs
 from gateway.analysis.runs import LoggedRun
 from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
 from gateway.analysis.verdicts import Check, overall
-from gateway.plan.schema import Pipeline, Plan, Stage
-from gateway.store.result import Result
+from gateway.plan.schema.plan import Pipeline, Plan, Stage
+from gateway.runs.result import Result
 
 Figures = dict[str, Any]
 

@@ -5,8 +5,8 @@ from operator import attrgetter
 
 from gateway.analysis.calls import Logged
 from gateway.core.trace import ENTRY
-from gateway.store.result import Result
-from gateway.store.run import FAIR_SHARE
+from gateway.runs.result import Result
+from gateway.runs.run import FAIR_SHARE
 
 MAX_OPEN_CALLS = 100_000
 

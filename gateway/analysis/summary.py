@@ -12,7 +12,7 @@ from gateway.analysis.calls import Logged
 from gateway.analysis.reading import BadLog
 from gateway.analysis.runs import LoggedRun, assemble
 from gateway.analysis.spread import Spread
-from gateway.store.result import Result
+from gateway.runs.result import Result
 
 MAX_NAMES = 1000  # pipelines, stages and upstreams together
 PERIOD_MS = 10_000

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from gateway.analysis.spread import PERCENTILES, Spread
 from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
-from gateway.plan.schema import Pipeline, Plan
-from gateway.plan.targets import Percentiles
-from gateway.store.result import Result
+from gateway.plan.schema.plan import Pipeline, Plan
+from gateway.plan.schema.targets import Percentiles
+from gateway.runs.result import Result
 
 # A percentile is only as good as the number of samples beyond it.
 _BEYOND_TO_JUDGE, _BEYOND_TO_COMPARE = 5, 20

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.measuring import PlanFile, commands
-from gateway.core.version import VERSION
+from gateway.cli.measuring.options import PlanFile, commands
 from gateway.telemetry.tracing import drop_unknown_propagators
+from gateway.version import VERSION
 
 app = typer.Typer(
     help="Make a latency budget hold across the model servers of an AI pipeline. Start with `gateway demo`.",
@@ -66,7 +66,7 @@ def check(
     live: Annotated[bool, typer.Option("--live", help="Also try each upstream.")] = False,
 ) -> None:
     """Validate a plan and print its budget table. Exits with 2 if something is wrong."""
-    from gateway.cli.check import run
+    from gateway.cli.plans.check import run
 
     run(plan, live=live)
 
@@ -78,7 +78,7 @@ def mock(
     seed: Annotated[int, typer.Option(help="Seeds the stragglers and answer lengths.")] = 1,
 ) -> None:
     """Serve simulated intent, retrieval, generation, safety and extraction servers, and two more for generation."""
-    from gateway.cli.mock import run
+    from gateway.cli.simulation.mock import run
 
     run(host, port, seed)
 
@@ -91,7 +91,7 @@ def traffic(
     seed: Annotated[int, typer.Option(help="Seeds the arrivals.")] = 1,
 ) -> None:
     """Send the demo's five-stage runs to a running gateway, to fill the live page and the dashboards."""
-    from gateway.cli.traffic import run
+    from gateway.cli.simulation.traffic import run
 
     run(url, rate, seconds, seed)
 
@@ -103,7 +103,7 @@ def demo(
     seed: Annotated[int, typer.Option(help="Seeds the traffic and the servers.")] = 1,
 ) -> None:
     """Run a five-stage pipeline on simulated servers, with and without the gateway."""
-    from gateway.cli.demo import run
+    from gateway.cli.simulation.demo import run
 
     run(seconds, seed, keep=keep)
 

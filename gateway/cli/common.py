@@ -10,10 +10,10 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 
 from gateway.core.clock import new_event_loop
-from gateway.plan.load import Loaded
+from gateway.plan.loading.load import Loaded
 from gateway.plan.problems import PlanError
-from gateway.plan.values import Url
-from gateway.server.hosting import CannotListen, allow_many_sockets, listen
+from gateway.plan.schema.values import Url
+from gateway.server.http1.hosting import CannotListen, allow_many_sockets, listen
 
 T = TypeVar("T")
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gateway.cli.common import fail, listen_or_fail, load_or_fail, run_async, say
-from gateway.plan.schema import Plan
+from gateway.plan.schema.plan import Plan
 from gateway.server.garbage import collect_when_due
-from gateway.server.hosting import CannotListen, on_signal, url_of
+from gateway.server.gateway import Gateway
+from gateway.server.http1.hosting import CannotListen, on_signal, url_of
 from gateway.server.keys import exposure
 from gateway.server.reload import PlanFile
-from gateway.server.run import Gateway
 from gateway.store.sharing import NoStoreClient
 from gateway.telemetry.log import LogWriter
 from gateway.telemetry.notices import unblocking_stderr

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from ssl import SSLContext
 from typing import NamedTuple
 
-from gateway.core import headers as h
-from gateway.core.body import Body, Document, dump_request
-from gateway.core.buffers import Holding
-from gateway.core.pauses import Pauses
+from gateway.core.bodies.body import Body, Document, dump_request
+from gateway.core.bodies.buffers import Holding
+from gateway.core.bodies.upload import Upload
+from gateway.core.http import headers as h
 from gateway.core.reply import Reply
-from gateway.core.strain import Strain
 from gateway.core.trace import Output, Trace, nothing
-from gateway.core.upload import Upload
+from gateway.forecast.loop_lag import Strain
+from gateway.runs.pauses import Pauses
 
 LEAST_USEFUL_S = 0.001  # with less, the upstream would be told that it has 0 ms, so it is not called
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from gateway.core import headers as h
-from gateway.core.body import dump
+from gateway.core.bodies.body import dump
 from gateway.core.failures import Failure
+from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.trace import Output, nothing
 

@@ -10,12 +10,12 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, Field, ValidationError
 
-from gateway.core.body import Document, dump
+from gateway.core.bodies.body import Document, dump
 from gateway.core.clock import unix_time
-from gateway.dialects.events import SSE
 from gateway.lab.chance import Chance
 from gateway.lab.engine import Engine, Speed
 from gateway.lab.server_metrics import VllmMetrics, expose
+from gateway.protocols.framing import SSE
 
 MODEL = "simulated"
 

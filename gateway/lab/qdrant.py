@@ -5,7 +5,7 @@ import asyncio
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from gateway.core.body import Document, parse
+from gateway.core.bodies.body import Document, parse
 from gateway.lab.chance import Chance, Latency
 
 _PASSAGES = (

@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar
 
 import aiohttp
 
-from gateway.core.body import Document
+from gateway.core.bodies.body import Document
 from gateway.core.clock import now
 from gateway.lab.llm import MODEL
-from gateway.store.result import Result
+from gateway.runs.result import Result
 
 T = TypeVar("T")
 

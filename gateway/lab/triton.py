@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from gateway.core.body import Document, dump, parse
+from gateway.core.bodies.body import Document, dump, parse
 from gateway.lab.chance import Chance, Latency
 from gateway.lab.server_metrics import TritonMetrics, expose
 

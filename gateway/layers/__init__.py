@@ -1,1 +1,1 @@
-"""One mechanism a file, each wrapping a Service. `gateway.stack` gives their order."""
+"""One mechanism a file, each wrapping a Service. `gateway.stack.order` gives their order."""

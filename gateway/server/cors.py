@@ -1,9 +1,9 @@
 """Speaks CORS for every upstream, so that a page can also read fallbacks and the gateway's own errors."""
 
-from gateway.core import headers as h
+from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
-from gateway.plan.access import Cors
+from gateway.plan.schema.access import Cors
 
 _EXPOSE = b"access-control-expose-headers"
 _EXPOSED = (h.OUTCOME, h.DECISIONS, h.REMAINING, h.BUDGET_ID, b"server-timing, age, retry-after, x-should-retry")

@@ -3,8 +3,8 @@
 from functools import lru_cache
 from ipaddress import ip_address, ip_network
 
-from gateway.core import headers as h
-from gateway.server.asgi import Message
+from gateway.core.http import headers as h
+from gateway.server.http1.asgi import Message
 
 _FORWARDED_FOR = b"x-forwarded-for"
 _CLAIMS = (b"x-forwarded-", b"forwarded", b"x-real-ip")

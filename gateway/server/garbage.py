@@ -5,7 +5,7 @@ import gc
 import sys
 from collections.abc import Callable
 
-from gateway.core.buffers import Buffers
+from gateway.core.bodies.buffers import Buffers
 from gateway.core.failures import forget_tracebacks
 
 MOST_STRANDED_BYTES = 128 << 20

@@ -4,10 +4,10 @@ import hashlib
 import hmac
 from ipaddress import ip_address
 
-from gateway.core import headers as h
 from gateway.core.failures import Rejected
-from gateway.plan.access import Auth
-from gateway.plan.schema import Plan
+from gateway.core.http import headers as h
+from gateway.plan.schema.access import Auth
+from gateway.plan.schema.plan import Plan
 
 
 class Keys:

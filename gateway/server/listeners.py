@@ -8,10 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gateway.plan.schema import Plan
-from gateway.server.connection import Connection, Connections
-from gateway.server.hosting import CannotListen, Host, listen
-from gateway.server.proxy import Proxy
+from gateway.plan.schema.plan import Plan
+from gateway.server.http1.connection import Connection, Connections
+from gateway.server.http1.hosting import CannotListen, Host, listen
+from gateway.server.http1.proxy import Proxy
 
 
 class Listeners:

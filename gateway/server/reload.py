@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gateway.core.clock import now, unix_time
-from gateway.plan.load import Loaded, load
+from gateway.plan.loading.load import Loaded, load
 from gateway.plan.problems import PlanError
-from gateway.plan.schema import Plan
+from gateway.plan.schema.plan import Plan
 
 _POLL_S = 0.3
 _TRY_AGAIN_S = 1.0  # a missing secret may appear, or a port come free, with no change to any file that is watched

@@ -2,17 +2,17 @@
 
 from urllib.parse import unquote
 
-from gateway.core import headers as h
+from gateway.core.bodies.upload import Upload
 from gateway.core.call import Call
 from gateway.core.failures import Rejected
+from gateway.core.http import headers as h
 from gateway.core.trace import ENTRY, Trace
-from gateway.core.upload import Upload
-from gateway.dialects.paths import route_of
 from gateway.plan.problems import suggest
-from gateway.server.asgi import Message
+from gateway.protocols.paths import route_of
 from gateway.server.forwarded import with_origin
+from gateway.server.http1.asgi import Message
 from gateway.server.keys import Keys, digest_of
-from gateway.stack import Endpoint, Stacks
+from gateway.stack.stacks import Endpoint, Stacks
 
 # The server has answered `Expect` by reading the body.
 _NOT_FORWARDED = (b"host", b"expect", b"proxy-authorization", h.ENTRY)

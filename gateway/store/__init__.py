@@ -1,1 +1,1 @@
-"""State that outlives a call."""
+"""Valkey, and the cache of answers."""

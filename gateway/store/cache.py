@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from cachetools import TLRUCache
 
-from gateway.core import headers as h
 from gateway.core.clock import now
+from gateway.core.http import headers as h
 
 _OVERHEAD_BYTES = 512  # the key and the objects around an entry
 _LARGEST_SHARE = 1 / 8  # one answer must not push out all the others

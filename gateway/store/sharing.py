@@ -3,7 +3,7 @@
 import asyncio
 from importlib.util import find_spec
 
-from gateway.plan.access import Store
+from gateway.plan.schema.access import Store
 from gateway.store.link import Link
 from gateway.store.peers import Peers
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import valkey.asyncio
 
-from gateway.plan.access import Store
+from gateway.plan.schema.access import Store
 from gateway.store.link import Command, StoreFailed
 
 

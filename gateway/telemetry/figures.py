@@ -6,11 +6,11 @@ from itertools import islice
 from typing import Any, TypeVarTuple
 
 from gateway.core.clock import now, to_ms
-from gateway.core.percentile import percentile
 from gateway.core.trace import Trace
-from gateway.plan.schema import Pipeline
-from gateway.store.result import REFUSED, Result, service_of
-from gateway.store.run import Run
+from gateway.plan.schema.plan import Pipeline
+from gateway.runs.result import REFUSED, Result, service_of
+from gateway.runs.run import Run
+from gateway.telemetry.percentile import percentile
 
 WINDOW_S = 300
 MAX_SAMPLES = 1000

@@ -6,8 +6,8 @@ from itertools import chain, islice
 
 from gateway.core.clock import now, to_ms
 from gateway.core.trace import Trace
-from gateway.store.result import Result, result_of
-from gateway.store.run import MAX_LISTED_CALLS, Run
+from gateway.runs.result import Result, result_of
+from gateway.runs.run import MAX_LISTED_CALLS, Run
 
 MAX_CALLS = 5000
 SLOWEST_FOR_MINUTES = 15

@@ -10,7 +10,7 @@ from typing import Any, TextIO, cast
 
 import structlog
 
-from gateway.core.body import dump
+from gateway.core.bodies.body import dump
 
 MAX_WAITING_BYTES = 32 << 20
 _WRITE_EVERY_S = 0.05

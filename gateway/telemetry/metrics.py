@@ -10,9 +10,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from gateway.core.outcome import Outcome
 from gateway.core.trace import ENTRY, Trace
-from gateway.plan.schema import Pipeline, Plan, Stage
-from gateway.store.result import REFUSED, Result, service_of
-from gateway.store.run import Run
+from gateway.plan.schema.plan import Pipeline, Plan, Stage
+from gateway.runs.result import REFUSED, Result, service_of
+from gateway.runs.run import Run
 from gateway.telemetry.histogram import MovableHistogram
 
 _STAGE = ("pipeline", "stage")

@@ -8,8 +8,8 @@ from prometheus_client.registry import Collector
 
 from gateway.core.call import Call
 from gateway.core.trace import Trace
-from gateway.plan.schema import Plan
-from gateway.store.run import ELSEWHERE, Run
+from gateway.plan.schema.plan import Plan
+from gateway.runs.run import ELSEWHERE, Run
 from gateway.telemetry.figures import Figures
 from gateway.telemetry.history import History
 from gateway.telemetry.log import rendered

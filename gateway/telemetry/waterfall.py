@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.core.clock import to_ms, unix_time
 from gateway.core.trace import Attempt, Trace
-from gateway.store.run import Run
+from gateway.runs.run import Run
 
 FORMAT_VERSION = 1
 

@@ -12,9 +12,9 @@ from gateway.core.clock import now
 from gateway.core.failures import UpstreamFailed
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
-from gateway.policy import handover
-from gateway.policy.per_replica import PerReplica
+from gateway.transport import connection_reuse as handover
 from gateway.transport.exchange import Exchange, Origin
+from gateway.upstreams.per_replica import PerReplica
 
 _KEEP_ALIVE_S = 4.0  # vLLM, SGLang and Qdrant close idle connections after 5 s
 

@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 import aiohttp
 from aiohttp.http import HttpProcessingError, StreamWriter
 
-from gateway.core import headers as h
+from gateway.core.bodies.chunks import paced
 from gateway.core.call import Call
-from gateway.core.chunks import paced
 from gateway.core.failures import Failure, UpstreamFailed
+from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.transport import heads

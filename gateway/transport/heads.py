@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Iterable
 
-from gateway.core import headers as h
 from gateway.core.call import Call
 from gateway.core.clock import now
+from gateway.core.http import headers as h
 
 _BODILESS_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE")
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")

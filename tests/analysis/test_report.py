@@ -9,7 +9,7 @@ from gateway.analysis.blame import critical_path
 from gateway.analysis.calls import logged
 from gateway.analysis.capacity import capacity
 from gateway.analysis.runs import LoggedRun
-from gateway.plan.schema import Plan
+from gateway.plan.schema.plan import Plan
 from tests.support import logs
 from tests.support.logs import call
 from tests.support.rig import GENERATE, Rig, five_stages, one_stage

@@ -5,9 +5,9 @@ from random import Random
 
 import pytest
 
-from gateway.cli import tune
-from gateway.core.percentile import percentile
-from gateway.plan.load import load
+from gateway.cli.measuring import tune
+from gateway.plan.loading.load import load
+from gateway.telemetry.percentile import percentile
 from tests.support import logs
 from tests.support.logs import around
 from tests.support.rig import Rig

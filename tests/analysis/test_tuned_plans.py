@@ -8,7 +8,7 @@ from statistics import median
 import pytest
 
 from gateway.analysis.tuning.proposal import propose
-from gateway.plan.schema import Plan
+from gateway.plan.schema.plan import Plan
 from tests.support import logs
 from tests.support.rig import Rig
 from tests.support.traffic import poisson

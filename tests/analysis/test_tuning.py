@@ -9,7 +9,7 @@ from gateway.analysis.tuning.needs import needs_of
 from gateway.analysis.tuning.proposal import CannotTune, propose
 from gateway.analysis.tuning.replay import allowances_ms
 from gateway.plan.schedule import schedule
-from gateway.plan.schema import Plan
+from gateway.plan.schema.plan import Plan
 from tests.support import logs
 from tests.support.logs import around, call
 

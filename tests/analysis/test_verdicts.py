@@ -5,8 +5,8 @@ import pytest
 
 from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
 from gateway.analysis.verdicts import against_baseline, against_targets, overall
-from gateway.plan.schema import Plan
-from gateway.store.result import Result
+from gateway.plan.schema.plan import Plan
+from gateway.runs.result import Result
 from tests.support import logs
 
 

@@ -18,7 +18,7 @@ from gateway.lab.load.bodies import Bodies
 from gateway.lab.load.driver import Driver
 from gateway.lab.load.script import Scripts, Step
 from gateway.plan.problems import PlanError
-from gateway.plan.schema import Plan
+from gateway.plan.schema.plan import Plan
 from tests.support.logs import call
 from tests.support.loopback import running
 from tests.support.rig import five_stages, one_stage

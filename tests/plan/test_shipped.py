@@ -9,8 +9,8 @@ import pytest
 import trustme
 import yaml
 
-from gateway.plan import schema
-from gateway.plan.load import load
+from gateway.plan.loading.load import load
+from gateway.plan.schema import plan as schema
 
 ROOT = Path(__file__).parents[2]
 SCHEMA_FILE = ROOT / "config" / "plan.schema.json"

@@ -7,8 +7,8 @@ import ollama
 import openai
 import pytest
 
-from gateway.cli.probe import probe_all
-from gateway.plan.schema import Plan
+from gateway.cli.plans.probe import probe_all
+from gateway.plan.schema.plan import Plan
 from tests.support.equality import differences
 from tests.support.rig import one_stage
 

@@ -9,8 +9,8 @@ import httpx
 import pytest
 import trustme
 
-from gateway.cli.probe import probe_all
-from gateway.plan.schema import Plan
+from gateway.cli.plans.probe import probe_all
+from gateway.plan.schema.plan import Plan
 from tests.real.programs import valkey
 from tests.support.loopback import running, until
 from tests.support.ports import free_port

@@ -1,6 +1,6 @@
 import pytest
 
-from gateway.plan.schema import Plan
+from gateway.plan.schema.plan import Plan
 from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.upstreams import CHAT, STREAM, Llm, answers, hangs
 

@@ -5,12 +5,12 @@ import weakref
 import pytest
 
 from benchmarks import mischief
-from gateway.core.buffers import Buffers
+from gateway.core.bodies.buffers import Buffers
 from gateway.core.call import Call
 from gateway.core.failures import forget_tracebacks
 from gateway.core.trace import Trace
-from gateway.server.connection import Connection
 from gateway.server.garbage import MOST_STRANDED_BYTES, collect_when_due
+from gateway.server.http1.connection import Connection
 from tests.support.loopback import running, until
 from tests.support.rig import Rig, one_stage
 from tests.support.upstreams import answers, hangs

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from gateway.server import run
+from gateway.server import gateway as run
 from tests.support.loopback import running, until
 from tests.support.rig import GENERATE, one_stage
 from tests.support.upstreams import STREAM, Llm, answers, hangs

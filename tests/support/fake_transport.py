@@ -3,9 +3,9 @@
 import asyncio
 import json
 
-from gateway.core import headers as h
 from gateway.core.clock import now
 from gateway.core.failures import Failure, UpstreamFailed
+from gateway.core.http import headers as h
 from gateway.core.reply import Reply
 
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import h11
 
-from gateway.plan.schema import Plan
-from gateway.server.hosting import listen, url_of
+from gateway.plan.schema.plan import Plan
+from gateway.server.gateway import Gateway
+from gateway.server.http1.hosting import listen, url_of
 from gateway.server.reload import PlanFile
-from gateway.server.run import Gateway
 from tests.support.rig import Got, Lines
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from random import Random
 
 from gateway.core.clock import now
-from gateway.plan.schema import Plan
-from gateway.server.asgi import HANG_UP
-from gateway.server.proxy import Proxy
+from gateway.plan.schema.plan import Plan
+from gateway.server.admin.state_metrics import StateMetrics
+from gateway.server.http1.asgi import HANG_UP
+from gateway.server.http1.proxy import Proxy
 from gateway.server.reload import PlanState
-from gateway.server.state import StateMetrics
-from gateway.stack import Outside, Stacks
+from gateway.stack.stacks import Outside, Stacks
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.tracing.spans import Spans
 from tests.support.fake_transport import FakeTransport, as_bytes

@@ -2,7 +2,7 @@ import asyncio
 
 from pytest import approx
 
-from gateway.core.strain import Strain
+from gateway.forecast.loop_lag import Strain
 from gateway.telemetry import loop_lag
 from tests.support.rig import Rig, five_stages
 from tests.support.virtual_time import pause

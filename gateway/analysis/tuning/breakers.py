@@ -8,10 +8,10 @@ import numpy
 from gateway.analysis.tuning.needs import Times, was_lost
 from gateway.analysis.tuning.replay import Replay
 from gateway.analysis.tuning.split import rounded
+from gateway.layers.resilience.breaker_state import Breaker
 from gateway.plan.schedule import Schedule
-from gateway.plan.schema import Stage
-from gateway.policy.breaker import Breaker
-from gateway.policy.verdict import Verdict
+from gateway.plan.schema.plan import Stage
+from gateway.upstreams.classify import Verdict
 
 _MARGIN = 1.2  # for the same traffic on another day
 _NEVER_SLOW = 1.3  # times the allowance: with a mark that high, not even a timeout counts as slow

@@ -6,7 +6,7 @@ import numpy
 from numpy.typing import NDArray
 
 from gateway.analysis.calls import Logged
-from gateway.store.result import Result
+from gateway.runs.result import Result
 
 Times = NDArray[numpy.float64]
 

@@ -13,12 +13,12 @@ from gateway.analysis.tuning.floors import Floors
 from gateway.analysis.tuning.replay import FEWEST, Outcomes, Replay
 from gateway.analysis.tuning.search import Search
 from gateway.analysis.tuning.split import KEYS, Split, applied, around_budgets, chain_ms, highest, rounded
-from gateway.core.percentile import percentile
-from gateway.plan.advice import warnings_about_times
+from gateway.plan.checks.advice import warnings_about_times
 from gateway.plan.problems import show_ms
 from gateway.plan.schedule import schedule
-from gateway.plan.schema import Pipeline, Plan, Stage
-from gateway.plan.targets import Percentiles
+from gateway.plan.schema.plan import Pipeline, Plan, Stage
+from gateway.plan.schema.targets import Percentiles
+from gateway.telemetry.percentile import percentile
 
 ENOUGH_RUNS = 500
 

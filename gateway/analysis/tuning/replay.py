@@ -12,8 +12,8 @@ from gateway.analysis.calls import Logged
 from gateway.analysis.runs import LoggedRun, is_let_down
 from gateway.analysis.tuning.needs import Needs, Times, needs_of, was_lost
 from gateway.plan.schedule import StageTime, schedule
-from gateway.plan.schema import Pipeline, Stage
-from gateway.store.result import Result
+from gateway.plan.schema.plan import Pipeline, Stage
+from gateway.runs.result import Result
 
 MOST_CALLS = 64  # of one run
 FEWEST = 20  # runs, or calls to one stage, to go by

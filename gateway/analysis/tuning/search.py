@@ -8,9 +8,9 @@ import numpy
 
 from gateway.analysis.tuning.replay import Replay
 from gateway.analysis.tuning.split import KEYS, Split, applied, around_budgets, chain_ms, highest, rounded
-from gateway.plan.advice import warnings_about_times
+from gateway.plan.checks.advice import warnings_about_times
 from gateway.plan.schedule import schedule
-from gateway.plan.schema import Pipeline, Stage
+from gateway.plan.schema.plan import Pipeline, Stage
 
 _HEADROOM, _BUFFER = 1.5, 0.1
 # Percentiles for stages that divert when slow, for plain ones and for generation.

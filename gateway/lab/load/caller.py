@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 import aiohttp
 import orjson
 
-from gateway.core import headers as h
-from gateway.core.body import Body, parse
+from gateway.core.bodies.body import Body, parse
+from gateway.core.bodies.upload import Upload
 from gateway.core.call import Call
 from gateway.core.clock import now
 from gateway.core.failures import Failure
+from gateway.core.http import headers as h
 from gateway.core.trace import Trace
-from gateway.core.upload import Upload
-from gateway.dialects import DIALECTS
-from gateway.dialects.events import SSE, Splitter
-from gateway.dialects.generation.answer import Answer
-from gateway.dialects.generation.request import Generation
-from gateway.dialects.paths import route_of
-from gateway.plan.schema import Plan, Stage
-from gateway.plan.values import DNS
-from gateway.store.result import Result
+from gateway.plan.schema.plan import Plan, Stage
+from gateway.plan.schema.values import DNS
+from gateway.protocols import DIALECTS
+from gateway.protocols.framing import SSE, Splitter
+from gateway.protocols.generation.answer import Answer
+from gateway.protocols.generation.request import Generation
+from gateway.protocols.paths import route_of
+from gateway.runs.result import Result
 
 _MOST_KEPT_BYTES = 8 << 20
 _FLOWING = ("text/event-stream", "audio/", "application/x-ndjson")

@@ -20,8 +20,8 @@ from gateway.lab.load.bodies import Bodies, filled_text
 from gateway.lab.load.caller import Caller, Got, as_json, saved_form
 from gateway.lab.load.scenario import Scenario
 from gateway.lab.load.script import Script, Step
-from gateway.plan.schema import Plan
-from gateway.store.result import Result
+from gateway.plan.schema.plan import Plan
+from gateway.runs.result import Result
 
 MAX_OPEN_RUNS = 5000
 PERIODS = 10

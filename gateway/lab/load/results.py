@@ -8,7 +8,7 @@ from gateway.analysis.report import Figures
 from gateway.analysis.summary import PipelineSummary
 from gateway.analysis.verdicts import Check, of_pipeline
 from gateway.lab.load.driver import PERIODS, Driven, Group
-from gateway.plan.schema import Pipeline
+from gateway.plan.schema.plan import Pipeline
 
 _LEAST_LAG_MS, _LAG_SHARE = 10.0, 0.01  # of the budget: more, and the figures are partly this process's
 _CLOSE_ENOUGH, _MOST_STEPS = 1.1, 16

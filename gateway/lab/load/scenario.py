@@ -10,14 +10,14 @@ from urllib.parse import unquote
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from gateway.core.trace import ENTRY
-from gateway.plan import source
-from gateway.plan.access import File
-from gateway.plan.block import Block
-from gateway.plan.explain import explain
+from gateway.plan.loading import source
+from gateway.plan.loading.explain import explain
+from gateway.plan.loading.variables import Variables
 from gateway.plan.problems import Finding, Location, Mistake, PlanError, Problem, suggest
-from gateway.plan.schema import Plan, Priority
-from gateway.plan.values import Count, HeaderName, HeaderValue, Json, Milliseconds, Number, as_target
-from gateway.plan.variables import Variables
+from gateway.plan.schema.access import File
+from gateway.plan.schema.block import Block
+from gateway.plan.schema.plan import Plan, Priority
+from gateway.plan.schema.values import Count, HeaderName, HeaderValue, Json, Milliseconds, Number, as_target
 
 PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w .-]*?)(?::(\d{1,4}))?\s*\}\}")
 PLACEHOLDERS = ("prompt", "prompt_tokens", "answer_tokens", "answer", "run", "vector")

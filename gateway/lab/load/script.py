@@ -8,7 +8,7 @@ from gateway.analysis.runs import LoggedRun
 from gateway.core.trace import ENTRY
 from gateway.lab.load.scenario import Scenario
 from gateway.plan.schedule import schedule
-from gateway.plan.schema import Pipeline
+from gateway.plan.schema.plan import Pipeline
 
 _MOST_AWAITED = 8
 

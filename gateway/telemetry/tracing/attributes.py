@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 from gateway.core.call import Call
 from gateway.core.clock import to_ms
 from gateway.core.trace import Attempt
-from gateway.dialects import DIALECTS
-from gateway.dialects.generation.answer import present
-from gateway.plan.schema import Plan
-from gateway.store.run import Run
+from gateway.plan.schema.plan import Plan
+from gateway.protocols import DIALECTS
+from gateway.protocols.generation.answer import present
+from gateway.runs.run import Run
 
 Attributes = dict[str, Any]
 

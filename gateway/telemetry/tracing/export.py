@@ -12,10 +12,10 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
-from gateway.core.version import NAME, VERSION
-from gateway.plan.schema import Plan
+from gateway.plan.schema.plan import Plan
 from gateway.telemetry.tracing import Destination
 from gateway.telemetry.tracing.spans import Spans
+from gateway.version import NAME, VERSION
 
 # A batch is encoded in Python, under the lock that the event loop needs too. The SDK's own size is 512.
 _BATCH_SIZE = 32

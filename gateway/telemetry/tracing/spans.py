@@ -20,13 +20,13 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
-from gateway.core import headers as h
 from gateway.core.call import Call, Service
+from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.trace import Attempt, Trace
-from gateway.plan.schema import Plan
-from gateway.store.run import Run
+from gateway.plan.schema.plan import Plan
+from gateway.runs.run import Run
 from gateway.telemetry.tracing import attributes
 
 _FAILED = (Outcome.TIMEOUT, Outcome.SHED, Outcome.ERROR)

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from gateway.lab.processes import child
-from gateway.plan.load import load
+from gateway.plan.loading.load import load
 from tests.real.programs import ROOT, TOOLS, eventually, output_of, server, valkey
 from tests.support.dashboards import BOARDS, panels
 from tests.support.ports import free_port

@@ -1,0 +1,1 @@
+"""Commands that measure a pipeline and tune its plan."""

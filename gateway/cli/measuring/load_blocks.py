@@ -1,0 +1,87 @@
+"""A load's figures in words and tables."""
+
+from collections.abc import Iterator
+
+from gateway.analysis.report import Figures
+from gateway.cli.blocks import Block, Heading, Table, Words, counted, ms, share
+from gateway.cli.measuring import report_blocks
+
+_MOST_PROBLEMS = 5
+_COLUMNS = ["runs", "on time", "whole", "p50", "p99"]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def of_load(figures: Figures, *, by_period: bool) -> Iterator[Block]:
+    way = "straight to the upstreams" if figures["direct"] else "through the gateway"
+    rate = f"{_number(figures['rate_per_s'])} runs a second{' on average' * by_period}"
+    yield Words(f"{rate} for {_number(figures['seconds'])} s, {way}.")
+    yield from _doubts(figures)
+    yield from report_blocks.of_pipeline(figures["pipeline"], figures)
+    if len(figures["by_priority"]) > 1:
+        yield Table(["priority", *_COLUMNS], [[word, *_cells(each)] for word, each in figures["by_priority"].items()])
+    if by_period:
+        yield Table(
+            ["due from", *_COLUMNS], [[f"{each['from_s']:g} s", *_cells(each)] for each in figures["by_period"]]
+        )
+    goodput, whole = figures["goodput_per_s"], figures["whole_goodput_per_s"]
+    yield Words(
+        f"Goodput over {_number(figures['duration_s'])} s: {goodput:,.2f} runs a second on time, {whole:,.2f} whole."
+    )
+    if figures["tokens"]:
+        yield Words(f"Tokens delivered: {figures['tokens']:,}, of which {figures['tokens_on_time']:,} in runs on time.")
+    yield from _problems(figures)
+    yield from report_blocks.of_checks(figures)
+
+
+def _cells(figures: Figures) -> list[str]:
+    shares = (share(figures[key], figures["runs"]) for key in ("on_time", "whole"))
+    return [f"{figures['runs']:,}", *shares, ms(figures["p50_ms"]), ms(figures["p99_ms"])]
+
+
+def _problems(figures: Figures) -> Iterator[Block]:
+    for problem in figures["problems"][:_MOST_PROBLEMS]:
+        calls = counted(problem["calls"], "call")
+        yield Words(
+            f"{problem['stage']}: {calls} ended as {problem['outcome']}. The first: {problem['example']}", "bad"
+        )
+
+
+def _doubts(figures: Figures) -> Iterator[Block]:
+    if figures["interrupted"]:
+        yield Words("It was stopped early.", "warn")
+    if names := ", ".join(figures["unmeasured_targets"]):
+        fix = "A first token needs a request with `stream: true`, and a stage's target needs that stage."
+        yield Words(f"This scenario cannot measure the target {names}. {fix}", "bad")
+    if not figures["kept_up"]:
+        unsent = f", and {counted(figures['not_started'], 'run')} never started" * bool(figures["not_started"])
+        yield Words(
+            f"This command could not keep up: its own timers were {ms(figures['own_lag_p99_ms'])} late at p99{unsent}. "
+            "The times include that. Lower the rate, or run it on a machine of its own.",
+            "bad",
+        )
+
+
+def of_search(document: Figures) -> Iterator[Block]:
+    rows: list[list[str | Words]] = [
+        [_number(step["asked_per_s"]), *_cells(step), Words(", ".join(step["missed_targets"]), "bad")]
+        for step in sorted(document["steps"], key=lambda step: step["asked_per_s"])
+        if step["runs"]
+    ]
+    yield Table(["runs a second", *_COLUMNS, "missed"], rows, (6,))
+    yield from _doubts(last := document["steps"][-1])
+    if (best := document["at_capacity"]) is None:
+        yield Heading(
+            "No rate that was tried meets the targets." if document["missed_at_per_s"] else "No rate was judged."
+        )
+        yield from _problems(last)
+        return
+    whole = share(best["whole"], best["runs"])
+    bound = "Capacity" if document["missed_at_per_s"] else "Capacity is at least"
+    yield Heading(f"{bound}: {_number(document['capacity_per_s'])} runs a second, {whole} of them whole.")
+    if best["verdict"] == "too_few":
+        yield Words(
+            f"That rests on {counted(best['runs'], 'run')}, too few for the tail. Raise --seconds to be sure.", "warn"
+        )

@@ -1,0 +1,187 @@
+"""`gateway init`: a first plan, which measures and changes nothing."""
+
+import asyncio
+import contextlib
+import json
+import re
+from ipaddress import ip_address
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+
+from gateway.cli.blocks import show_json
+from gateway.cli.common import fail, run_async, say, url_or_fail
+from gateway.cli.measuring import logs
+from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, parse
+from gateway.core.trace import ENTRY
+from gateway.plan.loading.load import load
+from gateway.plan.problems import PlanError
+from gateway.plan.schema.values import DNS
+
+_PATIENCE_S = 10.0
+_USUAL_NAMES = {"openai": "generation", "triton": "inference", "qdrant": "retrieval", "http": "service"}
+_NAMED = re.compile(r"([^=/:]+)=(.*)", re.DOTALL)
+_ROUTE = re.compile(r"/(v1/(chat/completions|completions|embeddings|models)|v2(/.*)?|v1|collections(/.*)?)$")
+
+_HEAD = """\
+# A first plan. Observe mode measures, and changes and cuts nothing.
+#
+#   1. gateway serve {file} --log-file waterfall.jsonl, and point the application at the URLs that it prints
+#   2. gateway report waterfall.jsonl --plan {file}
+#   3. gateway tune {file} waterfall.jsonl --output {file}, which writes the stages' budgets
+#   4. Set `mode: enforce`, on one stage at a time or on the pipeline
+version: 1
+
+upstreams:
+"""
+_PIPELINE = """
+pipelines:
+  {name}:
+    budget_ms: {budget_ms:.10g} # what your users will wait in all
+    mode: observe
+    # targets: {{p95_ms: {p95_ms:.0f}, on_time: 99%}} # for `gateway report --check` and the alerts
+    stages: # in calling order. Give one `after: []` if it runs beside the one before it.
+"""
+
+
+class Found(NamedTuple):
+    name: str
+    urls: list[str]
+    kind: str
+    note: str
+    is_sure: bool
+
+
+def run(
+    arguments: list[str], pipeline: str, budget_ms: float, output: Path | None, *, force: bool, as_json: bool
+) -> None:
+    if output is not None and output.is_file() and not force:
+        fail(f"{output} exists already. Choose another with --output, or add --force.")
+    given = [_parsed(argument) for argument in arguments]
+    names = [name for name, _ in given if name]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        fail(f"The name {twice!r} is given twice. Write replicas as {twice}=URL,URL.")
+    found = _named(run_async(_detect_all(given)))
+    text = _text(found, pipeline, budget_ms, output)
+    try:
+        load(output or Path("plan.yaml"), text=text)
+    except PlanError as error:
+        fail(" ".join(f"{problem.cause} {problem.fix}" for problem in error.problems[:1]))
+    if output is not None:
+        logs.write(output, text.encode())
+    for each in found:
+        say(f"{each.name}: {each.kind}. {each.note}")
+    if as_json:
+        show_json({"upstreams": [each._asdict() for each in found], "plan": text, "output": output and str(output)})
+    elif output is None:
+        print(text, end="")
+    else:
+        say(f"Wrote {output}. Next: gateway serve {output} --log-file waterfall.jsonl")
+
+
+def _parsed(argument: str) -> tuple[str, list[str]]:
+    named = _NAMED.fullmatch(argument)
+    name, urls = (named[1].strip(), named[2]) if named else ("", argument)
+    # People paste the URL that their client has.
+    return name, list(dict.fromkeys(_ROUTE.sub("", url_or_fail(url)) for url in urls.split(",")))
+
+
+async def _detect_all(given: list[tuple[str, list[str]]]) -> list[Found]:
+    async with httpx.AsyncClient(trust_env=False, timeout=None) as client:  # as the proxy, which ignores HTTP_PROXY
+        return await asyncio.gather(*(_detect_replicas(client, name, urls) for name, urls in given))
+
+
+async def _detect_replicas(client: httpx.AsyncClient, name: str, urls: list[str]) -> Found:
+    replicas = await asyncio.gather(*(_detect(client, name, [url]) for url in urls))
+    sure = [each for each in replicas if each.is_sure]
+    if len({each.kind for each in sure}) > 1:
+        kinds = ", ".join(f"{each.urls[0]} is {each.kind}" for each in sure)
+        fail(f"A comma joins replicas of one server, but {kinds}. Put a space between stages.")
+    doubted = ", ".join(each.urls[0] for each in replicas if sure and not each.is_sure)
+    first = (sure or replicas)[0]
+    return first._replace(urls=urls, note=first.note + f" Check {doubted}, which did not say so." * bool(doubted))
+
+
+async def _detect(client: httpx.AsyncClient, name: str, urls: list[str]) -> Found:
+    base = urls[0].removeprefix(DNS)
+    routes = ("/", "/v2", "/v2/health/ready", "/v1/models", "/info")
+    root, v2, ready, models, info = answers = await asyncio.gather(*(_get(client, base + route) for route in routes))
+    if "qdrant" in str(root[1].get("title", "")).lower():
+        return Found(name, urls, "qdrant", "Qdrant answers there.", True)
+    if isinstance(listed := models[1].get("data"), list):
+        ids = [each["id"] for each in listed if isinstance(each, dict) and isinstance(each.get("id"), str)]
+        return Found(name, urls, "openai", f"It serves {json.dumps(ids[:5])[1:-1] or 'no model yet'}.", True)
+    # A server that answers 200 to everything is not Triton for that.
+    if "extensions" in v2[1] or (ready[0] == 200 and models[0] == 404 and info[0] == 404):
+        return Found(name, urls, "triton", "It speaks Triton's protocol.", True)
+    if "model_type" in info[1]:
+        return Found(name, urls, "openai", "It is a text-embeddings server.", True)
+    if models[0] in (401, 403) and root[0] not in (401, 403):
+        return Found(name, urls, "openai", "It wants a key: callers must send theirs, or set `headers`.", True)
+    if any(status for status, _ in answers):
+        wants_key = root[0] in (401, 403)
+        note = (
+            "It wants a key, so its kind is a guess."
+            if wants_key
+            else "It is of no known kind. List its reads under `idempotent`."
+        )
+        return Found(name, urls, "http", note, not wants_key)
+    return Found(
+        name, urls, "http", "Nothing answered, so check the URL and set `kind`: openai, triton, qdrant or http.", False
+    )
+
+
+async def _get(client: httpx.AsyncClient, url: str) -> tuple[int, Document]:
+    """Status 0 with no answer."""
+    status, body = 0, b""
+    with contextlib.suppress(httpx.HTTPError, httpx.InvalidURL, OSError):
+        async with asyncio.timeout(_PATIENCE_S), contextlib.aclosing(await _connected(client, url)) as response:
+            status = response.status_code
+            async for chunk in response.aiter_bytes():
+                if len(body := body + chunk) > MAX_PARSED_BYTES:
+                    break
+    return status, parse(body) or {}
+
+
+async def _connected(client: httpx.AsyncClient, url: str) -> httpx.Response:
+    """A script may have started the server only just now."""
+    while True:
+        with contextlib.suppress(httpx.ConnectError):
+            return await client.send(client.build_request("GET", url), stream=True)
+        await asyncio.sleep(0.5)
+
+
+def _named(found: list[Found]) -> list[Found]:
+    taken = {ENTRY, *(each.name for each in found)}
+    named = []
+    for each in found:
+        usual = name = each.name or _host_name(each.urls[0]) or _USUAL_NAMES[each.kind]
+        for number in range(2, len(found) + 3):
+            if each.name or name not in taken:
+                break
+            name = f"{usual}-{number}"
+        taken.add(name)
+        named.append(each._replace(name=name))
+    return named
+
+
+def _host_name(url: str) -> str | None:
+    host = httpx.URL(url.removeprefix(DNS)).raw_host.decode()
+    with contextlib.suppress(ValueError):
+        ip_address(host)
+        return None
+    return None if host == "localhost" else host.partition(".")[0]
+
+
+def _text(found: list[Found], pipeline: str, budget_ms: float, output: Path | None) -> str:
+    def word(name: str) -> str:
+        is_plain = re.fullmatch(r"[\w.-]+", name, re.ASCII) and name.lower() != "null"
+        return name if is_plain else json.dumps(name)
+
+    text = _HEAD.format(file=word(output.name) if output else "plan.yaml")
+    for each in found:
+        text += f"  # {each.note.replace('${', '$ {')}\n"
+        text += f"  {word(each.name)}: {{kind: {each.kind}, urls: {json.dumps(each.urls)}}}\n"
+    text += _PIPELINE.format(name=word(pipeline), budget_ms=budget_ms, p95_ms=max(0.8 * budget_ms, 1))
+    return text + "".join(f"      - name: {word(each.name)}\n        upstream: {word(each.name)}\n" for each in found)

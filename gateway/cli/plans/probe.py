@@ -1,0 +1,155 @@
+"""`gateway check --live`: asks each replica for its kind's own route, and for the plan's `health.path`."""
+
+import asyncio
+import contextlib
+import ssl
+from typing import NamedTuple
+
+import httpx
+
+from gateway.cli.common import run_async
+from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, parse
+from gateway.core.call import Replica
+from gateway.core.clock import now
+from gateway.plan.schema.access import Store
+from gateway.plan.schema.plan import Plan, Upstream
+from gateway.plan.schema.values import DNS
+from gateway.protocols import DIALECTS
+from gateway.store.link import StoreFailed
+from gateway.store.sharing import NoStoreClient, check_client
+from gateway.upstreams.discovery import Roster, resolve
+from gateway.upstreams.health import shows_health
+
+_PATIENCE_S = 5.0
+# For each kind's own route, a key that its answer must have. TEI lists no models, and describes itself at /info.
+_TELLING_KEYS = {"openai": {"/v1/models": "data", "/info": "model_id"}, "qdrant": {"/": "version"}}
+
+
+class Probe(NamedTuple):
+    upstream: str
+    url: str
+    works: bool
+    finding: str
+
+    def __str__(self) -> str:
+        return f"{'ok    ' if self.works else 'FAILED'} {self.upstream} {self.url}: {self.finding}"
+
+
+def probe_all(plan: Plan) -> list[Probe]:
+    async def all_at_once() -> list[Probe]:
+        groups = await asyncio.gather(*(_probe_upstream(plan, name) for name in plan.upstreams))
+        return [probe for group in groups for probe in group] + ([await _probe_store(plan.store)] if plan.store else [])
+
+    return run_async(all_at_once())
+
+
+async def _probe_upstream(plan: Plan, name: str) -> list[Probe]:
+    upstream, roster = plan.upstreams[name], Roster(name)
+    for url in (url for url in upstream.all_urls if url.startswith(DNS)):
+        with contextlib.suppress(OSError):  # then the name itself is tried, and fails with the reason
+            roster.addresses[url] = sorted(await resolve(httpx.URL(url.removeprefix(DNS)).host))
+    verify = upstream.tls.context if upstream.tls else ssl.create_default_context()
+    # The proxy ignores HTTP_PROXY, so its check must too.
+    async with httpx.AsyncClient(trust_env=False, timeout=None, verify=verify) as client:
+        replicas = roster.replicas(upstream.all_urls)
+        found = await asyncio.gather(*(_probe_replica(client, plan, each) for each in replicas))
+    return [probe for probes in found for probe in probes]
+
+
+async def _probe_replica(client: httpx.AsyncClient, plan: Plan, replica: Replica) -> list[Probe]:
+    upstream = plan.upstreams[replica.upstream]
+    own, planned = DIALECTS[upstream.kind].identity_path, upstream.health.path if upstream.health else None
+    asks_own = upstream.kind != "http" or planned in (None, own)
+    paths = list(_TELLING_KEYS.get(upstream.kind, [own])) if asks_own else []
+    probes = await asyncio.gather(
+        *(_probe(client, plan, replica, path, is_own=True) for path in paths),
+        *(_probe(client, plan, replica, path, is_own=False) for path in {planned} - {own} if path),
+    )
+    owns, others = probes[: len(paths)], probes[len(paths) :]
+    # Its usual route is reported, unless that failed and another showed that it is of its kind.
+    return [*sorted(owns, key=lambda probe: not probe.works)[:1], *others]
+
+
+async def _probe_store(planned: Store) -> Probe:
+    try:
+        check_client(planned)
+        from gateway.store.valkey import Valkey
+
+        async with contextlib.aclosing(Valkey(planned)) as send, asyncio.timeout(_PATIENCE_S):
+            await send([("PING",)])
+            started_at = now()
+            if not isinstance(result := (await send([("EVAL", "return redis.call('TIME')", 0)]))[0], list):
+                raise result if isinstance(result, StoreFailed) else StoreFailed("It does not answer as Valkey would.")
+            took_ms = (now() - started_at) * 1000
+    except (NoStoreClient, StoreFailed, TimeoutError) as error:
+        return Probe("store", planned.address, False, str(error) or f"no answer within {_PATIENCE_S:g} s.")
+    advice = " That is over its timeout_ms." * (took_ms > planned.timeout_ms)
+    return Probe("store", planned.address, True, f"it ran a script in {took_ms:.1f} ms.{advice}")
+
+
+async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica, path: str, *, is_own: bool) -> Probe:
+    name, url, started_at = replica.upstream, replica.url, now()
+    upstream = plan.upstreams[name]
+    dialect = DIALECTS[upstream.kind]
+    telling_key = _TELLING_KEYS.get(upstream.kind, {}).get(path) if is_own else None
+    patience_s = max(_PATIENCE_S, upstream.health.timeout_s if upstream.health else 0)
+    found_as = {"host": replica.host} if replica.host else {}
+    headers = {key.lower().encode(): value.encode() for key, value in (found_as | upstream.headers).items()}
+    names = {"sni_hostname": httpx.URL(f"//{replica.host}").host} if replica.host else {}
+    try:
+        async with (
+            asyncio.timeout(patience_s),
+            client.stream("GET", dialect.locate(url, path), headers=headers, extensions=names) as response,
+        ):
+            document = await _document(response) if telling_key else {}
+    except TimeoutError:
+        return Probe(name, url, False, f"no answer within {patience_s:g} s.")
+    except httpx.ConnectError as error:
+        fix = "Check the upstream's `tls`." if "SSL" in str(error) else "Check the URL, and that the server is running."
+        return Probe(name, url, False, f"cannot connect ({error}). {fix}")
+    except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError):
+        if url.startswith("https:"):
+            return Probe(name, url, False, "it hung up. Does it want a client certificate, or another one?")
+        return Probe(name, url, False, "it does not speak HTTP/1.1. Is this a gRPC port?")
+    status, is_its_kind = response.status_code, telling_key is None or telling_key in document
+    works, advice = _judge(upstream, status, is_its_kind=is_its_kind) if is_own else _judge_planned(status)
+    finding = f"{path} answered {status} in {(now() - started_at) * 1000:.0f} ms.{advice}"
+    if models := _models(document):
+        finding += f" Models: {', '.join(models)}."
+        stages = (stage for pipeline in plan.pipelines.values() for stage in pipeline.stages)
+        known = {*models, *(each.removesuffix(":latest") for each in models)}  # Ollama answers to both
+        for model in sorted({stage.model for stage in stages if stage.upstream == name and stage.model} - known):
+            finding += f" The plan's model {model!r} is not among them."
+    return Probe(name, url, works, finding)
+
+
+def _judge(upstream: Upstream, status: int, *, is_its_kind: bool) -> tuple[bool, str]:
+    if upstream.kind == "http":  # it has no known route, so any answer shows that it is there
+        return status < 500, ""
+    if status in (401, 403):
+        if upstream.headers:
+            return False, " It refuses the credentials under `headers`."
+        return True, " It wants credentials: callers must send theirs, or set `headers`."
+    if status == 404 or (status == 200 and not is_its_kind):
+        return False, f" Check that it is of kind {upstream.kind}, and the URL's path."
+    return status == 200, "" if status == 200 else " It is not ready."
+
+
+def _judge_planned(status: int) -> tuple[bool, str]:
+    if status == 404:
+        return False, " Check the plan's health.path."
+    return (True, "") if shows_health(status) else (False, " The gateway would take it for down.")
+
+
+async def _document(response: httpx.Response) -> Document:
+    body = b""
+    async for chunk in response.aiter_bytes():
+        if len(body := body + chunk) > MAX_PARSED_BYTES:
+            return {}
+    return parse(body) or {}
+
+
+def _models(document: Document) -> list[str]:
+    listed = document.get("data")
+    names = [each.get("id") for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    return [name for name in (*names, document.get("model_id")) if isinstance(name, str) and name.isprintable()]

@@ -1,0 +1,1 @@
+"""Commands that run simulated servers and traffic."""

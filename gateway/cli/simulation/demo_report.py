@@ -1,0 +1,98 @@
+"""What the demo prints: both arms side by side, budget use by stage, and one run's waterfall."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gateway.lab.traffic import Asked
+from gateway.plan.schema.plan import Pipeline
+from gateway.runs.result import Result
+from gateway.telemetry.percentile import percentile
+from gateway.telemetry.waterfall import Line
+
+_WIDEST_BARS, _BESIDE_THE_BARS = 40, 39
+
+
+def show(console: Console, pipeline: Pipeline, direct: list[Asked], fronted: list[Asked], log: list[Line]) -> None:
+    console.print(_comparison(pipeline.budget_ms, direct, fronted))
+    console.print(_budget_use(pipeline, [line for line in log if line["event"] == "call"]))
+    console.print(_rescues(log))
+    if runs := [line for line in log if line["event"] == "run"]:
+        width = max(min(console.width - _BESIDE_THE_BARS, _WIDEST_BARS), 10)
+        console.print(_waterfall(max(runs, key=_interest), width, "#" if console.options.ascii_only else "█"))
+    console.print("The servers are simulated: the figures show how the gateway behaves, not how fast a model is.")
+
+
+def _table(title: str, *headings: str, left: Iterable[int] = (0,)) -> Table:
+    table = Table(title=f"\n{title}", title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, min_width=48)
+    for position, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if position in left else "right")
+    return table
+
+
+def _comparison(budget_ms: float, direct: list[Asked], fronted: list[Asked]) -> Table:
+    table = _table(f"{len(direct)} runs each, against a budget of {budget_ms:,.0f} ms", "", "direct", "gateway")
+    columns = [_figures(budget_ms, arm) for arm in (direct, fronted)]
+    for name in columns[0]:
+        table.add_row(name, *(column[name] for column in columns))
+    return table
+
+
+def _figures(budget_ms: float, runs: list[Asked]) -> dict[str, str]:
+    on_time = [run for run in runs if run.elapsed_s * 1000 <= budget_ms and run.result is not Result.FAILED]
+    results = Counter(run.result for run in runs)
+    return {
+        "answered on time": f"{len(on_time) / len(runs):.1%}",
+        "whole and on time": f"{sum(run.result is Result.WHOLE for run in on_time) / len(runs):.1%}",
+        **{str(result): f"{results[result] / len(runs):.1%}" for result in Result},
+        "p50": f"{percentile((run.elapsed_s for run in runs), 0.5) * 1000:,.0f} ms",
+        "p99": f"{percentile((run.elapsed_s for run in runs), 0.99) * 1000:,.0f} ms",
+        "tokens delivered on time": f"{sum(run.tokens for run in on_time):,}",
+    }
+
+
+def _budget_use(pipeline: Pipeline, calls: list[Line]) -> Table:
+    title = "Budget use by stage (over 100% is borrowed)"
+    table = _table(title, "stage", "budget", "p50", "p95", "outcomes", left=(0, 4))
+    for stage in pipeline.stages:
+        own = [call for call in calls if call["stage"] == stage.name]
+        if own and stage.budget_ms:
+            uses = [percentile((call["elapsed_ms"] for call in own), share) / stage.budget_ms for share in (0.5, 0.95)]
+            outcomes = Counter(call["outcome"] for call in own).most_common()
+            counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes)
+            table.add_row(stage.name, f"{stage.budget_ms:,.0f} ms", *map(_use, uses), counts)
+    return table
+
+
+def _rescues(log: list[Line]) -> str:
+    actions = Counter(decision["action"] for line in log for decision in line.get("decisions", []))
+    return (
+        f"Hedges: {actions['hedge']} sent, {actions['hedge_won']} won. Retries: {actions['retry']}.\n"
+        f"Calls to the small model: {actions['fallback']}. Breaker trips: {actions['breaker_opened']}."
+    )
+
+
+def _use(share: float) -> Text:
+    return Text(f"{share:.0%}", "green" if share <= 0.4 else "yellow" if share < 0.85 else "red")
+
+
+def _interest(run: Line) -> tuple[bool, int, float]:
+    rescues = sum(stage["outcome"] != "ok" for stage in run["stages"])
+    return run["on_time"] and run["result"] != Result.FAILED, rescues, run["elapsed_ms"]
+
+
+def _waterfall(run: Line, width: int, block: str) -> Table:
+    title = f"The waterfall of {run['budget_id']}: {run['elapsed_ms']:,.0f} ms, {run['result']}"
+    axis = "0" + f"{run['budget_ms']:,.0f} ms".rjust(width - 1)
+    table = _table(title, "stage", axis, "took", "outcome", left=(0, 1, 3))
+    cells_per_ms = width / max(run["budget_ms"], run["elapsed_ms"])
+    for stage in run["stages"]:
+        start = min(round(stage["start_ms"] * cells_per_ms), width - 1)
+        end = max(round((stage["start_ms"] + stage["elapsed_ms"]) * cells_per_ms), start + 1)
+        bar = Text(" " * start + block * (end - start), "green" if stage["outcome"] == "ok" else "yellow")
+        table.add_row(stage["stage"], bar, f"{stage['elapsed_ms']:,.0f} ms", stage["outcome"])
+    return table

@@ -1,0 +1,70 @@
+"""`gateway traffic`: the demo's application, asking a running gateway for as long as you like."""
+
+import asyncio
+import contextlib
+import math
+import uuid
+from collections import Counter
+from random import Random
+
+import aiohttp
+
+from gateway.cli.common import fail, run_async, say, url_or_fail
+from gateway.core.clock import now
+from gateway.lab.traffic import STAGES, ask, new_session
+from gateway.runs.result import Result
+from gateway.server.http1.hosting import on_signal
+
+_BURSTINESS = 0.5
+_REPORT_EVERY_S = 10
+
+
+def run(address: str, rate: float, seconds: float | None, seed: int) -> None:
+    url = url_or_fail(address)
+    if not (math.isfinite(rate) and math.isfinite(seconds or 0)):
+        fail("--rate and --seconds must be numbers.")
+    run_async(_drive({stage: f"{url}/chat/{stage}" for stage in STAGES}, rate, seconds, Random(seed)))
+
+
+async def _drive(urls: dict[str, str], rate: float, seconds: float | None, luck: Random) -> None:
+    results: Counter[Result] = Counter()
+
+    async def one(due_at: float) -> None:
+        asked = await ask(session, urls, uuid.uuid4().hex[:12], due_at)
+        results[asked.result] += 1
+
+    def report() -> None:
+        print(f"{results.total()} runs: " + ", ".join(f"{results[each]} {each}" for each in Result), flush=True)
+
+    async def arrive() -> None:
+        due_at = reported_at = now()
+        end_at = due_at + (seconds or math.inf)
+        while due_at < end_at:
+            await asyncio.sleep(due_at - now())
+            tasks.create_task(one(due_at))
+            if due_at >= reported_at + _REPORT_EVERY_S:
+                report()
+                reported_at = due_at
+            # After a suspension, what was missed is not sent all at once.
+            due_at = max(due_at, now() - 1) + luck.gammavariate(_BURSTINESS, 1 / (rate * _BURSTINESS))
+
+    async with new_session() as session:
+        await _require_the_demos_plan(session, urls["generation"])
+        say(f"Sending {rate:g} runs a second to {urls['generation'].removesuffix('/generation')}. Ctrl-C stops it.")
+        async with asyncio.TaskGroup() as tasks:
+            arriving = tasks.create_task(arrive())
+            for name in ("SIGINT", "SIGTERM"):
+                on_signal(name, arriving.cancel)
+    report()
+
+
+async def _require_the_demos_plan(session: aiohttp.ClientSession, generation_url: str) -> None:
+    start = "Start `gateway mock` and `gateway serve config/agent-chat.yaml` first."
+    status = None
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+        async with session.get(f"{generation_url}/v1/models") as response:
+            status = response.status
+    if status is None:
+        fail(f"No gateway answers at {generation_url}. {start}")
+    if status == 404:
+        fail(f"There is no stage at {generation_url}. {start}")

@@ -1,0 +1,1 @@
+"""Request and response bodies: buffering, compression and JSON."""

@@ -1,0 +1,77 @@
+"""A request body as it arrives. It is kept, so that reading it never hides the caller leaving."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+
+from gateway.core.bodies.buffers import Holding
+from gateway.core.bodies.chunks import Chunks
+from gateway.core.clock import now
+from gateway.core.failures import too_large
+
+
+class Upload:
+    def __init__(self, declared_size: int | None, max_bytes: float = math.inf, holding: Holding | None = None) -> None:
+        self.declared_size = declared_size  # None when chunked
+        self.size = self.decompressed_size = 0
+        self._max_bytes, self._holding = max_bytes, holding or Holding()
+        self.complete = declared_size == 0
+        self.last_grew_at = -math.inf
+        self._chunks: list[bytes] = []
+        self._grew: asyncio.Event | None = None  # most bodies come with their head, and nobody waits
+
+    @property
+    def content_size(self) -> int:
+        """Decompressed, if it has been; as declared, while it is still arriving."""
+        return self.decompressed_size or self.declared_size or self.size
+
+    def add(self, chunk: bytes, *, last: bool) -> None:
+        """Raises Failure if it is past a limit."""
+        if self.size + len(chunk) > self._max_bytes:
+            raise too_large(self._max_bytes)
+        if chunk:
+            self._holding.grow(len(chunk))
+            self._chunks.append(chunk)
+            self.size += len(chunk)
+        self.complete, self.last_grew_at = last, now()
+        if self._grew is not None:
+            self._grew.set()
+
+    def count_decompressed(self, size: int) -> None:
+        """The same limits hold for what it decompresses to. Raises Failure."""
+        if self.decompressed_size + size > self._max_bytes:
+            raise too_large(self._max_bytes, when_decompressed=True)
+        self._holding.grow(size)
+        self.decompressed_size += size
+
+    async def whole(self, limit: int) -> bytes | None:
+        """Wait for all of it; None as soon as it is known to be larger than `limit`."""
+        while max(self.size, self.declared_size or 0) <= limit:
+            if self.complete:
+                return b"".join(self._chunks)
+            await self._growth()
+        return None
+
+    async def all_chunks(self) -> Chunks:
+        while not self.complete:
+            await self._growth()
+        return Chunks(self._chunks)
+
+    async def flow(self) -> AsyncIterator[bytes]:
+        """Every chunk from the start, each as soon as it is here."""
+        chunks, sent = self._chunks, 0
+        while sent < len(chunks) or not self.complete:
+            if sent < len(chunks):
+                yield chunks[sent]
+                sent += 1
+            else:
+                await self._growth()
+
+    def forget(self) -> None:
+        """Once its call has ended. A flow under way keeps its own list, so it cannot pass a part off as the whole."""
+        self._chunks = []
+
+    async def _growth(self) -> None:
+        self._grew = self._grew or asyncio.Event()
+        self._grew.clear()
+        await self._grew.wait()

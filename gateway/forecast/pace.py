@@ -1,0 +1,145 @@
+"""How many tokens a model on one replica can write in the time left."""
+
+import math
+from collections import OrderedDict, deque
+from typing import NamedTuple
+
+from gateway.forecast.default_limit import DefaultLimit
+from gateway.forecast.samples import MEMORY_S, Samples, Workload, heavier
+from gateway.protocols.generation.quirks import Quirks
+
+MAX_MODELS = 64  # for each replica: callers choose the names, and llama-server accepts any
+
+_GENEROUS = 1.03  # the cut enforces the deadline, so a cap that is too low is the only mistake
+_MOST_FOR_DOUBT = 0.2
+_CAUTIOUS = 0.9  # with no cut, a cap that is too high loses the whole answer
+_FEWEST_TELLING_TOKENS = 8
+_LEAST_TRUST = 1 / 8
+
+
+class Guess(NamedTuple):
+    s_per_token: float | None = None
+    first_token_s: float | None = None
+
+
+class _Whole(NamedTuple):
+    at: float
+    work: Workload
+    tokens: int
+    duration_s: float
+
+
+class Pace:
+    def __init__(self) -> None:
+        self._first_token = Samples()
+        self._per_token = Samples()
+        self._wholes: deque[_Whole] = deque(maxlen=16)
+        self._trust = 1.0
+        self.tokens_per_piece = 1.0  # from answers whose usage the server counted
+        self.default_limit = DefaultLimit()
+        self.quirks = Quirks()
+
+    @property
+    def has_streamed(self) -> bool:
+        return bool(self._first_token)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """It timed out and has never been seen to stream, so a cut may not be there to rely on."""
+        return self._trust < 1 and not self.has_streamed
+
+    def generous_cap(self, now: float, left_s: float, work: Workload, guess: Guess) -> int | None:
+        """For an answer that can be cut. None when nothing recent is known."""
+        per_token_s = self._per_token.fast(now, _decoding(work)) if self._per_token else guess.s_per_token
+        if per_token_s is None:
+            return None
+        first_token_s = self._first_token.fast(now, work) or (0.0 if self._first_token else guess.first_token_s or 0.0)
+        if self._first_token.spread(now, work) is None:
+            # One slow start, on a cold model or a prompt that was not cached, must not shorten the next answer.
+            first_token_s = min(first_token_s, guess.first_token_s or 0.0)
+        # A pace that varies may well beat its own record.
+        spread = self._per_token.spread(now, _decoding(work))
+        doubt = _MOST_FOR_DOUBT * bool(self._per_token) if spread is None else min(spread, _MOST_FOR_DOUBT)
+        return 1 + math.ceil((_GENEROUS + doubt) * (left_s - first_token_s) / per_token_s)
+
+    def cautious_cap(self, now: float, left_s: float, work: Workload, guess: Guess) -> int | None:
+        """For an answer that comes whole or not at all."""
+        first_token_s = self._first_token.slow(now, work) or guess.first_token_s or 0.0
+        per_token_s = (
+            self._per_token_of_wholes(now, work, first_token_s)
+            or self._per_token.slow(now, _decoding(work))
+            or guess.s_per_token
+        )
+        # A photo makes a prompt look far longer than it is, and an answer of one token would be no use anyway.
+        if per_token_s is None or (self._first_token and first_token_s >= left_s):
+            return None
+        return math.floor(self._trust * _CAUTIOUS * (left_s - first_token_s) / per_token_s)
+
+    def _per_token_of_wholes(self, now: float, work: Workload, first_token_s: float) -> float | None:
+        fresh = [whole for whole in self._wholes if whole.at >= now - MEMORY_S]
+        if not fresh and self._wholes and not self._per_token:
+            fresh = [self._wholes[-1]]
+        if not fresh:
+            return None
+        # A short answer is mostly the wait for its first token, so the long ones say more about pace.
+        enough = max(whole.tokens for whole in fresh) / 2
+        paces = sorted(
+            # A first-token guess may be wrong, so it explains at most half of what was measured.
+            max(whole.duration_s - first_token_s, whole.duration_s / 2)
+            / max(whole.tokens - 1, 1)
+            * heavier(_decoding(work), _decoding(whole.work))
+            for whole in fresh
+            if whole.tokens >= enough
+        )
+        return paces[len(paces) * 9 // 10]
+
+    def saw_first_token(self, now: float, work: Workload, waited_s: float) -> None:
+        self._first_token.add(now, work, waited_s)
+
+    def saw_tokens(self, now: float, work: Workload, s_per_token: float) -> None:
+        self._per_token.add(now, _decoding(work), s_per_token)
+
+    def saw_count(self, tokens: int, pieces: int) -> None:
+        if pieces >= _FEWEST_TELLING_TOKENS:
+            self.tokens_per_piece += 0.5 * (max(tokens / pieces, 1.0) - self.tokens_per_piece)
+
+    def saw_whole(self, now: float, work: Workload, tokens: int, duration_s: float, *, capped: bool) -> None:
+        """An answer that arrived in one piece."""
+        if tokens < (1 if capped else _FEWEST_TELLING_TOKENS) or duration_s <= 0:
+            return
+        if self._trust < 1:
+            self._wholes.clear()  # they promised more than the server could do
+        self._trust = 1.0
+        self._wholes.append(_Whole(now, work, tokens, duration_s))
+
+    def saw_nothing_in_time(self) -> None:
+        """Such a call leaves no sample, so without this a cap that is too high would never come down."""
+        self._trust = max(self._trust / 2, _LEAST_TRUST)
+        self.default_limit.forget()
+
+    def snapshot(self, now: float) -> tuple[float | None, float | None]:
+        """First-token time and time per token, in seconds, for a short prompt on an idle replica."""
+        idle = Workload(1, 0)
+        per_token_s = self._per_token.fast(now, idle) or self._per_token_of_wholes(now, idle, 0.0)
+        return self._first_token.fast(now, idle), per_token_s
+
+
+def _decoding(work: Workload) -> Workload:
+    """Once the prompt has been read, its size hardly matters."""
+    return Workload(work.load, 0)
+
+
+class Paces:
+    """One replica's models, the least recently used forgotten first."""
+
+    def __init__(self) -> None:
+        self.by_model: OrderedDict[str, Pace] = OrderedDict()
+
+    def of(self, model: str) -> Pace:
+        if model in self.by_model:
+            self.by_model.move_to_end(model)
+        else:
+            self.by_model[model] = Pace()
+            if len(self.by_model) > MAX_MODELS:
+                self.by_model.popitem(last=False)
+        return self.by_model[model]

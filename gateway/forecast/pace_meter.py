@@ -1,0 +1,66 @@
+"""Turns the arrivals of one streamed answer into samples of its replica's pace."""
+
+import math
+from collections.abc import Callable
+
+from gateway.forecast.pace import Pace
+from gateway.forecast.samples import Workload
+
+_FEWEST_ARRIVALS = 4
+# Calls that start while this one runs should not wait for its end to learn that the pace has recovered.
+_EARLY_SAMPLE_ARRIVALS = 12
+
+
+class Meter:
+    def __init__(
+        self, pace: Pace, work: Workload, sent_at: float, choices: int, on_pace: Callable[[float], None]
+    ) -> None:
+        self._on_pace = on_pace
+        self._pace = pace
+        self._work = work
+        self._sent_at = sent_at
+        self._choices = choices
+        self._arrivals = 0
+        self._first_at = self._last_at = sent_at
+        self._first_pieces = self._pieces = 0
+
+    def saw(self, now: float, pieces: int, load: int) -> None:
+        """`pieces` counts from the answer's start."""
+        self._arrivals += 1
+        self._last_at, self._pieces = now, pieces
+        # Booked under the highest load met, a sample errs on the fast side, as a generous cap should.
+        if load > self._work.load:
+            self._work = self._work._replace(load=load)
+        if self._arrivals == 1:
+            self._first_at, self._first_pieces = now, pieces
+            self._pace.saw_first_token(now, self._work, now - self._sent_at)
+        elif self._arrivals == _EARLY_SAMPLE_ARRIVALS:
+            self._sample(self.tokens)
+
+    @property
+    def arrivals_that_can_wait(self) -> float:
+        """How many of the next ones give no sample, and so may be told late."""
+        if self._arrivals >= _EARLY_SAMPLE_ARRIVALS:
+            return math.inf
+        return _EARLY_SAMPLE_ARRIVALS - self._arrivals - 1 if self._arrivals else 0
+
+    @property
+    def tokens(self) -> int:
+        """The best count without the server's own."""
+        return round(self._pieces * self._pace.tokens_per_piece)
+
+    def finish(self, counted_tokens: int | None) -> float | None:
+        """The time per token, if the answer was long enough to tell."""
+        counted_tokens = counted_tokens if self._choices == 1 else None  # servers differ in what they sum
+        if counted_tokens:
+            self._pace.saw_count(counted_tokens, self._pieces)
+        return self._sample(counted_tokens or self.tokens) if self._arrivals >= _FEWEST_ARRIVALS else None
+
+    def _sample(self, tokens: int) -> float | None:
+        later_tokens = tokens * (1 - self._first_pieces / self._pieces) / self._choices
+        if later_tokens <= 0 or self._last_at <= self._first_at:
+            return None
+        s_per_token = (self._last_at - self._first_at) / later_tokens
+        self._pace.saw_tokens(self._last_at, self._work, s_per_token)
+        self._on_pace(s_per_token)
+        return s_per_token

@@ -1,0 +1,1 @@
+"""Concurrency limits, the queue and load shedding."""

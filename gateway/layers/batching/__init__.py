@@ -1,0 +1,1 @@
+"""Joins small calls into batches."""

@@ -1,0 +1,1 @@
+"""Buffers requests and responses that other layers must see whole."""

@@ -1,0 +1,52 @@
+"""Treats a 200 with an error for its body, or with no body, as the failure that it is."""
+
+from gateway.core.bodies.body import Document, parse
+from gateway.core.bodies.compression import decompressed_start
+from gateway.core.call import Call, Service
+from gateway.core.failures import Unexplained, UpstreamFailed
+from gateway.core.http import headers as h
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply
+from gateway.protocols import errors
+from gateway.protocols.http.protocol import Dialect
+
+_LARGEST_ERROR_BYTES, _LARGEST_COMPRESSED_BYTES = 64 << 10, 2 << 10
+
+
+def check_bodies(inner: Service, dialect: Dialect) -> Service:
+    async def checked(call: Call) -> Reply:
+        reply = await inner(call)
+        if reply.status != 200 or reply.stream is not None or reply.has_events:
+            return reply
+        if (error := _error_in(reply)) is None or not dialect.always_answers(call):
+            return reply
+        if call.trace.observed:
+            reply.outcome, call.trace.error = Outcome.ERROR, "upstream_error"
+            return reply
+        if not error:
+            raise Unexplained("upstream_error", "The upstream answered 200 with no body, or with a web page.")
+        return with_true_status(reply, errors.status_of(error))
+
+    return checked
+
+
+def _error_in(reply: Reply) -> Document | None:
+    """Empty for a body that says nothing; None for one that may be a result."""
+    body = reply.body
+    if len(body) <= _LARGEST_COMPRESSED_BYTES and h.is_compressed(reply.headers):
+        body = decompressed_start(body) or body
+    if not body or body.isspace() or body.startswith((b"<!DOCTYPE", b"<!doctype", b"<html")):
+        return {}
+    may_be_one = len(body) <= _LARGEST_ERROR_BYTES and (b'"error"' in body or b'"detail"' in body)
+    document = parse(body) if may_be_one else None
+    return document if document is not None and errors.is_error(document) else None
+
+
+def with_true_status(reply: Reply, status: int | None) -> Reply:
+    """For a 200 whose body is an error. A 4xx is the upstream's answer; for anything else it raises Failure."""
+    reply.status, reply.outcome = status or 502, Outcome.OK
+    reply.headers = h.replaced(reply.headers, h.CONTENT_TYPE, b"application/json")
+    if reply.status < 500:
+        return reply
+    failure = Unexplained if status in (None, 500) else UpstreamFailed
+    raise failure("upstream_error", "The upstream reported an error after answering 200.", answer=reply)

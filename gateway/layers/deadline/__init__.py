@@ -1,0 +1,1 @@
+"""Sets a call's deadline, passes it on and enforces it."""

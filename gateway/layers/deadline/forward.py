@@ -1,0 +1,16 @@
+"""Tells the server a call's priority and time in its own fields, in place of whatever the caller put there."""
+
+from gateway.core.call import Call, Service
+from gateway.core.clock import now
+from gateway.core.reply import Reply
+from gateway.protocols.http.protocol import Dialect
+
+
+def forward(inner: Service, dialect: Dialect, *, priority: bool, timeout: bool) -> Service:
+    async def forwarded(call: Call) -> Reply:
+        left_s = call.deadline_at - now()
+        return await inner(
+            dialect.forwarded(call, call.trace.priority if priority else None, left_s if timeout else None)
+        )
+
+    return forwarded

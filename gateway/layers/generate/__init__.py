@@ -1,7 +1,0 @@
-"""Fits a generated answer to its allowance: a cap before it starts, a cut if time runs out all the same."""
-
-from gateway.layers.generate.fitting import Fitting
-from gateway.layers.generate.layer import generate
-from gateway.layers.generate.tap import measure_generation
-
-__all__ = ["Fitting", "generate", "measure_generation"]

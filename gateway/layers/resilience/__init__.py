@@ -1,0 +1,1 @@
+"""Retries, hedges, circuit breakers and fallbacks."""

@@ -1,0 +1,65 @@
+"""When to send a second copy of a call, and how many such copies an upstream must bear."""
+
+import math
+
+from gateway.forecast.window import Window
+
+_FEWEST_SAMPLES = 20
+_FIRST_CREDITS = 5.0  # so that thin traffic is protected from its first call
+_MOST_CREDITS = 20.0
+# With 1% stragglers only a fifth of hedges win, so a shorter streak would stand down by mistake.
+_LOSING_STREAK = 50
+_PROBING_SHARE = 0.01
+# A copy that takes nearly as long as the first had by then has won by chance, not because the first straggled.
+_CLEAR_WIN = 0.75
+
+
+class Hedging:
+    def __init__(self, after_s: float | None, quantile: float, max_extra: float) -> None:
+        self.budget_s = math.inf  # the stage's, which an edited plan may change
+        self._after_s, self._quantile, self._max_extra = after_s, quantile, max_extra
+        self._first_tries = Window()
+        self._credits = _FIRST_CREDITS
+        self._losses = 0
+
+    @property
+    def has_stood_down(self) -> bool:
+        return self._losses >= _LOSING_STREAK
+
+    @property
+    def delay_s(self) -> float:
+        if self._after_s is not None:
+            return self._after_s
+        known = len(self._first_tries) >= _FEWEST_SAMPLES
+        return self._first_tries.quantile(self._quantile) if known else self.budget_s / 2
+
+    def begin(self, left_s: float) -> float | None:
+        """How long this call waits before its hedge; None if one could not help in the time left."""
+        if self.has_stood_down:
+            self._credits = min(self._credits + min(_PROBING_SHARE, self._max_extra), 2)
+        else:
+            self._credits = min(self._credits + self._max_extra, _MOST_CREDITS)
+        if len(self._first_tries) < _FEWEST_SAMPLES:
+            return self.delay_s if self.delay_s < left_s else None
+        median_s = self._first_tries.quantile(0.5)
+        # Sooner than planned if it must be, but not while most first tries are still under way.
+        last_useful_s = left_s - median_s
+        return min(self.delay_s, last_useful_s) if last_useful_s >= min(self.delay_s, median_s) else None
+
+    def spend(self, *, is_early: bool) -> bool:
+        """Callers in a hurry hedge far more often, and must not use up what the others need."""
+        if self._credits < (_MOST_CREDITS / 2 if is_early else 1):
+            return False
+        self._credits -= 1
+        return True
+
+    def saw_first_try(self, now: float, took_s: float) -> None:
+        """Cancelled ones too: they are the slow ones, and without them the quantile would sink and sink."""
+        self._first_tries.add(now, took_s)
+
+    def saw_race(self, delay_s: float, hedge_took_s: float | None) -> None:
+        """`hedge_took_s` is None if the hedge lost."""
+        won = hedge_took_s is not None and hedge_took_s <= _CLEAR_WIN * (delay_s + hedge_took_s)
+        if won and self.has_stood_down:
+            self._credits = _FIRST_CREDITS
+        self._losses = 0 if won else self._losses + 1

@@ -1,0 +1,46 @@
+"""The fallback steps that take no time: `cache`, `static` and `skip`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gateway.core.call import Call, Traits
+from gateway.core.outcome import Outcome
+from gateway.core.reply import Reply, json_reply
+from gateway.layers.caching.cache import Shelf
+from gateway.plan.schema.mechanisms import Static
+from gateway.protocols.http.protocol import Dialect
+from gateway.protocols.notes import STATIC, with_note
+
+
+class StandIn(NamedTuple):
+    action: str
+    outcome: Outcome
+    answer: Callable[[Call], Reply | None]  # None if it has nothing for this call
+    is_apology: bool = False
+
+
+def cached(shelf: Shelf) -> StandIn:
+    return StandIn("cache", Outcome.CACHED, lambda call: shelf.answer(call, fresh=False))
+
+
+def skip(dialect: Dialect, traits: Traits) -> StandIn:
+    return StandIn("skip", Outcome.SKIPPED, lambda call: dialect.neutral_answer(call, traits))
+
+
+def static(dialect: Dialect, planned: Static) -> StandIn:
+    is_error = planned.status >= 400
+
+    def answer(call: Call) -> Reply | None:
+        request = None if is_error else dialect.generation(call)
+        if planned.text is None:
+            reply = json_reply(planned.document) if request is None else request.reply_with(planned.document)
+        elif is_error:
+            reply = dialect.error(call.route, planned.status, "static_fallback", planned.text)
+            reply.body = with_note(reply.body, STATIC)
+        else:
+            reply = dialect.text_answer(call, planned.text)
+        if reply is not None:
+            reply.status = planned.status
+        return reply
+
+    return StandIn("static", Outcome.STATIC, answer, is_apology=planned.text is not None or is_error)

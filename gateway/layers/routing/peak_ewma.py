@@ -1,0 +1,99 @@
+"""Which replica is likely to answer one stage's next call soonest. Pools are small, so all are compared."""
+
+import math
+import zlib
+from dataclasses import dataclass, field
+
+from gateway.core.call import Replica
+from gateway.upstreams.membership import Pool
+from gateway.upstreams.per_replica import PerReplica
+
+_DECAY_S = 10.0
+_TYPICAL_TOKENS = 50  # weighs pace against first-token time
+_CLEARLY_WORSE = 2.0
+_PREFIX_BLOCK_BYTES = 1024
+_PREFIX_BLOCKS = 64
+
+
+@dataclass(slots=True)
+class _PeakAverage:
+    """Rises at once and falls slowly."""
+
+    value: float = 0.0
+    at: float = -math.inf
+
+    def weight(self, now: float) -> float:
+        return math.exp((self.at - now) / _DECAY_S)
+
+    def add(self, now: float, sample: float) -> None:
+        weight = self.weight(now)
+        self.value, self.at = max(sample, self.value * weight + sample * (1 - weight)), now
+
+    def at_least(self, now: float, sample: float) -> None:
+        if sample > self.value * self.weight(now):
+            self.value, self.at = sample, now
+
+
+@dataclass(slots=True)
+class Speed:
+    admission: int = 0
+    wait: _PeakAverage = field(default_factory=_PeakAverage)  # for the first token, or the whole of a plain answer
+    per_token: _PeakAverage = field(default_factory=_PeakAverage)
+
+    @property
+    def last_known_s(self) -> float:
+        return self.wait.value + _TYPICAL_TOKENS * self.per_token.value
+
+    def aged_s(self, now: float) -> float:
+        """It fades while nothing is heard, so that a replica that was shunned is tried again."""
+        wait, per_token = self.wait, self.per_token
+        return wait.value * wait.weight(now) + _TYPICAL_TOKENS * per_token.value * per_token.weight(now)
+
+
+class Choice:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._speeds = PerReplica(Speed)
+
+    def speed_of(self, replica: Replica) -> Speed:
+        """A replica that comes back starts afresh, or its old failures would keep calls away through its ramp."""
+        if self._speeds[replica].admission != (admission := self._pool.standings[replica].admissions):
+            self._speeds[replica] = Speed(admission)
+        return self._speeds[replica]
+
+    def among(self, replicas: list[Replica], now: float, *, generates: bool, prompt: bytes) -> tuple[Replica, bool]:
+        """The replica, and whether it was preferred to a quicker one for its prefix cache."""
+
+        def crowding(replica: Replica) -> float:
+            # A batching server slows far less than in proportion to its load, and its pace already shows that.
+            return math.sqrt(replica.in_flight + 1) if generates else replica.in_flight + 1
+
+        def cost(replica: Replica) -> tuple[float, int, float]:
+            speed = self.speed_of(replica)
+            # One call at a time finds out how fast an unknown replica is.
+            expected_s = speed.aged_s(now) if speed.last_known_s or not replica.in_flight else math.inf
+            return expected_s * crowding(replica), replica.in_flight, self._pool.standings[replica].last_used_at
+
+        chosen = quickest = min(replicas, key=cost)
+        if prefixes := _prefixes(prompt):
+            warm = max(replicas, key=lambda replica: (self._known_blocks(replica, prefixes), -cost(replica)[0]))
+            if self._known_blocks(warm, prefixes) > self._known_blocks(chosen, prefixes):
+                # Without ageing, or any replica that has been idle for a while would look clearly better.
+                warm_s, chosen_s = self.speed_of(warm).last_known_s, self.speed_of(chosen).last_known_s
+                slowness = warm_s / chosen_s if warm_s and chosen_s else 1
+                if slowness * crowding(warm) <= _CLEARLY_WORSE * crowding(chosen):
+                    chosen = warm
+            self._pool.standings[chosen].prefixes.update(dict.fromkeys(prefixes, True))
+        return chosen, chosen is not quickest
+
+    def _known_blocks(self, replica: Replica, prefixes: list[int]) -> int:
+        seen = self._pool.standings[replica].prefixes
+        return next((count for count, prefix in enumerate(prefixes) if prefix not in seen), len(prefixes))
+
+
+def _prefixes(prompt: bytes) -> list[int]:
+    """A running hash at each whole block."""
+    hashes = [0]
+    for block in range(min(len(prompt) // _PREFIX_BLOCK_BYTES, _PREFIX_BLOCKS)):
+        hashes.append(zlib.crc32(prompt[block * _PREFIX_BLOCK_BYTES : (block + 1) * _PREFIX_BLOCK_BYTES], hashes[-1]))
+    return hashes[1:]

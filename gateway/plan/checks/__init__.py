@@ -1,0 +1,1 @@
+"""Errors and warnings that need more than one key to see."""

@@ -1,0 +1,232 @@
+"""Warnings: settings that are valid but cannot do what their author meant."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from gateway.plan.checks.rules import overspending
+from gateway.plan.problems import Finding, Location, show_ms
+from gateway.plan.schedule import Schedule, schedule
+from gateway.plan.schema.plan import Pipeline, Plan, Stage, Upstream
+from gateway.plan.schema.values import DNS
+
+WHEN_ENFORCED = "It will act with `mode: enforce`."
+
+_GENERATION_KEYS = ("tokens", "partial")
+_STREAM_KEYS = (*_GENERATION_KEYS, "until", "first_token_ms", "idle_ms")
+_ENFORCING_KEYS = (
+    "model",
+    "last_call_ms",
+    "idle_ms",
+    "stream_ms",
+    "priority",
+    "hedge",
+    "retry",
+    "breaker",
+    "cache",
+    "batch",
+)
+_OFF_BY_DEFAULT = ("hedge", "retry", "cache", "batch")
+_RESERVATION_KEYS = ("name", "budget_ms", "min_ms", "after", "optional", "owner", "mode")
+_ROUTE_AT_END = re.compile(
+    r"/v1/(chat/completions|completions|embeddings|responses|messages)$|/v2/models/.*|/collections.*"
+)
+_REMOVE = "Remove it."
+
+Note = tuple[str, str, str]  # the key, why it cannot act, the fix
+
+
+def warnings(plan: Plan) -> Iterator[Finding]:
+    used = {name for pipeline in plan.pipelines.values() for stage in pipeline.called for name in stage.upstreams}
+    for name, upstream in plan.upstreams.items():
+        at: Location = ("upstreams", name)
+        if name not in used:
+            yield Finding(at, f"No stage calls upstream {name!r}.", "Name it in a stage, or remove it.")
+        if len({url.removesuffix("/v1") for url in upstream.all_urls}) < len(upstream.all_urls):
+            yield Finding((*at, "urls"), f"Upstream {name!r} lists a URL twice.", "List each server once.")
+        for url in upstream.all_urls if upstream.kind != "http" else []:
+            if route := _ROUTE_AT_END.search(url, url.index("//") + 2):
+                cause = f"A URL of upstream {name!r} ends in the route {route[0]}, and callers add their own."
+                yield Finding((*at, "urls"), cause, f"Write {url.removesuffix(route[0])}.")
+        for key, why, fix in _for_replicas(upstream):
+            yield Finding((*at, key), f"`{key}` has no effect on upstream {name!r}: {why}.", fix)
+        if upstream.kind == "http" and any(".." not in pattern for pattern in upstream.allow):
+            yield Finding((*at, "allow"), "`allow` has no effect: kind http has no operator routes.", _REMOVE)
+    for name, pipeline in plan.pipelines.items():
+        yield from _pipeline(plan, name, pipeline)
+
+
+def bare_switches(stated: dict[str, Any]) -> Iterator[Finding]:
+    """A key with no value counts as absent, which leaves these off."""
+    for name, pipeline in stated["pipelines"].items():
+        for position, stage in enumerate(pipeline["stages"]):
+            for key in (key for key in _OFF_BY_DEFAULT if stage.get(key, True) is None):
+                at = ("pipelines", name, "stages", position, key)
+                yield Finding(at, f"`{key}` has no value, so it is off.", f"Write `{key}: true`, or remove it.")
+
+
+def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
+    times = schedule(pipeline)
+    yield from overspending(name, pipeline)
+    yield from _targets(pipeline, ("pipelines", name, "targets"))
+    if why := _why_not_borrowed(pipeline, times):
+        yield Finding(("pipelines", name, "borrow"), f"`borrow` has no effect: {why}.", _REMOVE)
+    for position, stage in enumerate(pipeline.stages):
+        at = ("pipelines", name, "stages", position)
+        if stage.upstream is None:
+            why = "it has no upstream, so it is never called"
+            notes = [
+                (key, why, "Remove it, or add `upstream`.") for key in _set_keys(stage) if key not in _RESERVATION_KEYS
+            ]
+        else:
+            kind = plan.upstreams[stage.upstream].kind
+            notes = [
+                *_for_kind(stage, kind, has_shards=bool(plan.upstreams[stage.upstream].shards)),
+                *_for_mode(stage, pipeline),
+                *_for_times(stage, times),
+                *_for_repeats(stage, kind),
+            ]
+            yield from _fallbacks(stage, kind, at)
+            if stage.last_call_ms and stage.last_call_ms >= pipeline.budget_ms:
+                cause = f"With this last_call_ms, stage {stage.name!r} can never call a tool: no run has more time."
+                yield Finding((*at, "last_call_ms"), cause, "Lower it.")
+        if stage.optional and stage.min_ms:
+            notes.append(("min_ms", "nothing is kept for an optional stage", _REMOVE))
+        for key, why, fix in notes:
+            yield Finding((*at, *key.split(".")), f"`{key}` has no effect on stage {stage.name!r}: {why}.", fix)
+
+
+def warnings_about_times(pipeline: Pipeline) -> int:
+    """How many there are that another split of its time could mend."""
+    times = schedule(pipeline)
+    notes = [note for stage in pipeline.stages if stage.upstream for note in _for_times(stage, times)]
+    return len(notes) + bool(_why_not_borrowed(pipeline, times))
+
+
+def _why_not_borrowed(pipeline: Pipeline, times: Schedule) -> str | None:
+    if pipeline.borrow and times.buffer_ms <= 0:
+        return "the stages leave no buffer"
+    return "every stage has its own max_ms" if pipeline.borrow and all(s.max_ms for s in pipeline.stages) else None
+
+
+def _targets(pipeline: Pipeline, at: Location) -> Iterator[Finding]:
+    targets_ms = pipeline.targets.percentiles_ms
+    for (lower, lower_ms), (higher, higher_ms) in pairwise(targets_ms.items()):
+        if lower_ms > higher_ms:
+            cause = f"The {lower} target ({show_ms(lower_ms)}) is above the {higher} target ({show_ms(higher_ms)})."
+            yield Finding((*at, f"{lower}_ms"), cause, "Swap them, or lower it.")
+    for name, target_ms in targets_ms.items():
+        if target_ms > pipeline.budget_ms and not any(map(pipeline.observes, pipeline.stages)):
+            cause = f"The {name} target ({show_ms(target_ms)}) is above the budget, which ends every call sooner."
+            yield Finding((*at, f"{name}_ms"), cause, f"Lower it to {show_ms(pipeline.budget_ms)} or less.")
+
+
+def _set_keys(stage: Stage) -> list[str]:
+    return [key for key in Stage.model_fields if key in stage.model_fields_set]
+
+
+def _for_kind(stage: Stage, kind: str, *, has_shards: bool) -> Iterator[Note]:
+    for key in _set_keys(stage):
+        if key in _GENERATION_KEYS and kind in ("qdrant", "http") and not (key == "partial" and has_shards):
+            yield key, f"kind {kind} has no text-generation routes", "Remove it, or check the upstream's kind."
+        elif key == "last_call_ms" and kind != "openai":
+            yield key, f"kind {kind} has no tool calls", _REMOVE
+        elif key == "idempotent" and kind != "http":
+            yield key, f"kind {kind} knows which of its routes are safe to repeat", _REMOVE
+        elif key in ("model", "until", "idle_ms") and kind == "qdrant":
+            yield key, "Qdrant has neither models nor streams", _REMOVE
+
+
+def _for_replicas(upstream: Upstream) -> Iterator[Note]:
+    if upstream.keep_warm_s and not upstream.warm_up:
+        yield "keep_warm_s", "there are no warm_up requests to send", "Add `warm_up`."
+    if "ramp_s" in upstream.model_fields_set and all(map(_is_one_replica, upstream.parts("").values())):
+        yield "ramp_s", "a single replica takes every call", _REMOVE
+    if (
+        upstream.kind == "http"
+        and upstream.health
+        and "health" in upstream.model_fields_set
+        and not upstream.health.path
+    ):
+        yield "health", "kind http has no health route of its own", "Give it a `path`."
+
+
+def _is_one_replica(urls: list[str]) -> bool:
+    return len(urls) == 1 and not urls[0].startswith(DNS)
+
+
+def _for_repeats(stage: Stage, kind: str) -> Iterator[Note]:
+    if kind == "http" and "idempotent" not in stage.model_fields_set:
+        fix = "Set `idempotent` to true or to the safe paths; or to false if GETs are all that you need."
+        for key, is_on in (("hedge", stage.hedge), ("retry", stage.retry), ("cache", stage.caching)):
+            if is_on:
+                yield key, "on kind http it acts only on GET, since no POST is known to be safe to repeat", fix
+    if stage.hedge and stage.hedge.after_ms and "quantile" in stage.hedge.model_fields_set:
+        yield "hedge.quantile", "after_ms fixes the delay", _REMOVE
+    if stage.retry and stage.retry.attempts == 1:
+        yield "retry", "attempts counts the first one too", "Raise it to 2."
+    if stage.cache and "stale_s" in stage.cache.model_fields_set and "cache" not in stage.fallback:
+        yield "cache.stale_s", "only the cache fallback uses stale answers", "Add `cache` to its `fallback`."
+    if "cache" in stage.fallback and stage.cache and not stage.cache.stale_s:
+        yield "fallback", "with a stale_s of 0 the cache step never has an answer", "Raise stale_s."
+
+
+def _for_mode(stage: Stage, pipeline: Pipeline) -> Iterator[Note]:
+    if pipeline.observes(stage):
+        for key in _set_keys(stage):
+            if key in _ENFORCING_KEYS:
+                yield key, "observe mode changes nothing", WHEN_ENFORCED
+    if stage.tokens and stage.tokens.model_fields_set:
+        if stage.until == "first_token":
+            yield "tokens", "nothing is capped with `until: first_token`", _REMOVE
+        elif not stage.partial:
+            yield "tokens", "nothing is capped with `partial: false`", _REMOVE
+
+
+def _for_times(stage: Stage, times: Schedule) -> Iterator[Note]:
+    time = times.stages[stage.name]
+    if stage.stream_ms and stage.until != "first_token":
+        yield "stream_ms", "the allowance already covers the whole stream", "Add `until: first_token`, or remove it."
+    if stage.idle_ms and stage.stream_ms and stage.idle_ms >= stage.stream_ms:
+        yield "idle_ms", "stream_ms always ends first", "Lower it."
+    if stage.budget_ms is None:
+        return
+    reachable_ms = max(times.budget_ms - time.later_ms, stage.budget_ms)
+    most = f"the stage never gets more than {show_ms(min(time.max_ms, reachable_ms))}"
+    if stage.max_ms and stage.max_ms > reachable_ms:
+        yield "max_ms", most, "Lower it."
+    if stage.first_token_ms and stage.first_token_ms >= min(time.max_ms, reachable_ms):
+        yield "first_token_ms", most, "Lower it."
+    if stage.hedge and stage.hedge.after_ms and stage.hedge.after_ms >= min(time.max_ms, reachable_ms):
+        yield "hedge.after_ms", most, "Lower it."
+    if stage.idle_ms and stage.until == "end" and stage.idle_ms >= min(time.max_ms, reachable_ms):
+        yield "idle_ms", most, "Lower it."
+
+
+def _fallbacks(stage: Stage, kind: str, at: Location) -> Iterator[Finding]:
+    answered = False
+    for position, step in enumerate(stage.fallback):
+        here = (*at, "fallback", position)
+        if answered:
+            yield Finding(here, "This fallback step is never reached: an earlier one always answers.", _REMOVE)
+        elif step == "cache" and "skip" in stage.fallback[:position] and kind != "triton":
+            yield Finding(here, "`cache` is not reached wherever `skip` has an answer.", "Put `cache` first.")
+        elif isinstance(step, str):
+            continue
+        elif step.static is None:
+            if step.upstream == stage.upstream and step.model in (None, stage.model):
+                yield Finding(here, "This step asks the same upstream for the same model.", "Use `retry` for that.")
+        elif step.static.text is None or step.static.status >= 400 or kind == "http":
+            answered = True
+        elif kind == "qdrant":
+            yield Finding(here, "`static.text` has no effect: Qdrant has no text answers.", "Use `json` or `skip`.")
+    # Only the route shows whether a Triton stage generates text, so go by the keys that it sets.
+    generates = any(key in stage.model_fields_set for key in _STREAM_KEYS)
+    has_useless_step = any(step == "skip" or (not isinstance(step, str) and step.static) for step in stage.chain)
+    if kind == "triton" and has_useless_step and not (answered or generates):
+        yield Finding(
+            (*at, "fallback" if stage.fallback else "optional"),
+            f"Stage {stage.name!r} has no fallback for Triton's infer, which `skip` and `static.text` cannot answer.",
+            "Add {static: {json: ...}} with the outputs that the application reads; for generate, write `tokens: {}`.",
+        )

@@ -1,0 +1,96 @@
+"""Mistakes that show only when one part of a plan is held against another."""
+
+from collections.abc import Iterator
+
+from gateway.core.trace import ENTRY
+from gateway.plan.loading.source import Node
+from gateway.plan.problems import Finding, Location, show_ms, suggest
+from gateway.plan.schedule import schedule
+from gateway.plan.schema.plan import Pipeline, Plan, Stage
+
+
+def mistakes(plan: Plan, *, needs_budgets: bool = True) -> Iterator[Finding]:
+    for name, pipeline in plan.pipelines.items():
+        found: list[Finding] = []
+        earlier: dict[str, Stage] = {}
+        for position, stage in enumerate(pipeline.stages):
+            at = ("pipelines", name, "stages", position)
+            found += _references(plan, stage, earlier, at)
+            found += _times(pipeline, stage, at) if needs_budgets else ()
+            earlier[stage.name] = stage
+        yield from found
+        if needs_budgets and not found and pipeline.mode == "enforce":
+            yield from overspending(name, pipeline)
+
+
+def blank_upstreams(root: Node) -> Iterator[Finding]:
+    """Elsewhere an empty key is an absent one. Here that would turn a server's stage into the application's."""
+    for name, pipeline in root.children["pipelines"].children.items():
+        for position, stage in pipeline.children["stages"].children.items():
+            if "upstream" in stage.children and stage.children["upstream"].is_blank:
+                at = ("pipelines", name, "stages", position, "upstream")
+                yield Finding(
+                    at, "`upstream` is blank.", "Name one; or remove it, if this is the application's own time."
+                )
+
+
+def overspending(name: str, pipeline: Pipeline) -> Iterator[Finding]:
+    times = schedule(pipeline)
+    if times.buffer_ms < 0:
+        largest = max(times.longest_chain, key=lambda stage: times.stages[stage].budget_ms or 0)
+        meant_seconds = (
+            pipeline.budget_ms <= 60 and pipeline.budget_ms * 10 < times.chain_ms <= pipeline.budget_ms * 1000
+        )
+        hint = f"Did you mean {pipeline.budget_ms:g}s? " if meant_seconds else ""
+        yield Finding(
+            ("pipelines", name, "budget_ms"),
+            f"Pipeline {name!r} has {show_ms(pipeline.budget_ms)}, but its longest chain "
+            f"({' > '.join(times.longest_chain)}) adds up to {show_ms(times.chain_ms)}.",
+            f"{hint}Cut {show_ms(-times.buffer_ms)} (the largest stage is {largest!r}), raise its budget_ms, "
+            "or mark stages that run side by side with `after`.",
+        )
+
+
+def _references(plan: Plan, stage: Stage, earlier: dict[str, Stage], at: Location) -> Iterator[Finding]:
+    if stage.name in earlier:
+        yield Finding((*at, "name"), f"This pipeline already has a stage {stage.name!r}.", "Rename one of the two.")
+    if stage.name == ENTRY:
+        yield Finding((*at, "name"), "The stage name 'entry' is reserved.", "Choose another.")
+    if stage.upstream is not None and stage.upstream not in plan.upstreams:
+        fix = suggest(stage.upstream, plan.upstreams) if plan.upstreams else "Define it under `upstreams`."
+        yield Finding((*at, "upstream"), f"There is no upstream {stage.upstream!r}.", fix)
+    if "cache" in stage.fallback and "cache" in stage.model_fields_set and stage.cache is None:
+        cause = f"Stage {stage.name!r} has `cache: false`, but its `cache` fallback would store answers."
+        yield Finding((*at, "cache"), cause, "Remove one of the two.")
+    for position, step in enumerate(stage.fallback):
+        if isinstance(step, str) or step.upstream is None:
+            continue
+        here, own = (*at, "fallback", position, "upstream"), plan.upstreams.get(stage.upstream or "")
+        if (other := plan.upstreams.get(step.upstream)) is None:
+            yield Finding(here, f"There is no upstream {step.upstream!r}.", suggest(step.upstream, plan.upstreams))
+        elif own is not None and other.kind != own.kind:
+            cause = f"Upstream {step.upstream!r} is of kind {other.kind}, and this stage's calls are for {own.kind}."
+            yield Finding(here, cause, "Fall back on an upstream of the same kind.")
+    for position, awaited in enumerate(stage.after or []):
+        if awaited not in earlier:
+            yield Finding(
+                (*at, "after", position),
+                f"Stage {stage.name!r} waits for {awaited!r}, which is not listed before it.",
+                suggest(awaited, earlier) if earlier else "List stages in calling order.",
+            )
+
+
+def _times(pipeline: Pipeline, stage: Stage, at: Location) -> Iterator[Finding]:
+    if stage.budget_ms is None:
+        if not pipeline.observes(stage):
+            yield Finding(
+                at, f"Stage {stage.name!r} has no budget_ms.", "Give it one, or measure with `mode: observe`."
+            )
+        elif stage.min_ms or stage.max_ms:
+            yield Finding(at, f"Stage {stage.name!r} has min_ms or max_ms but no budget_ms.", "Give it one.")
+        return
+    budget = f"the stage's budget_ms ({show_ms(stage.budget_ms)})"
+    if stage.min_ms and stage.min_ms > stage.budget_ms:
+        yield Finding((*at, "min_ms"), f"min_ms ({show_ms(stage.min_ms)}) is above {budget}.", "Lower it.")
+    if stage.max_ms and stage.max_ms < stage.budget_ms:
+        yield Finding((*at, "max_ms"), f"max_ms ({show_ms(stage.max_ms)}) is below {budget}.", "Raise it.")

@@ -1,0 +1,247 @@
+"""An answer under way: what its events have said so far, and how to end it validly."""
+
+import re
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from gateway.core.bodies.body import Document, parse
+from gateway.protocols import errors
+from gateway.protocols.framing import DONE, SSE, Framing
+from gateway.protocols.generation.reasoning import ReasoningFilter
+from gateway.protocols.notes import CAPPED, NOTE_KEY
+
+# What reading an event of an unexpected shape raises.
+MALFORMED = (TypeError, KeyError, IndexError, AttributeError, ValueError)
+
+_BYTES_FOR_A_PIECE = 60
+_MOST_TOKENS = 100_000_000
+_QUOTED_NUMBER = re.compile(r"\s*[-+]?[0-9]{1,18}(\.0*)?\s*")
+
+
+class Answer(ABC):
+    framing: ClassVar[Framing] = SSE
+    ends_with_body: ClassVar[bool] = False  # the protocol has no closing event
+    requires_last_event: ClassVar[bool] = True  # with the reason; otherwise some servers just close the stream
+    closing: ClassVar[bytes] = b""  # what follows the last event that matters
+    names_events: ClassVar[bool] = False
+    plain_token: ClassVar[re.Pattern[bytes] | None] = None  # one whole event that adds text and ends nothing
+    usual_error_status: ClassVar[int | None] = None  # of an error that states none
+
+    def __init__(self, choices: int, prompt_tokens_guess: int) -> None:
+        self.choices = choices
+        self.prompt_tokens_guess = prompt_tokens_guess
+        self.starts_in_thought = False  # the prompt's template has opened one
+        self.pieces = 0  # a floor on the tokens so far, since one event may carry several
+        self._characters = self._other_bytes = 0
+        self._filters: dict[int, ReasoningFilter] = {}
+        self._note: Document = {}
+        self._has_event = False
+        self.counted_tokens: int | None = None  # the server's own count
+        self.counted_prompt_tokens: int | None = None
+        self.has_tool_call = False
+        self.hit_limit = False
+        self.is_filtered = False  # a content filter objected, and unstreamed the server may withhold the text
+        self.finished = False  # a finish reason has come, and no output since
+        self.resumed = False  # output has come after a finish reason
+        self.is_summed_up = False  # an event with nothing but the usage has come, and no output since
+        self.ended = False  # the stream has said all that it will
+        self.garbled = False  # some event could not be read, so `whole` might lack something
+        self.error: Document | None = None
+        self.is_error_hidden = False  # it came in a form on which client libraries would not raise
+
+    def read(self, raw_event: bytes) -> bool:
+        """False for a ping."""
+        data = self.framing.data_of(raw_event)
+        if data == DONE:
+            self._close()
+        elif data is not None and (event := parse(data)) is not None:
+            characters = self._characters
+            self.feed(event)
+            if self._characters == characters:  # a tool's arguments, say, of which any part may be kept
+                self._other_bytes += len(data)
+        elif data is not None:
+            self.garbled = True
+        if self.error is None and (said := self.framing.error_of(raw_event)) is not None:
+            details = parse(said) or {"message": said.decode(errors="replace")}
+            self.error, self.is_error_hidden = details if "error" in details else {"error": details}, True
+        return data is not None
+
+    def feed(self, event: Document) -> None:
+        self._has_event = True
+        try:
+            if errors.is_error(event):
+                self.error = event
+            else:
+                self._feed(event)
+        except MALFORMED:
+            self.garbled = True
+
+    def _close(self) -> None:
+        """At the API's closing event."""
+        if not (self.finished or self.pieces or self.garbled):
+            self._fail({"message": "The upstream ended its stream before its answer had begun."})
+        self.garbled |= not self.finished  # nothing says why it stopped
+        self.finished = self.ended = True
+
+    def _fail(self, details: Document) -> None:
+        self.error, self.is_error_hidden = {"error": details}, True
+
+    def _check_reason(self, reason: object) -> None:
+        self.is_filtered |= reason == "content_filter"
+        if reason and errors.is_failed_ending(reason):
+            self._fail({"message": f"The upstream ended its answer with the reason {str(reason)[:80]!r}."})
+
+    def _count(self, text: str) -> None:
+        self.pieces += len(str.split(text)) or 1
+        self._characters += len(text)
+
+    def _count_content(self, text: str, choice: int = 0) -> None:
+        """For the text that the user is meant to read, as opposed to a field for reasoning or a tool's arguments."""
+        self._count(text)
+        if choice not in self._filters:
+            self._filters[choice] = ReasoningFilter(starts_inside=self.starts_in_thought)
+        self._filters[choice].feed(text)
+
+    def tokens(self, cap: int | None) -> int:
+        """The server's count, or else an estimate that errs low, since a pace is learned from it."""
+        return self.pieces if self.counted_tokens is None else self.counted_tokens
+
+    @property
+    def longest(self) -> int:
+        """About how many tokens the longest choice has."""
+        choices = self._choices_written
+        return (self.counted_tokens if choices == 1 else None) or -(-self.pieces // choices)
+
+    @property
+    def _choices_written(self) -> int:
+        return self.choices
+
+    @property
+    def kept_bytes(self) -> int:
+        """Roughly."""
+        return self._characters + self._other_bytes + _BYTES_FOR_A_PIECE * self.pieces
+
+    @property
+    def may_end_here(self) -> bool:
+        """Whether the body's end would be the answer's. Of a stream in an unknown form, nothing else can be said."""
+        return self.finished or self.is_summed_up or (self.ends_with_body and self._has_event) or self.garbled
+
+    @property
+    def may_omit_reason(self) -> bool:
+        """Whether its events look like those of a server that never gives a finish reason."""
+        return False
+
+    @property
+    def is_understood(self) -> bool:
+        """Whether a stream that is over gave all of its answer, and why it stopped."""
+        return not self.garbled and (self.finished or self.ends_with_body)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether `whole` has all of the text, and yet may differ from the server's own, say in its usage."""
+        return False
+
+    @property
+    def has_text(self) -> bool:
+        """Reasoning is not an answer, also where the server leaves it in the text."""
+        return any(each.has_answer for each in self._filters.values())
+
+    @property
+    def is_only_thinking(self) -> bool:
+        return not (self.has_text or self.has_tool_call)
+
+    @property
+    def started_in_thought(self) -> bool | None:
+        """Whether its text closed a thought that it had not opened; None if it stopped too soon to tell."""
+        if any(each.closed_without_opening for each in self._filters.values()):
+            return True
+        return False if self._filters and self.finished and not self.hit_limit and self.error is None else None
+
+    @property
+    def error_status(self) -> int | None:
+        """The status that the server would have given its error, had it not already said 200; None if unknown."""
+        return errors.status_of(self.error or {}) or (None if self.is_error_hidden else self.usual_error_status)
+
+    @property
+    def error_message(self) -> str:
+        details = (self.error or {}).get("error")
+        return str((details.get("message") if isinstance(details, dict) else details) or "The upstream failed.")
+
+    def reached(self, cap: int) -> bool:
+        """Whether a finished answer stopped at this cap, rather than by itself or at the context's end."""
+        counted = self.counted_tokens if self._choices_written == 1 else None
+        return self.hit_limit and (counted is None or counted >= cap)
+
+    def cut(self, reason: str, tokens: int) -> bytes:
+        """End the answer here. `tokens` is the best count there is without the server's."""
+        return self._end_with({"cut": reason}, tokens) + self.closing
+
+    def mark_capped(self, last_events: list[bytes], tokens: int) -> bytes:
+        """`last_events` begin with the one that finished the answer, if any did. They come back with the note."""
+        self._note, separator = CAPPED[NOTE_KEY], self.framing.separator
+        finishing = parse(self.framing.data_of(last_events[0]) or b"") if last_events else None
+        ending = self._end_with(self._note, tokens) if finishing is None else self.encode([self._as_capped(finishing)])
+        return ending + b"".join(event + separator for event in last_events[finishing is not None :])
+
+    def _as_capped(self, finishing: Document) -> Document:
+        return finishing | CAPPED
+
+    def _end_with(self, note: Document, tokens: int) -> bytes:
+        events = self._ending(note, tokens)
+        for event in events:
+            self.feed(event)
+        return self.encode(events)
+
+    def whole(self) -> Document:
+        """The unstreamed form of a finished or cut answer."""
+        whole = self._whole()
+        return whole | {NOTE_KEY: whole.get(NOTE_KEY, {}) | self._note} if self._note else whole
+
+    def encode(self, events: list[Document]) -> bytes:
+        return b"".join(self.framing.encode(each, each.get("type") if self.names_events else None) for each in events)
+
+    @property
+    @abstractmethod
+    def text(self) -> str:
+        """Of the first choice."""
+
+    @abstractmethod
+    def _feed(self, event: Document) -> None: ...
+
+    @abstractmethod
+    def _ending(self, note: Document, tokens: int) -> list[Document]: ...
+
+    @abstractmethod
+    def _whole(self) -> Document: ...
+
+    @abstractmethod
+    def error_event(self, status: int, code: str, message: str) -> bytes: ...
+
+
+def present(fields: Document) -> Document:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def merge(known: Document, fields: Document) -> None:
+    """Side notes, such as a content filter's, come with blank fields. Those never replace real ones."""
+    for key, value in fields.items():
+        if value or (value is not None and key not in known):
+            known[key] = value
+
+
+def lacks(last: Document, earlier: Document) -> bool:
+    """Whether an event that should restate everything leaves out something that was said before."""
+    return any(value and last.get(key) in (None, "") for key, value in earlier.items())
+
+
+def whole_number(value: Any) -> int | None:
+    """As vLLM and SGLang read one, which take 900.0 and "900" for 900."""
+    if isinstance(value, str) and _QUOTED_NUMBER.fullmatch(value):
+        return int(value.partition(".")[0])
+    return int(value) if type(value) is int or (isinstance(value, float) and value.is_integer()) else None
+
+
+def token_count(value: Any) -> int | None:
+    """None unless a server could mean it, since paces and metrics are made of it."""
+    count = whole_number(value)
+    return count if count is not None and 0 <= count <= _MOST_TOKENS else None

@@ -1,0 +1,1 @@
+"""Plain HTTP, the base of the other protocols."""

@@ -1,0 +1,161 @@
+"""Plain HTTP. It is also the base of the other dialects, so its methods are the whole interface."""
+
+import re
+from enum import Enum, auto
+from http import HTTPStatus
+from itertools import starmap
+from urllib.parse import urlsplit
+
+from gateway.core.bodies.body import Body, short_name
+from gateway.core.bodies.chunks import Data
+from gateway.core.call import Call, Traits
+from gateway.core.http import headers as h
+from gateway.core.priority import Priority
+from gateway.core.reply import Reply, json_reply
+from gateway.protocols.batchable import Batchable
+from gateway.protocols.framing import SSE, Framing
+from gateway.protocols.generation.request import Generation
+from gateway.protocols.http import forms, paging
+from gateway.protocols.http.listed import Fields, Listed
+from gateway.protocols.search import Search
+
+SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
+
+_VERSION_SUFFIX = re.compile(r"//.+(/v\d+)$")
+_VERSION = re.compile(r"/v\d+$")
+_TITLES = {status.value: status.phrase for status in HTTPStatus}
+
+
+class Role(Enum):
+    STAGE = auto()  # the stage's work, under its budget
+    SIDE = auto()  # passed through, and no part of the stage's latency
+    DESTRUCTIVE = auto()  # a side call that deletes data wholesale, for which the plan's key is not lent
+    OPERATOR = auto()  # may change or expose the server itself
+
+
+class Dialect:
+    identity_path = "/"  # its answer shows that the server is of this kind
+    health_path: str | None = None
+    traits_path: str | None = None  # its answer shows which server software it is
+    has_sequences = False
+    checks_origin = False  # a server of this kind may refuse a page that the plan's `cors` allows
+    reads_requests = False  # whatever their size or compression, since it may edit them
+
+    def role(self, method: str, route: str) -> Role:
+        return Role.STAGE
+
+    def only_manages_models(self, call: Call) -> bool:
+        """Whether its body makes an inference route do nothing but load or unload a model."""
+        return False
+
+    def without_unloading(self, call: Call) -> Call | None:
+        """None unless it asks for its model to be unloaded once it has been answered."""
+        return None
+
+    def locate(self, base_url: str, path: str) -> str:
+        """The upstream's URL for `path`. A version that both of them name is not doubled."""
+        version = _VERSION_SUFFIX.search(base_url)
+        if version and f"{path}/".startswith(f"{version[1]}/"):
+            return base_url.removesuffix(version[1]) + path
+        return base_url + path
+
+    def path_below(self, base_url: str, own_path: str) -> str | None:
+        """The inverse of `locate`, for a path on the upstream; None if no call can reach it."""
+        base = urlsplit(base_url)
+        for root in (_VERSION.sub("", base.path), base.path):
+            path = own_path.removeprefix(root)
+            if path[:1] == "/" and self.locate(base_url, path) == f"{base.scheme}://{base.netloc}{own_path}":
+                return "/" + path.lstrip("/\\")  # after two slashes, a browser would read a host
+        return None
+
+    def wants_whole_body(self, call: Call) -> bool:
+        """Whether to wait for the end of a chunked upload, rather than pass it on as it arrives."""
+        return h.media_type(call.headers).endswith(b"json")
+
+    def json_part(self, headers: h.Headers, content: Data) -> Data:
+        """Of a request's body."""
+        return content
+
+    def is_repeatable(self, call: Call) -> bool:
+        """Whether the upstream may safely receive the call twice."""
+        return call.method in SAFE_METHODS
+
+    def always_answers(self, call: Call) -> bool:
+        """Whether a 200 must have a result for its body, so that an error there, or nothing, is a failure."""
+        return False
+
+    def learn(self, traits: Traits, call: Call, body: bytes) -> None:
+        """From any whole 200, what kind of server gave it."""
+
+    def is_cacheable(self, call: Call) -> bool:
+        """Whether a repeatable call would get the same answer again."""
+        return True
+
+    def sequence(self, headers: h.Headers, body: Body) -> bytes | None:
+        """Calls with the same one share state on a server."""
+        return None
+
+    def stored_id(self, call: Call) -> str | None:
+        """Of what the call needs from the one server that has stored it."""
+        return None
+
+    def stored_as(self, call: Call, answer: bytes) -> str | None:
+        """The id under which a server has stored its answer, from as much of that as has come."""
+        return None
+
+    def with_model(self, call: Call, model: str) -> Call | None:
+        """None if the call names no model that can be replaced."""
+        if call.body is not None and forms.is_form(call.headers):
+            form = forms.with_model(call.body.content, model)
+            return None if form is None else call.with_body(Body(form))
+        document = call.document
+        return call.with_document(document | {"model": model}) if document and "model" in document else None
+
+    def finishes_abandoned(self, call: Call) -> bool:
+        """Whether the server goes on with the work after its connection has closed."""
+        return False
+
+    def forwarded(self, call: Call, priority: Priority | None, left_s: float | None) -> Call:
+        """With the server's own fields for whichever of the two is given, where it has them."""
+        return call
+
+    def batchable(self, call: Call) -> Batchable | None:
+        return None
+
+    def search(self, call: Call, fields: Fields, ascending: bool | None) -> Search:
+        """For an upstream with shards. Raises Rejected unless their answers can be merged correctly."""
+        return Listed(call, fields, ascending=bool(ascending))
+
+    def description(self, call: Call) -> Search | None:
+        """For a side call that reads figures which add up over shards."""
+        return None
+
+    def model(self, call: Call) -> str | None:
+        name = (call.document or {}).get("model")
+        return short_name(name) if isinstance(name, str) else None
+
+    def operation(self, call: Call) -> str | None:
+        """Its name in OpenTelemetry's GenAI conventions, if it has one."""
+        return None
+
+    def generation(self, call: Call) -> Generation | None:
+        """None unless the route generates text."""
+        return None
+
+    def framing(self, route: str) -> Framing:
+        """Of the token stream on a route that generates text."""
+        return SSE
+
+    def neutral_answer(self, call: Call, traits: Traits) -> Reply | None:
+        """What `skip` sends, if the client library can read such a thing."""
+        # To a write, 204 would mean success, and to a reader of pages the end.
+        is_a_page = any(starmap(paging.asks_for_later_page, paging.parameters_of(call).items()))
+        return None if is_a_page or call.method in ("PUT", "PATCH", "DELETE") else Reply(204, [])
+
+    def text_answer(self, call: Call, text: str) -> Reply | None:
+        return Reply(200, [(h.CONTENT_TYPE, b"text/plain; charset=utf-8")], text.encode())
+
+    def error(self, route: str, status: int, code: str, message: str) -> Reply:
+        """In the shape that this protocol's client library reads; here, RFC 9457."""
+        problem = {"title": _TITLES.get(status, "Error"), "status": status, "detail": message, "code": code}
+        return json_reply({"type": "about:blank", **problem}, status, b"application/problem+json")

@@ -1,0 +1,36 @@
+"""What `skip` answers for a reranker: the input order, in the shape that the server would have used."""
+
+from gateway.core.bodies.body import Document, Unparsed, short_name
+from gateway.core.reply import Reply, json_reply
+from gateway.protocols.notes import SKIPPED
+
+_MOST_DOCUMENTS = 10_000  # the answer is built on the event loop
+
+
+def input_order(request: Document, *, as_bare_list: bool) -> Reply | None:
+    """Every score is 0, so a stable sort keeps the order and nothing pretends to be relevant."""
+    if (texts := _listed(request.get("texts"))) is not None:  # only TEI takes these
+        return json_reply([{"index": index, "score": 0.0} for index in range(len(texts))])
+    documents, top_n = _listed(request.get("documents")), request.get("top_n")
+    if documents is None:
+        return None
+    kept = enumerate(documents[: top_n if isinstance(top_n, int) and top_n > 0 else None])
+    if as_bare_list:  # as SGLang
+        echoes = request.get("return_documents") is not False
+        ranks = [
+            {"score": 0.0, "index": index} | ({"document": each} if echoes and each else {}) for index, each in kept
+        ]
+        return json_reply(ranks)
+    results = [
+        {"index": index, "document": {"text": each} if isinstance(each, str) else each, "relevance_score": 0.0}
+        for index, each in kept
+    ]
+    head = {"id": "rerank-skipped", "model": short_name(request.get("model"))}
+    return json_reply(head | {"usage": {"prompt_tokens": 0, "total_tokens": 0}, "results": results} | SKIPPED)
+
+
+def _listed(value: object) -> list[object] | None:
+    """Of a list that was too large to parse, only the length is known."""
+    if isinstance(value, Unparsed) and 0 < value.items <= _MOST_DOCUMENTS:
+        return [None] * value.items
+    return value if isinstance(value, list) else None

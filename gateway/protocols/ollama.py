@@ -1,0 +1,154 @@
+"""Ollama's own `/api/chat` and `/api/generate`, which stream JSON Lines unless they are told not to."""
+
+import re
+from datetime import UTC, datetime
+from typing import ClassVar
+
+from gateway.core.bodies.body import MAX_PARSED_BYTES, Document
+from gateway.core.call import Call
+from gateway.protocols.framing import JSON_LINES, token_pattern
+from gateway.protocols.generation.answer import Answer, lacks, merge, present, token_count, whole_number
+from gateway.protocols.generation.request import Generation
+from gateway.protocols.notes import NOTE_KEY
+
+_WRITTEN = ("message", "response", "thinking")
+_PROMPT_KEYS = {"/api/chat": "messages", "/api/generate": "prompt"}
+_NO_TIME = re.compile(r"[-+]?[0.][^1-9]*|0\.\d+s?|[\d.]{1,3}[mnuµ]s")  # under a second: 0, "0m0s", 0.5 or "1ms"
+_KEEP_ALIVE = re.compile(rb"keep_alive", re.IGNORECASE)
+
+
+def has_no_prompt(call: Call) -> bool:
+    """Then it only loads the model, or unloads it. Go matches keys in any case."""
+    if call.route not in _PROMPT_KEYS or call.body is None:
+        return False
+    if call.document is None:  # Go reads the first JSON value, whatever follows it
+        return _KEEP_ALIVE.search(bytes(call.body.content[:MAX_PARSED_BYTES])) is not None
+    prompts = [value for key, value in call.document.items() if key.casefold() == _PROMPT_KEYS[call.route]]
+    return not (prompts and all(prompts))
+
+
+def without_unloading(call: Call) -> Call | None:
+    document = call.document or {}
+    keys = [key for key in document if key.casefold() == "keep_alive" and _NO_TIME.fullmatch(str(document[key])[:20])]
+    return call.with_document({key: value for key, value in document.items() if key not in keys}) if keys else None
+
+
+def error_document(status: int, code: str, message: str) -> Document:
+    return {"error": message}
+
+
+def _saying(text: str, *, chat: bool) -> Document:
+    return {"message": {"role": "assistant", "content": text}} if chat else {"response": text}
+
+
+class OllamaAnswer(Answer):
+    framing = JSON_LINES
+    plain_token = token_pattern('"done":false', '"(?:content|response|thinking)":"[^"]', framing=JSON_LINES)
+    usual_error_status = 500
+
+    def __init__(self, prompt_tokens_guess: int, *, chat: bool) -> None:
+        super().__init__(1, prompt_tokens_guess)
+        self._chat, self._text_key = chat, "content" if chat else "response"
+        self._head: Document = {}
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._tool_calls: list[Document] = []
+
+    def _feed(self, event: Document) -> None:
+        written = event.get("message") or {} if self._chat else event
+        if text := written.get(self._text_key):
+            self._count_content(text)
+            self._texts.append(text)
+        if thought := written.get("thinking"):
+            self._count(thought)
+            self._thoughts.append(thought)
+        if calls := written.get("tool_calls"):
+            self._tool_calls += calls
+            self.pieces, self.has_tool_call = self.pieces + 1, True
+        if self._chat:
+            self.garbled |= any(written[key] for key in written.keys() - {"role", "content", "thinking", "tool_calls"})
+        head = {key: value for key, value in event.items() if key not in _WRITTEN}
+        if event["done"]:
+            self._finish(head)
+        merge(self._head, head)
+
+    def _finish(self, last: Document) -> None:
+        self.finished = self.ended = True
+        self.garbled |= lacks(last, self._head)
+        self._check_reason(reason := last.get("done_reason"))
+        self.hit_limit = reason == "length"
+        self.counted_tokens = token_count(last.get("eval_count"))
+        self.counted_prompt_tokens = token_count(last.get("prompt_eval_count"))
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.counted_tokens is None or not all(key in self._head for key in ("model", "done_reason"))
+
+    @property
+    def text(self) -> str:
+        return "".join(self._texts)
+
+    def _ending(self, note: Document, tokens: int) -> list[Document]:
+        ending = {"done": True, "done_reason": "length", "eval_count": tokens, NOTE_KEY: note | {"usage": "estimated"}}
+        return [self._head | _saying("", chat=self._chat) | ending]
+
+    def _whole(self) -> Document:
+        whole = self._head | _saying(self.text, chat=self._chat)
+        more = present({"thinking": "".join(self._thoughts) or None, "tool_calls": self._tool_calls or None})
+        return whole | ({"message": whole["message"] | more} if self._chat else more)
+
+    def error_event(self, status: int, code: str, message: str) -> bytes:
+        return self.encode([error_document(status, code, message)])
+
+
+class OllamaChat(Generation):
+    limit_keys = ("num_predict",)
+    framing = JSON_LINES
+    streams_by_default = True
+    is_chat: ClassVar[bool] = True
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        options = self.document.get("options")
+        self._options: Document = options if isinstance(options, dict) else {}
+        self.readable &= isinstance(options, dict | None)
+
+    @property
+    def is_plain_text(self) -> bool:
+        # With no prompt it only loads or unloads the model.
+        return super().is_plain_text and bool(self.document.get("messages" if self.is_chat else "prompt"))
+
+    @property
+    def _sampling(self) -> Document:
+        return self._options
+
+    def without_tool_calls(self) -> Document | None:
+        return self.without_tools() if self.has_tools else None  # it has no tool_choice
+
+    def _limits(self) -> Document:
+        limit = self._options.get("num_predict")
+        return present({"num_predict": -1 if (whole_number(limit) or 0) < 0 else limit})  # -2 is no limit either
+
+    def _with_limits(self, limits: Document) -> Document:
+        return self.document | {"options": self._options | limits}
+
+    def _is_structured(self) -> bool:
+        return bool(self.document.get("format"))
+
+    def new_answer(self) -> Answer:
+        return OllamaAnswer(self._prompt_tokens_guess, chat=self.is_chat)
+
+    def compose(self, text: str) -> Document:
+        created_at = datetime.fromtimestamp(self.created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        said = _saying(text, chat=self.is_chat)
+        return {"model": self.model, "created_at": created_at, **said, "done": True, "done_reason": "stop"}
+
+    def events_of(self, whole: Document) -> list[Document]:
+        # Many callers take no text from the last line.
+        first = {key: value for key, value in whole.items() if key in ("model", "created_at", *_WRITTEN)}
+        last = {key: value for key, value in whole.items() if key not in _WRITTEN} | _saying("", chat=self.is_chat)
+        return [first | {"done": False}, last] if first.keys() & _WRITTEN else [whole]
+
+
+class OllamaGenerate(OllamaChat):
+    is_chat = False

@@ -1,0 +1,35 @@
+"""Qdrant's description of a collection, with the counts of all shards."""
+
+from typing import Any
+
+from gateway.core.bodies.body import Document
+from gateway.core.call import Call
+from gateway.protocols.search import Search
+
+_STATUSES = ("green", "grey", "yellow", "red")  # from best to worst
+
+
+class Collection(Search):
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def read(self, answer: Any) -> Any:
+        _counts(answer["result"])
+        return answer
+
+    def merged(self, parts: list[Any], about: Document | None) -> Any:
+        results = [part["result"] for part in parts]
+        whole, counts = results[0], [_counts(result) for result in results]
+        for block, key in counts[0]:
+            owner = whole if block is None else whole["payload_schema"][block]
+            owner[key] = sum(each.get((block, key), 0) for each in counts)
+        if statuses := [result["status"] for result in results if result.get("status") in _STATUSES]:
+            whole["status"] = max(statuses, key=_STATUSES.index)
+        return parts[0]
+
+
+def _counts(result: Document) -> dict[tuple[str | None, str], int]:
+    """By the payload field that each is about, if any, and its key."""
+    own = {(None, key): value for key, value in result.items() if key.endswith("_count")}
+    indexed = {(name, "points"): index.get("points") for name, index in (result.get("payload_schema") or {}).items()}
+    return {place: count for each in (own, indexed) for place, count in each.items() if type(count) is int}

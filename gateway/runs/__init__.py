@@ -1,0 +1,1 @@
+"""Runs: their clocks, life cycles and ids."""

@@ -1,0 +1,94 @@
+"""The plan and the state of its breakers and replicas, as /status and the live page show them."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from gateway.core.call import Replica
+from gateway.core.clock import now, to_ms
+from gateway.plan.schedule import schedule
+from gateway.plan.schema.plan import Pipeline
+from gateway.server.reload import PlanState
+from gateway.stack.fleet import Fleet, Part
+from gateway.stack.stacks import Endpoint, Stacks
+from gateway.store.sharing import Sharing
+
+
+def describe(stacks: Stacks, state: PlanState) -> dict[str, Any]:
+    plan, applied_at = stacks.plan, datetime.fromtimestamp(state.applied_at, UTC).isoformat(timespec="seconds")
+    return {
+        "plan": {"applied_at": applied_at, "reloads": state.applied, "error": state.error},
+        "store": stacks.sharing and _store(stacks.sharing),
+        "pipelines": {
+            name: _pipeline(stacks.fleet, pipeline, stacks.endpoints[name])
+            | {"runs_remembered": len(stacks.runs[name])}
+            for name, pipeline in plan.pipelines.items()
+        },
+        "upstreams": {name: _part(stacks, part) for name, part in stacks.fleet.parts.items()},
+        "pools": {
+            name: {"limit": gate.limit.value, "in_use": gate.holders(), "queued": gate.waiting()}
+            for name, gate in stacks.fleet.gates.items()
+        },
+    }
+
+
+def _store(sharing: Sharing) -> dict[str, Any]:
+    link = sharing.link
+    return {"address": link.address, "state": link.state, "error": link.error, "gateways": len(sharing.peers)}
+
+
+def _part(stacks: Stacks, part: Part) -> dict[str, Any]:
+    replicas = [_replica(stacks, each) for each in part.pool.replicas]
+    return {"kind": part.planned.kind, "pool": part.gate and part.gate.name, "replicas": replicas}
+
+
+def _pipeline(fleet: Fleet, pipeline: Pipeline, endpoints: dict[str, Endpoint]) -> dict[str, Any]:
+    times = schedule(pipeline)
+    stages = [
+        {
+            "name": stage.name,
+            "upstream": stage.upstream,
+            "upstreams": [part.name for name in dict.fromkeys(stage.upstreams) for part in fleet.by_upstream[name]],
+            "priority": stage.priority,
+            "mode": stage.mode or pipeline.mode,
+            "owner": stage.owner,
+            "port": stage.port,
+            "after": times.waits_for[stage.name],
+            "optional": stage.optional,
+            "budget_ms": stage.budget_ms,
+            "min_ms": stage.budget_ms and times.stages[stage.name].min_ms,
+            "max_ms": stage.budget_ms and times.stages[stage.name].max_ms,
+            "breakers": [
+                {
+                    "upstream": upstream,
+                    "open": breaker.open_for is not None,
+                    "cause": breaker.open_for,
+                    "idle": breaker.open_for is not None and breaker.is_overdue(now()),
+                }
+                for upstream, breaker in (endpoints[stage.name].breakers if stage.name in endpoints else [])
+            ],
+        }
+        for stage in pipeline.stages
+    ]
+    return {
+        "budget_ms": pipeline.budget_ms,
+        "buffer_ms": times.buffer_ms,
+        "mode": pipeline.mode,
+        "entry": pipeline.entry,
+        "correlate": pipeline.correlate,
+        "targets": pipeline.targets.model_dump(),
+        "stages": stages,
+    }
+
+
+def _replica(stacks: Stacks, replica: Replica) -> dict[str, Any]:
+    models = {}
+    for model, pace in stacks.fleet.paces[replica].by_model.items():
+        first_token_s, per_token_s = pace.snapshot(now())
+        if first_token_s or per_token_s:
+            models[model] = {
+                "first_token_ms": first_token_s and to_ms(first_token_s),
+                "ms_per_token": per_token_s and to_ms(per_token_s),
+            }
+    standing = stacks.fleet.parts[replica.upstream].pool.standings[replica]
+    about = {"url": replica.url, "state": standing.state, "checked": standing.is_checked}
+    return about | {"in_flight": replica.in_flight, "models": models}

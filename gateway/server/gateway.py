@@ -1,0 +1,182 @@
+"""One gateway: its ports, the plan in force, and how it stops."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from random import Random
+from typing import TYPE_CHECKING
+
+from gateway.core.bodies.buffers import Buffers
+from gateway.core.clock import now
+from gateway.plan.schema.plan import Plan
+from gateway.server.admin.app import admin_app
+from gateway.server.admin.state_metrics import StateMetrics
+from gateway.server.http1.hosting import CannotListen, Host
+from gateway.server.http1.proxy import Proxy
+from gateway.server.keys import exposure
+from gateway.server.listeners import Listeners
+from gateway.server.reload import CannotApply, PlanFile, PlanState
+from gateway.stack.stacks import Outside, Stacks
+from gateway.store.sharing import NoStoreClient, Sharing, check_client
+from gateway.telemetry.loop_lag import watch_loop_lag
+from gateway.telemetry.recorder import LineSink, Recorder
+from gateway.transport import Transport
+
+if TYPE_CHECKING:  # OpenTelemetry is an extra
+    from gateway.telemetry.tracing.spans import Spans
+
+LEAST_PATIENCE_S = 25.0  # for calls that no budget ends: streams after their first token, side calls, observe mode
+_LAST_WORDS_S = 1.0
+_POLL_S = 0.02
+_AFTER_A_FAULT_S = 10.0
+
+_notices = logging.getLogger("gateway")
+
+
+class Gateway:
+    def __init__(
+        self,
+        plan: Plan,
+        listener: socket.socket,
+        admin_listener: socket.socket,
+        log: LineSink,
+        spans: "Spans | None" = None,
+        plan_file: PlanFile | None = None,
+    ) -> None:
+        """Raises CannotListen or NoStoreClient."""
+        check_client(plan.store)
+        self._recorder, self._plan_file = Recorder(plan, log, spans), plan_file
+        self._listeners = Listeners(listener, plan, self._recorder.metrics.connection_refused)
+        self._address, self._transport = listener.getsockname()[0], Transport()
+        send = self._transport if spans is None else spans.around(self._transport)
+        self._outside = Outside(send, self._recorder, Random())
+        self._proxy = Proxy(Stacks(plan, self._outside, _sharing_of(plan)), self._recorder)
+        state = PlanState() if plan_file is None else plan_file.state
+        self._recorder.metrics.registry.register(StateMetrics(self._proxy, state))
+        self._admin = Host(admin_app(lambda: self._proxy.stacks, state, self._recorder, self.is_ready), admin_listener)
+        self._tasks = asyncio.TaskGroup()
+        self._wardens: asyncio.Task[None] | None = None
+        self._longest_budget_s = _longest_budget_s(plan)
+        self._is_stopping, self._is_hurried, self._delay_s = asyncio.Event(), False, 0.0
+
+    @property
+    def buffers(self) -> Buffers:
+        return self._proxy.buffers
+
+    def open_connections(self) -> int:
+        return self._listeners.open_connections
+
+    def is_ready(self) -> bool:
+        return self._listeners.have_started and not self._is_stopping.is_set()
+
+    def stop(self, delay_s: float = 0) -> None:
+        """For `delay_s` it still takes calls, while load balancers notice. A second request waits for nothing."""
+        if self._is_stopping.is_set():
+            self._is_hurried = True
+        else:
+            self._delay_s = delay_s
+            self._is_stopping.set()
+
+    def follow(self, plan: Plan) -> None:
+        """For calls from now on. Raises CannotApply, and then nothing has changed."""
+        try:
+            check_client(plan.store)
+            self._listeners.follow(plan)
+        except (CannotListen, NoStoreClient) as error:
+            raise CannotApply(str(error)) from None
+        earlier = self._proxy.stacks
+        if earlier.plan.auth is not None and (warning := exposure(plan, self._address)) is not None:
+            _notices.warning(warning)
+        sharing = earlier.sharing
+        if sharing is not None and plan.store is not None:
+            sharing.follow(plan.store)
+        elif sharing is not None:
+            sharing.leave()
+            sharing = None
+        elif (sharing := _sharing_of(plan)) is not None:
+            self._tasks.create_task(sharing.run())
+        self._proxy.follow(Stacks(plan, self._outside, sharing, earlier))
+        self._recorder.follow(plan)
+        self._longest_budget_s = max(self._longest_budget_s, _longest_budget_s(plan))
+        self._look_after_replicas()
+        self._listeners.serve(self._proxy, self._tasks)
+
+    def _look_after_replicas(self) -> None:
+        if self._wardens is not None:
+            self._wardens.cancel()
+        self._wardens = self._tasks.create_task(_undying(self._proxy.stacks.fleet.look_after_replicas))
+
+    async def run(self) -> None:
+        """Until `stop`, and then until the calls under way have ended."""
+        async with contextlib.aclosing(self._transport), self._tasks as tasks:
+            tasks.create_task(self._admin.run_until_stopped())
+            lag = tasks.create_task(watch_loop_lag(self._recorder.metrics.loop_lag, self._proxy.strain))
+            self._look_after_replicas()
+            if (sharing := self._proxy.stacks.sharing) is not None:
+                tasks.create_task(sharing.run())
+                await sharing.peers.has_tried.wait()  # or its first calls would find the whole of each limit
+            self._listeners.serve(self._proxy, tasks)
+            watching = self._plan_file and tasks.create_task(
+                self._plan_file.watch(self.follow, self._recorder.plan_read)
+            )
+            await self._is_stopping.wait()
+            if watching:
+                watching.cancel()
+            await self._drain()
+            await self._report_open_runs()
+            self._admin.stop()
+            for chore in filter(None, (self._wardens, lag)):
+                chore.cancel()
+
+    async def _drain(self) -> None:
+        proxy, listeners = self._proxy, self._listeners
+        listeners.retire_connections()
+        await self._wait(self._delay_s, lambda: False)
+        give_up_at, call_s = now() + LEAST_PATIENCE_S, self._longest_budget_s + _LAST_WORDS_S
+        # An application behind an entry route may have no other way to its stages.
+        proxy.starts_runs = False
+        await self._wait(max(LEAST_PATIENCE_S - call_s, call_s), lambda: not proxy.has_entry_calls)
+        listeners.stop()
+        closed = self._tasks.create_task(listeners.closed())
+        await self._wait(max(give_up_at - now(), call_s), closed.done)
+        proxy.end_streams()
+        await self._wait(_LAST_WORDS_S, closed.done)
+        listeners.stop(at_once=True)
+        await proxy.cancel_calls()
+        await closed
+
+    async def _wait(self, seconds: float, is_done: Callable[[], bool]) -> None:
+        ends_at = now() + seconds
+        while now() < ends_at and not (self._is_hurried or is_done()):  # noqa: ASYNC110 (several things may end it)
+            await asyncio.sleep(_POLL_S)
+
+    async def _report_open_runs(self) -> None:
+        stacks = self._proxy.stacks
+        if stacks.sharing is not None:
+            for runs in stacks.runs.values():
+                runs.collect()
+            await stacks.sharing.link.ask("PING")  # answers come in order
+            await asyncio.sleep(0)
+            stacks.sharing.leave()
+        for runs in stacks.runs.values():
+            runs.close()
+
+
+async def _undying(chore: Callable[[], Awaitable[None]]) -> None:
+    """A fault in a chore must not take the calls with it."""
+    while True:
+        try:
+            return await chore()
+        except Exception:
+            _notices.exception("Looking after the replicas failed inside the gateway, and starts again.")
+            await asyncio.sleep(_AFTER_A_FAULT_S)
+
+
+def _sharing_of(plan: Plan) -> Sharing | None:
+    return None if plan.store is None else Sharing(plan.store)
+
+
+def _longest_budget_s(plan: Plan) -> float:
+    return max(pipeline.budget_ms for pipeline in plan.pipelines.values()) / 1000

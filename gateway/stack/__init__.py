@@ -1,0 +1,1 @@
+"""Builds each stage's stack of layers from a plan."""

@@ -1,0 +1,1 @@
+"""Replica sets: discovery, health checks and ejection."""
