@@ -9,7 +9,7 @@ from gateway.plan.schema.capacity import Merge
 from gateway.plan.schema.mechanisms import Tokens
 from gateway.plan.schema.plan import DEFAULT_IDLE_MS, Stage, Upstream
 from gateway.protocols.http.listed import Fields
-from gateway.upstreams.classify import Standard
+from gateway.upstreams.health_signal import Standard
 
 _TIMER_SLACK_S = 0.002  # a gap that idle_ms ended may measure a little less than idle_ms
 

@@ -50,7 +50,7 @@ from gateway.plan.schema.plan import Pipeline, Plan, Stage
 from gateway.protocols.http.protocol import Dialect
 from gateway.runs.run import Reports
 from gateway.runs.table import Runs
-from gateway.stack.fleet import Fleet, Part
+from gateway.upstreams.replica_sets import Fleet, Part
 from gateway.store.cache import Cache
 from gateway.store.shared_cache import SharedCache
 from gateway.store.sharing import Sharing

@@ -9,7 +9,7 @@ from cachetools import LRUCache
 
 from gateway.core.call import Replica
 from gateway.upstreams.backoff import Rest
-from gateway.upstreams.classify import ERRORS, TIMEOUTS, Verdict
+from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, Verdict
 from gateway.upstreams.per_replica import PerReplica
 
 MAX_SEQUENCES = 100_000

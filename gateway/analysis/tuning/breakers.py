@@ -11,7 +11,7 @@ from gateway.analysis.tuning.split import rounded
 from gateway.layers.resilience.breaker_state import Breaker
 from gateway.plan.schedule import Schedule
 from gateway.plan.schema.plan import Stage
-from gateway.upstreams.classify import Verdict
+from gateway.upstreams.health_signal import Verdict
 
 _MARGIN = 1.2  # for the same traffic on another day
 _NEVER_SLOW = 1.3  # times the allowance: with a mark that high, not even a timeout counts as slow

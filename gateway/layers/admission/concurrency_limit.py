@@ -14,8 +14,8 @@ from gateway.forecast.forecast import Timing, Wait
 from gateway.layers.admission.limiter import Slot
 from gateway.layers.admission.queue import Rank, Waiter
 from gateway.layers.admission.queue_forecast import Outlook
-from gateway.layers.classify import clock_start, judged
-from gateway.upstreams.classify import TIMEOUTS, Standard, Verdict
+from gateway.layers.health_reporting import clock_start, judged
+from gateway.upstreams.health_signal import TIMEOUTS, Standard, Verdict
 
 _DOUBT = 1.5  # a forecast of the wait must exceed the call's patience by this much
 _HEADROOM, _HEADROOM_S = 1.25, 0.003

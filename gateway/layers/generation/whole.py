@@ -7,8 +7,8 @@ from gateway.core.failures import Unexplained
 from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
-from gateway.layers.generation.fitting import Job
-from gateway.layers.generation.problems import CalledATool, NotUnderstood, no_text_within_cap
+from gateway.layers.generation.attempt import Job
+from gateway.layers.generation.failures import CalledATool, NotUnderstood, no_text_within_cap
 
 
 def judge_whole(job: Job, reply: Reply, cap: int | None, *, asked_for_stream: bool) -> Reply:

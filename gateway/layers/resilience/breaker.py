@@ -6,9 +6,9 @@ from gateway.core.call import Call, Service
 from gateway.core.clock import now
 from gateway.core.failures import Shed
 from gateway.core.reply import Reply
-from gateway.layers.classify import judged
+from gateway.layers.health_reporting import judged
 from gateway.layers.resilience.breaker_state import Breaker, Cause
-from gateway.upstreams.classify import Standard, Verdict
+from gateway.upstreams.health_signal import Standard, Verdict
 from gateway.upstreams.membership import Pool
 
 _notices = logging.getLogger("gateway")

@@ -11,7 +11,7 @@ from random import Random
 from typing import NamedTuple
 
 from gateway.upstreams.backoff import Rest
-from gateway.upstreams.classify import ERRORS, TIMEOUTS, Verdict
+from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, Verdict
 
 _GOOD_PROBES = 3
 _SLOW_SHARE = 0.01  # more than this, and the p99 is over the budget

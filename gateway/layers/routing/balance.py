@@ -8,11 +8,11 @@ from gateway.core.failures import UpstreamFailed
 from gateway.core.reply import Reply
 from gateway.core.trace import Output, nothing
 from gateway.forecast.forecast import Timing, Wait
-from gateway.layers.classify import clock_start, judged
+from gateway.layers.health_reporting import clock_start, judged
 from gateway.layers.routing.peak_ewma import Choice, Speed
 from gateway.layers.routing.stored_state import ask_until_found
 from gateway.protocols.http.protocol import Dialect
-from gateway.upstreams.classify import ERRORS, TIMEOUTS, Standard, Verdict
+from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, Standard, Verdict
 from gateway.upstreams.membership import Pool
 
 _PENALISED = (*ERRORS, *TIMEOUTS)

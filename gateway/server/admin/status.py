@@ -8,7 +8,7 @@ from gateway.core.clock import now, to_ms
 from gateway.plan.schedule import schedule
 from gateway.plan.schema.plan import Pipeline
 from gateway.server.reload import PlanState
-from gateway.stack.fleet import Fleet, Part
+from gateway.upstreams.replica_sets import Fleet, Part
 from gateway.stack.stacks import Endpoint, Stacks
 from gateway.store.sharing import Sharing
 

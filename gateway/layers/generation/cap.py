@@ -10,10 +10,10 @@ from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.forecast.pace import Paces
-from gateway.layers.generation.assembly import assemble
-from gateway.layers.generation.fitting import Fitting, Job
-from gateway.layers.generation.problems import CalledATool, NotUnderstood
-from gateway.layers.generation.relay import Relay
+from gateway.layers.generation.assemble import assemble
+from gateway.layers.generation.attempt import Fitting, Job
+from gateway.layers.generation.failures import CalledATool, NotUnderstood
+from gateway.layers.generation.decode import Relay
 from gateway.layers.generation.whole import judge_whole
 from gateway.protocols.generation.request import Generation
 from gateway.protocols.http.protocol import Dialect

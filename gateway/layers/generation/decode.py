@@ -11,8 +11,8 @@ from gateway.core.reply import MAX_HELD_BYTES, Reply
 from gateway.core.timers import Timeout
 from gateway.layers.buffering.error_bodies import with_true_status
 from gateway.layers.generation.backlog import Backlog
-from gateway.layers.generation.fitting import Job
-from gateway.layers.generation.problems import CalledATool, no_text_within_cap
+from gateway.layers.generation.attempt import Job
+from gateway.layers.generation.failures import CalledATool, no_text_within_cap
 from gateway.protocols.framing import Splitter
 
 _COUNT_EVERY_BYTES = 32 << 10

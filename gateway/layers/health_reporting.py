@@ -8,7 +8,7 @@ from gateway.core.failures import Failure
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.trace import Output
-from gateway.upstreams.classify import TIMEOUTS, Standard, Verdict
+from gateway.upstreams.health_signal import TIMEOUTS, Standard, Verdict
 
 _BY_THE_CLOCK = (Verdict.SLOW, *TIMEOUTS)
 _LEAST_LAG_S, _LAG_SHARE = 0.005, 0.1  # of the stage's budget

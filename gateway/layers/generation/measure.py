@@ -9,7 +9,7 @@ from gateway.core.failures import Failure
 from gateway.core.outcome import Outcome
 from gateway.core.reply import MAX_HELD_BYTES, Reply, Stream
 from gateway.forecast.pace import Paces
-from gateway.layers.generation.fitting import Fitting, Job
+from gateway.layers.generation.attempt import Fitting, Job
 from gateway.protocols.framing import Splitter
 from gateway.protocols.http.protocol import Dialect
 
