@@ -67,7 +67,7 @@ def plan(port: int) -> Document:
 
 class Upstream:
     def __init__(self, seed: int) -> None:
-        self._luck = Random(seed)
+        self._rng = Random(seed)
         self.fault_share = 0.1
         self.faults: Counter[str] = Counter()
 
@@ -75,20 +75,20 @@ class Upstream:
         return await asyncio.get_running_loop().create_server(lambda: _Connection(self), "127.0.0.1", 0, backlog=2048)
 
     async def answer(self, transport: Any, path: bytes, body: bytes) -> None:
-        luck, media_type = self._luck, _MEDIA_TYPES.get(path.rpartition(b"/")[2], b"application/json")
-        fault = luck.choice(_FAULTS) if body and luck.random() < self.fault_share else "none"
+        rng, media_type = self._rng, _MEDIA_TYPES.get(path.rpartition(b"/")[2], b"application/json")
+        fault = rng.choice(_FAULTS) if body and rng.random() < self.fault_share else "none"
         self.faults[fault] += 1
-        pieces = _pieces(path, orjson.loads(body or b"{}"), luck)
+        pieces = _pieces(path, orjson.loads(body or b"{}"), rng)
         if len(pieces) == 1 and path.endswith(b"completions"):
             media_type = b"application/json"
         status = fault.encode() if fault.isdigit() else b"200"
         head = b"HTTP/1.1 %b X\r\ncontent-type: %b\r\ntransfer-encoding: chunked\r\n\r\n" % (status, media_type)
         writes = [head, *(b"%x\r\n%b\r\n" % (len(piece), piece) for piece in pieces), b"0\r\n\r\n"]
-        midway = luck.randrange(1, len(writes) - 1)
-        begun, noise = [*writes[:midway], writes[midway][:-9]], luck.randbytes(200)
+        midway = rng.randrange(1, len(writes) - 1)
+        begun, noise = [*writes[:midway], writes[midway][:-9]], rng.randbytes(200)
         spoilt = {"half head": [head[:20]], "half body": begun, "stall midway": begun, "garbage": [noise]}
         spoilt |= {"garbage midway": [*begun, noise], "reset": [], "close": [], "stall": []}
-        await asyncio.sleep(luck.expovariate(1 / 0.01))
+        await asyncio.sleep(rng.expovariate(1 / 0.01))
         for data in spoilt.get(fault, writes):
             if transport.is_closing():
                 return
@@ -98,13 +98,13 @@ class Upstream:
             (_reset(transport) if fault == "reset" else transport.close())
 
 
-def _pieces(path: bytes, asked: Document, luck: Random) -> list[bytes]:
+def _pieces(path: bytes, asked: Document, rng: Random) -> list[bytes]:
     """Of a sound answer."""
     answer: Document = {"data": [{"id": "m"}], "version": "1.21.0"}
     if path.endswith(b"audio"):
         return [b"x" * asked["piece_bytes"]] * 8
     if path.endswith(b"completions") and asked.get("stream"):
-        parts = [{"delta": {"content": " word"}}] * min(luck.randrange(1, 80), asked.get("max_tokens", 80))
+        parts = [{"delta": {"content": " word"}}] * min(rng.randrange(1, 80), asked.get("max_tokens", 80))
         events = (orjson.dumps({"choices": [part]}) for part in (*parts, {"delta": {}, "finish_reason": "stop"}))
         return [b"data: %b\n\n" % event for event in (*events, b"[DONE]")]
     if path.endswith(b"completions"):
@@ -114,7 +114,7 @@ def _pieces(path: bytes, asked: Document, luck: Random) -> list[bytes]:
     elif path.endswith(b"infer"):
         answer = {"outputs": asked["inputs"]}
     elif path.endswith(b"query"):
-        answer = {"result": {"points": [{"id": luck.randrange(9), "score": luck.random()}]}, "status": "ok"}
+        answer = {"result": {"points": [{"id": rng.randrange(9), "score": rng.random()}]}, "status": "ok"}
     return [orjson.dumps(answer)]
 
 
@@ -145,25 +145,25 @@ class _Connection(asyncio.Protocol):
 
 class Callers:
     def __init__(self, seed: int, port: int) -> None:
-        self._luck, self._port = Random(seed), port
+        self._rng, self._port = Random(seed), port
         self.rude_share, self.patience_s = 0.15, 1.5
         self.calls: Counter[str] = Counter()  # by stage
         self.manners: Counter[str] = Counter()
 
     async def run(self, run_id: str) -> None:
-        luck = self._luck
-        topic, messages = luck.randrange(500), [{"role": "user", "content": str(luck.randrange(500))}]
+        rng = self._rng
+        topic, messages = rng.randrange(500), [{"role": "user", "content": str(rng.randrange(500))}]
         requests: list[tuple[str, str, Document]] = [
             ("entry", "/ask", {}),
             ("infer", "/v2/models/m/infer", {"inputs": [_TENSOR | {"shape": [1, 1], "data": [topic]}]}),
             ("embed", "/v1/embeddings", {"model": "m", "input": [str(topic)]}),
             ("search", "/collections/c/points/query", {"query": [topic], "limit": 2}),
-            ("write", "/v1/chat/completions", {"model": "m", "messages": messages, "stream": luck.random() < 0.5}),
+            ("write", "/v1/chat/completions", {"model": "m", "messages": messages, "stream": rng.random() < 0.5}),
             ("speak", "/audio", {"piece_bytes": 100}),
             ("watch", "/ask", {}),
         ]
         for stage, path, body in requests:
-            manner = luck.choice(_MANNERS) if luck.random() < self.rude_share else "waits"
+            manner = rng.choice(_MANNERS) if rng.random() < self.rude_share else "waits"
             if manner == "stops reading" and stage == "speak":
                 body = {"piece_bytes": 1 << 20}  # more than the sockets can take
             await self._call(f"/p/{stage}{path}", run_id, orjson.dumps(body), manner)
@@ -175,7 +175,7 @@ class Callers:
         head = f"POST {path} HTTP/1.1\r\nhost: gateway\r\nx-gateway-key: {KEY}\r\nx-budget-id: {run_id}\r\n"
         head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close\r\n\r\n"
         writer.write(head.encode() + (body[:1] if manner.startswith("half") else body))
-        patience_s = self._luck.expovariate(1 / 0.03) if manner.endswith("leaves") else self.patience_s
+        patience_s = self._rng.expovariate(1 / 0.03) if manner.endswith("leaves") else self.patience_s
         with contextlib.suppress(TimeoutError, ConnectionError), contextlib.closing(writer):
             async with asyncio.timeout(patience_s):
                 await (asyncio.Future() if manner == "stops reading" else reader.read())

@@ -37,11 +37,11 @@ async def _s_per_token(proxy: Proxy) -> float:
 async def _play(proxy: Proxy, seed: int, s_per_token: float) -> Score:
     """Lengths and rate follow the machine's pace: alone, the median answer takes 40% of the budget."""
     await _s_per_token(proxy)  # to warm it up
-    luck, median_tokens = Random(seed), 0.4 * _BUDGET_MS / 1000 / s_per_token
-    lengths = [math.ceil(median_tokens * luck.lognormvariate(0, 0.6)) for _ in range(_CALLS)]
+    rng, median_tokens = Random(seed), 0.4 * _BUDGET_MS / 1000 / s_per_token
+    lengths = [math.ceil(median_tokens * rng.lognormvariate(0, 0.6)) for _ in range(_CALLS)]
     seconds = sum(lengths) * s_per_token / _LOAD
     async with aiohttp.ClientSession() as session:
-        offsets = bursty_arrivals(_CALLS / seconds, seconds, 1, luck)
+        offsets = bursty_arrivals(_CALLS / seconds, seconds, 1, rng)
         runs = await open_loop(offsets, lambda number, due_at: _ask(session, proxy, lengths[number], due_at))
     return scores.of(runs, _BUDGET_MS / 1000, 0)  # with one server, none of them sends a call twice
 

@@ -26,12 +26,12 @@ START = datetime(2026, 1, 5, tzinfo=UTC).timestamp()
 
 
 def write_log(path: Path, calls: int) -> None:
-    luck = Random(1)
+    rng = Random(1)
     with path.open("wb") as file:
         for run in track(range(calls // len(MEDIANS_S)), f"Writing {calls:,} calls", transient=True):
             began_at = at = run / RUNS_A_SECOND
             for stage, median_s in MEDIANS_S.items():
-                took_s = median_s * luck.lognormvariate(0, 0.3)
+                took_s = median_s * rng.lognormvariate(0, 0.3)
                 trace = Trace(at, START + at, "chat", stage, budget_id=f"{run:032x}", linked=True, read_at=at)
                 trace.budget_s, trace.remaining_s, trace.allowance_s = 3, 3 - (at - began_at), 2 * median_s
                 trace.attempts.append(Attempt(stage, f"http://{stage}:8000", "first", at, at + took_s, 200))

@@ -75,7 +75,7 @@ class Summary:
         self.pipelines: dict[str, PipelineSummary] = {}
         self.demands: dict[str | tuple[str, str], Demand] = {}  # by upstream, or by stage if the log names none
         self.start_ms, self.end_ms = float("inf"), float("-inf")
-        self._sample_size, self._luck, self._names = sample_size, Random(1), 0
+        self._sample_size, self._rng, self._names = sample_size, Random(1), 0
         self._batches: LRUCache[tuple[str, float], bool] = LRUCache(1000)
 
     def read(self, calls: Iterable[Logged]) -> "Summary":
@@ -158,7 +158,7 @@ class Summary:
         pipeline.offered += 1
         if len(pipeline.sample) < self._sample_size:
             pipeline.sample.append(run)
-        elif (position := int(self._luck.random() * pipeline.offered)) < self._sample_size:
+        elif (position := int(self._rng.random() * pipeline.offered)) < self._sample_size:
             pipeline.sample[position] = run
 
     def _named(self, name: str) -> str:

@@ -7,12 +7,12 @@ from ssl import SSLContext
 from typing import NamedTuple
 
 from gateway.core.bodies.body import Body, Document, dump_request
-from gateway.core.bodies.buffers import Holding
+from gateway.core.bodies.buffers import BufferUsage
 from gateway.core.bodies.upload import Upload
 from gateway.core.http import headers as h
 from gateway.core.reply import Reply
 from gateway.core.trace import Output, Trace, nothing
-from gateway.forecast.loop_lag import Strain
+from gateway.forecast.loop_lag import LoopLag
 from gateway.runs.pauses import Pauses
 
 LEAST_USEFUL_S = 0.001  # with less, the upstream would be told that it has 0 ms, so it is not called
@@ -41,7 +41,7 @@ class Replica:
 
 
 @dataclass(slots=True, eq=False)
-class Leg:
+class Branch:
     """One branch of a call that may be racing others."""
 
     role: str = "first"
@@ -50,8 +50,8 @@ class Leg:
     on_relapse: Callable[[], None] = nothing  # what had begun has broken, and is being tried again
     was_overtaken: bool = False  # set just before it is cancelled, which otherwise looks like the caller leaving
 
-    def as_role(self, role: str) -> "Leg":
-        return Leg(role, self.on_begin, self.on_relapse)
+    def as_role(self, role: str) -> "Branch":
+        return Branch(role, self.on_begin, self.on_relapse)
 
 
 class Call(NamedTuple):
@@ -67,8 +67,8 @@ class Call(NamedTuple):
     prefix: str = ""  # the stage's; empty on a stage's own port
     key_digest: bytes = b""  # of the caller's X-Gateway-Key, which is no longer among the headers
     body: Body | None = None  # None if it flows through `upload` instead
-    holding: Holding = Holding()  # for its answers; the default counts nothing
-    strain: Strain = Strain()
+    buffer_usage: BufferUsage = BufferUsage()  # for its answers; the default counts nothing
+    loop_lag: LoopLag = LoopLag()
     deadline_at: float = math.inf
     pauses: Pauses | None = None  # of an entry call's run: they move its deadline
     first_due_at: float = math.inf  # of a batch: the deadline of its most urgent member
@@ -80,7 +80,7 @@ class Call(NamedTuple):
     stored_id: str | None = None  # of what it needs from the one server that has stored it
     cache_key: bytes | None = None
     may_divert: bool = False  # a fallback chain stands ready, so a slow upstream may be passed over
-    leg: Leg = Leg()  # the default is shared, and only a race writes to its own
+    branch: Branch = Branch()  # the default is shared, and only a race writes to its own
     offer_cut: Callable[[Callable[[], bool]], None] = nothing  # takes the means to end its answer early, validly
     output: Output | None = None
     replica: Replica | None = None

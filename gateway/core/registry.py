@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Kept:
-    def __init__(self, earlier: "Kept | None" = None) -> None:
+class Registry:
+    def __init__(self, earlier: "Registry | None" = None) -> None:
         self._earlier = {} if earlier is None else earlier._objects
         self._objects: dict[Hashable, Any] = {}
         self._asked: Counter[Hashable] = Counter()

@@ -9,7 +9,7 @@ _NEWEST = 21
 _PROBE_EVERY_S = 3.0
 
 
-class Need:
+class LatencyEstimate:
     def __init__(self, guess_s: float | None = None) -> None:
         self._guess_s = guess_s
         self._completed = Window()

@@ -14,7 +14,7 @@ _MEMORY_S = 1.0
 _NOTABLE_S, _USUAL_FOR_S = 0.015, 3.0
 
 
-class Strain:
+class LoopLag:
     def __init__(self) -> None:
         self.usual_lag_s = 0.0  # what the next timer may well be late by
         self.is_behind = False  # it gives up its optional work, and may have to refuse calls

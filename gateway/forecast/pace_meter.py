@@ -11,7 +11,7 @@ _FEWEST_ARRIVALS = 4
 _EARLY_SAMPLE_ARRIVALS = 12
 
 
-class Meter:
+class PaceMeter:
     def __init__(
         self, pace: Pace, work: Workload, sent_at: float, choices: int, on_pace: Callable[[float], None]
     ) -> None:

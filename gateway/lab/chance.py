@@ -15,9 +15,9 @@ class Latency:
     straggler_share: float
     straggler_ms: tuple[float, float]
 
-    def draw(self, luck: Random) -> "Delay":
-        work_ms = luck.lognormvariate(math.log(self.median_ms), 0.3)
-        queue_ms = luck.uniform(*self.straggler_ms) if luck.random() < self.straggler_share else 0
+    def draw(self, rng: Random) -> "Delay":
+        work_ms = rng.lognormvariate(math.log(self.median_ms), 0.3)
+        queue_ms = rng.uniform(*self.straggler_ms) if rng.random() < self.straggler_share else 0
         return Delay(queue_ms / 1000, work_ms / 1000)
 
 

@@ -35,14 +35,14 @@ class Engine:
         self._prefixes: LRUCache[int, bool] = LRUCache(64)
         metrics.kv_cache.set_function(lambda: min(self._held_tokens / _KV_CACHE_TOKENS, 1))
 
-    async def write(self, prompt: bytes, count: int, luck: Random) -> AsyncGenerator[str]:
+    async def write(self, prompt: bytes, count: int, rng: Random) -> AsyncGenerator[str]:
         metrics, arrived_at, held = self._metrics, now(), len(prompt) // _BYTES_PER_TOKEN + count
         self._first_call_at = self._first_call_at or arrived_at
         self._look_up(prompt)
         self._in_flight += 1
         self._held_tokens += held
         try:
-            queue_s, prefill_s = (part_s * self._slowdown() for part_s in self._speed.first_token.draw(luck))
+            queue_s, prefill_s = (part_s * self._slowdown() for part_s in self._speed.first_token.draw(rng))
             with metrics.waiting.track_inprogress():
                 await asyncio.sleep(queue_s)
             due_at = first_at = arrived_at + queue_s + prefill_s

@@ -97,8 +97,8 @@ def llm_app(speed: Speed, median_tokens: int, chance: Chance) -> FastAPI:
             return _refusal("; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()))
         if not (asked.messages if chat else asked.prompt):
             return _refusal(f"`{'messages' if chat else 'prompt'}` is required.")
-        luck = chance.of_answer(request)
-        length = min(math.ceil(luck.lognormvariate(math.log(median_tokens), 0.6)), _LONGEST_ANSWER)
+        rng = chance.of_answer(request)
+        length = min(math.ceil(rng.lognormvariate(math.log(median_tokens), 0.6)), _LONGEST_ANSWER)
         completion = _Completion(asked, length, chat=chat)
         words = engine.write(dump(asked.messages or asked.prompt), completion.count, chance.of_timing(request))
         if asked.stream:

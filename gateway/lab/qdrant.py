@@ -44,10 +44,10 @@ def qdrant_app(latency: Latency, chance: Chance) -> FastAPI:
         limit = asked.get("limit", 10) if asked is not None else None
         if asked is None or not isinstance(limit, int) or limit < 1:
             return JSONResponse({"status": {"error": "Format error in JSON body"}, "time": 0.0}, 400)
-        luck = chance.of_timing(request)
-        took_s = sum(latency.draw(luck))
+        rng = chance.of_timing(request)
+        took_s = sum(latency.draw(rng))
         await asyncio.sleep(took_s)
-        found = luck.sample(range(len(_PASSAGES)), min(limit, len(_PASSAGES)))
+        found = rng.sample(range(len(_PASSAGES)), min(limit, len(_PASSAGES)))
         points: list[Document] = [
             {"id": index, "version": 0, "score": round(0.9 - 0.07 * rank, 2)} for rank, index in enumerate(found)
         ]

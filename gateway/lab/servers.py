@@ -12,9 +12,9 @@ from gateway.lab.triton import Model, triton_app
 
 PLAN_FILE = Path(__file__).with_name("agent-chat.yaml")
 
-INTENT = Model("intent", "LABEL", "BYTES", lambda luck: [luck.choice(["orders", "returns", "general"])])
-SAFETY = Model("safety", "RISK", "FP32", lambda luck: [round(luck.random() / 10, 3)])
-EXTRACTION = Model("extraction", "ENTITIES", "BYTES", lambda luck: luck.sample(["order", "parcel", "refund"], 2))
+INTENT = Model("intent", "LABEL", "BYTES", lambda rng: [rng.choice(["orders", "returns", "general"])])
+SAFETY = Model("safety", "RISK", "FP32", lambda rng: [round(rng.random() / 10, 3)])
+EXTRACTION = Model("extraction", "ENTITIES", "BYTES", lambda rng: rng.sample(["order", "parcel", "refund"], 2))
 
 
 def simulated_servers(seed: int) -> dict[str, FastAPI]:

@@ -29,11 +29,11 @@ class Asked(NamedTuple):
     tokens: int
 
 
-def bursty_arrivals(rate: float, seconds: float, burstiness: float, luck: Random) -> list[float]:
+def bursty_arrivals(rate: float, seconds: float, burstiness: float, rng: Random) -> list[float]:
     """Offsets with gamma-distributed gaps: a burstiness of 1 is Poisson, and lower is burstier."""
     offsets = [0.0]
     for _ in range(max(round(rate * seconds), 1)):
-        offsets.append(offsets[-1] + luck.gammavariate(burstiness, 1))
+        offsets.append(offsets[-1] + rng.gammavariate(burstiness, 1))
     return [offset * seconds / offsets[-1] for offset in offsets[:-1]]
 
 

@@ -58,15 +58,15 @@ def triton_app(model: Model, latency: Latency, chance: Chance) -> FastAPI:
             return refusal
         if asked is None or not isinstance(asked.get("inputs"), list):
             return JSONResponse({"error": "The request must be a JSON object with `inputs`."}, 400)
-        luck = chance.of_timing(request)
-        delay = latency.draw(luck)
+        rng = chance.of_timing(request)
+        delay = latency.draw(rng)
         # Like the real one, it finishes work whose caller has left.
         metrics.pending += 1
         await asyncio.sleep(delay.queue_s)
         metrics.pending -= 1
         await asyncio.sleep(delay.work_s)
         metrics.answered(*delay)
-        values = [value for _ in range(_rows(asked["inputs"])) for value in model.predict(luck)]
+        values = [value for _ in range(_rows(asked["inputs"])) for value in model.predict(rng)]
         return _answer(model, values, binary=_wants_binary(asked))
 
     return app

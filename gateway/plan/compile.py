@@ -3,37 +3,39 @@
 import math
 
 from gateway.forecast.pace import Guess
-from gateway.layers.deadline.timeout import Patience
-from gateway.layers.generation import Fitting
+from gateway.layers.deadline.timeout import Timeouts
+from gateway.layers.generation import GenerationSpec
 from gateway.plan.schema.capacity import Merge
 from gateway.plan.schema.mechanisms import Tokens
 from gateway.plan.schema.plan import DEFAULT_IDLE_MS, Stage, Upstream
 from gateway.protocols.http.listed import Fields
-from gateway.upstreams.health_signal import Standard
+from gateway.upstreams.health_signal import SlowThresholds
 
 _TIMER_SLACK_S = 0.002  # a gap that idle_ms ended may measure a little less than idle_ms
 
 
-def standard_of(stage: Stage) -> Standard:
-    budget_s, patience = (stage.budget_ms or math.inf) / 1000, patience_of(stage)
+def standard_of(stage: Stage) -> SlowThresholds:
+    budget_s, timeouts = (stage.budget_ms or math.inf) / 1000, patience_of(stage)
     slow_s = stage.breaker.slow_ms / 1000 if stage.breaker and stage.breaker.slow_ms else budget_s
-    if patience.until_first_token:
-        return Standard(budget_s, min(slow_s, patience.first_token_s), patience.idle_s - _TIMER_SLACK_S, slow_s)
+    if timeouts.until_first_token:
+        return SlowThresholds(budget_s, min(slow_s, timeouts.first_token_s), timeouts.idle_s - _TIMER_SLACK_S, slow_s)
     # With no limits of its own, an answer is slow if one silence takes half of its time.
-    first_token_s = patience.first_token_s if stage.first_token_ms else slow_s / 2
-    return Standard(budget_s, first_token_s, patience.idle_s - _TIMER_SLACK_S if stage.idle_ms else slow_s / 2, slow_s)
+    first_token_s = timeouts.first_token_s if stage.first_token_ms else slow_s / 2
+    return SlowThresholds(
+        budget_s, first_token_s, timeouts.idle_s - _TIMER_SLACK_S if stage.idle_ms else slow_s / 2, slow_s
+    )
 
 
-def patience_of(stage: Stage) -> Patience:
+def patience_of(stage: Stage) -> Timeouts:
     until_first_token = stage.until == "first_token"
     idle_ms = stage.idle_ms or (DEFAULT_IDLE_MS if until_first_token else None)
     limits_s = ((limit_ms or math.inf) / 1000 for limit_ms in (stage.first_token_ms, idle_ms, stage.stream_ms))
-    return Patience(until_first_token, *limits_s)
+    return Timeouts(until_first_token, *limits_s)
 
 
-def fitting_of(stage: Stage) -> Fitting:
+def fitting_of(stage: Stage) -> GenerationSpec:
     tokens, covers_whole_answer = stage.tokens or Tokens(), stage.until == "end"
-    return Fitting(
+    return GenerationSpec(
         guess=Guess(tokens.ms_per_token and tokens.ms_per_token / 1000, tokens.ttft_ms and tokens.ttft_ms / 1000),
         fewest_tokens=tokens.min,
         may_edit=stage.tokens is not None,

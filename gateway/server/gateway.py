@@ -18,7 +18,7 @@ from gateway.server.http1.proxy import Proxy
 from gateway.server.keys import exposure
 from gateway.server.listeners import Listeners
 from gateway.server.reload import CannotApply, PlanFile, PlanState
-from gateway.stack.stacks import Outside, Stacks
+from gateway.stack.stacks import Dependencies, Stacks
 from gateway.store.sharing import NoStoreClient, Sharing, check_client
 from gateway.telemetry.loop_lag import watch_loop_lag
 from gateway.telemetry.recorder import LineSink, Recorder
@@ -51,13 +51,13 @@ class Gateway:
         self._listeners = Listeners(listener, plan, self._recorder.metrics.connection_refused)
         self._address, self._transport = listener.getsockname()[0], Transport()
         send = self._transport if spans is None else spans.around(self._transport)
-        self._outside = Outside(send, self._recorder, Random())
-        self._proxy = Proxy(Stacks(plan, self._outside, _sharing_of(plan)), self._recorder)
+        self._dependencies = Dependencies(send, self._recorder, Random())
+        self._proxy = Proxy(Stacks(plan, self._dependencies, _sharing_of(plan)), self._recorder)
         state = PlanState() if plan_file is None else plan_file.state
         self._recorder.metrics.registry.register(StateMetrics(self._proxy, state))
         self._admin = Host(admin_app(lambda: self._proxy.stacks, state, self._recorder, self.is_ready), admin_listener)
         self._tasks = asyncio.TaskGroup()
-        self._wardens: asyncio.Task[None] | None = None
+        self._replica_watch: asyncio.Task[None] | None = None
         self._longest_budget_s = _longest_budget_s(plan)
         self._is_stopping, self._is_hurried, self._delay_s = asyncio.Event(), False, 0.0
 
@@ -97,23 +97,23 @@ class Gateway:
             sharing = None
         elif (sharing := _sharing_of(plan)) is not None:
             self._tasks.create_task(sharing.run())
-        self._proxy.follow(Stacks(plan, self._outside, sharing, earlier))
+        self._proxy.follow(Stacks(plan, self._dependencies, sharing, earlier))
         self._recorder.follow(plan)
         self._longest_budget_s = max(self._longest_budget_s, _longest_budget_s(plan))
-        self._look_after_replicas()
+        self._watch_replicas()
         self._listeners.serve(self._proxy, self._tasks)
 
-    def _look_after_replicas(self) -> None:
-        if self._wardens is not None:
-            self._wardens.cancel()
-        self._wardens = self._tasks.create_task(_undying(self._proxy.stacks.fleet.look_after_replicas))
+    def _watch_replicas(self) -> None:
+        if self._replica_watch is not None:
+            self._replica_watch.cancel()
+        self._replica_watch = self._tasks.create_task(_undying(self._proxy.stacks.upstreams.watch_replicas))
 
     async def run(self) -> None:
         """Until `stop`, and then until the calls under way have ended."""
         async with contextlib.aclosing(self._transport), self._tasks as tasks:
             tasks.create_task(self._admin.run_until_stopped())
-            lag = tasks.create_task(watch_loop_lag(self._recorder.metrics.loop_lag, self._proxy.strain))
-            self._look_after_replicas()
+            lag = tasks.create_task(watch_loop_lag(self._recorder.metrics.loop_lag, self._proxy.loop_lag))
+            self._watch_replicas()
             if (sharing := self._proxy.stacks.sharing) is not None:
                 tasks.create_task(sharing.run())
                 await sharing.peers.has_tried.wait()  # or its first calls would find the whole of each limit
@@ -127,7 +127,7 @@ class Gateway:
             await self._drain()
             await self._report_open_runs()
             self._admin.stop()
-            for chore in filter(None, (self._wardens, lag)):
+            for chore in filter(None, (self._replica_watch, lag)):
                 chore.cancel()
 
     async def _drain(self) -> None:

@@ -7,36 +7,36 @@ from collections.abc import Callable
 from prometheus_client import Histogram
 
 from gateway.core.clock import now
-from gateway.forecast.loop_lag import TICK_S, Strain
+from gateway.forecast.loop_lag import TICK_S, LoopLag
 
 _IDLE_TURN_S = 0.001  # of CPU
 
 
 async def watch_loop_lag(
-    histogram: Histogram, strain: Strain, cpu_time: Callable[[], float] = time.thread_time
+    histogram: Histogram, loop_lag: LoopLag, cpu_time: Callable[[], float] = time.thread_time
 ) -> None:
     """Until it is cancelled."""
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(_watch_for_idle(strain, cpu_time))
-        await _watch_timer(histogram, strain)
+        tasks.create_task(_watch_for_idle(loop_lag, cpu_time))
+        await _watch_timer(histogram, loop_lag)
 
 
-async def _watch_for_idle(strain: Strain, cpu_time: Callable[[], float]) -> None:
+async def _watch_for_idle(loop_lag: LoopLag, cpu_time: Callable[[], float]) -> None:
     """A turn of the loop with next to nothing to do shows that it has caught up, whatever share of a core it gets."""
     while True:
         used_s = cpu_time()
         await asyncio.sleep(0)
         if cpu_time() - used_s < _IDLE_TURN_S:
-            strain.saw_idle()
+            loop_lag.saw_idle()
             await asyncio.sleep(TICK_S)
 
 
-async def _watch_timer(histogram: Histogram, strain: Strain) -> None:
+async def _watch_timer(histogram: Histogram, loop_lag: LoopLag) -> None:
     while True:
         due_at = now() + TICK_S
         await asyncio.sleep(TICK_S)
         lag_s = max(now() - due_at, 0)
-        strain.saw_tick(now(), lag_s)
+        loop_lag.saw_tick(now(), lag_s)
         histogram.observe(lag_s)
         # The timers that a long stall swallowed count too, or ten stalled seconds would be one sample.
         for swallowed in range(1, min(int(lag_s / TICK_S), 600) + 1):

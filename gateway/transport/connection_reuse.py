@@ -14,7 +14,7 @@ _TRY_AGAIN_S = 10.0
 
 
 @dataclass(slots=True)
-class Handover:
+class ConnectionReuse:
     is_trusted: bool = False
     _next_trial_at: float = -math.inf
 

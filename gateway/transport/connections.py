@@ -12,7 +12,7 @@ from gateway.core.clock import now
 from gateway.core.failures import UpstreamFailed
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
-from gateway.transport import connection_reuse as handover
+from gateway.transport import connection_reuse
 from gateway.transport.exchange import Exchange, Origin
 from gateway.upstreams.per_replica import PerReplica
 
@@ -24,9 +24,9 @@ class Transport:
 
     def __init__(self) -> None:
         self._pooled = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
-        self._handed_over = aiohttp.TCPConnector(limit=0, keepalive_timeout=handover.WINDOW_S)
+        self._handed_over = aiohttp.TCPConnector(limit=0, keepalive_timeout=connection_reuse.WINDOW_S)
         self._fresh = aiohttp.TCPConnector(limit=0, force_close=True)
-        self._handovers = PerReplica(handover.Handover)
+        self._reuses = PerReplica(connection_reuse.ConnectionReuse)
         self._origin = lru_cache(4096)(_origin)
 
     def _exchange(self, call: Call) -> Exchange:
@@ -46,12 +46,12 @@ class Transport:
                     raise
             call.trace.decide("resend", "the upstream closed an idle connection")
         elif call.was_queued and call.replica is not None:  # a worker would be idle while it connects
-            state = self._handovers[call.replica]
+            state = self._reuses[call.replica]
             if state.is_trusted or state.starts_trial(now()):
                 return await self._hand_over(call, state)
         return await self._exchange(call).through(self._fresh)
 
-    async def _hand_over(self, call: Call, state: handover.Handover) -> Reply:
+    async def _hand_over(self, call: Call, state: connection_reuse.ConnectionReuse) -> Reply:
         exchange, is_trial = self._exchange(call), not state.is_trusted
         try:
             reply = await exchange.through(self._handed_over)
@@ -64,7 +64,7 @@ class Transport:
             state.saw_trial(stayed_open=exchange.is_connected())
 
         def watch(_: Outcome) -> None:
-            asyncio.get_running_loop().call_later(handover.WATCH_S, look)
+            asyncio.get_running_loop().call_later(connection_reuse.WATCH_S, look)
 
         if is_trial:
             reply.on_close(watch)

@@ -5,16 +5,16 @@ from random import Random
 _LONGEST_S = 60.0
 
 
-class Rest:
+class Backoff:
     """Doubles while failures follow one another. Jitter keeps several gateways from probing together."""
 
-    def __init__(self, shortest_s: float, luck: Random) -> None:
+    def __init__(self, shortest_s: float, rng: Random) -> None:
         self._shortest_s = self._next_s = shortest_s
-        self._luck = luck
+        self._rng = rng
         self.until = float("-inf")
 
     def begin(self, now: float) -> None:
-        self.until = now + self._next_s * self._luck.uniform(1, 1.2)
+        self.until = now + self._next_s * self._rng.uniform(1, 1.2)
         self._next_s = min(2 * self._next_s, max(_LONGEST_S, self._shortest_s))
 
     def forgive(self) -> None:

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from gateway.core.call import Replica, Service, Traits
 from gateway.plan.schema.values import DNS
-from gateway.upstreams.health import Care, Upkeep
-from gateway.upstreams.membership import Pool
+from gateway.upstreams.health import HealthChecker, HealthConfig
+from gateway.upstreams.membership import Membership
 
 Resolve = Callable[[str], Awaitable[list[str]]]
 
@@ -27,7 +27,7 @@ async def resolve(host: str) -> list[str]:
     return older or [f"[{address[0]}]" for *_, address in found]
 
 
-class Roster:
+class ResolvedUrls:
     """The replicas that a plan's URLs stand for."""
 
     def __init__(self, upstream: str) -> None:
@@ -46,42 +46,46 @@ class Roster:
         return [Replica(self._upstream, url, host, self.traits) for url, host in by_url.items()]
 
 
-class Warden:
-    def __init__(self, pool: Pool, roster: Roster, urls: list[str], ramp_s: float, lookup: Resolve) -> None:
-        self._pool, self._roster, self._urls, self._ramp_s, self._lookup = pool, roster, urls, ramp_s, lookup
-        self._care: tuple[Service, Care] | None = None
-        self._upkeeps: dict[Replica, Upkeep] = {}
+class Discovery:
+    def __init__(
+        self, members: Membership, resolved: ResolvedUrls, urls: list[str], ramp_s: float, lookup: Resolve
+    ) -> None:
+        self._members, self._resolved, self._urls, self._ramp_s, self._lookup = members, resolved, urls, ramp_s, lookup
+        self._config: tuple[Service, HealthConfig] | None = None
+        self._checkers: dict[Replica, HealthChecker] = {}
         self._unresolved: set[str] = set()
         self._update()
 
-    def take_care(self, send: Service, care: Care) -> None:
-        self._care = send, care
+    def check_health(self, send: Service, config: HealthConfig) -> None:
+        self._config = send, config
         self._update()
 
     def _update(self) -> None:
-        pool = self._pool
-        pool.replace(self._roster.replicas(self._urls), self._ramp_s)
-        if self._care is None:
+        members = self._members
+        members.replace(self._resolved.replicas(self._urls), self._ramp_s)
+        if self._config is None:
             return
-        send, care = self._care
+        send, config = self._config
         # While others can take the calls, a newcomer is checked first and then eased in.
-        can_wait = any(not pool.standings[replica].is_new for replica in pool.ready())
-        for standing in (pool.standings[replica] for replica in pool.replicas):
-            if standing.is_new:
-                standing.is_new, standing.is_cold = False, bool(care.warm_up) or can_wait
-        self._upkeeps = {each: self._upkeeps.get(each) or Upkeep(send, pool, each, care) for each in pool.replicas}
+        can_wait = any(not members.states[replica].is_new for replica in members.ready())
+        for state in (members.states[replica] for replica in members.replicas):
+            if state.is_new:
+                state.is_new, state.is_cold = False, bool(config.warm_up) or can_wait
+        self._checkers = {
+            each: self._checkers.get(each) or HealthChecker(send, members, each, config) for each in members.replicas
+        }
 
     async def run(self) -> None:
         """Until it is cancelled."""
-        named, running = [url for url in self._urls if url.startswith(DNS)], dict[Upkeep, asyncio.Task[None]]()
+        named, running = [url for url in self._urls if url.startswith(DNS)], dict[HealthChecker, asyncio.Task[None]]()
         async with asyncio.TaskGroup() as tasks:
             while True:
                 if any(await asyncio.gather(*map(self._has_changed, named))):
                     self._update()
-                for upkeep in running.keys() - self._upkeeps.values():
-                    running.pop(upkeep).cancel()
-                for upkeep in self._upkeeps.values():
-                    running[upkeep] = running.get(upkeep) or tasks.create_task(upkeep.run())
+                for checker in running.keys() - self._checkers.values():
+                    running.pop(checker).cancel()
+                for checker in self._checkers.values():
+                    running[checker] = running.get(checker) or tasks.create_task(checker.run())
                 if not named:
                     return
                 await asyncio.sleep(RESOLVE_EVERY_S)
@@ -100,8 +104,8 @@ class Warden:
             self._unresolved.add(url)
             return False
         self._unresolved.discard(url)
-        if addresses == self._roster.addresses.get(url):
+        if addresses == self._resolved.addresses.get(url):
             return False
-        self._roster.addresses[url] = addresses
+        self._resolved.addresses[url] = addresses
         _notices.warning("The name %s now stands for %s.", host, ", ".join(addresses))
         return True

@@ -13,7 +13,7 @@ from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.trace import Trace
 from gateway.plan.schema.mechanisms import Health, WarmUp
-from gateway.upstreams.membership import Pool
+from gateway.upstreams.membership import Membership
 
 _WARM_UP_PATIENCE_S = 120.0
 _DOUBTFUL_INTERVAL_S = 1.0
@@ -27,7 +27,7 @@ def shows_health(status: int) -> bool:
     return status < 500 and status != 400
 
 
-class Care(NamedTuple):
+class HealthConfig(NamedTuple):
     health_path: str | None
     traits_path: str | None
     health: Health
@@ -35,13 +35,13 @@ class Care(NamedTuple):
     keep_warm_s: float | None
 
 
-class Upkeep:
-    def __init__(self, send: Service, pool: Pool, replica: Replica, care: Care) -> None:
-        self._send, self._pool, self._replica, self._care = send, pool, replica, care
-        self._standing = pool.standings[replica]
-        self._standing.is_checked = care.health_path is not None
+class HealthChecker:
+    def __init__(self, send: Service, members: Membership, replica: Replica, config: HealthConfig) -> None:
+        self._send, self._members, self._replica, self._config = send, members, replica, config
+        self._state = members.states[replica]
+        self._state.is_checked = config.health_path is not None
         self._warmed_at = now()
-        self._announced = self._standing.state
+        self._announced = self._state.state
         self._last_check = ""
         self._first_check = asyncio.Event()
 
@@ -51,18 +51,18 @@ class Upkeep:
             tasks.create_task(self._keep_checking())
             await self._first_check.wait()
             while True:
-                if not self._standing.failed_checks:
+                if not self._state.failed_checks:
                     await self._warm_if_due()
                 self._announce()
                 await asyncio.sleep(_TICK_S)
 
     async def _keep_checking(self) -> None:
-        health, traits_path = self._care.health, self._care.traits_path
+        health, traits_path = self._config.health, self._config.traits_path
         while True:
             is_healthy = await self._is_healthy()
             # A busy server may be slow to answer a check, or one of its other models may be failing it.
             is_answering = now() - self._replica.answered_at <= health.interval_s + health.timeout_s
-            self._pool.report_check(self._replica, now(), passed=is_healthy or is_answering)
+            self._members.report_check(self._replica, now(), passed=is_healthy or is_answering)
             self._first_check.set()
             self._announce()
             if traits_path is not None:  # the dialect learns from its answer
@@ -72,41 +72,41 @@ class Upkeep:
 
     async def _wait_for_next_check(self) -> None:
         """Calls that begin to fail end the wait early, or a short outage might fall between two checks."""
-        standing, left_s = self._standing, self._care.health.interval_s
+        replica_state, left_s = self._state, self._config.health.interval_s
         while left_s > 0:
             await asyncio.sleep(min(left_s, _DOUBTFUL_INTERVAL_S))
             left_s -= _DOUBTFUL_INTERVAL_S
-            if standing.failed_checks or standing.is_ejected or standing.has_failed_call:
+            if replica_state.failed_checks or replica_state.is_ejected or replica_state.has_failed_call:
                 return
 
     def _announce(self) -> None:
-        if (state := self._standing.state) != self._announced:
+        if (state := self._state.state) != self._announced:
             self._announced = state
             cause = {"down": f": {self._last_check}", "ejected": ": its calls keep failing"}.get(state, "")
             _notices.warning("Replica %s of %s is %s%s.", self._replica.url, self._replica.upstream, state, cause)
 
     async def _is_healthy(self) -> bool:
-        if self._care.health_path is None:
+        if self._config.health_path is None:
             return True
-        status = await self._status_of("GET", self._care.health_path, b"", self._care.health.timeout_s)
-        self._last_check = f"{self._care.health_path} got {status or 'no answer'}"
-        if status == 404 and self._care.health.path and not self._first_check.is_set():
+        status = await self._status_of("GET", self._config.health_path, b"", self._config.health.timeout_s)
+        self._last_check = f"{self._config.health_path} got {status or 'no answer'}"
+        if status == 404 and self._config.health.path and not self._first_check.is_set():
             _notices.warning("On %s, %s. Check the plan's health.path.", self._replica.url, self._last_check)
         return status is not None and shows_health(status)
 
     async def _warm_if_due(self) -> None:
-        standing, keep_warm_s = self._standing, self._care.keep_warm_s
-        if standing.is_cold:
-            if now() >= standing.rest.until:
+        replica_state, keep_warm_s = self._state, self._config.keep_warm_s
+        if replica_state.is_cold:
+            if now() >= replica_state.backoff.until:
                 await self._warm()
-                if not standing.failed_checks:
-                    self._pool.admit(self._replica, now())
-        elif keep_warm_s is not None and now() - max(standing.last_used_at, self._warmed_at) >= keep_warm_s:
+                if not replica_state.failed_checks:
+                    self._members.admit(self._replica, now())
+        elif keep_warm_s is not None and now() - max(replica_state.last_used_at, self._warmed_at) >= keep_warm_s:
             await self._warm()
 
     async def _warm(self) -> None:
         # A warm-up that fails keeps nothing out: the mistake may be in the plan, and real calls will tell.
-        for request in self._care.warm_up:
+        for request in self._config.warm_up:
             body = b"" if request.document is None else dump(request.document)
             status = await self._status_of("POST" if body else "GET", request.path, body, _WARM_UP_PATIENCE_S)
             if status is None or status >= 400:

@@ -13,7 +13,7 @@ _OVERLOAD_STATUSES = (429, 503)
 _FAILED_DEPENDENCY = 424  # how TEI reports that its model failed
 
 
-class Verdict(Enum):
+class HealthSignal(Enum):
     GOOD = auto()
     SLOW = auto()  # it answered late, or stalled, or its fallback overtook it
     LATE = auto()  # nothing came in a fair allowance
@@ -23,11 +23,11 @@ class Verdict(Enum):
     IGNORED = auto()  # it says nothing about the upstream
 
 
-ERRORS = (Verdict.FAILED, Verdict.OVERLOADED)
-TIMEOUTS = (Verdict.LATE, Verdict.LATE_OR_LONG)
+ERRORS = (HealthSignal.FAILED, HealthSignal.OVERLOADED)
+TIMEOUTS = (HealthSignal.LATE, HealthSignal.LATE_OR_LONG)
 
 
-class Standard(NamedTuple):
+class SlowThresholds(NamedTuple):
     """What a stage expects of an upstream."""
 
     budget_s: float
@@ -41,27 +41,27 @@ class Standard(NamedTuple):
     def shows_slowness(self, waited_s: float) -> bool:
         return waited_s >= _FAIR_SHARE * self.slow_s
 
-    def of_answer(self, status: int, outcome: Outcome, output: Output, waited_s: float) -> Verdict:
+    def of_answer(self, status: int, outcome: Outcome, output: Output, waited_s: float) -> HealthSignal:
         """`waited_s` is to its first token or byte, or to all of it if it came in one piece."""
         if (outcome is Outcome.ERROR and not 400 <= status < 500) or status == _FAILED_DEPENDENCY:
-            return Verdict.FAILED
+            return HealthSignal.FAILED
         if status >= 400:
-            return Verdict.OVERLOADED if status in _OVERLOAD_STATUSES else Verdict.IGNORED
+            return HealthSignal.OVERLOADED if status in _OVERLOAD_STATUSES else HealthSignal.IGNORED
         # A capped answer takes all of its budget by design, so its total time says nothing.
         limit_s = self.first_token_s if output.has_tokens else self.slow_s
         is_slow = (waited_s > limit_s and not output.is_whole_text) or output.longest_gap_s >= self.token_gap_s
-        return Verdict.SLOW if is_slow else Verdict.GOOD
+        return HealthSignal.SLOW if is_slow else HealthSignal.GOOD
 
-    def of_failure(self, failure: Failure, allowed_s: float) -> Verdict:
+    def of_failure(self, failure: Failure, allowed_s: float) -> HealthSignal:
         if failure.fault is not Fault.UPSTREAM:
-            return Verdict.IGNORED
+            return HealthSignal.IGNORED
         if failure.outcome is Outcome.ERROR:
-            return Verdict.OVERLOADED if failure.status in _OVERLOAD_STATUSES else Verdict.FAILED
+            return HealthSignal.OVERLOADED if failure.status in _OVERLOAD_STATUSES else HealthSignal.FAILED
         if failure.code in ("first_token_exceeded", "idle_exceeded"):
-            return Verdict.SLOW
+            return HealthSignal.SLOW
         if failure.output is not None and failure.output.has_tokens:  # it was writing; the answer was too long
-            return Verdict.SLOW if failure.output.longest_gap_s >= self.token_gap_s else Verdict.IGNORED
+            return HealthSignal.SLOW if failure.output.longest_gap_s >= self.token_gap_s else HealthSignal.IGNORED
         if failure.code != "deadline_exceeded" or not self.is_fair(allowed_s):
-            return Verdict.IGNORED
+            return HealthSignal.IGNORED
         is_whole_text = failure.output is not None and failure.output.is_whole_text
-        return Verdict.LATE if self.shows_slowness(allowed_s) and not is_whole_text else Verdict.LATE_OR_LONG
+        return HealthSignal.LATE if self.shows_slowness(allowed_s) and not is_whole_text else HealthSignal.LATE_OR_LONG

@@ -8,8 +8,8 @@ from random import Random
 from cachetools import LRUCache
 
 from gateway.core.call import Replica
-from gateway.upstreams.backoff import Rest
-from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, Verdict
+from gateway.upstreams.backoff import Backoff
+from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, HealthSignal
 from gateway.upstreams.per_replica import PerReplica
 
 MAX_SEQUENCES = 100_000
@@ -18,13 +18,13 @@ MAX_STORED_IDS = 20_000
 _FAILURES_TO_EJECT = 5
 _FAILED_CHECKS = 2
 _PROBATION_CALLS = 3
-_REST_S = 5.0
+_EJECTION_S = 5.0
 _FIRST_SHARE = 0.1
 
 
 @dataclass(slots=True)
-class Standing:
-    rest: Rest
+class ReplicaState:
+    backoff: Backoff
     is_new: bool = True  # nothing has looked after it yet
     is_checked: bool = False  # it has a health route, and some stage that enforces
     is_ejected: bool = False
@@ -50,12 +50,12 @@ class Standing:
         return "down" if self.is_down else "ejected" if self.is_ejected else "warming" if self.is_cold else "ready"
 
 
-class Pool:
-    def __init__(self, replicas: list[Replica], ramp_s: float, luck: Random) -> None:
+class Membership:
+    def __init__(self, replicas: list[Replica], ramp_s: float, rng: Random) -> None:
         self.replicas = replicas
-        self.standings = PerReplica(lambda: Standing(Rest(_REST_S, luck)))
+        self.states = PerReplica(lambda: ReplicaState(Backoff(_EJECTION_S, rng)))
         self._ramp_s = ramp_s
-        self._luck = luck
+        self._rng = rng
         self._sequences: LRUCache[bytes, Replica] = LRUCache(MAX_SEQUENCES)
         self.stored_on: LRUCache[str, Replica] = LRUCache(MAX_STORED_IDS)
         self.recovered_at = -math.inf  # when a replica last showed that it is back
@@ -65,27 +65,27 @@ class Pool:
         known = {(replica.url, replica.host): replica for replica in self.replicas}
         self.replicas, self._ramp_s = [known.pop((each.url, each.host), each) for each in replicas], ramp_s
         for gone in known.values():
-            self.standings[gone].failed_checks = _FAILED_CHECKS
+            self.states[gone].failed_checks = _FAILED_CHECKS
 
     def ready(self) -> list[Replica]:
-        return [replica for replica in self.replicas if self.standings[replica].state == "ready"]
+        return [replica for replica in self.replicas if self.states[replica].state == "ready"]
 
     def usable(self) -> list[Replica]:
         """Never empty: a pool that is all dead is the breaker's business."""
         if len(self.replicas) == 1:
             return self.replicas
-        return self.ready() or [each for each in self.replicas if not self.standings[each].is_down] or self.replicas
+        return self.ready() or [each for each in self.replicas if not self.states[each].is_down] or self.replicas
 
     def ramped(self, replicas: list[Replica], now: float) -> list[Replica]:
         """A replica that has just come back sits out most calls, then fewer and fewer."""
         return [replica for replica in replicas if self._takes_part(replica, now)] or replicas
 
     def _takes_part(self, replica: Replica, now: float) -> bool:
-        ramped_s = now - self.standings[replica].ramp_began
-        return ramped_s >= self._ramp_s or self._luck.random() < max(ramped_s / self._ramp_s, _FIRST_SHARE)
+        ramped_s = now - self.states[replica].ramp_began
+        return ramped_s >= self._ramp_s or self._rng.random() < max(ramped_s / self._ramp_s, _FIRST_SHARE)
 
     def has_lost_home(self, sequence: bytes) -> bool:
-        return sequence in self._sequences and self.standings[self._sequences[sequence]].is_down
+        return sequence in self._sequences and self.states[self._sequences[sequence]].is_down
 
     def home_of(self, sequence: bytes) -> Replica:
         """Hashed, so that gateways agree; then remembered, so that a replica's return moves no sequence."""
@@ -102,46 +102,46 @@ class Pool:
         known, usable = self.stored_on.get(stored_id), self.usable()
         return sorted(self.replicas, key=lambda replica: (replica is not known, replica not in usable))
 
-    def report(self, replica: Replica, verdict: Verdict, now: float) -> bool:
+    def report(self, replica: Replica, signal: HealthSignal, now: float) -> bool:
         """True if this ejects it."""
-        standing = self.standings[replica]
-        if verdict in (*ERRORS, *TIMEOUTS):
-            replica.answered_at, standing.has_failed_call = -math.inf, True
-        if verdict is Verdict.GOOD:
-            standing.failures, standing.probation = 0, max(standing.probation - 1, 0)
-            if not (standing.probation or standing.is_ejected):
-                standing.rest.forgive()
-        if verdict not in (Verdict.FAILED, *TIMEOUTS) or standing.state != "ready":
+        state = self.states[replica]
+        if signal in (*ERRORS, *TIMEOUTS):
+            replica.answered_at, state.has_failed_call = -math.inf, True
+        if signal is HealthSignal.GOOD:
+            state.failures, state.probation = 0, max(state.probation - 1, 0)
+            if not (state.probation or state.is_ejected):
+                state.backoff.forgive()
+        if signal not in (HealthSignal.FAILED, *TIMEOUTS) or state.state != "ready":
             return False
-        standing.failures += 1
+        state.failures += 1
         # At most half, so that the survivors are not crushed by a fault that they share.
         has_room = 2 * (len(self.ready()) - 1) >= len(self.replicas)
-        if not (has_room and (standing.probation or standing.failures >= _FAILURES_TO_EJECT)):
+        if not (has_room and (state.probation or state.failures >= _FAILURES_TO_EJECT)):
             return False
-        standing.is_ejected = standing.is_cold = True
-        standing.ejections += 1
-        standing.rest.begin(now)
+        state.is_ejected = state.is_cold = True
+        state.ejections += 1
+        state.backoff.begin(now)
         return True
 
     def report_check(self, replica: Replica, now: float, *, passed: bool) -> None:
-        standing = self.standings[replica]
-        if passed and (standing.failed_checks or standing.was_unreachable):
+        state = self.states[replica]
+        if passed and (state.failed_checks or state.was_unreachable):
             self.recovered_at = now
-        standing.has_failed_call = standing.was_unreachable = False
-        standing.has_passed_check |= passed
+        state.has_failed_call = state.was_unreachable = False
+        state.has_passed_check |= passed
         # One failed check may be a hiccup, but not on a replica that has never been up: that one is still loading.
-        weight = 1 if standing.has_passed_check else _FAILED_CHECKS
-        standing.failed_checks = 0 if passed else standing.failed_checks + weight
-        if standing.is_down:
-            standing.is_cold = True
-            standing.prefixes.clear()
+        weight = 1 if state.has_passed_check else _FAILED_CHECKS
+        state.failed_checks = 0 if passed else state.failed_checks + weight
+        if state.is_down:
+            state.is_cold = True
+            state.prefixes.clear()
 
     def admit(self, replica: Replica, now: float) -> None:
-        standing = self.standings[replica]
+        state = self.states[replica]
         if self.ready():
-            standing.ramp_began = now
-        standing.probation = _PROBATION_CALLS if standing.is_ejected else 0
-        standing.is_ejected = standing.is_cold = False
-        standing.failures = 0
-        standing.admissions += 1
+            state.ramp_began = now
+        state.probation = _PROBATION_CALLS if state.is_ejected else 0
+        state.is_ejected = state.is_cold = False
+        state.failures = 0
+        state.admissions += 1
         self.recovered_at = now

@@ -94,8 +94,8 @@ def test_what_makes_a_run(lines, expected):
 
 @pytest.mark.parametrize(("count", "error"), [(1, 0), (1000, 0), (120_000, 0.001)])
 def test_percentiles_are_exact_for_few_and_close_for_many(count, error):
-    spread, luck = Spread(), Random(1)
-    for value in (values := [luck.lognormvariate(4, 1) for _ in range(count)]):
+    spread, rng = Spread(), Random(1)
+    for value in (values := [rng.lognormvariate(4, 1) for _ in range(count)]):
         spread.add(value)
     assert len(spread) == count and all(
         spread.percentile(q) == approx(percentile(values, q), error) for q in (0.5, 0.99)

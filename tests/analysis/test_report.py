@@ -36,8 +36,8 @@ def test_the_critical_path_counts_each_moment_once_and_splits_it():
 
 
 def test_the_stage_that_makes_runs_slow_is_blamed_and_not_the_longest():
-    def search(luck):
-        return (400, {"queue_ms": 350, "owner": "data"}) if luck.random() < 0.06 else (50, {"owner": "data"})
+    def search(rng):
+        return (400, {"queue_ms": 350, "owner": "data"}) if rng.random() < 0.06 else (50, {"owner": "data"})
 
     figures = report.of_pipelines(logs.summary(logs.runs(1000, search=search, answer=logs.around(500, 0.02))), None)
     blame = figures["chat"]["slow_runs"]["blame"]
@@ -103,7 +103,7 @@ async def test_a_batch_is_one_request():
 async def test_the_runs_of_one_session_are_told_apart_as_the_gateway_tells_them():
     plan = five_stages(correlate="x-session")
     plan["pipelines"]["chat"]["stages"][1]["after"] = []
-    rig, luck = Rig(plan, lambda seen: answers(after=luck.uniform(10, 60))(seen)), Random(1)
+    rig, rng = Rig(plan, lambda seen: answers(after=rng.uniform(10, 60))(seen)), Random(1)
     for number in range(40):
         sent = {"headers": {"x-session": "s"}, "left": 3000 - 50 * number}
         await asyncio.gather(*(rig.call(f"/chat/{stage}/x", **sent) for stage in ("intent", "retrieval")))

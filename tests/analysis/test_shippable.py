@@ -40,9 +40,9 @@ def called(*names, **keys):
     return [{"name": name, "upstream": "u", **keys} for name in names]
 
 
-def any_stage(name, luck):
+def any_stage(name, rng):
     keys = [
-        {"budget_ms": luck.choice([5, 300, 2000])},
+        {"budget_ms": rng.choice([5, 300, 2000])},
         {"budget_ms": 200, "min_ms": 150, "max_ms": 900},
         {"optional": True},
         {"hedge": {"after_ms": 40}},
@@ -50,18 +50,18 @@ def any_stage(name, luck):
         {"batch": {"window_ms": 20}},
         {},
     ]
-    return {"name": name, "upstream": "u", **luck.choice(keys)}
+    return {"name": name, "upstream": "u", **rng.choice(keys)}
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_any_plan_comes_out_with_no_warning_and_with_its_floors_or_a_word_on_them(tuned, seed):
-    luck = Random(seed)
-    draws = {name: around(luck.choice([3, 11, 60, 250, 700]), luck.choice([0.1, 0.6])) for name in "abc"}
-    lines, has_unlinked = list(logs.runs(150, seed, **draws)), luck.random() < 0.5
-    lines += [logs.call("rare", 99_000 + n, 30, f"rare{n}", 0) for n in range(luck.choice([0, 3]))]
+    rng = Random(seed)
+    draws = {name: around(rng.choice([3, 11, 60, 250, 700]), rng.choice([0.1, 0.6])) for name in "abc"}
+    lines, has_unlinked = list(logs.runs(150, seed, **draws)), rng.random() < 0.5
+    lines += [logs.call("rare", 99_000 + n, 30, f"rare{n}", 0) for n in range(rng.choice([0, 3]))]
     lines += [logs.call("a", 0, 2, "start-up", linked=False)] * has_unlinked
-    stages = [*(any_stage(name, luck) for name in ("a", "b", "rare", "c")), {"name": "own"}]
-    plan, figures = tuned(stages, lines, borrow=luck.random() < 0.5 and "max_ms" not in stages[0])
+    stages = [*(any_stage(name, rng) for name in ("a", "b", "rare", "c")), {"name": "own"}]
+    plan, figures = tuned(stages, lines, borrow=rng.random() < 0.5 and "max_ms" not in stages[0])
     for name in "abc":
         floor_ms = percentile([line["elapsed_ms"] for line in lines if line["stage"] == name], 0.95)
         assert budgets(plan)[name] >= floor_ms or f"{name} gets" in figures["notes"][0]
@@ -69,7 +69,7 @@ def test_any_plan_comes_out_with_no_warning_and_with_its_floors_or_a_word_on_the
 
 @pytest.mark.parametrize(("unlinked", "least_ms"), [(0, 11), (3, 40)])
 def test_a_short_stage_keeps_its_time_beside_one_that_cannot_fit(tuned, unlinked, least_ms):
-    lines = list(logs.runs(500, embed=lambda luck: 40 if luck.random() < 0.03 else 11, answer=around(900, 0.5)))
+    lines = list(logs.runs(500, embed=lambda rng: 40 if rng.random() < 0.03 else 11, answer=around(900, 0.5)))
     lines += [logs.call("embed", n, 11, f"start-up{n}", 0, linked=False) for n in range(unlinked)]
     plan, figures = tuned(called("embed", "answer"), lines)
     assert budgets(plan)["embed"] >= least_ms and "cannot hold every stage: answer gets" in figures["notes"][0]

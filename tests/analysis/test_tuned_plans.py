@@ -17,7 +17,7 @@ from tests.support.virtual_time import pause
 
 
 def straggling(median_ms, sigma, share=0, late_ms=0):
-    return lambda luck: median_ms * luck.lognormvariate(0, sigma) + late_ms * luck.random() * (luck.random() < share)
+    return lambda rng: median_ms * rng.lognormvariate(0, sigma) + late_ms * rng.random() * (rng.random() < share)
 
 
 def plan_of(budget_ms, **stages):
@@ -26,26 +26,26 @@ def plan_of(budget_ms, **stages):
     return {"upstreams": upstreams, "pipelines": {"p": {"budget_ms": budget_ms, "stages": listed}}}
 
 
-def chat(luck):
+def chat(rng):
     """Answers of very different lengths, between classifiers with stragglers."""
     calls = {"intent": straggling(25, 0.3, 0.03, 400), "retrieval": straggling(50, 0.3, 0.04, 600)}
     calls |= {
-        "generation": lambda luck: 150 + 200 * round(luck.lognormvariate(1.6, 0.45)),
+        "generation": lambda rng: 150 + 200 * round(rng.lognormvariate(1.6, 0.45)),
         "safety": straggling(40, 0.3),
     }
-    return [(3, {stage: draw(luck)}) for stage, draw in calls.items()]
+    return [(3, {stage: draw(rng)}) for stage, draw in calls.items()]
 
 
-def scoring(luck):
+def scoring(rng):
     """100 ms in all: two lookups side by side, one with a heavy tail, and then a steady model."""
-    lookups = {"features": straggling(9, 0.9)(luck), "graph": straggling(20, 0.35)(luck)}
-    return [(0, lookups), (2, {"model": straggling(30, 0.12)(luck)}), (1, {"rules": straggling(4, 0.5)(luck)})]
+    lookups = {"features": straggling(9, 0.9)(rng), "graph": straggling(20, 0.35)(rng)}
+    return [(0, lookups), (2, {"model": straggling(30, 0.12)(rng)}), (1, {"rules": straggling(4, 0.5)(rng)})]
 
 
-def agent(luck):
+def agent(rng):
     """One to three tool calls, with much of the time spent in the application."""
-    tools = [(luck.uniform(20, 200), {"tool": straggling(150, 0.7)(luck)}) for _ in range(luck.randint(1, 3))]
-    return [(0, {"plan": straggling(300, 0.3)(luck)}), *tools, (100, {"answer": straggling(600, 0.35)(luck)})]
+    tools = [(rng.uniform(20, 200), {"tool": straggling(150, 0.7)(rng)}) for _ in range(rng.randint(1, 3))]
+    return [(0, {"plan": straggling(300, 0.3)(rng)}), *tools, (100, {"answer": straggling(600, 0.35)(rng)})]
 
 
 WORKLOADS = {
@@ -137,8 +137,8 @@ async def test_it_halves_the_avoidable_degraded_runs_and_predicts_its_own_share(
 
 @pytest.mark.usefixtures("virtual_dates")
 async def test_a_fallback_that_is_added_later_does_not_take_the_calls_that_are_meant_to_borrow():
-    def tight(luck):
-        return [(0, {"first": straggling(300, 0.5)(luck)}), (0, {"last": straggling(30, 0.3, 0.08, 500)(luck)})]
+    def tight(rng):
+        return [(0, {"first": straggling(300, 0.5)(rng)}), (0, {"last": straggling(30, 0.3, 0.08, 500)(rng)})]
 
     observing = with_times(plan_of(900, first={}, last={}), {}, mode="observe")
     plan, figures = tuned(observing, (await driven(observing, tight, 1000, seed=1))[0])

@@ -23,35 +23,35 @@ def proposed(lines, pinned=(), search=(), answer=(), **pipeline):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_replay_uses_the_gateways_own_allowances(seed):
-    luck, stages = Random(seed), []
+    rng, stages = Random(seed), []
     for number in range(5):
-        budget_ms = luck.uniform(1, 300)
+        budget_ms = rng.uniform(1, 300)
         times = {
             "budget_ms": budget_ms,
-            "min_ms": budget_ms * luck.uniform(0.1, 1),
-            "max_ms": budget_ms * luck.uniform(1, 3),
+            "min_ms": budget_ms * rng.uniform(0.1, 1),
+            "max_ms": budget_ms * rng.uniform(1, 3),
         }
-        after = luck.sample([stage["name"] for stage in stages], luck.randint(0, number))
+        after = rng.sample([stage["name"] for stage in stages], rng.randint(0, number))
         stages.append(
             {
                 "name": f"s{number}",
-                "optional": luck.random() < 0.3,
+                "optional": rng.random() < 0.3,
                 "after": after,
-                **(times if luck.random() < 0.9 else {}),
+                **(times if rng.random() < 0.9 else {}),
             }
         )
     pipeline = Plan.model_validate({"pipelines": {"p": {"budget_ms": 1500, "stages": stages}}}).pipelines["p"]
     times, cases = (
         list(schedule(pipeline).stages.values()),
-        [(luck.randrange(5), luck.uniform(-100, 1500)) for _ in range(200)],
+        [(rng.randrange(5), rng.uniform(-100, 1500)) for _ in range(200)],
     )
     stage, remaining_ms = map(numpy.array, zip(*cases, strict=True))
     assert allowances_ms(times, stage, remaining_ms) == approx([times[n].allowance_ms(ms) for n, ms in cases])
 
 
 def test_a_call_that_was_stopped_is_a_lower_bound():
-    luck = Random(1)
-    true_ms = [100 * luck.lognormvariate(0, 0.4) for _ in range(4000)]
+    rng = Random(1)
+    true_ms = [100 * rng.lognormvariate(0, 0.4) for _ in range(4000)]
     stopped = {"outcome": "timeout", "status": 504, "error": "deadline_exceeded"}
     calls = [logged(call("s", 0, 150, **stopped) if ms > 150 else call("s", 0, ms)) for ms in true_ms]
     needs = needs_of(calls, numpy.random.default_rng(1))
@@ -66,8 +66,8 @@ def test_a_stage_that_always_timed_out_gets_more_time():
 
 
 def test_an_error_is_no_matter_of_budgets():
-    def answer(luck):
-        return (1, {"outcome": "error", "status": 502, "error": "upstream_error"}) if luck.random() < 0.1 else 300
+    def answer(rng):
+        return (1, {"outcome": "error", "status": 502, "error": "upstream_error"}) if rng.random() < 0.1 else 300
 
     _, figures = proposed(logs.runs(1000, search=around(50), answer=answer))
     assert figures["after"]["degraded"] == figures["unavoidably_degraded"] == approx(0.1, abs=0.02)
@@ -81,8 +81,8 @@ def test_it_says_when_no_split_can_meet_a_target():
 
 
 def test_it_names_the_stage_to_enforce_first_and_where_a_hedge_would_pay():
-    def search(luck):
-        return 50 + 400 * (luck.random() < 0.03)
+    def search(rng):
+        return 50 + 400 * (rng.random() < 0.03)
 
     _, figures = proposed(logs.runs(1000, search=search, answer=around(400, 0.05)))
     assert (figures["enforce_first"], figures["hedge"]) == ("search", {"search": {"p99_ms": 450, "hedged_p99_ms": 100}})
@@ -90,8 +90,8 @@ def test_it_names_the_stage_to_enforce_first_and_where_a_hedge_would_pay():
 
 @pytest.mark.parametrize("is_streamed", [True, False])
 def test_token_guesses(is_streamed):
-    def answer(luck):
-        tokens = luck.randint(5, 30)
+    def answer(rng):
+        tokens = rng.randint(5, 30)
         return 100 + 20 * (tokens - 1), {"tokens": tokens} | (
             {"first_token_ms": 100, "ms_per_token": 20} if is_streamed else {}
         )

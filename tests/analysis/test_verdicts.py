@@ -10,13 +10,13 @@ from gateway.runs.result import Result
 from tests.support import logs
 
 
-def measured(luck, median_ms=500, sigma=0.25, runs=2000):
+def measured(rng, median_ms=500, sigma=0.25, runs=2000):
     """A run's time, and five stages that have not changed, each a chance of a false alarm."""
     pipeline = PipelineSummary(budget_ms=3000, on_time=runs)
     pipeline.results[Result.WHOLE], pipeline.stages = runs, {name: StageSummary() for name in "abcde"}
-    pipeline.elapsed._values.extend(median_ms * luck.lognormal(0, sigma, runs))
+    pipeline.elapsed._values.extend(median_ms * rng.lognormal(0, sigma, runs))
     for stage in pipeline.stages.values():
-        stage.elapsed._values.extend(500 * luck.lognormal(0, 0.25, runs))
+        stage.elapsed._values.extend(500 * rng.lognormal(0, 0.25, runs))
     summary = Summary()
     summary.pipelines["chat"] = pipeline
     return summary
@@ -38,26 +38,26 @@ def measured(luck, median_ms=500, sigma=0.25, runs=2000):
 )
 def test_false_alarms_and_catches_in_200_trials(change, now, least, most):
     trials = (numpy.random.default_rng(seed) for seed in range(200))
-    alarms = sum(overall(against_baseline(measured(luck, **now), measured(luck), 0.05)) == "failed" for luck in trials)
+    alarms = sum(overall(against_baseline(measured(rng, **now), measured(rng), 0.05)) == "failed" for rng in trials)
     print(f"\n{change}: {alarms} alarms")
     assert least <= alarms <= most
 
 
 def test_a_certain_but_small_change_is_not_material():
-    luck = numpy.random.default_rng(1)
-    now, before = measured(luck, 515, runs=40_000), measured(luck, runs=40_000)
+    rng = numpy.random.default_rng(1)
+    now, before = measured(rng, 515, runs=40_000), measured(rng, runs=40_000)
     assert [overall(against_baseline(now, before, material)) for material in (0.05, 0.01)] == ["passed", "failed"]
 
 
 @pytest.mark.parametrize(("median_ms", "verdict"), [(500, "too_few"), (1000, "failed")])
 def test_few_samples_can_fail_but_never_pass(median_ms, verdict):
-    luck = numpy.random.default_rng(1)
-    assert overall(against_baseline(measured(luck, median_ms, runs=100), measured(luck), 0.05)) == verdict
+    rng = numpy.random.default_rng(1)
+    assert overall(against_baseline(measured(rng, median_ms, runs=100), measured(rng), 0.05)) == verdict
 
 
 def test_a_release_that_is_faster_because_it_cuts_more_fails():
-    def cut(luck):
-        return (300, {"outcome": "partial"}) if luck.random() < 0.05 else 300
+    def cut(rng):
+        return (300, {"outcome": "partial"}) if rng.random() < 0.05 else 300
 
     now, before = (logs.summary(logs.runs(1000, answer=draw)) for draw in (cut, lambda _: 500))
     assert {check.figure for check in against_baseline(now, before, 0.05) if check.verdict == "failed"} == {"whole"}
@@ -104,7 +104,7 @@ def test_runs_with_no_answer_or_on_a_larger_budget_do_not_meet_the_targets(answe
 
 
 @pytest.mark.parametrize(
-    "stages", [{"a": lambda _: 100}, {"a": lambda _: 100, "b": lambda luck: 50 + 800 * (luck.random() < 0.014)}]
+    "stages", [{"a": lambda _: 100}, {"a": lambda _: 100, "b": lambda rng: 50 + 800 * (rng.random() < 0.014)}]
 )
 def test_a_stage_that_has_gone_or_a_tail_that_looks_far_worse_is_no_pass(stages):
     before = logs.summary(logs.runs(600, a=lambda _: 100, b=lambda _: 50))

@@ -124,10 +124,10 @@ def test_the_server_accepts_a_forwarded_priority(llm, serve):
 
 
 def test_shards_answer_as_one_collection_would(tmp_path_factory, serve):
-    luck, whole = Random(1), QdrantClient(":memory:")
+    rng, whole = Random(1), QdrantClient(":memory:")
 
     def vector():
-        return [luck.uniform(-1, 1) for _ in range(4)]
+        return [rng.uniform(-1, 1) for _ in range(4)]
 
     settings = {distance.value: models.VectorParams(size=4, distance=distance) for distance in models.Distance}
     points = [

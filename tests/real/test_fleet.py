@@ -180,8 +180,8 @@ def test_no_call_fails_and_each_is_logged(fleet):
 
 def test_the_limit_holds_outside_the_moments_of_handover(fleet):
     print(f"\nmost calls at once, with a limit of {LIMIT}: {dict(fleet.most)}")
-    outside = [most for phase, most in fleet.most.items() if phase != "handover"]
-    assert len(outside) == 4 and LIMIT - 2 <= max(outside) <= LIMIT and fleet.most["handover"] <= 2 * LIMIT
+    dependencies = [most for phase, most in fleet.most.items() if phase != "handover"]
+    assert len(dependencies) == 4 and LIMIT - 2 <= max(dependencies) <= LIMIT and fleet.most["handover"] <= 2 * LIMIT
 
 
 def test_a_run_is_counted_once_while_the_store_is_there(fleet):

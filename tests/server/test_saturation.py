@@ -17,7 +17,7 @@ async def strained(rig, stall_ms, *, is_own=True):
     """Until it is cancelled, every turn of the loop takes so long; or it is stopped for so long, time and again."""
     cpu_time = now if is_own else lambda: 0
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(watch_loop_lag(rig.recorder.metrics.loop_lag, rig.proxy.strain, cpu_time))
+        tasks.create_task(watch_loop_lag(rig.recorder.metrics.loop_lag, rig.proxy.loop_lag, cpu_time))
         while stall_ms:
             await pause(0 if is_own else 10)
             block(stall_ms)
@@ -25,7 +25,7 @@ async def strained(rig, stall_ms, *, is_own=True):
 
 def overload(rig, seconds, lag_s=0.2):
     for _ in range(round(seconds / (TICK_S + lag_s)) + 1):
-        rig.proxy.strain.saw_tick(now(), lag_s)
+        rig.proxy.loop_lag.saw_tick(now(), lag_s)
 
 
 async def errors_of(rig, path, count, **options):
@@ -125,8 +125,8 @@ async def test_only_a_call_whose_own_budget_is_at_risk_is_shed():
 async def test_lag_is_kept_back_for_later_stages_and_is_not_an_upstreams_time(stage, left, stalls, allowance_ms):
     rig = Rig(five_stages(), answers())
     for _ in range(stalls):
-        rig.proxy.strain.saw_idle()
-        rig.proxy.strain.saw_tick(now(), 0.1)
+        rig.proxy.loop_lag.saw_idle()
+        rig.proxy.loop_lag.saw_tick(now(), 0.1)
     await rig.call(f"/chat/{stage}/x", left=left)
     assert rig.last_line["allowance_ms"] == pytest.approx(allowance_ms)
 

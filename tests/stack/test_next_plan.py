@@ -67,8 +67,12 @@ async def test_a_pace_and_an_open_breaker_are_kept_while_it_is_the_same_service(
     for _ in range(25):
         await rig.call(GENERATE, STREAM)
     rig.follow(one_stage("openai", 2000, upstream={"urls": urls, "headers": {"authorization": "new"}}))
-    fleet = rig.stacks.fleet
-    assert rig.metric("breaker_open") == bool(fleet.paces[fleet.parts["u"].pool.replicas[0]].by_model) == is_kept
+    upstreams = rig.stacks.upstreams
+    assert (
+        rig.metric("breaker_open")
+        == bool(upstreams.paces[upstreams.parts["u"].members.replicas[0]].by_model)
+        == is_kept
+    )
 
 
 async def test_a_slow_replica_is_still_avoided():
@@ -110,7 +114,7 @@ async def test_a_changed_budget_moves_the_edge_and_loses_no_count():
 async def test_an_old_plan_is_let_go():
     rig = Rig(one_stage("http", 100, upstream={"max_concurrency": 2}, hedge={}), answers())
     await rig.call("/p/s/x", run="r")
-    old = weakref.ref(rig.stacks), weakref.ref(rig.stacks.fleet)
+    old = weakref.ref(rig.stacks), weakref.ref(rig.stacks.upstreams)
     rig.follow(one_stage("http", 200, upstream={"max_concurrency": 2}))
     gc.collect()
     assert [each() for each in old] == [None, None]

@@ -39,8 +39,8 @@ def with_value(draw, document, values=SCALARS | JSON):
 @st.composite
 def damaged(draw, raw):
     """The bytes, with a few stretches replaced."""
-    luck = draw(st.randoms(use_true_random=False))
+    rng = draw(st.randoms(use_true_random=False))
     for _ in range(draw(st.integers(1, 3))):
-        start = luck.randrange(len(raw) + 1)
-        raw = raw[:start] + draw(WORDS) + raw[start + luck.choice([0, 0, 1, 3, 30, len(raw)]) :]
+        start = rng.randrange(len(raw) + 1)
+        raw = raw[:start] + draw(WORDS) + raw[start + rng.choice([0, 0, 1, 3, 30, len(raw)]) :]
     return raw

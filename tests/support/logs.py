@@ -24,17 +24,17 @@ def call(stage, start_ms, elapsed_ms, run="r", since_ms=None, **more):
 
 def runs(count, seed=1, every_ms=100, **stages):
     """Each stage is a function from a Random to its time, or to its time and more fields."""
-    luck = Random(seed)
+    rng = Random(seed)
     for number in range(count):
         age_ms = 0
         for stage, draw in stages.items():
-            elapsed_ms, more = drawn if isinstance(drawn := draw(luck), tuple) else (drawn, {})
+            elapsed_ms, more = drawn if isinstance(drawn := draw(rng), tuple) else (drawn, {})
             yield call(stage, number * every_ms + age_ms, elapsed_ms, f"{seed}-{number}", age_ms, **more)
             age_ms += elapsed_ms
 
 
 def around(median_ms, sigma=0.25):
-    return lambda luck: median_ms * luck.lognormvariate(0, sigma)
+    return lambda rng: median_ms * rng.lognormvariate(0, sigma)
 
 
 def text(lines):

@@ -11,7 +11,7 @@ from gateway.server.admin.state_metrics import StateMetrics
 from gateway.server.http1.asgi import HANG_UP
 from gateway.server.http1.proxy import Proxy
 from gateway.server.reload import PlanState
-from gateway.stack.stacks import Outside, Stacks
+from gateway.stack.stacks import Dependencies, Stacks
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.tracing.spans import Spans
 from tests.support.fake_transport import FakeTransport, as_bytes
@@ -104,21 +104,21 @@ class Lines:
 class Rig:
     peer = "127.0.0.1"
 
-    def __init__(self, plan, handler, tracer_provider=None, sharing=None, **outside):
+    def __init__(self, plan, handler, tracer_provider=None, sharing=None, **dependencies):
         plan = Plan.model_validate(plan)
         spans = tracer_provider and Spans(plan, tracer_provider)
         self.upstream, self.log = FakeTransport(handler), Lines()
         self.seen = self.upstream.seen
         self.recorder = Recorder(plan, self.log, spans)
         transport = spans.around(self.upstream) if spans else self.upstream
-        self._outside = Outside(transport, self.recorder, Random(1), **outside)
-        self.stacks = Stacks(plan, self._outside, sharing)
+        self._dependencies = Dependencies(transport, self.recorder, Random(1), **dependencies)
+        self.stacks = Stacks(plan, self._dependencies, sharing)
         self.proxy = Proxy(self.stacks, self.recorder)
         self.recorder.metrics.registry.register(StateMetrics(self.proxy, PlanState()))
 
     def follow(self, plan):
         plan = Plan.model_validate(plan)
-        self.stacks = Stacks(plan, self._outside, self.stacks.sharing, self.stacks)
+        self.stacks = Stacks(plan, self._dependencies, self.stacks.sharing, self.stacks)
         self.proxy.follow(self.stacks)
         self.recorder.follow(plan)
 
@@ -129,7 +129,7 @@ class Rig:
     @property
     def in_flight(self):
         return self.metric("in_flight") + sum(
-            replica.in_flight for part in self.stacks.fleet.parts.values() for replica in part.pool.replicas
+            replica.in_flight for part in self.stacks.upstreams.parts.values() for replica in part.members.replicas
         )
 
     def metric(self, name, **labels):

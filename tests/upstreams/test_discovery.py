@@ -19,10 +19,10 @@ async def behind_a_name(addresses, handler=None):
 
     plan = one_stage("http", 10_000, upstream={"urls": "dns+http://pods:8000/api", "ramp_s": 1})
     rig = Rig(plan, handler or answers(after=100), lookup=lookup)
-    warden = asyncio.create_task(rig.stacks.fleet.look_after_replicas())
+    discovery = asyncio.create_task(rig.stacks.upstreams.watch_replicas())
     await pause(1)
     yield rig
-    warden.cancel()
+    discovery.cancel()
 
 
 async def called_hosts(rig):
@@ -64,7 +64,7 @@ async def test_the_longest_name_that_a_service_may_have():
         return ["10.0.0.1"]
 
     rig = Rig(one_stage("http", 100, upstream={"urls": f"dns+http://{'a' * 63}:8000"}), answers(), lookup=lookup)
-    warden = asyncio.create_task(rig.stacks.fleet.look_after_replicas())
+    discovery = asyncio.create_task(rig.stacks.upstreams.watch_replicas())
     await pause(1)
     assert (await rig.call("/p/s/x")).status == 200 and rig.seen[0].header("host") == f"{'a' * 63}:8000"
-    warden.cancel()
+    discovery.cancel()

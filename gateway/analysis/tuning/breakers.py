@@ -11,7 +11,7 @@ from gateway.analysis.tuning.split import rounded
 from gateway.layers.resilience.breaker_state import Breaker
 from gateway.plan.schedule import Schedule
 from gateway.plan.schema.plan import Stage
-from gateway.upstreams.health_signal import Verdict
+from gateway.upstreams.health_signal import HealthSignal
 
 _MARGIN = 1.2  # for the same traffic on another day
 _NEVER_SLOW = 1.3  # times the allowance: with a mark that high, not even a timeout counts as slow
@@ -44,9 +44,11 @@ def settings_for(stage: Stage, times: Schedule, replay: Replay) -> Settings | No
         """And is not on the verge. A few slow calls are enough if they come together."""
         breaker, is_slow = Breaker(window_s, settings.min_calls, open_s, Random(1)), marks_ms > settings.slow_ms
         for n, slow, late, stopped in zip(order, is_slow, is_late, is_stopped, strict=True):
-            timeout, answer = (Verdict.LATE, Verdict.SLOW) if slow else (Verdict.LATE_OR_LONG, Verdict.GOOD)
-            verdict = Verdict.SLOW if stopped else timeout if late else answer
-            breaker.report(breaker.let_through(), verdict, calls[n].start_ms / 1000)
+            timeout, answer = (
+                (HealthSignal.LATE, HealthSignal.SLOW) if slow else (HealthSignal.LATE_OR_LONG, HealthSignal.GOOD)
+            )
+            signal = HealthSignal.SLOW if stopped else timeout if late else answer
+            breaker.report(breaker.let_through(), signal, calls[n].start_ms / 1000)
         return not breaker.trips and is_slow.mean() <= 0.01
 
     higher_ms = [max(rounded(float(numpy.quantile(marks_ms, share))), own.slow_ms) for share in _SHARES]

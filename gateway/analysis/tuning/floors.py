@@ -22,9 +22,9 @@ class Floors:
     def __init__(self, pipeline: Pipeline, replay: Replay, pinned: Container[tuple[str, str]]) -> None:
         self._pipeline, self._replay = pipeline, replay
         self._stages = [stage for stage in pipeline.stages if (stage.name, "budget_ms") not in pinned]
-        self.ms = self._fitting()
+        self.ms = self._spec()
 
-    def _fitting(self) -> Budgets:
+    def _spec(self) -> Budgets:
         """What was measured comes first, and what is guessed or only stated shares the rest."""
         has_unlinked = bool(self._replay.unlinked)
         least_ms, *better = (

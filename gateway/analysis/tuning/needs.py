@@ -38,7 +38,7 @@ class Needs:
         return float(numpy.quantile(self.usable_ms, share, method="inverted_cdf"))
 
 
-def needs_of(calls: list[Logged], luck: numpy.random.Generator) -> Needs:
+def needs_of(calls: list[Logged], rng: numpy.random.Generator) -> Needs:
     """A stopped call gets a time beyond its bound, drawn from a Pareto tail fitted with those bounds counted."""
     times_ms = numpy.array([max(call.elapsed_ms, 0.001) for call in calls], float)
     stopped, lost = (numpy.array([holds(call) for call in calls]) for holds in (was_stopped, was_lost))
@@ -49,9 +49,9 @@ def needs_of(calls: list[Logged], luck: numpy.random.Generator) -> Needs:
         ended = (in_tail & ~stopped).sum()
         heaviness = numpy.log(times_ms[in_tail] / tail_ms).sum() / ended if ended >= 5 else _UNKNOWN_TAIL
         far = stopped & in_tail
-        times_ms[far] *= numpy.exp(luck.exponential(numpy.clip(heaviness, 0.02, _HEAVIEST_TAIL), far.sum()))
+        times_ms[far] *= numpy.exp(rng.exponential(numpy.clip(heaviness, 0.02, _HEAVIEST_TAIL), far.sum()))
         # One that was stopped early, in a run that was late, is like any call that took longer than that.
         near, known_ms = stopped & ~in_tail, numpy.sort(times_ms[(~stopped & ~lost) | far])
         above = numpy.minimum(numpy.searchsorted(known_ms, times_ms[near]), known_ms.size - 1)
-        times_ms[near] = known_ms[luck.integers(above, known_ms.size)]
+        times_ms[near] = known_ms[rng.integers(above, known_ms.size)]
     return Needs(times_ms, times_ms if lost.all() else times_ms[~lost], float(stopped.mean()))

@@ -91,13 +91,13 @@ class Replay:
         self.had_ms = numpy.array([pipeline.budget_ms - spent_ms for _, spent_ms, _ in runs])
         self._last_ms = numpy.array([last_ms for *_, last_ms in runs])
         self.calls = {name: [s.call for run in runs for s in run[0] if s.call.stage == name] for name in self._stages}
-        luck = numpy.random.default_rng(1)
-        self.needs: dict[str, Needs] = {name: needs_of(calls, luck) for name, calls in self.calls.items() if calls}
+        rng = numpy.random.default_rng(1)
+        self.needs: dict[str, Needs] = {name: needs_of(calls, rng) for name, calls in self.calls.items() if calls}
         # The times of errors say nothing of what a stage needs.
         self.measured = {name for name, calls in self.calls.items() if _are_enough(calls)}
         unlinked = [call for run in sample for call in run.calls if not (call.is_linked or was_lost(call))]
         by_stage = {name: [call for call in unlinked if call.stage == name] for name in self._stages}
-        self.unlinked = {name: needs_of(calls, luck) for name, calls in by_stage.items() if calls}
+        self.unlinked = {name: needs_of(calls, rng) for name, calls in by_stage.items() if calls}
         self._columns = self._tabled([steps for steps, *_ in runs])
         self.application_ms = self.under(None, only_application=True).elapsed_ms
         self.unhurried = self.under(None)
@@ -131,14 +131,14 @@ class Replay:
 
     def _completed(self, runs: list[LoggedRun]) -> list[tuple[list[_Step], float, float]]:
         """A run that ended at a timeout would have gone on, so it borrows the rest of one that did."""
-        order, luck, completed = list(self._stages), Random(1), []
+        order, rng, completed = list(self._stages), Random(1), []
         stepped = [self._steps(run) for run in runs]
         donors = [steps for steps in stepped if steps[-1].call.result is not Result.FAILED]
         for run, steps in zip(runs, stepped, strict=True):
             last = steps[-1].call
             if last.result is Result.FAILED and donors and not was_lost(last):
                 later = order[order.index(last.stage) + 1 :]
-                steps = [*steps, *(step for step in luck.choice(donors) if step.call.stage in later)][:MOST_CALLS]
+                steps = [*steps, *(step for step in rng.choice(donors) if step.call.stage in later)][:MOST_CALLS]
             after_ms = max(run.start_ms + run.elapsed_ms - max(call.end_ms for call in run.calls), 0)
             completed.append((steps, max(run.first.budget_ms - run.had_ms, 0) if run.first.is_linked else 0, after_ms))
         return completed

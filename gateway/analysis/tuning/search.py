@@ -40,9 +40,9 @@ class Search:
         self._free = [stage for stage in self._stages if (stage.name, "budget_ms") not in pinned]
         self._least_gain = max(1.5, replay.runs / 2000)  # less would only fit this log's luck
         self._floors_ms = {stage.name: floors_ms[stage.name] for stage in self._free}
-        self._wanted_ms = self._fitting()
+        self._wanted_ms = self._spec()
 
-    def _fitting(self) -> dict[str, float]:
+    def _spec(self) -> dict[str, float]:
         """A budget also tells breakers and alerts what is slow, so it starts as near the p99 as leaves a buffer."""
         for diverting, plain, generating in _STARTS:
             times_ms = {}

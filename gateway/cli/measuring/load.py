@@ -31,7 +31,7 @@ from gateway.plan.problems import PlanError
 from gateway.plan.schema.plan import Plan
 from gateway.server.http1.hosting import on_signal
 
-_REST_S = 2.0  # between the steps of a search, beside one budget
+_EJECTION_S = 2.0  # between the steps of a search, beside one budget
 _START_S = 15.0
 _MOST_REPLAYED = 200_000
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
@@ -151,12 +151,12 @@ class _Load:
 
     async def _at(self, rate: float) -> Figures:
         if self._steps:
-            await asyncio.sleep(_REST_S + min(self._pipeline.budget_ms / 1000, 10))
+            await asyncio.sleep(_EJECTION_S + min(self._pipeline.budget_ms / 1000, 10))
             self._driver.seed += 1  # or a cache would answer the next step
         self._steps += 1
         shape, runs = self._options.shape._replace(rate=rate), self._options.runs
-        offsets, luck = offsets_s(shape, Random(self._options.seed), runs), Random(f"{self._options.seed}/mix")
-        due = ((offset_s, self._scripts.drawn(luck)) for offset_s in offsets)
+        offsets, rng = offsets_s(shape, Random(self._options.seed), runs), Random(f"{self._options.seed}/mix")
+        due = ((offset_s, self._scripts.drawn(rng)) for offset_s in offsets)
         figures = await self._drive(due, len(offsets), lasting(shape, runs).seconds, f"{rate:.4g} runs a second")
         if self._options.finds_capacity:
             say(f"Tried {rate:.4g} runs a second. Missed: {', '.join(figures['missed_targets']) or 'nothing'}.")
@@ -171,13 +171,13 @@ class _Load:
 
 def _replayed(name: str, scripts: Scripts, options: Options) -> list[tuple[float, Script]]:
     def due() -> Iterator[tuple[float, Script]]:
-        luck, first_ms, most = Random(options.seed), math.inf, min(options.runs or MAX_RUNS, _MOST_REPLAYED + 1)
+        rng, first_ms, most = Random(options.seed), math.inf, min(options.runs or MAX_RUNS, _MOST_REPLAYED + 1)
         for count, logged in enumerate(assemble(call for call in calls if call.pipeline == name)):
             first_ms = min(first_ms, logged.start_ms)
             # Runs come as they end, so some that are wanted follow the first that is not.
             if count > most + 10_000 or logged.start_ms - first_ms > 1000 * (span_s + 600):
                 return
-            if (script := scripts.replaying(logged, luck)) is not None:
+            if (script := scripts.replaying(logged, rng)) is not None:
                 yield logged.start_ms, script
 
     span_s = options.replay_seconds * options.speed

@@ -14,10 +14,10 @@ from gateway.core.clock import now
 from gateway.plan.schema.access import Store
 from gateway.plan.schema.plan import Plan, Upstream
 from gateway.plan.schema.values import DNS
-from gateway.protocols import DIALECTS
+from gateway.protocols import PROTOCOLS
 from gateway.store.link import StoreFailed
 from gateway.store.sharing import NoStoreClient, check_client
-from gateway.upstreams.discovery import Roster, resolve
+from gateway.upstreams.discovery import ResolvedUrls, resolve
 from gateway.upstreams.health import shows_health
 
 _PATIENCE_S = 5.0
@@ -44,21 +44,21 @@ def probe_all(plan: Plan) -> list[Probe]:
 
 
 async def _probe_upstream(plan: Plan, name: str) -> list[Probe]:
-    upstream, roster = plan.upstreams[name], Roster(name)
+    upstream, resolved = plan.upstreams[name], ResolvedUrls(name)
     for url in (url for url in upstream.all_urls if url.startswith(DNS)):
         with contextlib.suppress(OSError):  # then the name itself is tried, and fails with the reason
-            roster.addresses[url] = sorted(await resolve(httpx.URL(url.removeprefix(DNS)).host))
+            resolved.addresses[url] = sorted(await resolve(httpx.URL(url.removeprefix(DNS)).host))
     verify = upstream.tls.context if upstream.tls else ssl.create_default_context()
     # The proxy ignores HTTP_PROXY, so its check must too.
     async with httpx.AsyncClient(trust_env=False, timeout=None, verify=verify) as client:
-        replicas = roster.replicas(upstream.all_urls)
+        replicas = resolved.replicas(upstream.all_urls)
         found = await asyncio.gather(*(_probe_replica(client, plan, each) for each in replicas))
     return [probe for probes in found for probe in probes]
 
 
 async def _probe_replica(client: httpx.AsyncClient, plan: Plan, replica: Replica) -> list[Probe]:
     upstream = plan.upstreams[replica.upstream]
-    own, planned = DIALECTS[upstream.kind].identity_path, upstream.health.path if upstream.health else None
+    own, planned = PROTOCOLS[upstream.kind].identity_path, upstream.health.path if upstream.health else None
     asks_own = upstream.kind != "http" or planned in (None, own)
     paths = list(_TELLING_KEYS.get(upstream.kind, [own])) if asks_own else []
     probes = await asyncio.gather(
@@ -90,7 +90,7 @@ async def _probe_store(planned: Store) -> Probe:
 async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica, path: str, *, is_own: bool) -> Probe:
     name, url, started_at = replica.upstream, replica.url, now()
     upstream = plan.upstreams[name]
-    dialect = DIALECTS[upstream.kind]
+    protocol = PROTOCOLS[upstream.kind]
     telling_key = _TELLING_KEYS.get(upstream.kind, {}).get(path) if is_own else None
     patience_s = max(_PATIENCE_S, upstream.health.timeout_s if upstream.health else 0)
     found_as = {"host": replica.host} if replica.host else {}
@@ -99,7 +99,7 @@ async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica, path: 
     try:
         async with (
             asyncio.timeout(patience_s),
-            client.stream("GET", dialect.locate(url, path), headers=headers, extensions=names) as response,
+            client.stream("GET", protocol.locate(url, path), headers=headers, extensions=names) as response,
         ):
             document = await _document(response) if telling_key else {}
     except TimeoutError:

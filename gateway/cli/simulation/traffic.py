@@ -26,7 +26,7 @@ def run(address: str, rate: float, seconds: float | None, seed: int) -> None:
     run_async(_drive({stage: f"{url}/chat/{stage}" for stage in STAGES}, rate, seconds, Random(seed)))
 
 
-async def _drive(urls: dict[str, str], rate: float, seconds: float | None, luck: Random) -> None:
+async def _drive(urls: dict[str, str], rate: float, seconds: float | None, rng: Random) -> None:
     results: Counter[Result] = Counter()
 
     async def one(due_at: float) -> None:
@@ -46,7 +46,7 @@ async def _drive(urls: dict[str, str], rate: float, seconds: float | None, luck:
                 report()
                 reported_at = due_at
             # After a suspension, what was missed is not sent all at once.
-            due_at = max(due_at, now() - 1) + luck.gammavariate(_BURSTINESS, 1 / (rate * _BURSTINESS))
+            due_at = max(due_at, now() - 1) + rng.gammavariate(_BURSTINESS, 1 / (rate * _BURSTINESS))
 
     async with new_session() as session:
         await _require_the_demos_plan(session, urls["generation"])

@@ -16,7 +16,7 @@ class Buffers:
     stranded_bytes: int = 0  # of calls that met a failure, which may keep them until the next garbage collection
 
 
-class Holding:
+class BufferUsage:
     """The part of one call's request, or of its answers."""
 
     __slots__ = ("_buffers", "_is_for_answers", "_size")

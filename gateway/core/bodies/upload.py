@@ -4,17 +4,19 @@ import asyncio
 import math
 from collections.abc import AsyncIterator
 
-from gateway.core.bodies.buffers import Holding
+from gateway.core.bodies.buffers import BufferUsage
 from gateway.core.bodies.chunks import Chunks
 from gateway.core.clock import now
 from gateway.core.failures import too_large
 
 
 class Upload:
-    def __init__(self, declared_size: int | None, max_bytes: float = math.inf, holding: Holding | None = None) -> None:
+    def __init__(
+        self, declared_size: int | None, max_bytes: float = math.inf, buffer_usage: BufferUsage | None = None
+    ) -> None:
         self.declared_size = declared_size  # None when chunked
         self.size = self.decompressed_size = 0
-        self._max_bytes, self._holding = max_bytes, holding or Holding()
+        self._max_bytes, self._buffer_usage = max_bytes, buffer_usage or BufferUsage()
         self.complete = declared_size == 0
         self.last_grew_at = -math.inf
         self._chunks: list[bytes] = []
@@ -30,7 +32,7 @@ class Upload:
         if self.size + len(chunk) > self._max_bytes:
             raise too_large(self._max_bytes)
         if chunk:
-            self._holding.grow(len(chunk))
+            self._buffer_usage.grow(len(chunk))
             self._chunks.append(chunk)
             self.size += len(chunk)
         self.complete, self.last_grew_at = last, now()
@@ -41,7 +43,7 @@ class Upload:
         """The same limits hold for what it decompresses to. Raises Failure."""
         if self.decompressed_size + size > self._max_bytes:
             raise too_large(self._max_bytes, when_decompressed=True)
-        self._holding.grow(size)
+        self._buffer_usage.grow(size)
         self.decompressed_size += size
 
     async def whole(self, limit: int) -> bytes | None:

@@ -56,7 +56,7 @@ def _expected(shape: Shape) -> tuple[NDArray[numpy.float64], NDArray[numpy.float
     return edges_s, numpy.concatenate([[0], numpy.cumsum(rates) * shape.seconds / _SLICES])
 
 
-def offsets_s(shape: Shape, luck: Random, runs: int | None = None) -> list[float]:
+def offsets_s(shape: Shape, rng: Random, runs: int | None = None) -> list[float]:
     """With `runs`, it lasts as long as those take."""
     if math.isinf(shape.rate):
         return [0.0] * (runs or 1)
@@ -64,7 +64,7 @@ def offsets_s(shape: Shape, luck: Random, runs: int | None = None) -> list[float
     if (count := runs or max(round(expected[-1]), 1)) > MAX_RUNS:
         raise TooManyRuns(f"That would be {count:,} runs, and the most is {MAX_RUNS:,}.")
     # Drawn at an even rate and scaled to fill the time, then moved to where the rate puts them.
-    gaps = [1 if math.isinf(shape.burstiness) else luck.gammavariate(shape.burstiness, 1) for _ in range(count)]
+    gaps = [1 if math.isinf(shape.burstiness) else rng.gammavariate(shape.burstiness, 1) for _ in range(count)]
     even = numpy.cumsum([0, *gaps[:-1]]) * expected[-1] / (sum(gaps) or 1)
     offsets: list[float] = numpy.interp(even, expected, edges_s).tolist()
     return offsets

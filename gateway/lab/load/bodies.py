@@ -64,7 +64,7 @@ class Bodies:
             found[stage].append(_unwrapped(line))
         return found
 
-    def of(self, step: Step, run_id: str, answer: str, luck: Random) -> Sample:
+    def of(self, step: Step, run_id: str, answer: str, rng: Random) -> Sample:
         """`answer` is the run's latest generated text."""
         if samples := self._samples.get(step.stage):
             if step.request_bytes is not None:
@@ -73,23 +73,23 @@ class Bodies:
                 wanted = step.request_bytes
                 best = min(abs(len(sample.body) - wanted) for sample in near)
                 samples = [sample for sample in near if abs(len(sample.body) - wanted) <= best + wanted / 10]
-            return luck.choice(samples)
+            return rng.choice(samples)
         if (template := self._stages[step.stage].template) is None:
             return Sample(b"")
         values, words = _values(step, run_id, answer), step.prompt_tokens
         if step.request_bytes is not None:
-            rest = len(orjson.dumps(_filled(template, values, luck)))
+            rest = len(orjson.dumps(_filled(template, values, rng)))
             words = values["prompt_tokens"] = max(round((step.request_bytes - rest) / _BYTES_PER_WORD), 1)
-        values["prompt"] = " ".join(luck.choices(_WORDS, k=min(words, _LONGEST_PROMPT)))
-        return Sample(orjson.dumps(_filled(template, values, luck)))
+        values["prompt"] = " ".join(rng.choices(_WORDS, k=min(words, _LONGEST_PROMPT)))
+        return Sample(orjson.dumps(_filled(template, values, rng)))
 
 
-def filled_text(text: str, step: Step, run_id: str, answer: str, luck: Random) -> str:
+def filled_text(text: str, step: Step, run_id: str, answer: str, rng: Random) -> str:
     """For a path or a header, so each value is percent-encoded."""
     if "{{" not in text:
         return text
-    values = _values(step, run_id, answer) | {"prompt": " ".join(luck.choices(_WORDS, k=step.prompt_tokens))}
-    return PLACEHOLDER.sub(lambda found: quote(str(_filled(found[0], values, luck)), safe=""), text)
+    values = _values(step, run_id, answer) | {"prompt": " ".join(rng.choices(_WORDS, k=step.prompt_tokens))}
+    return PLACEHOLDER.sub(lambda found: quote(str(_filled(found[0], values, rng)), safe=""), text)
 
 
 def _values(step: Step, run_id: str, answer: str) -> dict[str, Any]:
@@ -109,18 +109,18 @@ def _unwrapped(line: dict[str, Any]) -> Sample:
     return Sample(orjson.dumps(line["json"]), f"/{path.lstrip('/')}" if isinstance(path, str) else None)
 
 
-def _filled(template: Any, values: dict[str, Any], luck: Random) -> Any:
+def _filled(template: Any, values: dict[str, Any], rng: Random) -> Any:
     """A text that is nothing but a placeholder becomes that value, with its type."""
 
     def value_of(found: re.Match[str]) -> Any:
         if found[1] == "vector":
-            return [round(luck.gauss(0, 1), 4) for _ in range(int(found[2] or 4))]
+            return [round(rng.gauss(0, 1), 4) for _ in range(int(found[2] or 4))]
         return values[found[1]]
 
     if isinstance(template, dict):
-        return {key: _filled(part, values, luck) for key, part in template.items()}
+        return {key: _filled(part, values, rng) for key, part in template.items()}
     if isinstance(template, list):
-        return [_filled(part, values, luck) for part in template]
+        return [_filled(part, values, rng) for part in template]
     if not isinstance(template, str):
         return template
     whole = PLACEHOLDER.fullmatch(template)

@@ -18,7 +18,7 @@ from gateway.core.http import headers as h
 from gateway.core.trace import Trace
 from gateway.plan.schema.plan import Plan, Stage
 from gateway.plan.schema.values import DNS
-from gateway.protocols import DIALECTS
+from gateway.protocols import PROTOCOLS
 from gateway.protocols.framing import SSE, Splitter
 from gateway.protocols.generation.answer import Answer
 from gateway.protocols.generation.request import Generation
@@ -46,7 +46,7 @@ class Caller:
 
     def __init__(self, plan: Plan, pipeline: str, stage: Stage, url: str | None) -> None:
         upstream = plan.upstreams[stage.upstreams[0]]
-        self.stage, self._dialect, self._is_direct = stage, DIALECTS[upstream.kind], url is None
+        self.stage, self._protocol, self._is_direct = stage, PROTOCOLS[upstream.kind], url is None
         self._tls: SSLContext | bool = True
         if url is None:
             self._bases = itertools.cycle([each.removeprefix(DNS) for each in upstream.all_urls])
@@ -69,15 +69,15 @@ class Caller:
         fields = [(h.CONTENT_TYPE, headers.get("content-type", "").encode())]
         call = Call(method, path, route_of(path), query, fields, Upload(0), Trace(0, 0), body=Body(body))
         if self._is_direct and self.stage.model is not None:
-            call = self._dialect.with_model(call, self.stage.model) or call
+            call = self._protocol.with_model(call, self.stage.model) or call
         base = next(self._bases)
-        url = (self._dialect.locate(base, call.path) if self._is_direct else base + path) + f"?{query}" * bool(query)
+        url = (self._protocol.locate(base, call.path) if self._is_direct else base + path) + f"?{query}" * bool(query)
         try:
             raw = bytes(call.body.raw) if call.body else b""
             async with session.request(
                 method, url, data=raw or None, headers=headers, ssl=self._tls, allow_redirects=False
             ) as response:
-                return await self._read(response, self._dialect.generation(call), on_first_token)
+                return await self._read(response, self._protocol.generation(call), on_first_token)
         except TimeoutError:
             return Got(0, "timeout", Result.FAILED, problem="No answer came within the time limit.")
         except (aiohttp.ClientError, OSError, Failure) as error:

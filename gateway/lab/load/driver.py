@@ -149,9 +149,9 @@ class _Run:
             await asyncio.sleep(step.think_ms / 1000)
         request, streams = self._driver.scenario.stages[step.stage], caller.stage.until == "first_token"
         # By its number, so that the same seed sends the same requests to another plan.
-        luck = Random(f"{self._driver.seed}/{self._number}/{position}")
-        body, path = self._driver.bodies.of(step, self._id, self._answer, luck)
-        fill = partial(filled_text, step=step, run_id=self._id, answer=self._answer, luck=luck)
+        rng = Random(f"{self._driver.seed}/{self._number}/{position}")
+        body, path = self._driver.bodies.of(step, self._id, self._answer, rng)
+        fill = partial(filled_text, step=step, run_id=self._id, answer=self._answer, rng=rng)
         headers = self._headers(step, has_json=bool(body) and request.file is None)
         headers |= {name: fill(value) for name, value in request.headers.items()}
         path, began_at = path or fill(request.path), now()

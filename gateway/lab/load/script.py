@@ -41,10 +41,10 @@ class Scripts:
                 self._order.append((stage, ends[stage]))
                 ends[stage] = (len(self._order) - 1,)
 
-    def drawn(self, luck: Random) -> Script:
+    def drawn(self, rng: Random) -> Script:
         mix, stages = self._scenario.mix, self._scenario.stages
-        (kind,) = luck.choices(mix, [each.weight for each in mix])
-        sizes = luck.randint(*kind.prompt_tokens), luck.randint(*kind.answer_tokens)
+        (kind,) = rng.choices(mix, [each.weight for each in mix])
+        sizes = rng.randint(*kind.prompt_tokens), rng.randint(*kind.answer_tokens)
         return Script(
             [
                 Step(stage, after, stages[stage].think_ms or 0, *sizes, None, kind.priority)
@@ -52,9 +52,9 @@ class Scripts:
             ]
         )
 
-    def replaying(self, run: LoggedRun, luck: Random) -> Script | None:
+    def replaying(self, run: LoggedRun, rng: Random) -> Script | None:
         """None if it has no call that the scenario can make. The application's own time stays as it was."""
-        stages, usual = self._scenario.stages, self.drawn(luck).steps[0]
+        stages, usual = self._scenario.stages, self.drawn(rng).steps[0]
         calls = [call for call in (run.entry, *run.calls) if call is not None and call.stage in stages]
         steps = []
         for position, call in enumerate(calls):

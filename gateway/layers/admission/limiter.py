@@ -19,7 +19,7 @@ class Slot:
     cut: Callable[[], bool] | None = None  # ends its answer validly, or returns False
 
 
-class Gate:
+class ConcurrencyLimiter:
     def __init__(self, name: str) -> None:
         self.name, self.limit, self.queue = name, Limit(1), Queue()
         self.slots: dict[Slot, None] = {}  # oldest first

@@ -6,31 +6,33 @@ from gateway.core.call import Call, Service
 from gateway.core.clock import now
 from gateway.core.failures import TimedOut
 from gateway.core.reply import Reply
-from gateway.forecast.forecast import Timing
-from gateway.forecast.latency import Need
-from gateway.layers.admission.limiter import Gate
-from gateway.protocols.http.protocol import Dialect
+from gateway.forecast.forecast import Forecast
+from gateway.forecast.latency import LatencyEstimate
+from gateway.layers.admission.limiter import ConcurrencyLimiter
+from gateway.protocols.http.protocol import HttpProtocol
 
 _LONGEST_FACTOR = 10
 
 
-def count_abandoned(inner: Service, dialect: Dialect, gate: Gate, timing: Timing, budget_s: float) -> Service:
+def count_abandoned(
+    inner: Service, protocol: HttpProtocol, limiter: ConcurrencyLimiter, forecast: Forecast, budget_s: float
+) -> Service:
     overdue = 0  # timeouts in a row. They leave no sample, so each makes the next guess longer.
 
     async def counted(call: Call) -> Reply:
         nonlocal overdue
-        if not dialect.finishes_abandoned(call):
+        if not protocol.finishes_abandoned(call):
             return await inner(call)
         sent_at = now()
         try:
             reply = await inner(call)
         except (TimedOut, asyncio.CancelledError) as error:
             if call.upload.complete and (not isinstance(error, TimedOut) or error.sent):
-                left_s, is_overdue = _still_needs(timing.of(timing.wait_of(call)), now() - sent_at, budget_s)
+                left_s, is_overdue = _still_needs(forecast.of(forecast.wait_kind(call)), now() - sent_at, budget_s)
                 overdue += is_overdue and isinstance(error, TimedOut)
-                slot = gate.keep_for_abandoned(call.trace.priority, now())
-                factor = min(1 + overdue / gate.limit.value, _LONGEST_FACTOR) if is_overdue else 1
-                asyncio.get_running_loop().call_later(left_s * factor, lambda: gate.release(slot, now()))
+                slot = limiter.keep_for_abandoned(call.trace.priority, now())
+                factor = min(1 + overdue / limiter.limit.value, _LONGEST_FACTOR) if is_overdue else 1
+                asyncio.get_running_loop().call_later(left_s * factor, lambda: limiter.release(slot, now()))
             raise
         overdue = 0
         return reply
@@ -38,9 +40,9 @@ def count_abandoned(inner: Service, dialect: Dialect, gate: Gate, timing: Timing
     return counted
 
 
-def _still_needs(need: Need, elapsed_s: float, budget_s: float) -> tuple[float, bool]:
+def _still_needs(estimate: LatencyEstimate, elapsed_s: float, budget_s: float) -> tuple[float, bool]:
     """And whether it has already outlasted all that is known of such calls."""
-    typical_s, slow_s = need.typical_s(now()), need.slow_s()
+    typical_s, slow_s = estimate.typical_s(now()), estimate.slow_s()
     for total_s in (typical_s, slow_s) if slow_s else (budget_s / 2,):
         if total_s is not None and elapsed_s <= total_s:
             return total_s - elapsed_s, False

@@ -3,8 +3,8 @@
 import math
 
 from gateway.core.priority import Priority
-from gateway.forecast.latency import Need
-from gateway.layers.admission.limiter import Gate
+from gateway.forecast.latency import LatencyEstimate
+from gateway.layers.admission.limiter import ConcurrencyLimiter
 from gateway.layers.admission.queue import Rank
 
 _TARGET_SHARE = 0.1  # of the budget: a wait that does no harm
@@ -12,11 +12,11 @@ _SHORTEST_INTERVAL_S = 0.1
 _SHORTEST_MEMORY_S = 1.0
 
 
-class Outlook:
-    def __init__(self, gate: Gate) -> None:
-        self.gate = gate
+class QueueForecast:
+    def __init__(self, limiter: ConcurrencyLimiter) -> None:
+        self.limiter = limiter
         self.budget_s = math.inf  # the stage's, which an edited plan may change
-        self.holds, self._work_s = Need(), 0.0
+        self.holds, self._work_s = LatencyEstimate(), 0.0
         self._patience_s: float | None = None  # for how long its calls can usually wait
         self._called_at = -math.inf
         self._pressed_until = dict.fromkeys(Priority, -math.inf)
@@ -51,8 +51,8 @@ class Outlook:
 
     def is_crowded(self, rank: Rank, now: float) -> bool:
         """A burst may fill the queue. In an overload it should hold only enough to keep the slots busy."""
-        wait_s, patience_s = self.gate.wait_s(rank), self._patience_s or self.budget_s
+        wait_s, patience_s = self.limiter.wait_s(rank), self._patience_s or self.budget_s
         if now >= self._pressed_until[rank.priority]:
             return wait_s > patience_s
-        enough_s = max(_TARGET_SHARE * self.budget_s, 1.5 * self.work_s(now) / self.gate.size_for(rank.priority))
+        enough_s = max(_TARGET_SHARE * self.budget_s, 1.5 * self.work_s(now) / self.limiter.size_for(rank.priority))
         return wait_s > min(enough_s, patience_s / 2)

@@ -41,7 +41,7 @@ class CallsPerRun:
         return self._ended_calls / self._ended_runs
 
 
-class Throttle:
+class RunRate:
     def __init__(self, lead_s: float, run_s: float) -> None:
         """`lead_s` is the planned time from the door to the stage, and `run_s` the pipeline's budget."""
         self._lead_s, self._cost = lead_s, CallsPerRun(run_s)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from gateway.core.bodies.body import MAX_PARSED_BYTES, dump, has_unparsed
-from gateway.core.call import Call, Leg, Service
+from gateway.core.call import Branch, Call, Service
 from gateway.core.clock import now
 from gateway.core.failures import Failure, Fault, InternalError, Shed, TimedOut
 from gateway.core.http import headers as h
@@ -18,13 +18,13 @@ from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.timers import wait_until
 from gateway.core.trace import Attempt
-from gateway.forecast.forecast import Timing, Wait
-from gateway.layers.batching.batch_concurrency import Depth, Sent
-from gateway.layers.batching.batch_policy import Batching
+from gateway.forecast.forecast import Forecast, WaitKind
+from gateway.layers.batching.batch_concurrency import BatchConcurrency, Sent
+from gateway.layers.batching.batch_policy import BatchPolicy
 from gateway.layers.resilience.race import close_unread
 from gateway.protocols.batchable import Batchable
 from gateway.protocols.generation.answer import MALFORMED
-from gateway.protocols.http.protocol import Dialect
+from gateway.protocols.http.protocol import HttpProtocol
 
 _MOST_KINDS = 1024
 # These are about the credentials, the route or the server, which the members share. Any other may be one input's fault.
@@ -46,36 +46,36 @@ class Server(NamedTuple):
     """What batches are sent to."""
 
     service: Service
-    depth: Depth
+    concurrency: BatchConcurrency
     has_room: Callable[[Call], bool]
-    timing: Timing
+    forecast: Forecast
 
 
-def batch(server: Server, alone: Service, dialect: Dialect, window_s: float, max_size: int) -> Service:
+def batch(server: Server, alone: Service, protocol: HttpProtocol, window_s: float, max_size: int) -> Service:
     """`alone` takes the calls that cannot be part of a batch."""
-    lines: LRUCache[bytes, _Line] = LRUCache(_MOST_KINDS)
+    queues: LRUCache[bytes, _BatchQueue] = LRUCache(_MOST_KINDS)
 
     async def batched(call: Call) -> Reply:
         is_parsed = (
             call.body is not None and isinstance(call.body.content, bytes) and not has_unparsed(call.document or {})
         )
-        request = dialect.batchable(call) if is_parsed and call.repeatable and call.has_time(now()) else None
+        request = protocol.batchable(call) if is_parsed and call.repeatable and call.has_time(now()) else None
         if request is None:
             return await alone(call)
         head = call.path, call.query, call.trace.priority, repr((call.key_digest, h.identity(call.headers)))
         key = hashlib.blake2b(dump([*head, request.options])).digest()
-        if (line := lines.get(key)) is None:
-            line = lines[key] = _Line(server, Batching(window_s, max_size))
-        return await line.serve(_Member(request))
+        if (queue := queues.get(key)) is None:
+            queue = queues[key] = _BatchQueue(server, BatchPolicy(window_s, max_size))
+        return await queue.serve(_Member(request))
 
     return batched
 
 
-class _Line:
+class _BatchQueue:
     """Calls of one kind: those that are filling the next batch, and the batches under way."""
 
-    def __init__(self, server: Server, policy: Batching) -> None:
-        self._inner, self._depth, self._has_room, self._timing = server
+    def __init__(self, server: Server, policy: BatchPolicy) -> None:
+        self._inner, self._concurrency, self._has_room, self._forecast = server
         self._policy = policy
         self._filling: list[_Member] = []
         self._window_ends_at = self._urgent_at = math.inf
@@ -110,7 +110,7 @@ class _Line:
         if not self._filling:
             self._window_ends_at, self._urgent_at = now() + self._policy.wait_s, math.inf
         self._filling.append(member)
-        if (slow_s := self._timing.of(Wait.PLAIN).slow_s()) is None:
+        if (slow_s := self._forecast.of(WaitKind.PLAIN).slow_s()) is None:
             needs_s = (call.deadline_at - now()) / 2
         else:
             needs_s = _HEADROOM * slow_s + _HEADROOM_S
@@ -137,11 +137,11 @@ class _Line:
             self._timer = None
         if not self._filling:
             return
-        policy, depth, first = self._policy, self._depth, self._filling[0].request.call
+        policy, concurrency, first = self._policy, self._concurrency, self._filling[0].request.call
         # A batch of its own must be under way, whose end brings the next review.
-        if policy.in_flight and depth.in_flight >= depth.value:
+        if policy.in_flight and concurrency.in_flight >= concurrency.value:
             due_at = math.inf  # in a backlog every call is urgent, and if each went alone it would never end
-        elif policy.in_flight and (depth.is_reached or not self._has_room(first)):
+        elif policy.in_flight and (concurrency.is_reached or not self._has_room(first)):
             due_at = self._urgent_at
         else:
             due_at = min(self._window_ends_at, self._urgent_at)
@@ -154,7 +154,7 @@ class _Line:
     def _send_filling(self) -> None:
         members, self._filling = self._filling, []
         self._policy.in_flight += 1
-        self._depth.in_flight += 1
+        self._concurrency.in_flight += 1
         task = asyncio.create_task(self._answer(members))
         task.add_done_callback(lambda _: self._sent(task, members))
         for member in members:
@@ -165,7 +165,7 @@ class _Line:
 
     def _sent(self, task: asyncio.Task[bool], members: list[_Member]) -> None:
         self._policy.in_flight -= 1
-        self._depth.in_flight -= 1
+        self._concurrency.in_flight -= 1
         error = None if task.cancelled() else task.exception()
         for member in members:
             if not member.answer.done():
@@ -215,17 +215,17 @@ class _Line:
         deadlines = [request.call.deadline_at for request in requests]
         for member in members:
             member.attempts, member.request_ends_at = lambda: attempts[earlier:], max(deadlines)
-        call = call._replace(deadline_at=max(deadlines), first_due_at=min(deadlines), leg=Leg(call.leg.role))
-        ahead = min(self._depth.in_flight, self._depth.value) - 1  # any others wait for a slot
+        call = call._replace(deadline_at=max(deadlines), first_due_at=min(deadlines), branch=Branch(call.branch.role))
+        ahead = min(self._concurrency.in_flight, self._concurrency.value) - 1  # any others wait for a slot
         sent = Sent(self._policy, _size(members), ahead, now())
         try:
             reply = await self._inner(call)
         except TimedOut:
-            self._depth.saw_timeout(sent, now() - sent.at)
+            self._concurrency.saw_timeout(sent, now() - sent.at)
             raise
         if reply.status == 200 and len(attempts) > earlier:
             self._policy.saw_answer(now(), _size(members), len(reply.body))
-            self._depth.saw_answer(sent, attempts[-1].duration_s(now()))
+            self._concurrency.saw_answer(sent, attempts[-1].duration_s(now()))
         return [reply] if len(members) == 1 else _split(requests, reply)
 
 

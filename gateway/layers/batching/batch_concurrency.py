@@ -23,7 +23,7 @@ class Sent(NamedTuple):
     at: float
 
 
-class Depth(Limit):
+class BatchConcurrency(Limit):
     """Slow answers may only be long ones, so they hold back no urgent batch. Its `value` does. That rises with each
     quick answer from a busy server, and falls only when batches time out in a backlog.
     """

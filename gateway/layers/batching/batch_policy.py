@@ -9,7 +9,7 @@ _REFUSALS_TO_LEARN = 3
 _FAILURES_TO_STOP_SPLITTING = 8
 
 
-class Batching:
+class BatchPolicy:
     def __init__(self, window_s: float, max_size: int) -> None:
         self.in_flight = 0
         self._window_s, self._max_size = window_s, max_size

@@ -14,7 +14,7 @@ from gateway.core.reply import Reply
 from gateway.core.timers import Timeout
 from gateway.protocols import paths
 from gateway.protocols.http import forms
-from gateway.protocols.http.protocol import Dialect
+from gateway.protocols.http.protocol import HttpProtocol
 
 # With no time left, a fallback still needs the body to answer in the shape that was asked for.
 _NO_TIME_S = 0.002
@@ -22,19 +22,19 @@ _WAIT_WITH_NO_TIME_S = 0.025
 _QUICK_BYTES = 64 << 10  # a body that is here and no larger is not worth a timer
 
 
-def intake(inner: Service, dialect: Dialect, idempotent: list[str], *, names_model: bool) -> Service:
+def intake(inner: Service, protocol: HttpProtocol, idempotent: list[str], *, names_model: bool) -> Service:
     """`names_model`: the plan replaces the model, so the body is needed whatever the protocol."""
 
     def needs_content(call: Call) -> bool:
         if call.trace.observed:
-            return dialect.has_sequences
-        if dialect.wants_whole_body(call):
-            return dialect.reads_requests or names_model
+            return protocol.has_sequences
+        if protocol.wants_whole_body(call):
+            return protocol.reads_requests or names_model
         return names_model and forms.is_form(call.headers)
 
     async def read(call: Call) -> Call:
         upload, is_needed = call.upload, needs_content(call)
-        if upload.declared_size is None and not (is_needed or dialect.wants_whole_body(call)):
+        if upload.declared_size is None and not (is_needed or protocol.wants_whole_body(call)):
             return call
         raw: Data | None = await upload.whole(MAX_PARSED_BYTES)
         if raw is None and not is_needed:
@@ -44,11 +44,11 @@ def intake(inner: Service, dialect: Dialect, idempotent: list[str], *, names_mod
         if h.is_compressed(call.headers):
             content = await _decompressed(call, raw) if is_needed else b""
         document = None  # it is parsed later, if at all
-        if is_needed and (text := dialect.json_part(call.headers, content)):
+        if is_needed and (text := protocol.json_part(call.headers, content)):
             document = parse_editable(text, strictly=True) if isinstance(text, bytes) else None
             document = await read_members(text) if document is None else document
         body = Body(raw, document, content)
-        return call._replace(body=body, sequence=dialect.sequence(call.headers, body))
+        return call._replace(body=body, sequence=protocol.sequence(call.headers, body))
 
     async def read_in_time(call: Call) -> Call:
         give_up_at = now() + _WAIT_WITH_NO_TIME_S if call.trace.allowance_s < _NO_TIME_S else call.deadline_at
@@ -67,8 +67,8 @@ def intake(inner: Service, dialect: Dialect, idempotent: list[str], *, names_mod
         trace.read_at = now()
         # A chunked upload that flows through may be live, such as speech, and have no end in sight.
         can_resend = call.body is not None or upload.declared_size is not None
-        repeatable = can_resend and (dialect.is_repeatable(call) or paths.matches(call.method, call.route, idempotent))
-        stored_id = dialect.stored_id(call) if can_resend else None
+        repeatable = can_resend and (protocol.is_repeatable(call) or paths.matches(call.method, call.route, idempotent))
+        stored_id = protocol.stored_id(call) if can_resend else None
         return await inner(call._replace(repeatable=repeatable, stored_id=stored_id))
 
     return taken_in

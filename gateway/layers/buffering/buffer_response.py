@@ -24,7 +24,7 @@ _PARSE_ERROR = re.compile(rb"json\.exception\.parse_error|failed to parse the re
 def receive(inner: Service) -> Service:
     async def received(call: Call) -> Reply:
         assert call.replica is not None
-        attempt = Attempt(call.replica.upstream, call.replica.url, call.leg.role, now())
+        attempt = Attempt(call.replica.upstream, call.replica.url, call.branch.role, now())
         call.trace.attempts.append(attempt)
         if call.output is not None:
             call.output.attempt = attempt
@@ -73,14 +73,14 @@ async def _hold(call: Call, reply: Reply) -> None:
     if flows and call.trace.observed and reply.stream is not None:  # even its head is not held back
         reply.stream = _Timed(reply.stream, call.trace.output)
         return
-    call.holding.grow(len(reply.body))
+    call.buffer_usage.grow(len(reply.body))
     if reply.stream is not None:
         chunks, size = [reply.body], len(reply.body)
         while size <= (0 if flows else MAX_HELD_BYTES):
             if not (chunk := await reply.stream.read()):
                 reply.stream = None
                 break
-            call.holding.grow(len(chunk))
+            call.buffer_usage.grow(len(chunk))
             chunks.append(chunk)
             size += len(chunk)
         reply.body = b"".join(chunks)

@@ -8,17 +8,17 @@ from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.protocols import errors
-from gateway.protocols.http.protocol import Dialect
+from gateway.protocols.http.protocol import HttpProtocol
 
 _LARGEST_ERROR_BYTES, _LARGEST_COMPRESSED_BYTES = 64 << 10, 2 << 10
 
 
-def check_bodies(inner: Service, dialect: Dialect) -> Service:
+def check_bodies(inner: Service, protocol: HttpProtocol) -> Service:
     async def checked(call: Call) -> Reply:
         reply = await inner(call)
         if reply.status != 200 or reply.stream is not None or reply.has_events:
             return reply
-        if (error := _error_in(reply)) is None or not dialect.always_answers(call):
+        if (error := _error_in(reply)) is None or not protocol.always_answers(call):
             return reply
         if call.trace.observed:
             reply.outcome, call.trace.error = Outcome.ERROR, "upstream_error"

@@ -9,7 +9,7 @@ from gateway.core.clock import now
 from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
-from gateway.protocols.http.protocol import Dialect
+from gateway.protocols.http.protocol import HttpProtocol
 from gateway.store.cache import Cache, Entry
 from gateway.store.shared_cache import SharedCache
 
@@ -17,23 +17,23 @@ _NOT_STORED = frozenset({*h.BODY_FINGERPRINTS, b"date", b"age", b"server-timing"
 _JSON = [(h.CONTENT_TYPE, b"application/json")]
 
 
-class Shelf:
+class StageCache:
     """One stage's part of the cache."""
 
     def __init__(
-        self, store: Cache, shared: SharedCache | None, dialect: Dialect, stage: str, ttl_s: float, stale_s: float
+        self, store: Cache, shared: SharedCache | None, protocol: HttpProtocol, stage: str, ttl_s: float, stale_s: float
     ) -> None:
         """`stage` also says who answers it, so that an edited plan gets none of another model's answers."""
-        self._store, self._shared, self._dialect, self._stage = store, shared, dialect, stage
+        self._store, self._shared, self._protocol, self._stage = store, shared, protocol, stage
         self.ttl_s, self._stale_s = ttl_s, stale_s
 
     async def key_of(self, call: Call) -> bytes | None:
         """None for a call whose answer must not be reused."""
-        if call.body is None or not call.repeatable or not self._dialect.is_cacheable(call):
+        if call.body is None or not call.repeatable or not self._protocol.is_cacheable(call):
             return None
         if call.method == "HEAD" or b"no-store" in h.cache_directives(call.headers):
             return None
-        request = self._dialect.generation(call)
+        request = self._protocol.generation(call)
         question = request and request.without_streaming()
         headers = h.identity(call.headers)
         if request is not None:
@@ -59,7 +59,7 @@ class Shelf:
         if not entry or now() - entry.stored_at >= self.ttl_s + (0 if fresh else self._stale_s):
             return None
         reply: Reply | None = Reply(entry.status, list(entry.headers), entry.body)
-        request = self._dialect.generation(call)
+        request = self._protocol.generation(call)
         if request is not None and request.streamed and h.media_type(entry.headers) == b"application/json":
             whole = parse(entry.body) if len(entry.body) <= MAX_PARSED_BYTES else None
             answer = request.answer_in(whole)
@@ -89,20 +89,20 @@ class Shelf:
             self._shared.put(call.cache_key, entry)
 
 
-def cache(inner: Service, shelf: Shelf) -> Service:
+def cache(inner: Service, stage_cache: StageCache) -> Service:
     async def cached(call: Call) -> Reply:
-        call = call._replace(cache_key=await shelf.key_of(call))
+        call = call._replace(cache_key=await stage_cache.key_of(call))
         wants_new = not h.cache_directives(call.headers).isdisjoint((b"no-cache", b"max-age=0"))
-        wants_fresh = bool(shelf.ttl_s) and not wants_new
-        await shelf.ask_others(call, wants_fresh=wants_fresh)
-        if wants_fresh and (reply := shelf.answer(call, fresh=True)):
+        wants_fresh = bool(stage_cache.ttl_s) and not wants_new
+        await stage_cache.ask_others(call, wants_fresh=wants_fresh)
+        if wants_fresh and (reply := stage_cache.answer(call, fresh=True)):
             call.trace.decide("cache_hit", "the stored answer is fresh")
             return reply
         answer = await inner(call)
         if answer.stream is None:
-            shelf.keep(call, answer)
+            stage_cache.keep(call, answer)
         else:
-            answer.on_close(lambda outcome: shelf.keep(call, answer) if outcome is Outcome.OK else None)
+            answer.on_close(lambda outcome: stage_cache.keep(call, answer) if outcome is Outcome.OK else None)
         return answer
 
     return cached

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gateway.core.call import LEAST_USEFUL_S, Call, Leg, Service
+from gateway.core.call import LEAST_USEFUL_S, Branch, Call, Service
 from gateway.core.clock import now
 from gateway.core.failures import Failure, Fault, TimedOut
 from gateway.core.outcome import Outcome
@@ -11,17 +11,17 @@ from gateway.core.timers import wait_until
 from gateway.core.trace import nothing
 from gateway.layers.caching.cache import is_shareable
 from gateway.layers.resilience.race import close_unread
-from gateway.protocols.http.protocol import Dialect
+from gateway.protocols.http.protocol import HttpProtocol
 
 
 class _Flight:
     def __init__(self, inner: Service, call: Call) -> None:
         self.leader, self.started_at = call, now()
-        self._waiters: list[Leg] = []
+        self._waiters: list[Branch] = []
         self._is_answering: bool | None = None  # None until it has begun, and False while it only thinks
-        self._leg = Leg(call.leg.role, self._began, self._relapsed)
+        self._branch = Branch(call.branch.role, self._began, self._relapsed)
         self.is_stream = False
-        self.task = asyncio.create_task(self._fetch(inner, call._replace(leg=self._leg)))
+        self.task = asyncio.create_task(self._fetch(inner, call._replace(branch=self._branch)))
 
     async def _fetch(self, inner: Service, call: Call) -> Reply:
         reply = await inner(call)
@@ -39,18 +39,18 @@ class _Flight:
 
     def _began(self, is_answer: bool) -> None:
         self._is_answering = is_answer
-        for leg in list(self._waiters):
-            leg.on_begin(is_answer)
+        for branch in list(self._waiters):
+            branch.on_begin(is_answer)
 
     def _relapsed(self) -> None:
         self._is_answering = None
-        for leg in list(self._waiters):
-            leg.on_relapse()
+        for branch in list(self._waiters):
+            branch.on_relapse()
 
     async def wait(self, call: Call) -> Reply:
-        self._waiters.append(call.leg)
+        self._waiters.append(call.branch)
         if self._is_answering is not None:
-            call.leg.on_begin(self._is_answering)
+            call.branch.on_begin(self._is_answering)
         try:
             # At its own deadline the shared call ends by itself, and may still have a cut answer to give.
             leaves_first = call.deadline_at < self.leader.deadline_at
@@ -60,17 +60,17 @@ class _Flight:
                 self.task.add_done_callback(close_unread)
             raise
         finally:
-            self._waiters.remove(call.leg)
+            self._waiters.remove(call.branch)
             if not self._waiters:
-                self._leg.was_overtaken = call.leg.was_overtaken
-                self._leg.on_begin = self._leg.on_relapse = nothing  # they point back here
+                self._branch.was_overtaken = call.branch.was_overtaken
+                self._branch.on_begin = self._branch.on_relapse = nothing  # they point back here
                 self.task.cancel()
         if not self.task.done():
             raise TimedOut("deadline_exceeded", "The upstream did not finish in time.", Fault.CALLER)
         return self.task.result()
 
 
-def coalesce(inner: Service, dialect: Dialect, *, reuses_answers: bool, is_sharded: bool) -> Service:
+def coalesce(inner: Service, protocol: HttpProtocol, *, reuses_answers: bool, is_sharded: bool) -> Service:
     flights: dict[bytes, _Flight] = {}
 
     async def lead(call: Call, key: bytes) -> Reply:
@@ -95,7 +95,7 @@ def coalesce(inner: Service, dialect: Dialect, *, reuses_answers: bool, is_shard
         return Reply(reply.status, list(reply.headers), reply.body, outcome=reply.outcome)
 
     async def coalesced(call: Call) -> Reply:
-        key, request = call.cache_key, dialect.generation(call)
+        key, request = call.cache_key, protocol.generation(call)
         # Callers who sample expect different texts, unless the plan already serves them stored ones.
         is_alone = request is not None and (request.streamed or not (reuses_answers or request.is_deterministic))
         if key is None or is_alone or call.trace.has_decided("last_call"):

@@ -6,8 +6,8 @@ from gateway.core.call import LEAST_USEFUL_S, Call, Service
 from gateway.core.http import headers as h
 from gateway.core.reply import Reply
 from gateway.core.trace import Trace
-from gateway.layers.admission.cpu_shedding import Relief
-from gateway.layers.deadline import budget_headers as claims
+from gateway.layers.admission.cpu_shedding import CpuShedder
+from gateway.layers.deadline import budget_headers
 from gateway.plan.schedule import StageTime
 from gateway.runs.run import Run
 from gateway.runs.table import Runs
@@ -16,16 +16,25 @@ _MOST_FOR_LAG = 1 / 3  # of the time left
 
 
 def budget(
-    inner: Service, time: StageTime, runs: Runs, correlate: bytes | None, relief: Relief, *, until_first_token: bool
+    inner: Service,
+    time: StageTime,
+    runs: Runs,
+    correlate: bytes | None,
+    shedder: CpuShedder,
+    *,
+    until_first_token: bool,
 ) -> Service:
     async def budgeted(call: Call) -> Reply:
-        trace, stated_s, own_id = call.trace, None, claims.run_id(call.headers)
-        if not claims.says_only_its_id(call.headers):
-            stated_s, trace.asked_priority = claims.time_left_s(call), claims.named_priority(call.headers)
+        trace, stated_s, own_id = call.trace, None, budget_headers.run_id(call.headers)
+        if not budget_headers.says_only_its_id(call.headers):
+            stated_s, trace.asked_priority = (
+                budget_headers.time_left_s(call),
+                budget_headers.named_priority(call.headers),
+            )
             # Baggage also reaches a service that is a stage, and each call to that is a run of its own pipeline.
-            if not own_id and not runs.is_of_another_pipeline(carried_id := claims.baggage_id(call.headers)):
+            if not own_id and not runs.is_of_another_pipeline(carried_id := budget_headers.baggage_id(call.headers)):
                 own_id = carried_id
-        run_id = own_id or claims.correlated_id(call.headers, correlate)
+        run_id = own_id or budget_headers.correlated_id(call.headers, correlate)
         trace.until_first_token = until_first_token
         trace.remaining_s = trace.budget_s if stated_s is None else min(stated_s, trace.budget_s)
         is_under_way = False
@@ -36,10 +45,10 @@ def budget(
                 explain_old_id(call, run, left_s, None if own_id else correlate)
             is_under_way = bool(trace.progress or time.depth or run.is_entered)
         knows_remaining = bool(run_id) or stated_s is not None
-        _allow(trace, time, call.strain.usual_lag_s, knows_remaining=knows_remaining)
+        _allow(trace, time, call.loop_lag.usual_lag_s, knows_remaining=knows_remaining)
         trace.budget_id = run_id or runs.make_up_id(trace)
-        if call.strain.is_behind:
-            relief.consider(call, knows_remaining=knows_remaining, is_under_way=is_under_way)
+        if call.loop_lag.is_behind:
+            shedder.consider(call, knows_remaining=knows_remaining, is_under_way=is_under_way)
             if not trace.observed:
                 trace.decide("save_cpu", "the gateway is behind, so it neither hedges nor streams for the caller")
                 call = call._replace(saves_cpu=True)
@@ -73,7 +82,7 @@ def _limit_to(run: Run, call: Call) -> float:
     """Lowers the call's remaining time to what its run has left, and returns that."""
     trace, at = call.trace, run.on_its_clock(call.trace.started_at)
     if run.pauses is not None:
-        trace.paused_s, stated_s = trace.started_at - at, claims.time_left_s(call, run.pauses)
+        trace.paused_s, stated_s = trace.started_at - at, budget_headers.time_left_s(call, run.pauses)
         trace.remaining_s = trace.budget_s if stated_s is None else min(stated_s, trace.budget_s)
     left_s = run.deadline_at - run.margin_s - at
     trace.remaining_s = min(trace.remaining_s, left_s)

@@ -14,7 +14,7 @@ from gateway.runs.pauses import Pauses
 
 MAX_ID_BYTES = 200
 
-_OTHER_CLAIMS, _NAME = frozenset({h.REMAINING, h.PRIORITY, h.BAGGAGE}), itemgetter(0)
+_OTHER_HEADERS, _NAME = frozenset({h.REMAINING, h.PRIORITY, h.BAGGAGE}), itemgetter(0)
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # Later versions may add fields.
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}(-.*)?")
@@ -22,7 +22,7 @@ _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{
 
 def says_only_its_id(headers: h.Headers) -> bool:
     """As most calls do, which saves looking for each of the other things."""
-    return _OTHER_CLAIMS.isdisjoint(map(_NAME, headers))
+    return _OTHER_HEADERS.isdisjoint(map(_NAME, headers))
 
 
 def time_left_s(call: Call, pauses: Pauses | None = None) -> float | None:

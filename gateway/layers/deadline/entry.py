@@ -7,8 +7,8 @@ from gateway.core.http import baggage
 from gateway.core.http import headers as h
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply
-from gateway.layers.admission.cpu_shedding import Relief
-from gateway.layers.deadline import budget_headers as claims
+from gateway.layers.admission.cpu_shedding import CpuShedder
+from gateway.layers.deadline import budget_headers
 from gateway.layers.deadline.budget import deadline_of
 from gateway.runs.table import Runs
 
@@ -17,10 +17,12 @@ _MARGIN_SHARE, _MOST_MARGIN_S = 0.02, 0.05
 _OURS = (h.BUDGET_ID, h.REMAINING, h.AGE, h.ENTRY)
 
 
-def entry(inner: Service, runs: Runs, correlate: bytes | None, relief: Relief, *, until_first_token: bool) -> Service:
+def entry(
+    inner: Service, runs: Runs, correlate: bytes | None, shedder: CpuShedder, *, until_first_token: bool
+) -> Service:
     async def start_run(call: Call, margin_s: float) -> h.Headers:
         """An application may pass on nothing but the `correlate` header, so that too must name this run alone."""
-        trace, named = call.trace, claims.correlated_id(call.headers, correlate)
+        trace, named = call.trace, budget_headers.correlated_id(call.headers, correlate)
         if named and await runs.enter_as(named, trace, margin_s):
             return call.headers
         if named and correlate == h.TRACEPARENT and not trace.observed:
@@ -33,13 +35,13 @@ def entry(inner: Service, runs: Runs, correlate: bytes | None, relief: Relief, *
         return h.replaced(call.headers, correlate, trace.budget_id.encode())
 
     async def entered(call: Call) -> Reply:
-        trace, stated_s, priority = call.trace, claims.time_left_s(call), claims.priority(call.headers)
+        trace, stated_s, priority = call.trace, budget_headers.time_left_s(call), budget_headers.priority(call.headers)
         trace.until_first_token, trace.linked = until_first_token, True
         trace.allowance_s = trace.remaining_s = trace.budget_s if stated_s is None else min(stated_s, trace.budget_s)
         margin_s = min(_MARGIN_SHARE * trace.allowance_s, _MOST_MARGIN_S)
         headers = h.without(await start_run(call, margin_s), _OURS)
-        trace.asked_priority = claims.named_priority(call.headers)
-        relief.consider(call, knows_remaining=True, is_under_way=False)
+        trace.asked_priority = budget_headers.named_priority(call.headers)
+        shedder.consider(call, knows_remaining=True, is_under_way=False)
         headers += [(h.BUDGET_ID, trace.budget_id.encode()), (h.ENTRY, trace.pipeline.encode())]
         told_at = trace.started_unix + trace.allowance_s - margin_s
         members = {baggage.ID: trace.budget_id, baggage.DEADLINE: str(int(told_at * 1000))}

@@ -3,14 +3,14 @@
 from gateway.core.call import Call, Service
 from gateway.core.clock import now
 from gateway.core.reply import Reply
-from gateway.protocols.http.protocol import Dialect
+from gateway.protocols.http.protocol import HttpProtocol
 
 
-def forward(inner: Service, dialect: Dialect, *, priority: bool, timeout: bool) -> Service:
+def forward(inner: Service, protocol: HttpProtocol, *, priority: bool, timeout: bool) -> Service:
     async def forwarded(call: Call) -> Reply:
         left_s = call.deadline_at - now()
         return await inner(
-            dialect.forwarded(call, call.trace.priority if priority else None, left_s if timeout else None)
+            protocol.forwarded(call, call.trace.priority if priority else None, left_s if timeout else None)
         )
 
     return forwarded

@@ -3,16 +3,16 @@
 from gateway.core.call import Call, Service
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
-from gateway.layers.deadline.timeout import Patience
-from gateway.layers.resilience.local_fallbacks import StandIn
+from gateway.layers.deadline.timeout import Timeouts
+from gateway.layers.resilience.local_fallbacks import LocalFallback
 
 
-def observe(inner: Service, chain: list[StandIn], has_other_upstream: bool, patience: Patience) -> Service:
+def observe(inner: Service, chain: list[LocalFallback], has_other_upstream: bool, timeouts: Timeouts) -> Service:
     def judge(call: Call) -> None:
         trace = call.trace
         first_token_s = 0.0 if trace.first_token_at is None else trace.first_token_at - trace.started_at
         is_late = trace.elapsed_s > trace.allowance_s
-        if first_token_s > patience.first_token_s:
+        if first_token_s > timeouts.first_token_s:
             lost, why = Outcome.TIMEOUT, f"its first token took {first_token_s * 1000:.0f} ms, over first_token_ms"
         elif is_late:
             lost = Outcome.PARTIAL if trace.cuttable_at < call.deadline_at else Outcome.TIMEOUT
@@ -23,7 +23,7 @@ def observe(inner: Service, chain: list[StandIn], has_other_upstream: bool, pati
             trace.would = trace.outcome
             return
         # A stream that had begun in time is past any fallback.
-        had_begun = trace.first_token_at is not None and first_token_s <= min(patience.first_token_s, trace.allowance_s)
+        had_begun = trace.first_token_at is not None and first_token_s <= min(timeouts.first_token_s, trace.allowance_s)
         answers = (step.outcome for step in chain if step.answer(call) is not None)
         if lost is Outcome.PARTIAL or had_begun:
             trace.would = lost

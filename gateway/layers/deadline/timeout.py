@@ -12,21 +12,21 @@ from gateway.core.timers import Timeout, Timer
 _TIMER_PRECISION_S = 0.001
 
 
-class Patience(NamedTuple):
+class Timeouts(NamedTuple):
     until_first_token: bool = False  # the deadline covers only that wait
     first_token_s: float = math.inf
     idle_s: float = math.inf
     stream_s: float = math.inf
 
 
-def timeout(inner: Service, patience: Patience) -> Service:
+def timeout(inner: Service, timeouts: Timeouts) -> Service:
     async def timed(call: Call) -> Reply:
         sent_at = now()
         if not call.has_time(sent_at):
             raise TimedOut(
                 "no_time_left", "No time was left, so the upstream was not called.", Fault.CALLER, sent=False
             )
-        watchdog = _Watchdog(call, patience, sent_at)
+        watchdog = _Watchdog(call, timeouts, sent_at)
         try:
             async with Timeout(watchdog.due_at(), None if call.pauses is None else watchdog.due_at):
                 reply = await inner(call)
@@ -42,9 +42,9 @@ def timeout(inner: Service, patience: Patience) -> Service:
 class _Watchdog:
     """Wraps a reply's stream. Its one timer is moved only when it fires, not for every token."""
 
-    def __init__(self, call: Call, patience: Patience, sent_at: float) -> None:
+    def __init__(self, call: Call, timeouts: Timeouts, sent_at: float) -> None:
         self._call = call
-        self._patience = patience
+        self._timeouts = timeouts
         self._sent_at = sent_at
         self._begun_at: float | None = None
         self._quiet_since = sent_at
@@ -56,25 +56,25 @@ class _Watchdog:
         return self.next_limit()[0]
 
     def next_limit(self) -> tuple[float, str]:
-        patience, pauses = self._patience, self._call.pauses
+        timeouts, pauses = self._timeouts, self._call.pauses
         paused_s = 0 if pauses is None else pauses.between(self._call.trace.started_at, now())
         deadline = self._call.deadline_at + paused_s, "deadline"
         if self._begun_at is None:
-            wait_s = math.inf if self._call.hides_first_token else patience.first_token_s
+            wait_s = math.inf if self._call.hides_first_token else timeouts.first_token_s
             return min(deadline, (self._sent_at + wait_s, "first_token_ms"))
         quiet_since = self._quiet_since if self._unread_since is None else now()
-        end = (self._begun_at + patience.stream_s, "stream_ms") if patience.until_first_token else deadline
-        return min(end, (quiet_since + patience.idle_s, "idle_ms"))
+        end = (self._begun_at + timeouts.stream_s, "stream_ms") if timeouts.until_first_token else deadline
+        return min(end, (quiet_since + timeouts.idle_s, "idle_ms"))
 
     def failure(self) -> TimedOut:
         if not self._call.upload.complete:
             return upload_stalled(self._call.upload.size)
-        patience, limit = self._patience, self.next_limit()[1]
+        timeouts, limit = self._timeouts, self.next_limit()[1]
         causes = {
-            "deadline": "The upstream did not " + ("begin" if patience.until_first_token else "finish") + " in time.",
-            "first_token_ms": f"No first token came within first_token_ms ({patience.first_token_s * 1000:g} ms).",
-            "idle_ms": f"The upstream was silent for longer than idle_ms ({patience.idle_s * 1000:g} ms).",
-            "stream_ms": f"The stream went on for longer than stream_ms ({patience.stream_s * 1000:g} ms).",
+            "deadline": "The upstream did not " + ("begin" if timeouts.until_first_token else "finish") + " in time.",
+            "first_token_ms": f"No first token came within first_token_ms ({timeouts.first_token_s * 1000:g} ms).",
+            "idle_ms": f"The upstream was silent for longer than idle_ms ({timeouts.idle_s * 1000:g} ms).",
+            "stream_ms": f"The stream went on for longer than stream_ms ({timeouts.stream_s * 1000:g} ms).",
         }
         return TimedOut(f"{limit.removesuffix('_ms')}_exceeded", causes[limit])
 

@@ -7,8 +7,8 @@ from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.layers.generation.attempt import Job
-from gateway.layers.generation.failures import CalledATool, NotUnderstood
 from gateway.layers.generation.decode import Relay
+from gateway.layers.generation.failures import CalledATool, NotUnderstood
 
 
 async def assemble(job: Job, relay: Relay, *, can_ask_again: bool) -> Reply:

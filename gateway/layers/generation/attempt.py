@@ -9,7 +9,7 @@ from gateway.core.clock import now
 from gateway.core.http import headers as h
 from gateway.core.reply import Reply
 from gateway.forecast.pace import Guess, Paces
-from gateway.forecast.pace_meter import Meter
+from gateway.forecast.pace_meter import PaceMeter
 from gateway.forecast.samples import Workload
 from gateway.protocols.generation.answer import Answer
 from gateway.protocols.generation.request import Generation
@@ -18,7 +18,7 @@ _MOST_TOKENS = 1 << 31  # a larger limit is a way to say that there is none
 _ANSWER_ROOM = 64  # tokens for a few sentences after a thinking budget has been spent
 
 
-class Fitting(NamedTuple):
+class GenerationSpec(NamedTuple):
     """What the plan lets a stage do to its answers."""
 
     guess: Guess
@@ -37,13 +37,13 @@ class Fitting(NamedTuple):
 
 
 class Job:
-    def __init__(self, call: Call, request: Generation, fitting: Fitting, paces: Mapping[Replica, Paces]) -> None:
+    def __init__(self, call: Call, request: Generation, spec: GenerationSpec, paces: Mapping[Replica, Paces]) -> None:
         assert call.replica is not None and call.output is not None
         self.output = call.output
         self.output.token_limit = limit if 0 < (limit := request.own_limit or 0) < _MOST_TOKENS else None
         self.call = call
         self.request = request
-        self.fitting = fitting
+        self.spec = spec
         self.replica = call.replica
         self.pace = paces[call.replica].of(request.model)
         self.quirks = self.pace.quirks
@@ -54,14 +54,14 @@ class Job:
 
     @property
     def may_cut(self) -> bool:
-        return self.fitting.may_cut and self.request.is_plain_text
+        return self.spec.may_cut and self.request.is_plain_text
 
     @property
     def may_assemble(self) -> bool:
         # Until a pace is known there is no cap, and only a cut can hold the deadline.
-        left_s, guess = self.call.deadline_at - now(), self.fitting.guess
+        left_s, guess = self.call.deadline_at - now(), self.spec.guess
         saves_cpu = self.call.saves_cpu and self.pace.cautious_cap(now(), left_s, self.work, guess) is not None
-        return self.fitting.assembles(self.request, saves_cpu=saves_cpu) and self.quirks.assembling.is_over(now())
+        return self.spec.assembles(self.request, saves_cpu=saves_cpu) and self.quirks.assembling.is_over(now())
 
     @property
     def is_last_call(self) -> bool:
@@ -78,18 +78,18 @@ class Job:
         self.output.refused_with = None
         if self.output.first_token_at is not None:
             self.output.first_token_at, self.output.has_tokens, self.output.is_thinking = None, False, False
-            self.call.leg.on_relapse()
+            self.call.branch.on_relapse()
 
     def cap(self, *, sees_tokens: bool) -> int | None:
         request, pace, left_s = self.request, self.pace, self.call.deadline_at - now()
-        may_cap = self.fitting.may_cap and request.can_cap and self.quirks.capping.is_over(now())
+        may_cap = self.spec.may_cap and request.can_cap and self.quirks.capping.is_over(now())
         if not may_cap or left_s < LEAST_USEFUL_S:
             return None
         estimate = pace.generous_cap if sees_tokens and not pace.is_in_doubt else pace.cautious_cap
-        cap = estimate(now(), left_s, self.work, self.fitting.guess)
+        cap = estimate(now(), left_s, self.work, self.spec.guess)
         if cap is None:
             return None
-        cap = max(cap, self.fitting.fewest_tokens, request.lowest_cap)
+        cap = max(cap, self.spec.fewest_tokens, request.lowest_cap)
         cap = max(cap, request.thinking_budget + min(cap, _ANSWER_ROOM))
         if request.own_limit is None and pace.default_limit.forbids(now(), cap, can_cut=sees_tokens):
             return None
@@ -113,10 +113,10 @@ class Job:
         answer.starts_in_thought = self.quirks.starts_in_thought(now(), self._switches)
         return answer
 
-    def new_meter(self, answer: Answer) -> Meter:
-        return Meter(self.pace, self.work, self.sent_at, answer.choices, self.output.on_pace)
+    def new_meter(self, answer: Answer) -> PaceMeter:
+        return PaceMeter(self.pace, self.work, self.sent_at, answer.choices, self.output.on_pace)
 
-    def learn_from_stream(self, answer: Answer, meter: Meter, cap: int | None) -> None:
+    def learn_from_stream(self, answer: Answer, meter: PaceMeter, cap: int | None) -> None:
         output = self.output
         output.s_per_token = meter.finish(answer.counted_tokens)
         output.tokens = meter.tokens if answer.counted_tokens is None else answer.counted_tokens

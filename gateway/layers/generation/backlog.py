@@ -5,7 +5,7 @@ Between tokens the processor's caches go cold, so reading one by itself costs se
 
 from gateway.core.call import Replica
 from gateway.core.clock import now
-from gateway.forecast.pace_meter import Meter
+from gateway.forecast.pace_meter import PaceMeter
 from gateway.protocols.generation.answer import Answer
 
 _MOST_TOKENS = 32
@@ -13,7 +13,7 @@ _MOST_BYTES_EACH = 1024
 
 
 class Backlog:
-    def __init__(self, answer: Answer, meter: Meter, replica: Replica) -> None:
+    def __init__(self, answer: Answer, meter: PaceMeter, replica: Replica) -> None:
         self._answer, self._meter, self._replica = answer, meter, replica
         self._tokens: list[tuple[bytes, float, int]] = []
         self._room = 0

@@ -11,23 +11,23 @@ from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.forecast.pace import Paces
 from gateway.layers.generation.assemble import assemble
-from gateway.layers.generation.attempt import Fitting, Job
-from gateway.layers.generation.failures import CalledATool, NotUnderstood
+from gateway.layers.generation.attempt import GenerationSpec, Job
 from gateway.layers.generation.decode import Relay
+from gateway.layers.generation.failures import CalledATool, NotUnderstood
 from gateway.layers.generation.whole import judge_whole
 from gateway.protocols.generation.request import Generation
-from gateway.protocols.http.protocol import Dialect
+from gateway.protocols.http.protocol import HttpProtocol
 
 _REFUSALS = (400, 413, 422)
 _CRASHES = (500, 501)  # how a simple server refuses what it has not implemented
 
 
-def generate(inner: Service, dialect: Dialect, fitting: Fitting, paces: Mapping[Replica, Paces]) -> Service:
+def generate(inner: Service, protocol: HttpProtocol, spec: GenerationSpec, paces: Mapping[Replica, Paces]) -> Service:
     async def generated(call: Call) -> Reply:
-        request = dialect.generation(call)
+        request = protocol.generation(call)
         if request is None:
             return await inner(call)
-        job = Job(call, request, fitting, paces)
+        job = Job(call, request, spec, paces)
         if not (job.replica.traits.ignores_tool_choice and job.is_last_call):
             try:
                 return await _Tries(inner, job).reply()

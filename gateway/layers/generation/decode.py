@@ -10,8 +10,8 @@ from gateway.core.outcome import Outcome
 from gateway.core.reply import MAX_HELD_BYTES, Reply
 from gateway.core.timers import Timeout
 from gateway.layers.buffering.error_bodies import with_true_status
-from gateway.layers.generation.backlog import Backlog
 from gateway.layers.generation.attempt import Job
+from gateway.layers.generation.backlog import Backlog
 from gateway.layers.generation.failures import CalledATool, no_text_within_cap
 from gateway.protocols.framing import Splitter
 
@@ -43,7 +43,7 @@ class Relay:
         """For a caller that streams: returns at the first real token, unless the plan holds the stream for longer."""
         answer, job = self.answer, self._job
         while not self.is_over and len(self._unsent) < MAX_HELD_BYTES:
-            if (answer.pieces or answer.garbled) and not (job.fitting.holds_streams or job.output.is_thinking):
+            if (answer.pieces or answer.garbled) and not (job.spec.holds_streams or job.output.is_thinking):
                 break
             await self._advance()
         if answer.error is not None:
@@ -87,7 +87,7 @@ class Relay:
         """
         self._backlog.read()
         job, answer = self._job, self.answer
-        is_useful = answer.has_text and answer.pieces >= job.fitting.fewest_tokens and not answer.garbled
+        is_useful = answer.has_text and answer.pieces >= job.spec.fewest_tokens and not answer.garbled
         if self._upstream.is_closed or self._has_finished or not (job.may_cut and is_useful) or job.request.has_tools:
             return False
         self._trace.decide("preempted", "a call of higher priority needed its slot")
@@ -157,7 +157,7 @@ class Relay:
     def _count_held(self) -> None:
         """The text is kept to the end, in case the answer has to be cut, assembled or stored."""
         held_bytes = self.answer.kept_bytes + self._splitter.held_bytes + len(self._unsent)
-        self._job.call.holding.grow(max(held_bytes - self._held_bytes, 0))
+        self._job.call.buffer_usage.grow(max(held_bytes - self._held_bytes, 0))
         self._uncounted_bytes, self._held_bytes = 0, max(held_bytes, self._held_bytes)
 
     async def _next_chunk(self) -> bytes:
@@ -222,7 +222,7 @@ class Relay:
             output.has_tokens = not job.request.streamed or job.request.streams_each_token
             job.call.offer_cut(self._give_way)
         if are_first or output.is_thinking:
-            output.begin(now(), is_answer=not (job.fitting.holds_reasoning and self.answer.is_only_thinking))
+            output.begin(now(), is_answer=not (job.spec.holds_reasoning and self.answer.is_only_thinking))
 
     def _fail(self) -> None:
         answer, status = self.answer, self.answer.error_status or 502

@@ -5,16 +5,16 @@ from gateway.core.failures import outcome_of
 from gateway.core.http import headers as h
 from gateway.core.reply import Reply
 from gateway.protocols.framing import Framing
-from gateway.protocols.http.protocol import Dialect
+from gateway.protocols.http.protocol import HttpProtocol
 
 _MOST_PEEKED_BYTES = 4096
 
 
-def detect_events(inner: Service, dialect: Dialect) -> Service:
+def detect_events(inner: Service, protocol: HttpProtocol) -> Service:
     async def detected(call: Call) -> Reply:
         reply = await inner(call)
         if call.reads_tokens and reply.status == 200 and not h.is_compressed(reply.headers):
-            framing = dialect.framing(call.route)
+            framing = protocol.framing(call.route)
             is_labelled = h.media_type(reply.headers) == framing.media_type
             is_certain = is_labelled and h.first(reply.headers, h.CONTENT_LENGTH) is None
             reply.has_events = is_certain or await _peek(reply, framing)

@@ -9,17 +9,19 @@ from gateway.core.failures import Failure
 from gateway.core.outcome import Outcome
 from gateway.core.reply import MAX_HELD_BYTES, Reply, Stream
 from gateway.forecast.pace import Paces
-from gateway.layers.generation.attempt import Fitting, Job
+from gateway.layers.generation.attempt import GenerationSpec, Job
 from gateway.protocols.framing import Splitter
-from gateway.protocols.http.protocol import Dialect
+from gateway.protocols.http.protocol import HttpProtocol
 
 
-def measure_generation(inner: Service, dialect: Dialect, fitting: Fitting, paces: Mapping[Replica, Paces]) -> Service:
+def measure_generation(
+    inner: Service, protocol: HttpProtocol, spec: GenerationSpec, paces: Mapping[Replica, Paces]
+) -> Service:
     async def measured(call: Call) -> Reply:
-        request = dialect.generation(call)
+        request = protocol.generation(call)
         if request is None:
             return await inner(call)
-        job = Job(call, request, fitting, paces)
+        job = Job(call, request, spec, paces)
         cap = job.cap(sees_tokens=request.streams_each_token)
         if cap is not None:
             call.trace.decide("would_cap", f"a limit of {cap} tokens")

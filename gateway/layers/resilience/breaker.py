@@ -8,24 +8,26 @@ from gateway.core.failures import Shed
 from gateway.core.reply import Reply
 from gateway.layers.health_reporting import judged
 from gateway.layers.resilience.breaker_state import Breaker, Cause
-from gateway.upstreams.health_signal import Standard, Verdict
-from gateway.upstreams.membership import Pool
+from gateway.upstreams.health_signal import HealthSignal, SlowThresholds
+from gateway.upstreams.membership import Membership
 
 _notices = logging.getLogger("gateway")
 
 
-def breaker(inner: Service, state: Breaker, standard: Standard, upstream: str, pool: Pool, *, queues: bool) -> Service:
+def breaker(
+    inner: Service, state: Breaker, thresholds: SlowThresholds, upstream: str, members: Membership, *, queues: bool
+) -> Service:
     def finding() -> str:
-        key = "budget_ms" if standard.slow_s == standard.budget_s else "slow_ms"
-        budget = f", against a {key} of {standard.slow_s * 1000:g}" * (state.open_for is not Cause.FAILING)
+        key = "budget_ms" if thresholds.slow_s == thresholds.budget_s else "slow_ms"
+        budget = f", against a {key} of {thresholds.slow_s * 1000:g}" * (state.open_for is not Cause.FAILING)
         return f"upstream {upstream} is {state.open_for} ({state.evidence}{budget})"
 
     async def guarded(call: Call) -> Reply:
-        state.saw_recovery(pool.recovered_at)
+        state.saw_recovery(members.recovered_at)
         # A call with too little time could only waste the one probe.
-        may_probe = call.leg.role == "fallback" or standard.is_fair(call.deadline_at - now())
+        may_probe = call.branch.role == "fallback" or thresholds.is_fair(call.deadline_at - now())
         ticket = state.admit(now()) if state.open_for is None or may_probe or state.is_overdue(now()) else None
-        is_useless_spare = call.leg.role == "fallback" and state.open_for is Cause.STALLED
+        is_useless_spare = call.branch.role == "fallback" and state.open_for is Cause.STALLED
         if ticket is None and not (state.open_for is Cause.FAILING or call.may_divert or is_useless_spare):
             ticket = state.let_through()  # slow answers beat none
         if ticket is None:
@@ -35,9 +37,9 @@ def breaker(inner: Service, state: Breaker, standard: Standard, upstream: str, p
         if ticket.is_probe:
             call.trace.decide("breaker_probe", f"to see whether upstream {upstream} has recovered")
 
-        def report(verdict: Verdict) -> None:
+        def report(signal: HealthSignal) -> None:
             before = state.open_for
-            state.report(ticket, verdict, now())
+            state.report(ticket, signal, now())
             if state.open_for is not before:
                 change = "closed" if state.open_for is None else "opened"
                 reason = f"upstream {upstream} has recovered" if state.open_for is None else finding()
@@ -45,7 +47,7 @@ def breaker(inner: Service, state: Breaker, standard: Standard, upstream: str, p
                 _notices.warning("The breaker of %s/%s %s: %s.", call.trace.pipeline, call.trace.stage, change, reason)
 
         return await judged(
-            inner, call, standard, report, at_first_token=ticket.is_probe, queues_for=upstream if queues else None
+            inner, call, thresholds, report, at_first_token=ticket.is_probe, queues_for=upstream if queues else None
         )
 
     return guarded

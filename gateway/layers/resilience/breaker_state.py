@@ -10,8 +10,8 @@ from enum import StrEnum
 from random import Random
 from typing import NamedTuple
 
-from gateway.upstreams.backoff import Rest
-from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, Verdict
+from gateway.upstreams.backoff import Backoff
+from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, HealthSignal
 
 _GOOD_PROBES = 3
 _SLOW_SHARE = 0.01  # more than this, and the p99 is over the budget
@@ -30,9 +30,9 @@ class Ticket(NamedTuple):
 
 
 class Breaker:
-    def __init__(self, window_s: float, min_calls: int, open_s: float, luck: Random) -> None:
+    def __init__(self, window_s: float, min_calls: int, open_s: float, rng: Random) -> None:
         self._window_s, self._min_calls = window_s, min_calls
-        self._rest = Rest(open_s, luck)
+        self._backoff = Backoff(open_s, rng)
         self._epoch, self._opened_at = 0, -math.inf
         self.trips = 0
         self.evidence = ""
@@ -42,28 +42,28 @@ class Breaker:
         self.open_for = cause
         self._epoch += 1
         self._is_probing, self._good_probes = False, 0
-        self._last: deque[Verdict] = deque(maxlen=self._min_calls)
+        self._last: deque[HealthSignal] = deque(maxlen=self._min_calls)
         self._window_began: float | None = None
         self._calls = self._slow_calls = self._latest_slow = self._slow_windows = 0
 
     def retry_after_s(self, now: float) -> float:
-        return max(self._rest.until - now, 0)
+        return max(self._backoff.until - now, 0)
 
     def is_overdue(self, now: float) -> bool:
         """It has long been ready for a probe, so any call will do."""
-        return now >= self._rest.until + self._window_s
+        return now >= self._backoff.until + self._window_s
 
     def saw_recovery(self, at: float) -> None:
         """A replica came back then. If that was during its rest, the rest is over."""
-        if self.open_for is not None and self._opened_at < at < self._rest.until:
-            self._rest.until = at
-            self._rest.forgive()
+        if self.open_for is not None and self._opened_at < at < self._backoff.until:
+            self._backoff.until = at
+            self._backoff.forgive()
 
     def admit(self, now: float) -> Ticket | None:
         """None while it is open, but for one probe at a time once it has rested."""
         if self.open_for is None:
             return Ticket(self._epoch, False)
-        if self._is_probing or now < self._rest.until:
+        if self._is_probing or now < self._backoff.until:
             return None
         self._is_probing = True
         return Ticket(self._epoch, True)
@@ -72,41 +72,41 @@ class Breaker:
         """For a call that goes to a slow upstream all the same, because it has nowhere else to go."""
         return Ticket(self._epoch, False)
 
-    def report(self, ticket: Ticket, verdict: Verdict, now: float) -> None:
+    def report(self, ticket: Ticket, signal: HealthSignal, now: float) -> None:
         if ticket.epoch != self._epoch:
             return
         if ticket.is_probe:
-            self._judge_probe(verdict, now)
-        elif verdict is Verdict.IGNORED:
+            self._judge_probe(signal, now)
+        elif signal is HealthSignal.IGNORED:
             return
         elif self.open_for is not None:  # overload often begins as slowness and ends in errors
-            if self._lost_half(verdict) is Cause.FAILING:
+            if self._lost_half(signal) is Cause.FAILING:
                 self._open(Cause.FAILING, now)
-        elif cause := self._count(verdict, now):
+        elif cause := self._count(signal, now):
             self.trips += 1
             self._open(cause, now)
 
     def _open(self, cause: Cause, now: float) -> None:
         self._change_to(cause)
         self._opened_at = now
-        self._rest.begin(now)
+        self._backoff.begin(now)
 
-    def _judge_probe(self, verdict: Verdict, now: float) -> None:
+    def _judge_probe(self, signal: HealthSignal, now: float) -> None:
         self._is_probing = False
-        if verdict is Verdict.GOOD:
+        if signal is HealthSignal.GOOD:
             self._good_probes += 1
             if self._good_probes == _GOOD_PROBES:
                 self._change_to(None)
-        elif verdict is not Verdict.IGNORED:
+        elif signal is not HealthSignal.IGNORED:
             # One error among slow answers is no reason to begin refusing calls that have no fallback.
             cause = self.open_for or Cause.SLOW
-            if verdict in TIMEOUTS and cause is Cause.FAILING:
+            if signal in TIMEOUTS and cause is Cause.FAILING:
                 cause = Cause.STALLED
-            self._open(Cause.SLOW if verdict is Verdict.SLOW else cause, now)
+            self._open(Cause.SLOW if signal is HealthSignal.SLOW else cause, now)
 
-    def _lost_half(self, verdict: Verdict) -> Cause | None:
-        self._last.append(verdict)
-        if verdict not in (*ERRORS, *TIMEOUTS):
+    def _lost_half(self, signal: HealthSignal) -> Cause | None:
+        self._last.append(signal)
+        if signal not in (*ERRORS, *TIMEOUTS):
             return None
         errors, timeouts = (sum(map(self._last.count, kinds)) for kinds in (ERRORS, TIMEOUTS))
         if 2 * (errors + timeouts) < self._min_calls:
@@ -114,13 +114,13 @@ class Breaker:
         self.evidence = f"of the last {len(self._last)} calls, {errors} failed and {timeouts} timed out"
         return Cause.FAILING if 2 * errors >= self._min_calls else Cause.STALLED
 
-    def _count(self, verdict: Verdict, now: float) -> Cause | None:
-        if cause := self._lost_half(verdict):
+    def _count(self, signal: HealthSignal, now: float) -> Cause | None:
+        if cause := self._lost_half(signal):
             return cause
         if self._window_began is None:
             self._window_began = now
         self._calls += 1
-        if verdict in (Verdict.SLOW, Verdict.LATE):
+        if signal in (HealthSignal.SLOW, HealthSignal.LATE):
             self._slow_calls, self._latest_slow = self._slow_calls + 1, self._calls
         if self._calls < self._min_calls or now - self._window_began < self._window_s:
             return None
@@ -131,7 +131,7 @@ class Breaker:
         self.evidence = f"{self._slow_calls} of the last {self._calls} calls were slow"
         self._window_began, self._calls, self._slow_calls = now, 0, 0
         if not self._slow_windows:
-            self._rest.forgive()
+            self._backoff.forgive()
         return Cause.SLOW if self._slow_windows >= 2 else None
 
 

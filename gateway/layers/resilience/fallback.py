@@ -9,8 +9,8 @@ from gateway.core.failures import Failure, Fault, Rejected, TimedOut
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.trace import Output
-from gateway.forecast.forecast import Timing, Wait
-from gateway.layers.resilience.local_fallbacks import StandIn
+from gateway.forecast.forecast import Forecast, WaitKind
+from gateway.layers.resilience.local_fallbacks import LocalFallback
 from gateway.layers.resilience.race import Race, Runner
 
 _HEADROOM = 1.25
@@ -19,15 +19,15 @@ _OVERDUE = 1.1
 _LATEST_SHARE = 0.8
 
 
-class Lane(NamedTuple):
+class UpstreamRoute(NamedTuple):
     """A stage's way to one upstream."""
 
     upstream: str
     service: Service
-    timing: Timing
+    forecast: Forecast
 
 
-def fallback(primary: Lane, chain: list[Lane | StandIn]) -> Service:
+def fallback(primary: UpstreamRoute, chain: list[UpstreamRoute | LocalFallback]) -> Service:
     async def covered(call: Call) -> Reply:
         async with Race(call, reasoning_wins=False) as race:
             return await _Cover(call, race, primary, chain).reply()
@@ -36,15 +36,17 @@ def fallback(primary: Lane, chain: list[Lane | StandIn]) -> Service:
 
 
 class _Cover:
-    def __init__(self, call: Call, race: Race, primary: Lane, chain: list[Lane | StandIn]) -> None:
+    def __init__(
+        self, call: Call, race: Race, primary: UpstreamRoute, chain: list[UpstreamRoute | LocalFallback]
+    ) -> None:
         self._call, self._race, self._primary, self._chain = call, race, primary, chain
         self._diversion: Failure | None = None
         self._own: Runner | None = None
-        self._spares: dict[Runner, Lane] = {}
+        self._spares: dict[Runner, UpstreamRoute] = {}
 
     async def reply(self) -> Reply:
         call, race = self._call, self._race
-        if call.has_time(now()) and (shortfall := self._primary.timing.shortfall(call)):
+        if call.has_time(now()) and (shortfall := self._primary.forecast.shortfall(call)):
             self._diversion = TimedOut("too_little_time", shortfall, Fault.CALLER, sent=False)
         else:
             self._own = race.start(self._primary.service, call._replace(may_divert=True))
@@ -76,22 +78,22 @@ class _Cover:
             return False
         if self._failure.code == "breaker_slow":  # most of its answers still come in time
             return True
-        answers = (step.answer(self._call) for step in self._chain if isinstance(step, StandIn))
+        answers = (step.answer(self._call) for step in self._chain if isinstance(step, LocalFallback))
         return self._failure.code in ("too_little_time", "breaker_stalled") and not any(answers)
 
     async def _walk(self, *, apologises: bool) -> Reply | None:
         """Without `apologises` it stops at an apology, so that the primary may first be given another chance."""
         for position, step in enumerate(self._chain):
-            if apologises and isinstance(step, Lane):
+            if apologises and isinstance(step, UpstreamRoute):
                 continue
             # A step that takes no time is looked at only when a later upstream would have to start.
-            lane = next((each for each in self._chain[position:] if isinstance(each, Lane)), None)
-            reply = await self._until(math.inf if lane is None else self._start_at(lane))
-            if reply is None and lane is not None and self._race.is_running and self._race.runners[-1].is_thinking:
-                reply = await self._until(self._last_chance_of(lane))
+            route = next((each for each in self._chain[position:] if isinstance(each, UpstreamRoute)), None)
+            reply = await self._until(math.inf if route is None else self._start_at(route))
+            if reply is None and route is not None and self._race.is_running and self._race.runners[-1].is_thinking:
+                reply = await self._until(self._last_chance_of(route))
             if reply is not None:
                 return reply
-            if isinstance(step, Lane):
+            if isinstance(step, UpstreamRoute):
                 self._start(step)
             elif (answer := step.answer(self._call)) is not None:
                 if (reply := await self._until(math.inf)) is not None or (step.is_apology and not apologises):
@@ -107,7 +109,7 @@ class _Cover:
         reply, winner = await self._race.until(at), self._race.winner
         if reply is None and self._own is not None and isinstance(self._own.failure, Rejected):
             raise self._own.failure  # a stand-in would hide the caller's mistake
-        if reply is not None and winner is not None and winner.leg.role == "fallback":
+        if reply is not None and winner is not None and winner.branch.role == "fallback":
             reply.stand_in, self._call.trace.error = Outcome.FALLBACK, self._failure.code
         if reply is None and not self._race.is_running and self._review_spares():
             return await self._until(at)
@@ -116,45 +118,49 @@ class _Cover:
     def _review_spares(self) -> bool:
         """True if one was started again: it had given way to an answer that began and then broke."""
         spares, self._spares = self._spares, {}
-        for runner, lane in spares.items():
+        for runner, route in spares.items():
             if runner.failure is None:
-                self._start(lane)
+                self._start(route)
             elif runner.failure.code == "deadline_exceeded":
-                need = lane.timing.of(lane.timing.wait_of(self._call))
-                need.saw_too_short(min(now() - runner.started_at, need.slow_s() or 0))
+                estimate = route.forecast.of(route.forecast.wait_kind(self._call))
+                estimate.saw_too_short(min(now() - runner.started_at, estimate.slow_s() or 0))
         return self._race.is_running
 
-    def _start(self, lane: Lane) -> None:
+    def _start(self, route: UpstreamRoute) -> None:
         call = self._call
         if not call.has_time(now()):
             return
         if call.sequence is not None or call.stored_id is not None or not self._may_send:
-            call.trace.decide("pass_over", f"{lane.upstream}: the call is not safe to repeat")
-        elif shortfall := lane.timing.shortfall(call):
-            call.trace.decide("pass_over", f"{lane.upstream}: {shortfall}")
+            call.trace.decide("pass_over", f"{route.upstream}: the call is not safe to repeat")
+        elif shortfall := route.forecast.shortfall(call):
+            call.trace.decide("pass_over", f"{route.upstream}: {shortfall}")
         else:
-            call.trace.decide("fallback", f"{lane.upstream}: {self._failure.cause}")
-            self._spares[self._race.start(lane.service, call, "fallback")] = lane
+            call.trace.decide("fallback", f"{route.upstream}: {self._failure.cause}")
+            self._spares[self._race.start(route.service, call, "fallback")] = route
 
-    def _start_at(self, lane: Lane) -> float:
+    def _start_at(self, route: UpstreamRoute) -> float:
         """When to start it beside what is still running. The primary still wins if it arrives first."""
-        call, timing = self._call, self._primary.timing
+        call, forecast = self._call, self._primary.forecast
         if not (call.repeatable and self._race.is_running):
             return math.inf
-        wait, began_at = timing.wait_of(call), self._race.runners[-1].started_at
-        if wait is Wait.SIZED_TO_FIT:  # the primary is meant to be silent until nearly the end
+        wait, began_at = forecast.wait_kind(call), self._race.runners[-1].started_at
+        if wait is WaitKind.SIZED_TO_FIT:  # the primary is meant to be silent until nearly the end
             return math.inf
-        span_s, usual_s, spare_s = call.deadline_at - began_at, timing.of(wait).slow_s(), lane.timing.of(wait).slow_s()
+        span_s, usual_s, spare_s = (
+            call.deadline_at - began_at,
+            forecast.of(wait).slow_s(),
+            route.forecast.of(wait).slow_s(),
+        )
         after_s = span_s / 2 if spare_s is None else span_s - _HEADROOM * spare_s - _HEADROOM_S
-        if wait is Wait.FIRST_TOKEN and not call.trace.until_first_token:
+        if wait is WaitKind.FIRST_TOKEN and not call.trace.until_first_token:
             after_s = min(after_s, span_s / 2)  # the last moment would leave it time for one word
         # However slow or unknown the fallback is, it must not double the load of calls that are going well.
         soonest_s = span_s / 2 if usual_s is None else min(_OVERDUE * usual_s, _LATEST_SHARE * span_s)
         return began_at + max(after_s, soonest_s)
 
-    def _last_chance_of(self, lane: Lane) -> float:
+    def _last_chance_of(self, route: UpstreamRoute) -> float:
         """A model that is thinking is at work, so it may go on for as long as this lane could still answer whole."""
-        began_at, needs_s = self._race.runners[-1].started_at, lane.timing.whole_answer.slow_s()
+        began_at, needs_s = self._race.runners[-1].started_at, route.forecast.whole_answer.slow_s()
         span_s = self._call.deadline_at - began_at
         after_s = span_s / 2 if needs_s is None else span_s - _HEADROOM * needs_s - _HEADROOM_S
         return began_at + min(after_s, _LATEST_SHARE * span_s)

@@ -14,7 +14,7 @@ _PROBING_SHARE = 0.01
 _CLEAR_WIN = 0.75
 
 
-class Hedging:
+class HedgePolicy:
     def __init__(self, after_s: float | None, quantile: float, max_extra: float) -> None:
         self.budget_s = math.inf  # the stage's, which an edited plan may change
         self._after_s, self._quantile, self._max_extra = after_s, quantile, max_extra

@@ -7,7 +7,7 @@ from functools import partial
 from types import TracebackType
 from typing import Self
 
-from gateway.core.call import Call, Leg, Service
+from gateway.core.call import Branch, Call, Service
 from gateway.core.clock import now
 from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.outcome import Outcome
@@ -20,7 +20,7 @@ _BUSY_OR_BROKEN = (424, 429)
 
 @dataclass(slots=True, eq=False)
 class Runner:
-    leg: Leg
+    branch: Branch
     started_at: float
     task: asyncio.Task[Reply] = field(init=False)
     ready_at: float | None = None  # its first token, or its whole answer
@@ -46,9 +46,9 @@ class Race:
 
     def start(self, service: Service, call: Call, role: str | None = None) -> Runner:
         """With no role, it is the call itself; with one, it is a copy that only a good answer justifies."""
-        runner = Runner(Leg(role or call.leg.role), now())
-        runner.leg.on_begin, runner.leg.on_relapse = partial(self._began, runner), partial(self._relapsed, runner)
-        runner.task = asyncio.create_task(_run(service, call._replace(leg=runner.leg), is_copy=role is not None))
+        runner = Runner(Branch(role or call.branch.role), now())
+        runner.branch.on_begin, runner.branch.on_relapse = partial(self._began, runner), partial(self._relapsed, runner)
+        runner.task = asyncio.create_task(_run(service, call._replace(branch=runner.branch), is_copy=role is not None))
         runner.task.add_done_callback(lambda _: self._news.set())
         self.runners.append(runner)
         self._running.append(runner)
@@ -95,19 +95,19 @@ class Race:
         if runner.ready_at is None and (is_answer or self._reasoning_wins):
             runner.ready_at = now()
             self._drop_all_but(runner)
-        self._call.leg.on_begin(is_answer)
+        self._call.branch.on_begin(is_answer)
 
     def _relapsed(self, runner: Runner) -> None:
         runner.ready_at, runner.is_thinking = None, False
         self._news.set()
-        self._call.leg.on_relapse()
+        self._call.branch.on_relapse()
 
     def _drop_all_but(self, kept: Runner | None) -> None:
         for runner in self._running:
             if runner is not kept:
                 runner.lost_at = now()
                 is_later = kept is not None and kept.started_at > runner.started_at
-                runner.leg.was_overtaken = is_later and not runner.is_thinking  # long thought is not a slow server
+                runner.branch.was_overtaken = is_later and not runner.is_thinking  # long thought is not a slow server
                 runner.task.cancel()
                 runner.task.add_done_callback(close_unread)
         self._running = [runner for runner in self._running if runner is kept]
@@ -131,7 +131,7 @@ class Race:
     def _untie(self) -> None:
         """Reference cycles would wait for a full collection, whose pause makes other calls late."""
         for runner in self.runners:
-            runner.leg.on_begin = runner.leg.on_relapse = nothing
+            runner.branch.on_begin = runner.branch.on_relapse = nothing
             runner.failure = None
             del runner.task
 

@@ -14,7 +14,7 @@ from gateway.core.failures import Failure, Fault, UpstreamFailed
 from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
-from gateway.forecast.forecast import Timing
+from gateway.forecast.forecast import Forecast
 from gateway.layers.resilience.retry_budget import RetryBudget
 
 # Envoy's back-off.
@@ -23,7 +23,7 @@ _STALLS = ("first_token_exceeded", "idle_exceeded")
 _NOT_IMPLEMENTED = 501
 
 
-def retry(inner: Service, attempts: int, budget: RetryBudget, timing: Timing, luck: Random) -> Service:
+def retry(inner: Service, attempts: int, budget: RetryBudget, forecast: Forecast, rng: Random) -> Service:
     # tenacity's own rules read the system's clock and the global generator, so they are replaced.
     async def retried(call: Call) -> Reply:
         if not call.repeatable:
@@ -39,14 +39,14 @@ def retry(inner: Service, attempts: int, budget: RetryBudget, timing: Timing, lu
 
         def pause_s(state: tenacity.RetryCallState) -> float:
             longest_s = min(_FIRST_PAUSE_S * 2 ** (state.attempt_number - 1), _LONGEST_PAUSE_S)
-            return max(luck.uniform(0, min(longest_s, call.trace.allowance_s / 10)), _asked_pause_s(_failure(state)))
+            return max(rng.uniform(0, min(longest_s, call.trace.allowance_s / 10)), _asked_pause_s(_failure(state)))
 
         def gives_up(state: tenacity.RetryCallState) -> bool:
             nonlocal current
             if state.attempt_number >= attempts:
                 return True
             left_s = call.deadline_at - now() - state.upcoming_sleep
-            if left_s < max(timing.need_s(call) or 0, LEAST_USEFUL_S):
+            if left_s < max(forecast.need_s(call) or 0, LEAST_USEFUL_S):
                 call.trace.decide(
                     "no_retry", f"after a pause of {state.upcoming_sleep * 1000:.0f} ms it could not finish"
                 )
@@ -55,8 +55,8 @@ def retry(inner: Service, attempts: int, budget: RetryBudget, timing: Timing, lu
                 call.trace.decide("no_retry", "the retry budget is spent")
                 return True
             call.trace.decide("retry", f"{_failure(state).cause} Pausing {state.upcoming_sleep * 1000:.0f} ms.")
-            call.leg.on_relapse()
-            current = call._replace(leg=call.leg.as_role("retry"))
+            call.branch.on_relapse()
+            current = call._replace(branch=call.branch.as_role("retry"))
             return False
 
         retrying = tenacity.AsyncRetrying(

@@ -10,11 +10,11 @@ from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.trace import Output
 from gateway.plan.schema.plan import Upstream
-from gateway.protocols.http.protocol import Dialect
-from gateway.upstreams.membership import Pool
+from gateway.protocols.http.protocol import HttpProtocol
+from gateway.upstreams.membership import Membership
 
 
-def address(inner: Service, dialect: Dialect, pool: Pool, upstream: Upstream) -> Service:
+def address(inner: Service, protocol: HttpProtocol, members: Membership, upstream: Upstream) -> Service:
     own_headers = [(name.lower().encode(), value.encode()) for name, value in upstream.headers.items()]
     own_names, passed_names = {name for name, _ in own_headers}, {n.lower().encode() for n in upstream.pass_headers}
     has_credentials, tls = upstream.has_credentials, None if upstream.tls is None else upstream.tls.context
@@ -26,7 +26,7 @@ def address(inner: Service, dialect: Dialect, pool: Pool, upstream: Upstream) ->
         replica = call.replica
         assert replica is not None
         output = call.trace.output = call.output or Output()
-        url = dialect.locate(replica.url, call.path)
+        url = protocol.locate(replica.url, call.path)
         callers = [pair for pair in call.headers if not is_withheld(pair[0])] if own_names else call.headers
         if has_credentials and call.query:
             call = call._replace(query=without_credentials(call.query))
@@ -44,7 +44,7 @@ def address(inner: Service, dialect: Dialect, pool: Pool, upstream: Upstream) ->
         replica.in_flight += 1
         if is_work:
             replica.load += 1
-            pool.standings[replica].last_used_at = now()
+            members.states[replica].last_used_at = now()
         try:
             reply = await inner(call._replace(url=url, tls=tls, headers=sent_headers, output=output))
         except BaseException as error:
@@ -54,10 +54,10 @@ def address(inner: Service, dialect: Dialect, pool: Pool, upstream: Upstream) ->
             raise
         reply.output = output
         if reply.status == 200 and reply.stream is None:
-            dialect.learn(replica.traits, call, reply.body)
+            protocol.learn(replica.traits, call, reply.body)
         if reply.status == 200:
-            for stored_id in filter(None, (call.stored_id, dialect.stored_as(call, reply.body))):
-                pool.stored_on[stored_id] = replica
+            for stored_id in filter(None, (call.stored_id, protocol.stored_as(call, reply.body))):
+                members.stored_on[stored_id] = replica
         if reply.stream is None:
             release()
         else:

@@ -6,7 +6,7 @@ from gateway.core.http import headers as h
 from gateway.core.reply import Reply
 from gateway.plan.schema.plan import Upstream
 from gateway.protocols import paths
-from gateway.protocols.http.protocol import Dialect, Role
+from gateway.protocols.http.protocol import HttpProtocol, Role
 
 _REASONS = {
     Role.OPERATOR: "is not a known inference, data or status route, so it may control the server",
@@ -14,11 +14,11 @@ _REASONS = {
 }
 
 
-def dispatch(stage: Service, side: Service, dialect: Dialect, upstream: Upstream, side_call_s: float) -> Service:
+def dispatch(stage: Service, side: Service, protocol: HttpProtocol, upstream: Upstream, side_call_s: float) -> Service:
     refused = (Role.OPERATOR, Role.DESTRUCTIVE) if upstream.has_credentials else (Role.OPERATOR,)
 
     def checked_role(method: str, route: str) -> Role:
-        role, climbs = dialect.role(method, route), paths.climbs(route)
+        role, climbs = protocol.role(method, route), paths.climbs(route)
         if (climbs or role in refused) and not paths.matches(method, route, upstream.allow):
             code, why = ("path_climbs", "climbs with `..`") if climbs else ("operator_route", _REASONS[role])
             raise _refusal(code, method, route, why)
@@ -37,15 +37,15 @@ def dispatch(stage: Service, side: Service, dialect: Dialect, upstream: Upstream
     return dispatched
 
 
-def keep_models_loaded(inner: Service, dialect: Dialect, allow: list[str]) -> Service:
+def keep_models_loaded(inner: Service, protocol: HttpProtocol, allow: list[str]) -> Service:
     """For the operator's requests that only their body tells from inference."""
 
     async def checked(call: Call) -> Reply:
         if paths.matches(call.method, call.route, allow):
             return await inner(call)
-        if dialect.only_manages_models(call):
+        if protocol.only_manages_models(call):
             raise _refusal("operator_route", call.method, call.route, "has no prompt, so it loads or unloads the model")
-        if not call.trace.observed and (edited := dialect.without_unloading(call)) is not None:
+        if not call.trace.observed and (edited := protocol.without_unloading(call)) is not None:
             call.trace.decide("keep_loaded", "its keep_alive would unload the model for every caller")
             call = edited
         return await inner(call)

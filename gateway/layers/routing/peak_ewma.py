@@ -5,7 +5,7 @@ import zlib
 from dataclasses import dataclass, field
 
 from gateway.core.call import Replica
-from gateway.upstreams.membership import Pool
+from gateway.upstreams.membership import Membership
 from gateway.upstreams.per_replica import PerReplica
 
 _DECAY_S = 10.0
@@ -50,14 +50,14 @@ class Speed:
         return wait.value * wait.weight(now) + _TYPICAL_TOKENS * per_token.value * per_token.weight(now)
 
 
-class Choice:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+class PeakEwma:
+    def __init__(self, members: Membership) -> None:
+        self._members = members
         self._speeds = PerReplica(Speed)
 
     def speed_of(self, replica: Replica) -> Speed:
         """A replica that comes back starts afresh, or its old failures would keep calls away through its ramp."""
-        if self._speeds[replica].admission != (admission := self._pool.standings[replica].admissions):
+        if self._speeds[replica].admission != (admission := self._members.states[replica].admissions):
             self._speeds[replica] = Speed(admission)
         return self._speeds[replica]
 
@@ -72,7 +72,7 @@ class Choice:
             speed = self.speed_of(replica)
             # One call at a time finds out how fast an unknown replica is.
             expected_s = speed.aged_s(now) if speed.last_known_s or not replica.in_flight else math.inf
-            return expected_s * crowding(replica), replica.in_flight, self._pool.standings[replica].last_used_at
+            return expected_s * crowding(replica), replica.in_flight, self._members.states[replica].last_used_at
 
         chosen = quickest = min(replicas, key=cost)
         if prefixes := _prefixes(prompt):
@@ -83,11 +83,11 @@ class Choice:
                 slowness = warm_s / chosen_s if warm_s and chosen_s else 1
                 if slowness * crowding(warm) <= _CLEARLY_WORSE * crowding(chosen):
                     chosen = warm
-            self._pool.standings[chosen].prefixes.update(dict.fromkeys(prefixes, True))
+            self._members.states[chosen].prefixes.update(dict.fromkeys(prefixes, True))
         return chosen, chosen is not quickest
 
     def _known_blocks(self, replica: Replica, prefixes: list[int]) -> int:
-        seen = self._pool.standings[replica].prefixes
+        seen = self._members.states[replica].prefixes
         return next((count for count, prefix in enumerate(prefixes) if prefix not in seen), len(prefixes))
 
 

@@ -9,7 +9,7 @@ from gateway.core.reply import Reply
 from gateway.core.trace import ENTRY
 from gateway.plan.schema.plan import Upstream
 from gateway.plan.schema.values import DNS
-from gateway.protocols.http.protocol import Dialect
+from gateway.protocols.http.protocol import HttpProtocol
 
 _LOCATION = b"location"
 _TARGET = re.compile(r"(?:(?P<scheme>https?:)?//(?P<host>[^/?#]+)|(?=/))[/\\]*(?P<rest>.*)", re.IGNORECASE)
@@ -17,7 +17,7 @@ _PREFIX = re.compile(r"(/[\w.~%-]+)*", re.ASCII)
 _USUAL_PORT = re.compile(r":(80|443)$")
 
 
-def redirects(inner: Service, dialect: Dialect, upstreams: list[Upstream]) -> Service:
+def redirects(inner: Service, protocol: HttpProtocol, upstreams: list[Upstream]) -> Service:
     planned_urls = [url.removeprefix(DNS) for each in upstreams for url in each.all_urls]
     planned_hosts = [value for each in upstreams for name, value in each.headers.items() if name.lower() == "host"]
 
@@ -37,7 +37,7 @@ def redirects(inner: Service, dialect: Dialect, upstreams: list[Upstream]) -> Se
             return None  # the gateway would ask in plain again, and be sent there again
         if call.prefix and path.startswith(f"{call.prefix}/"):  # it has been told its prefix
             return path
-        below = (dialect.path_below(url, path) for url in urls)
+        below = (protocol.path_below(url, path) for url in urls)
         return next((call.prefix + each for each in below if each is not None), None)
 
     async def redirected(call: Call) -> Reply:

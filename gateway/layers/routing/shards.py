@@ -7,17 +7,17 @@ from typing import Any
 from cachetools import LRUCache
 
 from gateway.core.bodies.body import Body, Document, parse
-from gateway.core.call import Call, Leg, Service
+from gateway.core.call import Branch, Call, Service
 from gateway.core.clock import now, unix_time
 from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply, json_reply
 from gateway.core.trace import Trace
-from gateway.forecast.forecast import Timing, Wait
+from gateway.forecast.forecast import Forecast, WaitKind
 from gateway.layers.caching.cache import is_shareable
 from gateway.protocols.generation.answer import MALFORMED
-from gateway.protocols.http.protocol import SAFE_METHODS, Dialect
+from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol
 from gateway.protocols.notes import NOTE_KEY, with_note
 from gateway.protocols.search import Search, cannot_merge
 
@@ -26,7 +26,7 @@ _SIDE_WAIT_S = 2.0
 _MOST_COLLECTIONS = 1024
 
 
-class Abouts:
+class CollectionMetadata:
     """What the shards have said of their collections."""
 
     def __init__(self, sides: Mapping[str, Service]) -> None:
@@ -60,20 +60,24 @@ class Abouts:
 
 
 def fan_out(
-    shards: Mapping[str, Service], min_shards: int, search_of: Callable[[Call], Search], abouts: Abouts, timing: Timing
+    shards: Mapping[str, Service],
+    min_shards: int,
+    search_of: Callable[[Call], Search],
+    metadata: CollectionMetadata,
+    forecast: Forecast,
 ) -> Service:
     async def fanned_out(call: Call) -> Reply:
-        began_at, gathering = now(), _Gathering(search_of(call), abouts, len(shards) - min_shards)
-        await gathering.ask(shards)
-        reply = gathering.reply(list(shards))
+        began_at, scatter_gather = now(), _ScatterGather(search_of(call), metadata, len(shards) - min_shards)
+        await scatter_gather.ask(shards)
+        reply = scatter_gather.reply(list(shards))
         if reply.status == 200 and reply.outcome is Outcome.OK:
-            timing.of(Wait.PLAIN).saw(now(), now() - began_at)
+            forecast.of(WaitKind.PLAIN).saw(now(), now() - began_at)
         return reply
 
     return fanned_out
 
 
-def side_of_shards(sides: Mapping[str, Service], dialect: Dialect, min_shards: int) -> Service:
+def side_of_shards(sides: Mapping[str, Service], protocol: HttpProtocol, min_shards: int) -> Service:
     """Counts are added up, any other read goes to the first shard that answers, and a write is refused."""
 
     def hurried(call: Call) -> Call:
@@ -82,10 +86,10 @@ def side_of_shards(sides: Mapping[str, Service], dialect: Dialect, min_shards: i
     async def asked(call: Call) -> Reply:
         if call.method not in SAFE_METHODS:
             raise cannot_merge("the gateway does not know which of them a write belongs to")
-        if (description := dialect.description(hurried(call) if min_shards < len(sides) else call)) is not None:
-            gathering = _Gathering(description, Abouts(sides), len(sides) - min_shards)
-            await gathering.ask(sides)
-            return gathering.reply(list(sides))
+        if (description := protocol.description(hurried(call) if min_shards < len(sides) else call)) is not None:
+            scatter_gather = _ScatterGather(description, CollectionMetadata(sides), len(sides) - min_shards)
+            await scatter_gather.ask(sides)
+            return scatter_gather.reply(list(sides))
         *others, last = sides.items()
         for name, side in others:
             try:
@@ -106,9 +110,9 @@ async def _noted(name: str, side: Service, call: Call) -> Reply:
     return reply
 
 
-class _Gathering:
-    def __init__(self, search: Search, abouts: Abouts, may_miss: int) -> None:
-        self._search, self._abouts, self._may_miss = search, abouts, may_miss
+class _ScatterGather:
+    def __init__(self, search: Search, metadata: CollectionMetadata, may_miss: int) -> None:
+        self._search, self._metadata, self._may_miss = search, metadata, may_miss
         self._parts: dict[str, Any] = {}
         self._missing: dict[str, Failure | Reply] = {}
         self._asking_about = asyncio.Lock()
@@ -117,26 +121,26 @@ class _Gathering:
     async def ask(self, shards: Mapping[str, Service]) -> None:
         """Until all have answered or run out of time, or too many have failed for the rest to matter."""
         call = self._search.call
-        legs = {name: Leg(call.leg.role) for name in shards}
-        tasks = [asyncio.create_task(self._ask_one(name, shard, legs[name])) for name, shard in shards.items()]
+        branches = {name: Branch(call.branch.role) for name in shards}
+        tasks = [asyncio.create_task(self._ask_one(name, shard, branches[name])) for name, shard in shards.items()]
         try:
             for next_to_end in asyncio.as_completed(tasks):
                 await next_to_end
                 if len(self._missing) > self._may_miss:
                     break
         finally:
-            for task, leg in zip(tasks, legs.values(), strict=True):
-                leg.was_overtaken = call.leg.was_overtaken
+            for task, branch in zip(tasks, branches.values(), strict=True):
+                branch.was_overtaken = call.branch.was_overtaken
                 # At the deadline each ends by itself, and its breaker must hear that it was late.
                 if call.has_time(now()) or call.trace.observed:
                     task.cancel()
             await asyncio.wait(tasks)
 
-    async def _ask_one(self, name: str, shard: Service, leg: Leg) -> None:
+    async def _ask_one(self, name: str, shard: Service, branch: Branch) -> None:
         call = self._search.call
         headers = h.replaced(call.headers, b"accept-encoding", b"identity")
         # A slow shard's answer is better than none, if the others' would be sent without it.
-        call = call._replace(headers=headers, leg=leg, may_divert=call.may_divert and not self._may_miss)
+        call = call._replace(headers=headers, branch=branch, may_divert=call.may_divert and not self._may_miss)
         try:
             reply = await shard(call)
         except Failure as failure:
@@ -156,10 +160,10 @@ class _Gathering:
             return
         if (path := self._search.about) is not None:
             async with self._asking_about:  # one shard after another, until one has said
-                if self._abouts.last(path) is None:
-                    await self._abouts.ask(name, call, path)
+                if self._metadata.last(path) is None:
+                    await self._metadata.ask(name, call, path)
                 else:
-                    self._abouts.refresh(name, call, path)
+                    self._metadata.refresh(name, call, path)
 
     def reply(self, names: list[str]) -> Reply:
         search, trace = self._search, self._search.call.trace
@@ -172,7 +176,7 @@ class _Gathering:
                 return why
             why.sent = True
             raise why
-        about = None if search.about is None else self._abouts.last(search.about)
+        about = None if search.about is None else self._metadata.last(search.about)
         answer = search.merged([self._parts[name] for name in names if name in self._parts], about)
         if self._missing and isinstance(answer, dict):
             noted = note if isinstance(note := answer.get(NOTE_KEY), dict) else {}

@@ -87,7 +87,7 @@ def _separated(value: object) -> object:
 Origin = Annotated[str, AfterValidator(_origin)]
 Networks = Annotated[list[Annotated[str, AfterValidator(_network)]], BeforeValidator(_separated, list[str] | str)]
 File = Annotated[str, AfterValidator(_beside_the_plan)]
-Door = Annotated[Literal["entry", "ports"], BeforeValidator(any_case)]
+WayIn = Annotated[Literal["entry", "ports"], BeforeValidator(any_case)]
 
 
 class Auth(Block):
@@ -95,7 +95,7 @@ class Auth(Block):
 
     keys_: Annotated[list[str], BeforeValidator(_keys, list[str] | str)] = Field(alias="keys", repr=False)
     """Callers must send one of them as X-Gateway-Key."""
-    open: Annotated[list[Door], BeforeValidator(one_or_many, list[Door] | Door)] = Field([])
+    open: Annotated[list[WayIn], BeforeValidator(one_or_many, list[WayIn] | WayIn)] = Field([])
     """What needs no key: entry routes, and the stages' own ports."""
 
 

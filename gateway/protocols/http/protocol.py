@@ -33,7 +33,7 @@ class Role(Enum):
     OPERATOR = auto()  # may change or expose the server itself
 
 
-class Dialect:
+class HttpProtocol:
     identity_path = "/"  # its answer shows that the server is of this kind
     health_path: str | None = None
     traits_path: str | None = None  # its answer shows which server software it is
@@ -134,7 +134,7 @@ class Dialect:
         name = (call.document or {}).get("model")
         return short_name(name) if isinstance(name, str) else None
 
-    def operation(self, call: Call) -> str | None:
+    def operation_name(self, call: Call) -> str | None:
         """Its name in OpenTelemetry's GenAI conventions, if it has one."""
         return None
 

@@ -10,7 +10,7 @@ from gateway.core.reply import Reply, json_reply
 from gateway.protocols import ollama
 from gateway.protocols.framing import Framing
 from gateway.protocols.generation.request import IMPLIED, Generation
-from gateway.protocols.http.protocol import SAFE_METHODS, Dialect, Role
+from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol, Role
 from gateway.protocols.http.rerank import input_order
 from gateway.protocols.notes import SKIPPED, STATIC
 from gateway.protocols.openai.chat import Chat, Completions, error_document
@@ -76,7 +76,7 @@ def _bare(route: str) -> str:
     return (_AZURE_PREFIX.sub("", route) if route.startswith("/openai/") else route).removeprefix("/v1")
 
 
-class OpenAI(Dialect):
+class OpenAI(HttpProtocol):
     identity_path = "/v1/models"
     health_path = "/health"  # vLLM still lists its models after its engine has died
     traits_path = identity_path
@@ -175,7 +175,7 @@ class OpenAI(Dialect):
     def batchable(self, call: Call) -> Embeddings | None:
         return Embeddings.of(call) if _bare(call.route) == "/embeddings" else None
 
-    def operation(self, call: Call) -> str | None:
+    def operation_name(self, call: Call) -> str | None:
         return _OPERATIONS.get(_bare(call.route))
 
     def generation(self, call: Call) -> Generation | None:

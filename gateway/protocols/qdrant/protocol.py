@@ -7,7 +7,7 @@ from gateway.core.call import Call, Traits
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
 from gateway.protocols.http.listed import Fields
-from gateway.protocols.http.protocol import SAFE_METHODS, Dialect, Role
+from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol, Role
 from gateway.protocols.notes import SKIPPED
 from gateway.protocols.qdrant.collection import Collection
 from gateway.protocols.qdrant.points import Points
@@ -38,7 +38,7 @@ _ROLES = {role: re.compile("|".join(routes)) for role, routes in _ROUTES.items()
 _RANDOM_SAMPLE = re.compile(rb'"sample"\s*:\s*"random"')
 
 
-class Qdrant(Dialect):
+class Qdrant(HttpProtocol):
     health_path = "/readyz"
 
     def role(self, method: str, route: str) -> Role:
@@ -81,7 +81,7 @@ class Qdrant(Dialect):
     def model(self, call: Call) -> str | None:
         return None
 
-    def operation(self, call: Call) -> str | None:
+    def operation_name(self, call: Call) -> str | None:
         return "retrieval"
 
     def neutral_answer(self, call: Call, traits: Traits) -> Reply | None:

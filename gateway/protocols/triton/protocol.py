@@ -10,7 +10,7 @@ from gateway.core.http import headers as h
 from gateway.core.priority import Priority
 from gateway.core.reply import Reply, json_reply
 from gateway.protocols.generation.request import Generation
-from gateway.protocols.http.protocol import SAFE_METHODS, Dialect, Role
+from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol, Role
 from gateway.protocols.notes import SKIPPED, STATIC
 from gateway.protocols.triton.batching import Inference
 from gateway.protocols.triton.generate import Generate
@@ -24,7 +24,7 @@ _STATUS = re.compile(rf"/|/v2|/v2/health/\w+|{_MODEL}(/(ready|config|stats))?")
 _SEQUENCE_ID = re.compile(rb'"sequence_id"\s*:\s*(\d{1,20}|"[^"]{0,256}")')
 
 
-class Triton(Dialect):
+class Triton(HttpProtocol):
     identity_path = health_path = "/v2/health/ready"
     has_sequences = reads_requests = True
 
@@ -89,7 +89,7 @@ class Triton(Dialect):
         named = _MODEL_PREFIX.match(call.route)
         return None if named is None else named["model"][:200]
 
-    def operation(self, call: Call) -> str | None:
+    def operation_name(self, call: Call) -> str | None:
         return None if self.generation(call) is None else "text_completion"
 
     def generation(self, call: Call) -> Generation | None:

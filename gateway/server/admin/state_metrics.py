@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gateway.core.clock import now
-from gateway.layers.admission.limiter import Gate
+from gateway.layers.admission.limiter import ConcurrencyLimiter
 from gateway.plan.schema.plan import Plan
 from gateway.server.http1.proxy import Proxy
 from gateway.server.reload import PlanState
@@ -18,7 +18,7 @@ from gateway.version import VERSION
 Rows = Iterable[tuple[tuple[str, ...], float]]
 
 _STAGE = ["pipeline", "stage"]
-_LANE = [*_STAGE, "upstream"]
+_UPSTREAM = [*_STAGE, "upstream"]
 _REPLICA = ["upstream", "replica"]
 
 
@@ -33,7 +33,7 @@ class StateMetrics(Collector):
         yield _gauge("tasks", "The event loop's tasks.", [], [((), len(asyncio.all_tasks(self._loop)))])
         yield from _planned(stacks.plan)
         yield from self._current(stacks)
-        yield from _slots(stacks.fleet.gates)
+        yield from _slots(stacks.upstreams.limiters)
         yield from _reloads(self._plan)
         yield from _store(stacks.sharing)
 
@@ -42,22 +42,26 @@ class StateMetrics(Collector):
         breakers = [((*key, upstream), state) for key, each in stages.items() for upstream, state in each.breakers]
         hedged = [(key, each.hedging) for key, each in stages.items() if each.hedging]
         replicas = [
-            ((name, replica.url), replica, part.pool.standings[replica])
-            for name, part in stacks.fleet.parts.items()
-            for replica in part.pool.replicas
+            ((name, replica.url), replica, part.members.states[replica])
+            for name, part in stacks.upstreams.parts.items()
+            for replica in part.members.replicas
         ]
         is_open = ((key, state.open_for is not None) for key, state in breakers)
-        yield _gauge("breaker_open", "1 while an upstream is held to be failing or slow.", _LANE, is_open)
-        yield _counter("breaker_trips", "Times that it opened.", _LANE, ((key, each.trips) for key, each in breakers))
+        yield _gauge("breaker_open", "1 while an upstream is held to be failing or slow.", _UPSTREAM, is_open)
+        yield _counter(
+            "breaker_trips", "Times that it opened.", _UPSTREAM, ((key, each.trips) for key, each in breakers)
+        )
         is_idle = ((key, state.open_for is not None and state.is_overdue(now())) for key, state in breakers)
-        yield _gauge("breaker_idle", "1 while it is open only because no call has come to probe it.", _LANE, is_idle)
+        yield _gauge(
+            "breaker_idle", "1 while it is open only because no call has come to probe it.", _UPSTREAM, is_idle
+        )
         stood_down = ((key, any(policy.has_stood_down for policy in policies)) for key, policies in hedged)
         yield _gauge("hedging_stood_down", "1 while hedges have stopped winning.", _STAGE, stood_down)
-        ready = ((key, standing.state == "ready") for key, _, standing in replicas)
+        ready = ((key, replica_state.state == "ready") for key, _, replica_state in replicas)
         yield _gauge("replica_ready", "1 unless it is down, ejected or warming up.", _REPLICA, ready)
         busy = ((key, replica.in_flight) for key, replica, _ in replicas)
         yield _gauge("replica_in_flight", "Requests under way.", _REPLICA, busy)
-        ejections = ((key, standing.ejections) for key, _, standing in replicas)
+        ejections = ((key, replica_state.ejections) for key, _, replica_state in replicas)
         yield _counter("replica_ejections", "Times that it was taken out for failing.", _REPLICA, ejections)
         yield _gauge("cache_bytes", "Memory taken by stored answers.", [], [((), stacks.cache.size_bytes)])
         evicted = (((name,), runs.evicted) for name, runs in stacks.runs.items())
@@ -89,16 +93,18 @@ def _planned(plan: Plan) -> Iterator[Metric]:
         for upstream in [plan.upstreams[key]]
         for part in upstream.parts(key)
     )
-    labels = [*_LANE, "kind", "pool"]
+    labels = [*_UPSTREAM, "kind", "pool"]
     yield _gauge("stage_upstream_info", "Each upstream or shard that a stage calls or falls back on.", labels, uses)
 
 
-def _slots(gates: Mapping[str, Gate]) -> Iterator[Metric]:
-    limits = (((name,), gate.limit.value) for name, gate in gates.items())
+def _slots(limiters: Mapping[str, ConcurrencyLimiter]) -> Iterator[Metric]:
+    limits = (((name,), limiter.limit.value) for name, limiter in limiters.items())
     yield _gauge("pool_limit", "The most calls at once, for a pool or an upstream with a limit.", ["pool"], limits)
-    held = (((name, holder), count) for name, gate in gates.items() for holder, count in gate.holders().items())
+    held = (
+        ((name, holder), count) for name, limiter in limiters.items() for holder, count in limiter.holders().items()
+    )
     yield _gauge("pool_slots_in_use", "By priority, or by abandoned work.", ["pool", "holder"], held)
-    waiting = (((name, word), count) for name, gate in gates.items() for word, count in gate.waiting().items())
+    waiting = (((name, word), count) for name, limiter in limiters.items() for word, count in limiter.waiting().items())
     yield _gauge("pool_queued", "Calls that wait for a slot.", ["pool", "priority"], waiting)
 
 

@@ -8,9 +8,9 @@ from gateway.core.clock import now, to_ms
 from gateway.plan.schedule import schedule
 from gateway.plan.schema.plan import Pipeline
 from gateway.server.reload import PlanState
-from gateway.upstreams.replica_sets import Fleet, Part
 from gateway.stack.stacks import Endpoint, Stacks
 from gateway.store.sharing import Sharing
+from gateway.upstreams.replica_sets import ReplicaSet, Upstreams
 
 
 def describe(stacks: Stacks, state: PlanState) -> dict[str, Any]:
@@ -19,14 +19,14 @@ def describe(stacks: Stacks, state: PlanState) -> dict[str, Any]:
         "plan": {"applied_at": applied_at, "reloads": state.applied, "error": state.error},
         "store": stacks.sharing and _store(stacks.sharing),
         "pipelines": {
-            name: _pipeline(stacks.fleet, pipeline, stacks.endpoints[name])
+            name: _pipeline(stacks.upstreams, pipeline, stacks.endpoints[name])
             | {"runs_remembered": len(stacks.runs[name])}
             for name, pipeline in plan.pipelines.items()
         },
-        "upstreams": {name: _part(stacks, part) for name, part in stacks.fleet.parts.items()},
+        "upstreams": {name: _part(stacks, part) for name, part in stacks.upstreams.parts.items()},
         "pools": {
-            name: {"limit": gate.limit.value, "in_use": gate.holders(), "queued": gate.waiting()}
-            for name, gate in stacks.fleet.gates.items()
+            name: {"limit": limiter.limit.value, "in_use": limiter.holders(), "queued": limiter.waiting()}
+            for name, limiter in stacks.upstreams.limiters.items()
         },
     }
 
@@ -36,18 +36,18 @@ def _store(sharing: Sharing) -> dict[str, Any]:
     return {"address": link.address, "state": link.state, "error": link.error, "gateways": len(sharing.peers)}
 
 
-def _part(stacks: Stacks, part: Part) -> dict[str, Any]:
-    replicas = [_replica(stacks, each) for each in part.pool.replicas]
-    return {"kind": part.planned.kind, "pool": part.gate and part.gate.name, "replicas": replicas}
+def _part(stacks: Stacks, part: ReplicaSet) -> dict[str, Any]:
+    replicas = [_replica(stacks, each) for each in part.members.replicas]
+    return {"kind": part.planned.kind, "pool": part.limiter and part.limiter.name, "replicas": replicas}
 
 
-def _pipeline(fleet: Fleet, pipeline: Pipeline, endpoints: dict[str, Endpoint]) -> dict[str, Any]:
+def _pipeline(upstreams: Upstreams, pipeline: Pipeline, endpoints: dict[str, Endpoint]) -> dict[str, Any]:
     times = schedule(pipeline)
     stages = [
         {
             "name": stage.name,
             "upstream": stage.upstream,
-            "upstreams": [part.name for name in dict.fromkeys(stage.upstreams) for part in fleet.by_upstream[name]],
+            "upstreams": [part.name for name in dict.fromkeys(stage.upstreams) for part in upstreams.by_upstream[name]],
             "priority": stage.priority,
             "mode": stage.mode or pipeline.mode,
             "owner": stage.owner,
@@ -82,13 +82,13 @@ def _pipeline(fleet: Fleet, pipeline: Pipeline, endpoints: dict[str, Endpoint]) 
 
 def _replica(stacks: Stacks, replica: Replica) -> dict[str, Any]:
     models = {}
-    for model, pace in stacks.fleet.paces[replica].by_model.items():
+    for model, pace in stacks.upstreams.paces[replica].by_model.items():
         first_token_s, per_token_s = pace.snapshot(now())
         if first_token_s or per_token_s:
             models[model] = {
                 "first_token_ms": first_token_s and to_ms(first_token_s),
                 "ms_per_token": per_token_s and to_ms(per_token_s),
             }
-    standing = stacks.fleet.parts[replica.upstream].pool.standings[replica]
-    about = {"url": replica.url, "state": standing.state, "checked": standing.is_checked}
+    replica_state = stacks.upstreams.parts[replica.upstream].members.states[replica]
+    about = {"url": replica.url, "state": replica_state.state, "checked": replica_state.is_checked}
     return about | {"in_flight": replica.in_flight, "models": models}

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from gateway.core.bodies.buffers import FREE_BYTES, Buffers, Holding
+from gateway.core.bodies.buffers import FREE_BYTES, Buffers, BufferUsage
 from gateway.core.bodies.upload import Upload
 from gateway.core.call import Call
 from gateway.core.clock import now, unix_time
@@ -13,9 +13,9 @@ from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.timers import Timer
 from gateway.core.trace import ENTRY, Trace
-from gateway.forecast.loop_lag import Strain
-from gateway.protocols import likely_dialect
-from gateway.protocols.http.protocol import Dialect
+from gateway.forecast.loop_lag import LoopLag
+from gateway.protocols import likely_protocol
+from gateway.protocols.http.protocol import HttpProtocol
 from gateway.server.cors import CorsPolicy
 from gateway.server.http1.asgi import HANG_UP, Message, Receive, Send
 from gateway.server.http1.caller import Caller, CallerLeft
@@ -35,9 +35,9 @@ _errors = logging.getLogger("gateway")
 class Proxy:
     def __init__(self, stacks: Stacks, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.buffers, self.strain = Buffers(), Strain()
+        self.buffers, self.loop_lag = Buffers(), LoopLag()
         self.starts_runs = True  # at entry routes
-        self._exchanges: dict[_Exchange, asyncio.Task[None] | None] = {}
+        self._handlers: dict[_Handler, asyncio.Task[None] | None] = {}
         self.follow(stacks)
 
     def follow(self, stacks: Stacks) -> None:
@@ -55,40 +55,43 @@ class Proxy:
             await send({"type": "http.response.start", "status": reply.status, "headers": reply.headers})
             await send({"type": "http.response.body", "body": reply.body})
             return
-        exchange = _Exchange(self, scope, receive, send, port)
-        self._exchanges[exchange] = asyncio.current_task()
+        handler = _Handler(self, scope, receive, send, port)
+        self._handlers[handler] = asyncio.current_task()
         try:
-            await exchange.run()
+            await handler.run()
         finally:
-            exchange.release_buffers()
-            del self._exchanges[exchange]
+            handler.release_buffers()
+            del self._handlers[handler]
 
     @property
     def has_entry_calls(self) -> bool:
-        return any(exchange.holds_a_run for exchange in self._exchanges)
+        return any(handler.holds_a_run for handler in self._handlers)
 
     def end_streams(self) -> None:
         """As their deadline would."""
-        for exchange in self._exchanges:
-            exchange.end_stream()
+        for handler in self._handlers:
+            handler.end_stream()
 
     async def cancel_calls(self) -> None:
-        if tasks := list(filter(None, self._exchanges.values())):
-            for exchange in self._exchanges:
-                exchange.cancel()
+        if tasks := list(filter(None, self._handlers.values())):
+            for handler in self._handlers:
+                handler.cancel()
             await asyncio.wait(tasks, timeout=1)
 
 
-class _Exchange:
+class _Handler:
     def __init__(self, proxy: Proxy, scope: Message, receive: Receive, send: Send, port: int | None) -> None:
         self._proxy, self._port = proxy, port
         self._scope = scope
         self._send = send
         self._trace = Trace(now(), unix_time())
-        self._request_bytes, self._answer_bytes = Holding(proxy.buffers), Holding(proxy.buffers, is_for_answers=True)
+        self._request_bytes, self._answer_bytes = (
+            BufferUsage(proxy.buffers),
+            BufferUsage(proxy.buffers, is_for_answers=True),
+        )
         self._upload = Upload(declared_size(scope["headers"]), proxy.max_body_bytes, self._request_bytes)
         self._caller = Caller(scope, receive, self._upload)
-        self._dialect: Dialect | None = None
+        self._protocol: HttpProtocol | None = None
         self._route: str = scope["path"]
         self._reply: Reply | None = None
         self._head_sent = False
@@ -144,11 +147,11 @@ class _Exchange:
 
     async def _forward(self) -> Outcome:
         endpoint, call = route(self._proxy.stacks, self._proxy.keys, self._scope, self._port, self._upload, self._trace)
-        self._dialect, self._route = endpoint.dialect, call.route
+        self._protocol, self._route = endpoint.protocol, call.route
         self._proxy.recorder.call_began(call)
         self._check(call)
-        call = call._replace(holding=self._answer_bytes, strain=self._proxy.strain)
-        if self._proxy.cors is not None and endpoint.dialect.checks_origin and self._trace.stage != ENTRY:
+        call = call._replace(buffer_usage=self._answer_bytes, loop_lag=self._proxy.loop_lag)
+        if self._proxy.cors is not None and endpoint.protocol.checks_origin and self._trace.stage != ENTRY:
             call = call._replace(headers=self._proxy.cors.without_allowed_origin(call.headers))
         try:
             async with self._caller:
@@ -183,8 +186,8 @@ class _Exchange:
             # A tidy end would pass the part off as the whole.
             self._scope[HANG_UP]()
         else:
-            dialect = self._dialect or likely_dialect(self._route)
-            await self._answer(reply_for(failure, dialect, self._route, self._trace, now()))
+            protocol = self._protocol or likely_protocol(self._route)
+            await self._answer(reply_for(failure, protocol, self._route, self._trace, now()))
         return failure.outcome
 
     async def _answer(self, reply: Reply) -> None:

@@ -7,7 +7,7 @@ from gateway.core.http import headers as h
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.trace import Trace
-from gateway.protocols.http.protocol import Dialect
+from gateway.protocols.http.protocol import HttpProtocol
 
 BODILESS = (204, 304)
 
@@ -15,8 +15,8 @@ _OURS = frozenset({h.REMAINING, h.BUDGET_ID, h.OUTCOME, h.DECISIONS, h.UNTIL})
 _SHOULD_RETRY = b"x-should-retry"
 
 
-def reply_for(failure: Failure, dialect: Dialect, route: str, trace: Trace, now: float) -> Reply:
-    reply = failure.answer or dialect.error(route, failure.status, failure.code, failure.describe(trace, now))
+def reply_for(failure: Failure, protocol: HttpProtocol, route: str, trace: Trace, now: float) -> Reply:
+    reply = failure.answer or protocol.error(route, failure.status, failure.code, failure.describe(trace, now))
     reply.outcome = failure.outcome
     if isinstance(failure, Shed) and failure.retry_after_s is not None:
         reply.headers.append((b"retry-after", b"%d" % max(math.ceil(failure.retry_after_s), 1)))

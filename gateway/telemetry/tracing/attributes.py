@@ -7,7 +7,7 @@ from gateway.core.call import Call
 from gateway.core.clock import to_ms
 from gateway.core.trace import Attempt
 from gateway.plan.schema.plan import Plan
-from gateway.protocols import DIALECTS
+from gateway.protocols import PROTOCOLS
 from gateway.protocols.generation.answer import present
 from gateway.runs.run import Run
 
@@ -60,15 +60,15 @@ def of_inference(plan: Plan, sent: Call) -> Attributes:
     trace, output = sent.trace, sent.trace.output
     stage = next(stage for stage in plan.pipelines[trace.pipeline].called if stage.name == trace.stage)
     kind = plan.upstreams[stage.upstreams[0]].kind
-    dialect = DIALECTS[kind]
-    if (operation := dialect.operation(sent)) is None:
+    protocol = PROTOCOLS[kind]
+    if (operation_name := protocol.operation_name(sent)) is None:
         return {}
-    request, first_token_at = dialect.generation(sent), trace.first_token_at
+    request, first_token_at = protocol.generation(sent), trace.first_token_at
     return present(
         {
-            "gen_ai.operation.name": operation,
+            "gen_ai.operation.name": operation_name,
             "gen_ai.provider.name": kind,
-            "gen_ai.request.model": dialect.model(sent),
+            "gen_ai.request.model": protocol.model(sent),
             "gen_ai.request.max_tokens": request and _count(request.own_limit),
             "gen_ai.response.time_to_first_chunk": first_token_at and first_token_at - trace.started_at,
             "gen_ai.usage.input_tokens": _count(output.prompt_tokens),

@@ -224,8 +224,8 @@ async def test_preemption_waits_for_the_last_moment_and_is_not_needed_if_a_slot_
 
 
 async def test_preemption_leaves_time_for_a_call_that_is_slower_than_most():
-    luck = Random(1)
-    rig = shared_gpu(slots=3, guard=taking(lambda: 25 * luck.lognormvariate(0, 0.5)))
+    rng = Random(1)
+    rig = shared_gpu(slots=3, guard=taking(lambda: 25 * rng.lognormvariate(0, 0.5)))
     _, urgent = await asyncio.gather(
         poisson(3, 150, lambda _: rig.call(GENERATE, CHAT)), poisson(2, 150, lambda _: rig.call("/urgent/s/x"), seed=2)
     )
@@ -294,14 +294,14 @@ async def test_the_door_refuses_new_runs_only_for_a_stage_that_they_cannot_do_wi
 @pytest.mark.parametrize("usual_share", [0, 0.15])
 async def test_the_door_opens_again_after_a_burst_although_few_runs_need_the_stage(usual_share):
     """The stage can serve 8 of the 20 runs a second."""
-    plan, luck = five_stages(), Random(1)
+    plan, rng = five_stages(), Random(1)
     plan["upstreams"]["llm"] = {"kind": "http", "urls": ["http://llm"], "max_concurrency": 4}
     plan["pipelines"]["chat"]["stages"][2] |= {"upstream": "llm", "budget_ms": 1000, "max_ms": 1000}
     rig = Rig(plan, by_host(u=answers(after=20), llm=Workers(4, 500)))
 
     async def run(number):
         got = await rig.call("/chat/intent/x", run=number)
-        if got.status == 200 and luck.random() < (1 if number < 200 else usual_share):
+        if got.status == 200 and rng.random() < (1 if number < 200 else usual_share):
             got = await rig.call("/chat/generation/x", run=number)
         return got.status == 200
 

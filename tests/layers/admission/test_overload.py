@@ -19,8 +19,8 @@ def limited(limit, server, budget_ms=250, kind="http", **stage):
 
 
 def spread(median_ms, sigma, seed=1):
-    luck = Random(seed)
-    return lambda _: median_ms * luck.lognormvariate(0, sigma)
+    rng = Random(seed)
+    return lambda _: median_ms * rng.lognormvariate(0, sigma)
 
 
 async def good_per_second(rig, rate, seconds, seed=1):
@@ -41,10 +41,10 @@ def limit_of(rig):
 @pytest.mark.parametrize(("limit", "least"), [(4, 0.95), ("auto", 0.9)])
 async def test_goodput_holds_and_high_priority_is_on_time(times, limit, least):
     """Capacity is 100 calls a second, and high priority asks for 60 of them."""
-    rig, luck, rate = limited(limit, Workers(4, 40), priority="high"), Random(times), 100 * times
+    rig, rng, rate = limited(limit, Workers(4, 40), priority="high"), Random(times), 100 * times
 
     async def call(_):
-        is_high = luck.random() < 60 / rate
+        is_high = rng.random() < 60 / rate
         return is_high, await rig.call("/p/s/x", headers={} if is_high else LOW), now()
 
     ends_at, results = now() + 20, await poisson(rate, 20, call)
@@ -88,11 +88,11 @@ async def test_an_automatic_limit_does_not_grow_while_it_is_not_needed_nor_shed_
 
 
 async def test_an_automatic_limit_on_generation_goes_by_first_token_and_pace_and_not_by_length():
-    luck, slots = Random(1), asyncio.Semaphore(12)
+    rng, slots = Random(1), asyncio.Semaphore(12)
 
     async def server(seen):
         async with slots:
-            await Llm(ttft=100, per_token=100, length=luck.choice([5, 10, 30]))(seen)
+            await Llm(ttft=100, per_token=100, length=rng.choice([5, 10, 30]))(seen)
 
     rig = limited("auto", server, 6000, "openai")
     await poisson(20, 40, lambda _: rig.call(GENERATE, STREAM))
@@ -119,7 +119,7 @@ class Pipeline:
     """The five stages on servers of their own, or in one pool. Capacity is about 25 runs a second."""
 
     def __init__(self, bottleneck):
-        plan, luck = five_stages(borrow=True), Random(1)
+        plan, rng = five_stages(borrow=True), Random(1)
         slots = {"intent": 8, "retrieval": 16, "generation": 100, "safety": 12, "extraction": 16}
         slots |= {"generation": {"generation": 25}, "safety": {"safety": 1}, "pool": {}}[bottleneck]
         plan["upstreams"] = {name: {"kind": "http", "urls": [f"http://{name}"]} for name in MEDIANS_MS}
@@ -128,7 +128,7 @@ class Pipeline:
             plan["upstreams"][name] |= {"pool": "gpu"} if bottleneck == "pool" else {"max_concurrency": slots[name]}
         plan["pools"] = {"gpu": {"max_concurrency": 30}}
         self.servers = {
-            name: Workers(slots[name], lambda _, median=median: median * luck.lognormvariate(0, 0.2))
+            name: Workers(slots[name], lambda _, median=median: median * rng.lognormvariate(0, 0.2))
             for name, median in MEDIANS_MS.items()
         }
         self.rig, self.results = Rig(plan, by_host(**self.servers)), {}
@@ -167,7 +167,7 @@ async def test_at_three_times_capacity_little_work_goes_to_runs_that_fail_and_th
 @pytest.mark.parametrize("times", [0.8, 3])
 async def test_generation_with_a_spare_model_beside_preempting_classifiers(times):
     """The pool serves 10.6 runs a second and the spare model 11.4."""
-    plan, luck = five_stages(), Random(1)
+    plan, rng = five_stages(), Random(1)
     plan["upstreams"] = {
         "u": {"kind": "http", "urls": ["http://u"], "pool": "gpu"},
         "llm": {"kind": "openai", "urls": ["http://llm"], "pool": "gpu"},
@@ -178,7 +178,7 @@ async def test_generation_with_a_spare_model_beside_preempting_classifiers(times
     stages[:] = [stage | {"priority": "high"} for stage in stages if stage["name"] != "retrieval"]
     chain = [{"upstream": "spare"}, {"static": {"text": "Sorry."}}]
     stages[1] |= {"upstream": "llm", "priority": "normal", "fallback": chain}
-    classifier = taking(lambda: 35 * luck.lognormvariate(0, 0.2))
+    classifier = taking(lambda: 35 * rng.lognormvariate(0, 0.2))
     rig = Rig(plan, by_host(u=classifier, llm=Llm(200, 300, length=5), spare=Llm(100, 150, length=5)))
 
     async def run(number):

@@ -48,7 +48,7 @@ def batching(handler=embeds, kind="openai", workers=100, work_ms=20, limit=None,
 async def together(rig, requests, path=EMBED):
     """Each request is a body, or a body and more arguments. Four go first, so that the traffic is not thin."""
     for _ in range(4):  # the server is known to take several batches at once
-        rig.stacks.fleet.parts["u"].depth.saw_answer(Sent(None, 1, 9, now()), 0.02)
+        rig.stacks.upstreams.parts["u"].depth.saw_answer(Sent(None, 1, 9, now()), 0.02)
     requests = [each if isinstance(each, tuple) else (each, {}) for each in requests]
     body, more = requests[0]
     leading = asyncio.gather(*(rig.call(path, body, headers=more.get("headers", {})) for _ in range(4)))
@@ -132,7 +132,7 @@ async def test_a_member_is_not_shown_anothers_request_id():
 async def test_a_replica_that_hangs_is_ejected_as_it_is_without_batches():
     rig = Rig(one_stage("openai", 300, batch={}, upstream=TWO), by_host(a=Workers(9, 20, embeds), b=hangs))
     await poisson(5, 300, lambda _: rig.call(EMBED, {"input": "a"}))
-    assert [each.state for each in rig.stacks.fleet.parts["u"].pool.standings.values()] == ["ready", "ejected"]
+    assert [each.state for each in rig.stacks.upstreams.parts["u"].members.states.values()] == ["ready", "ejected"]
 
 
 async def test_a_batch_preempts_in_time_for_its_most_urgent_member():
@@ -175,8 +175,8 @@ async def test_it_learns_a_servers_lower_limit():
 
 
 async def test_a_passing_error_is_not_taken_for_a_limit():
-    luck = Random(1)
-    rig = batching(lambda seen: (answers(status=500) if luck.random() < 0.02 else embeds)(seen), workers=1, limit=1)
+    rng = Random(1)
+    rig = batching(lambda seen: (answers(status=500) if rng.random() < 0.02 else embeds)(seen), workers=1, limit=1)
     results = await poisson(400, 5, lambda _: rig.call(EMBED, {"input": "a"}))
     assert sum(got.status == 200 for got in results) >= 1995 and len(rig.seen) < 300
 
@@ -209,8 +209,8 @@ async def test_thin_traffic_and_a_lone_quick_caller_wait_for_nothing():
 
 @pytest.mark.parametrize("rate", [50, 300, 2000])
 async def test_while_the_server_has_room_a_call_waits_at_most_the_window(rate):
-    luck = Random(1)
-    rig = batching(work_ms=lambda seen: (40 + 2 * len(inputs_of(seen))) * luck.lognormvariate(0, 0.2))
+    rng = Random(1)
+    rig = batching(work_ms=lambda seen: (40 + 2 * len(inputs_of(seen))) * rng.lognormvariate(0, 0.2))
     await poisson(rate, 3000 / rate, lambda _: rig.call(EMBED, {"input": "a"}))
     assert max(line["queue_ms"] for line in rig.log.of("call")[1000:]) <= 5.001
 
@@ -264,13 +264,13 @@ async def test_the_default_limit_soon_fits_a_wide_server_and_holds_back_no_other
 @pytest.mark.parametrize(("inputs", "keys", "stragglers", "sigma"), [(20, 1, 0.02, 0.1), (1, 50, 0, 0.5)])
 async def test_the_default_limit_sheds_nothing_for_a_server_that_only_varies(inputs, keys, stragglers, sigma):
     """These calls cannot share batches: they are too large, or their callers differ."""
-    luck = Random(1)
+    rng = Random(1)
 
     def work_ms(_):
-        return 60 * luck.lognormvariate(0, sigma) + 1000 * (luck.random() < stragglers)
+        return 60 * rng.lognormvariate(0, sigma) + 1000 * (rng.random() < stragglers)
 
     def call(_):
-        return rig.call(EMBED, {"input": ["a"] * inputs}, headers={"authorization": luck.randrange(keys)})
+        return rig.call(EMBED, {"input": ["a"] * inputs}, headers={"authorization": rng.randrange(keys)})
 
     rig = batching(workers=1000, work_ms=work_ms, budget_ms=200)
     assert 503 not in {got.status for got in (await poisson(200, 10, call))[200:]}
@@ -293,7 +293,7 @@ async def test_a_server_that_needs_batches_to_keep_up_recovers_from_a_stall(work
 @pytest.mark.parametrize("limit", [None, 64])
 @pytest.mark.parametrize("cause", ["long inputs", "it has become slower"])
 async def test_calls_to_a_server_that_is_slow_but_has_no_queue_are_not_held_until_they_fail(cause, limit):
-    began_at, luck = now(), Random(1)
+    began_at, rng = now(), Random(1)
 
     def work_ms(seen):
         is_slow = "long" in inputs_of(seen) if cause == "long inputs" else now() - began_at > 2
@@ -301,7 +301,7 @@ async def test_calls_to_a_server_that_is_slow_but_has_no_queue_are_not_held_unti
 
     plan = one_stage("openai", 300, batch={}, upstream={"max_concurrency": limit})
     rig = Rig(plan, Workers(1000, work_ms, embeds))
-    results = await poisson(60, 10, lambda _: rig.call(EMBED, {"input": luck.choice(["a", "long"])}))
+    results = await poisson(60, 10, lambda _: rig.call(EMBED, {"input": rng.choice(["a", "long"])}))
     assert {got.status for got in results[300:]} == {200}
 
 

@@ -134,4 +134,4 @@ async def test_large_bodies_that_the_server_cannot_parse_open_no_breaker():
 async def test_a_models_name_that_is_not_valid_unicode_breaks_no_figures():
     rig = Rig(one_stage("openai", 600), Llm(length=3))
     assert (await rig.call(GENERATE, CHAT | {"model": "m\ud83c"})).json["model"] == "m\ud83c"
-    assert [list(paces.by_model) for paces in rig.stacks.fleet.paces.values()] == [[""]]
+    assert [list(paces.by_model) for paces in rig.stacks.upstreams.paces.values()] == [[""]]

@@ -43,62 +43,62 @@ def is_only_text(event):
     return text_place(event) is not None and not any(c.get("finish_reason") for c in event.get("choices", ()))
 
 
-def split(events, luck):
+def split(events, rng):
     for event in events:
-        if is_only_text(event) and luck.random() < 0.5:
+        if is_only_text(event) and rng.random() < 0.5:
             first, (holder, key) = copy.deepcopy(event), text_place(event)
             text_place(first)[0][key], holder[key] = holder[key][:1], holder[key][1:]
             yield first
         yield event
 
 
-def merge(events, luck):
+def merge(events, rng):
     def choice_of(event):
         return [each.get("index") for each in event.get("choices", ())]
 
     for event, following in zip(events, [*events[1:], DONE], strict=True):
         are_alike = is_only_text(event) and is_only_text(following) and choice_of(event) == choice_of(following)
-        if are_alike and luck.random() < 0.5:
+        if are_alike and rng.random() < 0.5:
             (holder, key), (later, _) = text_place(event), text_place(following)
             later[key] = holder[key] + later[key]
         else:
             yield event
 
 
-def add_notes(events, luck):
-    blank = {"id": "", "object": "", "created": 0, "model": "", "usage": luck.choice([None, {}])}
+def add_notes(events, rng):
+    blank = {"id": "", "object": "", "created": 0, "model": "", "usage": rng.choice([None, {}])}
     for event in events:
-        if event != DONE and "choices" in event and luck.random() < 0.4:
-            yield blank | {"choices": luck.choice([[], [{"index": 0, "finish_reason": None, "logprobs": None}]])}
-        elif event != DONE and "type" in event and luck.random() < 0.4:
-            yield {"type": luck.choice(["ping", "keepalive"])}
+        if event != DONE and "choices" in event and rng.random() < 0.4:
+            yield blank | {"choices": rng.choice([[], [{"index": 0, "finish_reason": None, "logprobs": None}]])}
+        elif event != DONE and "type" in event and rng.random() < 0.4:
+            yield {"type": rng.choice(["ping", "keepalive"])}
         yield event
 
 
-def omit_a_field(events, luck):
+def omit_a_field(events, rng):
     def without(value):
         if isinstance(value, dict):
             return {key: without(each) for key, each in value.items() if key != omitted}
         return [without(each) for each in value] if isinstance(value, list) else value
 
-    omitted, start = luck.choice(OMITTED), luck.choice([0, 1, len(events) - 1, len(events) - 2])
+    omitted, start = rng.choice(OMITTED), rng.choice([0, 1, len(events) - 1, len(events) - 2])
     return [*events[:start], *map(without, events[start:])]
 
 
-def omit_the_closing_event(events, luck):
+def omit_the_closing_event(events, rng):
     return [event for event in events if event != DONE and event.get("type") != "message_stop"]
 
 
-def repeat_what_is_not_text(events, luck):
+def repeat_what_is_not_text(events, rng):
     for event in events:
         yield event
         is_last = event == DONE or event.get("done") or event.get("type") in ("message_stop", "response.completed")
-        if not (is_last or text_place(event) or "tool_calls" in str(event)) and luck.random() < 0.5:
+        if not (is_last or text_place(event) or "tool_calls" in str(event)) and rng.random() < 0.5:
             yield copy.deepcopy(event)
 
 
-def repeat_the_role_and_a_finish_reason(events, luck):
-    reason = luck.choice(["stop", "length", ""])
+def repeat_the_role_and_a_finish_reason(events, rng):
+    reason = rng.choice(["stop", "length", ""])
     for choice in (choice for event in events if event != DONE for choice in event.get("choices", ())):
         choice["finish_reason"] = choice.get("finish_reason") or reason
         choice.get("delta", {})["role"] = "assistant"
@@ -116,18 +116,18 @@ CHANGES = [
 ]
 
 
-def on_the_wire(events, luck, *, as_lines):
+def on_the_wire(events, rng, *, as_lines):
     """Relabelled, and in pieces of any size."""
-    texts = [event if event == DONE else json.dumps(event, ensure_ascii=luck.random() < 0.5) for event in events]
+    texts = [event if event == DONE else json.dumps(event, ensure_ascii=rng.random() < 0.5) for event in events]
     line_end, start = (
-        luck.choice(["\n", "\r\n"]),
-        luck.choice(["data: ", "data:", "event: message\ndata: ", ": hi\ndata: "]),
+        rng.choice(["\n", "\r\n"]),
+        rng.choice(["data: ", "data:", "event: message\ndata: ", ": hi\ndata: "]),
     )
     framed = (f"{text}\n" if as_lines else f"{start}{text}\n\n" for text in texts)
-    raw, size = "".join(framed).replace("\n", line_end).encode(), luck.choice([23, 300, 1 << 20])
+    raw, size = "".join(framed).replace("\n", line_end).encode(), rng.choice([23, 300, 1 << 20])
     usual = "application/x-ndjson" if as_lines else "text/event-stream"
-    headers = {"content_type": luck.choice([usual, usual, "application/json", "text/plain; charset=utf-8"])}
-    if luck.random() < 0.1:
+    headers = {"content_type": rng.choice([usual, usual, "application/json", "text/plain; charset=utf-8"])}
+    if rng.random() < 0.1:
         raw, headers["content_encoding"] = gzip.compress(raw, mtime=0), "gzip"
     return [raw[at : at + size] for at in range(0, len(raw), size)], headers
 
@@ -148,13 +148,13 @@ def through_the_gateway(path, body, handler):
 
 @settings(max_examples=400)
 @given(st.sampled_from(RECORDINGS), st.lists(st.sampled_from(CHANGES), max_size=3), st.randoms(use_true_random=True))
-def test_a_caller_with_enough_time_gets_what_it_would_have_got_directly(recorded, changes, luck):
+def test_a_caller_with_enough_time_gets_what_it_would_have_got_directly(recorded, changes, rng):
     path, body, whole, raw_events = recording(*recorded)
     events = events_in(b"".join(raw_events))
     for change in changes:
-        events = list(change(events, luck))
-    pieces, headers = on_the_wire(events, luck, as_lines=path.startswith("/api/"))
-    handler = twin(streams(*pieces, gap=luck.choice([1, 300]) / len(pieces) * len(events), **headers), answers(whole))
+        events = list(change(events, rng))
+    pieces, headers = on_the_wire(events, rng, as_lines=path.startswith("/api/"))
+    handler = twin(streams(*pieces, gap=rng.choice([1, 300]) / len(pieces) * len(events), **headers), answers(whole))
 
     for got in through_the_gateway(path, body, handler):
         assert (got.status, got.outcome, differences(whole, got.json)) == (200, "ok", [])

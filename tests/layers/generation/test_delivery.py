@@ -29,11 +29,11 @@ async def test_nearly_all_are_delivered_while_the_pace_triples_and_recovers(body
 @pytest.mark.parametrize("seed", [1, 2])
 async def test_capping_costs_almost_nothing_under_bursts_and_mixed_prompts(seed):
     async def delivered(tokens):
-        luck = Random(seed)
+        rng = Random(seed)
         model = Llm(ttft=40, per_token=15, slowdown=0.15, ms_per_prompt_byte=0.02)
         rig = Rig(one_stage("openai", BUDGET_MS, tokens=tokens), model)
-        offsets = bursty_arrivals(4, 60, 0.3, luck)
-        bodies = [STREAM | {"padding": "x" * luck.choice([10, 1000, 8000])} for _ in offsets]
+        offsets = bursty_arrivals(4, 60, 0.3, rng)
+        bodies = [STREAM | {"padding": "x" * rng.choice([10, 1000, 8000])} for _ in offsets]
         results = await open_loop(offsets, lambda number, _: rig.call(GENERATE, bodies[number]))
         return sum(got.words for got in results)
 
@@ -49,9 +49,9 @@ async def test_pace_is_kept_by_replica_and_model():
 
     plan = one_stage("openai", 830, upstream={"urls": ["http://a", "http://b"]})
     rig, caps = Rig(plan, uneven), {}
-    for replica, standing in rig.stacks.fleet.parts["u"].pool.standings.items():
-        for each in rig.stacks.fleet.parts["u"].pool.standings.values():
-            each.is_ejected = each is not standing
+    for replica, replica_state in rig.stacks.upstreams.parts["u"].members.states.items():
+        for each in rig.stacks.upstreams.parts["u"].members.states.values():
+            each.is_ejected = each is not replica_state
         for model in ("small", "big") * 4:
             await rig.call(GENERATE, CHAT | {"model": model})
             caps[replica.url[-1], model] = rig.seen[-1].json.get("max_tokens")

@@ -14,8 +14,8 @@ SORRY = [{"static": {"text": "Sorry."}}]
 
 
 def sometimes_slow(share, seed=1):
-    luck = Random(seed)
-    return taking(lambda: 400 if luck.random() < share else 10)
+    rng = Random(seed)
+    return taking(lambda: 400 if rng.random() < share else 10)
 
 
 def skipping(handler, **stage):
@@ -201,7 +201,7 @@ async def test_opening_is_announced_with_its_numbers(caplog):
 )
 async def test_calls_pass_within_a_second_of_the_only_replicas_return(kind, outage, outage_s):
     rig = Rig(one_stage(kind, 150), answers())
-    checks = asyncio.create_task(rig.stacks.fleet.look_after_replicas())
+    checks = asyncio.create_task(rig.stacks.upstreams.watch_replicas())
     await pause(100)
     rig.upstream.handler = outage
     await poisson(50, outage_s, lambda _: rig.call("/p/s/v1/embeddings", {}))

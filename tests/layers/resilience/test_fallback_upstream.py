@@ -126,7 +126,7 @@ async def test_in_observe_mode_no_mechanism_acts():
     results = await poisson(20, 3, lambda _: rig.call("/p/s/x"))
     assert {got.status for got in results} == {500} and hosts(rig.seen) == {"u": len(results)}
     assert rig.last_line["would"] == "fallback"
-    await rig.stacks.fleet.look_after_replicas()  # it has none to look after, so it returns
+    await rig.stacks.upstreams.watch_replicas()  # it has none to look after, so it returns
 
 
 async def test_a_write_that_the_fallback_has_had_is_not_sent_to_the_primary_after_all():
@@ -137,8 +137,8 @@ async def test_a_write_that_the_fallback_has_had_is_not_sent_to_the_primary_afte
 
 
 async def test_a_slow_primary_is_not_given_up_for_a_fallback_that_hangs():
-    luck = Random(1)
-    rig = plain(taking(lambda: 900 if luck.random() < 0.1 else 10), hangs, breaker=True)
+    rng = Random(1)
+    rig = plain(taking(lambda: 900 if rng.random() < 0.1 else 10), hangs, breaker=True)
     results = await poisson(50, 60, lambda _: rig.call("/p/s/x"))
     assert sum(got.status == 200 for got in results) >= 0.87 * len(results)
 

@@ -14,8 +14,8 @@ def hedged(handler, kind="http", upstream=TWO, **hedge):
 
 
 def straggling(seed, share=0.02):
-    luck = Random(seed)
-    return taking(lambda: luck.gauss(40, 5) + 300 * (luck.random() < share))
+    rng = Random(seed)
+    return taking(lambda: rng.gauss(40, 5) + 300 * (rng.random() < share))
 
 
 @pytest.mark.parametrize(("rate", "upstream"), [(1, TWO), (100, TWO), (1000, TWO), (100, None)])
@@ -35,9 +35,9 @@ async def test_the_p99_falls_more_than_threefold_for_little_extra_load(rate, ups
 
 @pytest.mark.parametrize("hedge", [{}, {"after_ms": 50}])
 async def test_it_stands_down_while_every_replica_is_slow_and_comes_back(hedge):
-    luck, rig = Random(2), hedged(straggling(1), **hedge)
+    rng, rig = Random(2), hedged(straggling(1), **hedge)
     await poisson(50, 10, lambda _: rig.call("/p/s/x"))
-    rig.upstream.handler = taking(lambda: luck.gauss(340, 30))
+    rig.upstream.handler = taking(lambda: rng.gauss(340, 30))
     await poisson(50, 40, lambda _: rig.call("/p/s/x"))
     sent_before = len(rig.seen)
     calls = await poisson(50, 30, lambda _: rig.call("/p/s/x"))
@@ -84,8 +84,8 @@ async def test_a_long_answer_that_began_in_time_is_not_hedged():
 
 
 async def test_the_budget_caps_the_extra_load_even_while_hedges_win():
-    luck = Random(1)
-    rig = hedged(taking(lambda: 400 if luck.random() < 0.5 else 10), after_ms=20, max_extra=0.05)
+    rng = Random(1)
+    rig = hedged(taking(lambda: 400 if rng.random() < 0.5 else 10), after_ms=20, max_extra=0.05)
     calls = await poisson(100, 10, lambda _: rig.call("/p/s/x"))
     assert len(rig.seen) <= 1.05 * len(calls) + 5 and rig.metric("decisions_total", action="no_hedge") > 0
 

@@ -18,13 +18,13 @@ EMBED = "/p/s/v1/embeddings"
 @contextlib.asynccontextmanager
 async def looked_after(plan, handler):
     rig = Rig(plan, handler)
-    upkeep = asyncio.create_task(rig.stacks.fleet.look_after_replicas())
+    watching = asyncio.create_task(rig.stacks.upstreams.watch_replicas())
     yield rig
-    upkeep.cancel()
+    watching.cancel()
 
 
 def states(rig):
-    return [standing.state for standing in rig.stacks.fleet.parts["u"].pool.standings.values()]
+    return [replica_state.state for replica_state in rig.stacks.upstreams.parts["u"].members.states.values()]
 
 
 async def shares(rig, rate, seconds, path="/p/s/x", body=b""):

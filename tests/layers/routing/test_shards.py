@@ -296,10 +296,10 @@ async def test_five_shards_are_hedged_one_by_one():
     shapes = [(40, 5), (45, 5), (38, 8), (40, 5), (45, 5)]
 
     async def measured(hedge):
-        luck = Random(1)
+        rng = Random(1)
 
         def handler(seen):
-            took_ms = luck.gauss(*shapes[int(host(seen)[1])]) + 300 * (luck.random() < 0.01)
+            took_ms = rng.gauss(*shapes[int(host(seen)[1])]) + 300 * (rng.random() < 0.01)
             return collection({1: 1}, after=took_ms)(seen)
 
         plan = one_stage("qdrant", 1000, hedge=hedge)
