@@ -5,7 +5,8 @@ from enum import Enum, auto
 from gateway.core.call import Call
 from gateway.core.clock import now
 from gateway.forecast.latency import LatencyEstimate
-from gateway.layers.generation import GenerationSpec
+from gateway.plan.compile import GenerationSpec
+from gateway.protocols.generation.request import Generation
 from gateway.protocols.http.protocol import HttpProtocol
 
 
@@ -14,6 +15,13 @@ class WaitKind(Enum):
     FIRST_TOKEN = auto()
     SIZED_TO_FIT = auto()  # for all of a generated answer, which the cap makes as long as the time allows
     WHOLE_TEXT = auto()  # for all of a generated answer of whatever length
+
+
+def assembles(spec: GenerationSpec, request: Generation, *, saves_cpu: bool) -> bool:
+    """Whether to stream from the upstream on behalf of a caller that did not ask for it, to have text to cut."""
+    if saves_cpu and spec.may_cap and request.can_cap:
+        return False
+    return spec.may_edit and spec.may_cut and not request.streamed and request.can_assemble
 
 
 class Forecast:
@@ -30,7 +38,7 @@ class Forecast:
         request = self._protocol.generation(call)
         if request is None:
             return WaitKind.PLAIN
-        if request.streams_each_token or self._spec.assembles(request, saves_cpu=call.saves_cpu):
+        if request.streams_each_token or assembles(self._spec, request, saves_cpu=call.saves_cpu):
             return WaitKind.FIRST_TOKEN
         return WaitKind.SIZED_TO_FIT if self._spec.may_cap and request.can_cap else WaitKind.WHOLE_TEXT
 

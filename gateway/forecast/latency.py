@@ -9,6 +9,11 @@ _NEWEST = 21
 _PROBE_EVERY_S = 3.0
 
 
+def with_headroom(took_s: float) -> float:
+    """The time to set aside for work that has taken this long: a quarter more, and 3 ms for a late timer."""
+    return 1.25 * took_s + 0.003
+
+
 class LatencyEstimate:
     def __init__(self, guess_s: float | None = None) -> None:
         self._guess_s = guess_s

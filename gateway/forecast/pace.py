@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gateway.forecast.default_limit import DefaultLimit
 from gateway.forecast.samples import MEMORY_S, Samples, Workload, heavier
+from gateway.plan.compile import Guess
 from gateway.protocols.generation.quirks import Quirks
 
 MAX_MODELS = 64  # for each replica: callers choose the names, and llama-server accepts any
@@ -15,11 +16,6 @@ _MOST_FOR_DOUBT = 0.2
 _CAUTIOUS = 0.9  # with no cut, a cap that is too high loses the whole answer
 _FEWEST_TELLING_TOKENS = 8
 _LEAST_TRUST = 1 / 8
-
-
-class Guess(NamedTuple):
-    s_per_token: float | None = None
-    first_token_s: float | None = None
 
 
 class _Whole(NamedTuple):

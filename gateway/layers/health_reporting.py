@@ -8,7 +8,8 @@ from gateway.core.failures import Failure
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.core.trace import Output
-from gateway.upstreams.health_signal import TIMEOUTS, HealthSignal, SlowThresholds
+from gateway.plan.compile import SlowThresholds
+from gateway.upstreams.health_signal import TIMEOUTS, HealthSignal, signal_of_answer, signal_of_failure
 
 _BY_THE_CLOCK = (HealthSignal.SLOW, *TIMEOUTS)
 _LEAST_LAG_S, _LAG_SHARE = 0.005, 0.1  # of the stage's budget
@@ -65,7 +66,7 @@ async def judged(
             call._replace(branch=Branch(branch.role, began, branch.on_relapse)) if at_first_token else call
         )
     except Failure as failure:
-        report_once(thresholds.of_failure(failure, call.deadline_at - started_at()))
+        report_once(signal_of_failure(thresholds, failure, call.deadline_at - started_at()))
         raise
     except BaseException:
         is_slow = branch.was_overtaken and thresholds.shows_slowness(call.deadline_at - started_at())
@@ -78,7 +79,9 @@ async def judged(
         status = output.refused_with or reply.status
         # A caller with its own key may only have used up its own quota.
         says_nothing = reply.is_secondhand or (status == 429 and output.has_callers_key)
-        report_once(HealthSignal.IGNORED if says_nothing else thresholds.of_answer(status, outcome, output, waited_s))
+        report_once(
+            HealthSignal.IGNORED if says_nothing else signal_of_answer(thresholds, status, outcome, output, waited_s)
+        )
 
     if reply.stream is None:
         ended(reply.outcome)

@@ -10,7 +10,6 @@ from gateway.core.call import Call, Service
 from gateway.core.priority import PRIORITIES
 from gateway.core.registry import Registry
 from gateway.forecast.forecast import Forecast, WaitKind
-from gateway.forecast.pace import Guess
 from gateway.layers.admission.concurrency_limit import admit
 from gateway.layers.admission.cpu_shedding import CpuShedder
 from gateway.layers.admission.orphaned_work import count_abandoned
@@ -26,8 +25,8 @@ from gateway.layers.deadline.budget import budget
 from gateway.layers.deadline.entry import entry
 from gateway.layers.deadline.forward import forward
 from gateway.layers.deadline.observe import observe
-from gateway.layers.deadline.timeout import Timeouts, timeout
-from gateway.layers.generation import GenerationSpec, generate, measure_generation
+from gateway.layers.deadline.timeout import timeout
+from gateway.layers.generation import generate, measure_generation
 from gateway.layers.generation.detect_events import detect_events
 from gateway.layers.resilience import local_fallbacks as stand_ins
 from gateway.layers.resilience.breaker import breaker
@@ -41,9 +40,9 @@ from gateway.layers.routing.dispatch import dispatch, keep_models_loaded
 from gateway.layers.routing.model import last_call, rename_model
 from gateway.layers.routing.peak_ewma import PeakEwma
 from gateway.layers.routing.redirects import redirects
-from gateway.layers.routing.shards import CollectionMetadata, fan_out, side_of_shards
+from gateway.layers.routing.shards import CollectionMetadata, fan_out, fewest_shards, fields_of, side_of_shards
 from gateway.layers.routing.stored_state import Spare, any_upstream, follow_to_spares
-from gateway.plan.compile import fewest_shards, fields_of, fitting_of, patience_of, standard_of
+from gateway.plan.compile import GenerationSpec, Guess, StageBudget, Timeouts, _stage
 from gateway.plan.schedule import schedule
 from gateway.plan.schema.mechanisms import Step
 from gateway.plan.schema.plan import Pipeline, Plan, Stage
@@ -55,6 +54,10 @@ from gateway.store.shared_cache import SharedCache
 from gateway.store.sharing import Sharing
 from gateway.upstreams.discovery import Resolve, resolve
 from gateway.upstreams.replica_sets import ReplicaSet, Upstreams
+
+
+def fitting_of(stage: Stage) -> GenerationSpec:
+    return _stage("", stage, False, None).routes[0].generation
 
 
 @dataclass(slots=True)
@@ -238,24 +241,29 @@ class Stacks:
         return fan_out(parts, fewest, search_of, CollectionMetadata(self._sides(endpoint, name)), forecast)
 
     def _to_part(self, endpoint: Endpoint, part: ReplicaSet, forecast: Forecast, fitting: GenerationSpec) -> Service:
-        stage, thresholds, limiter = endpoint.stage, standard_of(endpoint.stage), part.gate_of(endpoint.stage)
+        stage, thresholds, limiter = (
+            endpoint.stage,
+            _stage("", endpoint.stage, False, None).thresholds,
+            part.gate_of(endpoint.stage),
+        )
         kept = partial(self._kept.of, about=(endpoint.name, part.members))
+        live = kept(StageBudget, None, None)
+        live.thresholds = thresholds
         service = self._attempt(stage, part, kept(PeakEwma, part.members), forecast, fitting)
         # Above the balancer, so that a copy and a retry reach another replica.
         if settings := stage.hedge:
             after_s = settings.after_ms and settings.after_ms / 1000
-            policies = {wait: kept(HedgePolicy, after_s, settings.quantile, settings.max_extra) for wait in WaitKind}
-            for policy in policies.values():
-                policy.budget_s = thresholds.budget_s
+            policies = {
+                wait: kept(HedgePolicy, live, after_s, settings.quantile, settings.max_extra) for wait in WaitKind
+            }
             endpoint.hedging += policies.values()
             service = hedge(service, policies, forecast, limiter)
         if stage.retry:
             service = retry(service, stage.retry.attempts, part.retry_budget, forecast, self._rng)
         # Above both, so that a call queues once; and below the batch, which takes one slot.
-        endpoint.outlooks.append(queue_forecast := None if limiter is None else kept(QueueForecast, limiter))
+        endpoint.outlooks.append(queue_forecast := None if limiter is None else kept(QueueForecast, limiter, live))
         unlimited = service
         if queue_forecast:
-            queue_forecast.budget_s = thresholds.budget_s
             has_spare = part not in self.upstreams.by_upstream[stage.upstreams[-1]] and not part.planned.shards
             service = admit(service, queue_forecast, forecast, thresholds, has_spare=has_spare)
         if stage.batch:
@@ -275,11 +283,13 @@ class Stacks:
     def _attempt(
         self, stage: Stage, part: ReplicaSet, choice: PeakEwma, forecast: Forecast, fitting: GenerationSpec
     ) -> Service:
-        service, protocol, thresholds = self._transport, part.protocol, standard_of(stage)
+        service, protocol, thresholds = self._transport, part.protocol, _stage("", stage, False, None).thresholds
         if fields := part.planned.forward:
             service = forward(service, protocol, priority="priority" in fields, timeout="timeout" in fields)
         # Below all that acts, because a timer further out would look like the caller leaving, and nothing could be cut.
-        service = check_bodies(receive(timeout(detect_events(service, protocol), patience_of(stage))), protocol)
+        service = check_bodies(
+            receive(timeout(detect_events(service, protocol), _stage("", stage, False, None).timeouts)), protocol
+        )
         if (limiter := part.gate_of(stage)) is not None:
             service = count_abandoned(service, protocol, limiter, forecast, thresholds.budget_s)
         # Below the balancer: the cap comes from the chosen replica's pace.
@@ -297,4 +307,4 @@ class Stacks:
         service = self._joined(endpoint, upstream, parts, Forecast(protocol, fitting_of(stage)))
         instant = [step for step in stage.chain if step == "skip" or (not isinstance(step, str) and step.static)]
         chain = [each for step in instant if not isinstance(each := self._step(endpoint, step, None), UpstreamRoute)]
-        return observe(service, chain, len(stage.upstreams) > 1, patience_of(stage))
+        return observe(service, chain, len(stage.upstreams) > 1, _stage("", stage, False, None).timeouts)

@@ -14,9 +14,10 @@ from gateway.layers.admission.adaptive_limit import AutoLimit, Limit
 from gateway.layers.admission.limiter import ConcurrencyLimiter
 from gateway.layers.batching.batch_concurrency import BatchConcurrency
 from gateway.layers.buffering.buffer_response import receive
-from gateway.layers.deadline.timeout import Timeouts, timeout
+from gateway.layers.deadline.timeout import timeout
 from gateway.layers.resilience.retry_budget import RetryBudget
 from gateway.layers.routing.address import address
+from gateway.plan.compile import Timeouts
 from gateway.plan.schema import capacity
 from gateway.plan.schema.mechanisms import Health
 from gateway.plan.schema.plan import Plan, Stage, Upstream, batch_limit

@@ -1,5 +1,6 @@
-from gateway.forecast.pace import MAX_MODELS, Guess, Pace, Paces
+from gateway.forecast.pace import MAX_MODELS, Pace, Paces
 from gateway.forecast.samples import MEMORY_S, Workload
+from gateway.plan.compile import Guess
 
 ALONE, CROWDED = Workload(1, 100), Workload(16, 100)
 

@@ -15,7 +15,8 @@ from gateway.layers.admission.limiter import Slot
 from gateway.layers.admission.queue import Rank, Waiter
 from gateway.layers.admission.queue_forecast import QueueForecast
 from gateway.layers.health_reporting import clock_start, judged
-from gateway.upstreams.health_signal import TIMEOUTS, HealthSignal, SlowThresholds
+from gateway.plan.compile import SlowThresholds
+from gateway.upstreams.health_signal import TIMEOUTS, HealthSignal
 
 _DOUBT = 1.5  # a forecast of the wait must exceed the call's patience by this much
 _HEADROOM, _HEADROOM_S = 1.25, 0.003

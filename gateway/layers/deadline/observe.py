@@ -3,8 +3,8 @@
 from gateway.core.call import Call, Service
 from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
-from gateway.layers.deadline.timeout import Timeouts
 from gateway.layers.resilience.local_fallbacks import LocalFallback
+from gateway.plan.compile import Timeouts
 
 
 def observe(inner: Service, chain: list[LocalFallback], has_other_upstream: bool, timeouts: Timeouts) -> Service:

@@ -1,22 +1,15 @@
 """Stops an upstream that would overrun the deadline, or that stalls before or between tokens."""
 
 import math
-from typing import NamedTuple
 
 from gateway.core.call import Call, Service
 from gateway.core.clock import now
 from gateway.core.failures import Failure, Fault, TimedOut, upload_stalled
 from gateway.core.reply import Reply
 from gateway.core.timers import Timeout, Timer
+from gateway.plan.compile import Timeouts
 
 _TIMER_PRECISION_S = 0.001
-
-
-class Timeouts(NamedTuple):
-    until_first_token: bool = False  # the deadline covers only that wait
-    first_token_s: float = math.inf
-    idle_s: float = math.inf
-    stream_s: float = math.inf
 
 
 def timeout(inner: Service, timeouts: Timeouts) -> Service:

@@ -1,39 +1,22 @@
 """One generation call on one replica: its cap, and what its answer teaches about that replica's pace."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from gateway.core.bodies.body import MAX_PARSED_BYTES, parse
 from gateway.core.call import LEAST_USEFUL_S, Call, Replica
 from gateway.core.clock import now
 from gateway.core.http import headers as h
 from gateway.core.reply import Reply
-from gateway.forecast.pace import Guess, Paces
+from gateway.forecast.forecast import assembles
+from gateway.forecast.pace import Paces
 from gateway.forecast.pace_meter import PaceMeter
 from gateway.forecast.samples import Workload
+from gateway.plan.compile import GenerationSpec
 from gateway.protocols.generation.answer import Answer
 from gateway.protocols.generation.request import Generation
 
 _MOST_TOKENS = 1 << 31  # a larger limit is a way to say that there is none
 _ANSWER_ROOM = 64  # tokens for a few sentences after a thinking budget has been spent
-
-
-class GenerationSpec(NamedTuple):
-    """What the plan lets a stage do to its answers."""
-
-    guess: Guess
-    fewest_tokens: int
-    may_edit: bool
-    may_cap: bool
-    may_cut: bool
-    holds_streams: bool  # until they are whole, so that the fallback chain can still run
-    holds_reasoning: bool  # until the answer begins, for the same reason
-
-    def assembles(self, request: Generation, *, saves_cpu: bool) -> bool:
-        """Whether to stream from the upstream on behalf of a caller that did not ask for it, to have text to cut."""
-        if saves_cpu and self.may_cap and request.can_cap:
-            return False
-        return self.may_edit and self.may_cut and not request.streamed and request.can_assemble
 
 
 class Job:
@@ -61,7 +44,7 @@ class Job:
         # Until a pace is known there is no cap, and only a cut can hold the deadline.
         left_s, guess = self.call.deadline_at - now(), self.spec.guess
         saves_cpu = self.call.saves_cpu and self.pace.cautious_cap(now(), left_s, self.work, guess) is not None
-        return self.spec.assembles(self.request, saves_cpu=saves_cpu) and self.quirks.assembling.is_over(now())
+        return assembles(self.spec, self.request, saves_cpu=saves_cpu) and self.quirks.assembling.is_over(now())
 
     @property
     def is_last_call(self) -> bool:

@@ -11,10 +11,11 @@ from gateway.core.outcome import Outcome
 from gateway.core.reply import Reply
 from gateway.forecast.pace import Paces
 from gateway.layers.generation.assemble import assemble
-from gateway.layers.generation.attempt import GenerationSpec, Job
+from gateway.layers.generation.attempt import Job
 from gateway.layers.generation.decode import Relay
 from gateway.layers.generation.failures import CalledATool, NotUnderstood
 from gateway.layers.generation.whole import judge_whole
+from gateway.plan.compile import GenerationSpec
 from gateway.protocols.generation.request import Generation
 from gateway.protocols.http.protocol import HttpProtocol
 

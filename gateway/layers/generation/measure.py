@@ -9,7 +9,8 @@ from gateway.core.failures import Failure
 from gateway.core.outcome import Outcome
 from gateway.core.reply import MAX_HELD_BYTES, Reply, Stream
 from gateway.forecast.pace import Paces
-from gateway.layers.generation.attempt import GenerationSpec, Job
+from gateway.layers.generation.attempt import Job
+from gateway.plan.compile import GenerationSpec
 from gateway.protocols.framing import Splitter
 from gateway.protocols.http.protocol import HttpProtocol
 

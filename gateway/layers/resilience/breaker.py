@@ -8,7 +8,8 @@ from gateway.core.failures import Shed
 from gateway.core.reply import Reply
 from gateway.layers.health_reporting import judged
 from gateway.layers.resilience.breaker_state import Breaker, Cause
-from gateway.upstreams.health_signal import HealthSignal, SlowThresholds
+from gateway.plan.compile import SlowThresholds
+from gateway.upstreams.health_signal import HealthSignal
 from gateway.upstreams.membership import Membership
 
 _notices = logging.getLogger("gateway")

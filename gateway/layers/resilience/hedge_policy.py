@@ -1,8 +1,7 @@
 """When to send a second copy of a call, and how many such copies an upstream must bear."""
 
-import math
-
 from gateway.forecast.window import Window
+from gateway.plan.compile import StageBudget
 
 _FEWEST_SAMPLES = 20
 _FIRST_CREDITS = 5.0  # so that thin traffic is protected from its first call
@@ -15,8 +14,8 @@ _CLEAR_WIN = 0.75
 
 
 class HedgePolicy:
-    def __init__(self, after_s: float | None, quantile: float, max_extra: float) -> None:
-        self.budget_s = math.inf  # the stage's, which an edited plan may change
+    def __init__(self, stage: StageBudget, after_s: float | None, quantile: float, max_extra: float) -> None:
+        self._stage = stage
         self._after_s, self._quantile, self._max_extra = after_s, quantile, max_extra
         self._first_tries = Window()
         self._credits = _FIRST_CREDITS
@@ -31,7 +30,7 @@ class HedgePolicy:
         if self._after_s is not None:
             return self._after_s
         known = len(self._first_tries) >= _FEWEST_SAMPLES
-        return self._first_tries.quantile(self._quantile) if known else self.budget_s / 2
+        return self._first_tries.quantile(self._quantile) if known else self._stage.budget_s / 2
 
     def begin(self, left_s: float) -> float | None:
         """How long this call waits before its hedge; None if one could not help in the time left."""

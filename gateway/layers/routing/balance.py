@@ -11,8 +11,9 @@ from gateway.forecast.forecast import Forecast, WaitKind
 from gateway.layers.health_reporting import clock_start, judged
 from gateway.layers.routing.peak_ewma import PeakEwma, Speed
 from gateway.layers.routing.stored_state import ask_until_found
+from gateway.plan.compile import SlowThresholds
 from gateway.protocols.http.protocol import HttpProtocol
-from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, HealthSignal, SlowThresholds
+from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, HealthSignal
 from gateway.upstreams.membership import Membership
 
 _PENALISED = (*ERRORS, *TIMEOUTS)

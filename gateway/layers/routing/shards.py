@@ -16,7 +16,10 @@ from gateway.core.reply import Reply, json_reply
 from gateway.core.trace import Trace
 from gateway.forecast.forecast import Forecast, WaitKind
 from gateway.layers.caching.cache import is_shareable
+from gateway.plan.schema.capacity import Merge
+from gateway.plan.schema.plan import Stage, Upstream
 from gateway.protocols.generation.answer import MALFORMED
+from gateway.protocols.http.listed import Fields
 from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol
 from gateway.protocols.notes import NOTE_KEY, with_note
 from gateway.protocols.search import Search, cannot_merge
@@ -190,3 +193,15 @@ class _ScatterGather:
 
 def _cause(why: Failure | Reply) -> str:
     return why.cause if isinstance(why, Failure) else f"It answered {why.status}."
+
+
+def fewest_shards(stage: Stage, upstream: Upstream) -> int:
+    return upstream.min_shards if upstream.min_shards and stage.partial else len(upstream.shards)
+
+
+def fields_of(merge: Merge | None) -> Fields:
+    merge = merge or Merge(list=None)
+    paths = merge.results, merge.score, merge.id, merge.limit, merge.offset
+    results, score, name, limit, offset = (tuple(path.split(".")) if path else () for path in paths)
+    totals = [tuple(path.split(".")) for path in merge.totals]
+    return Fields(results, score, name, limit, offset, totals, merge.not_paging)
