@@ -16,8 +16,7 @@ import psutil
 from rich.progress import track
 
 from benchmarks import tables
-from gateway.core.outcome import Outcome
-from gateway.core.trace import Attempt, Output, Trace
+from gateway.core import AttemptRecord, Context, Outcome, Output, Trace
 from gateway.telemetry.waterfall import call_line
 
 MEDIANS_S = {"intent": 0.024, "retrieval": 0.045, "generation": 1.0, "safety": 0.038, "extraction": 0.05}
@@ -32,9 +31,10 @@ def write_log(path: Path, calls: int) -> None:
             began_at = at = run / RUNS_A_SECOND
             for stage, median_s in MEDIANS_S.items():
                 took_s = median_s * rng.lognormvariate(0, 0.3)
-                trace = Trace(at, START + at, "chat", stage, budget_id=f"{run:032x}", linked=True, read_at=at)
-                trace.budget_s, trace.remaining_s, trace.allowance_s = 3, 3 - (at - began_at), 2 * median_s
-                trace.attempts.append(Attempt(stage, f"http://{stage}:8000", "first", at, at + took_s, 200))
+                context = Context(at, START + at, pipeline="chat", stage=stage, budget_id=f"{run:032x}")
+                context.budget_s, context.remaining_s, context.allowance_s = 3, 3 - (at - began_at), 2 * median_s
+                trace = Trace(context, linked=True, read_at=at)
+                context.attempts.append(AttemptRecord(stage, f"http://{stage}:8000", "first", at, at + took_s, 200))
                 if stage == "generation":
                     trace.output = Output(first_token_at=at + took_s / 6, tokens=50, s_per_token=took_s / 60)
                     trace.decide("cap", "a limit of 120 tokens")

@@ -51,7 +51,7 @@ def survived(plan, handler, *requests):
         lines = rig.log.of("call")
         assert len(lines) == len(requests) and rig.in_flight == 0 and all(each.whole for each in got)
         assert all(logged(line).error != "internal_error" for line in lines)
-        sent = [field for each in got for field in each.fields] + [f for seen in rig.seen for f in seen.call.headers]
+        sent = [field for each in got for field in each.fields] + [f for seen in rig.seen for f in seen.request.headers]
         assert not re.search(rb"[\0\r\n]", b"".join(value for _, value in sent))
         return got, rig
 

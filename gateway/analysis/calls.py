@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from gateway.core.outcome import UNANSWERED
+from gateway.core import UNANSWERED
 from gateway.runs.result import Result
 
 _UNANSWERED = frozenset(map(str, UNANSWERED))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from gateway.analysis.calls import Logged
-from gateway.core.trace import ENTRY
+from gateway.core import ENTRY
 from gateway.runs.result import Result
 from gateway.runs.run import FAIR_SHARE
 

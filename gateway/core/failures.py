@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import TYPE_CHECKING, ClassVar
-from weakref import WeakSet
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
-from gateway.core.outcome import Outcome
-from gateway.core.trace import Output, Trace
+from gateway.core.attempt import Output
+from gateway.core.outcome import Classification, Outcome
 
 if TYPE_CHECKING:
     from gateway.core.reply import Reply
 
-_alive: WeakSet[Failure] = WeakSet()
-
-
-def forget_tracebacks() -> None:
-    """Nobody reads a Failure's. But it points at frames that point back, which would keep all of its call."""
-    for failure in list(_alive):
-        failure.__traceback__ = failure.__context__ = failure.__cause__ = None
+# Stable: callers and log readers may match on them. docs/http.md explains them.
+# fmt: off
+ErrorCode = Literal[
+    "unknown_pipeline", "unknown_stage", "invalid_key", "operator_route", "path_climbs", "websocket_unsupported",
+    "invalid_budget_header", "invalid_budget_id", "invalid_priority", "priority_not_editable", "not_mergeable",
+    "body_too_large", "invalid_query", "upload_stalled", "caller_too_slow",
+    "no_time_left", "too_little_time", "deadline_exceeded", "first_token_exceeded", "idle_exceeded", "stream_exceeded",
+    "overtaken", "preempted", "no_answer_text",
+    "queue_full", "queue_timeout", "queue_too_long", "later_stage_overloaded", "gateway_saturated", "buffers_full",
+    "gateway_stopping", "breaker_failing", "breaker_slow", "breaker_stalled", "internal_error",
+    "upstream_unreachable", "upstream_closed", "upstream_broke_off", "upstream_invalid", "upstream_error",
+    "upstream_refused", "upstream_event_too_large", "order_unknown",
+]
+# fmt: on
 
 
 class Fault(StrEnum):
@@ -30,52 +36,47 @@ class Fault(StrEnum):
 class Failure(Exception):
     outcome: ClassVar[Outcome]
 
-    def __init__(self, status: int, code: str, cause: str, fault: Fault, *, sent: bool) -> None:
+    def __init__(self, status: int, code: ErrorCode, cause: str, fault: Fault, *, sent: bool) -> None:
         super().__init__(cause)
         self.status = status
-        self.code = code  # stable: callers and log readers may match on it
+        self.code = code
         self.cause = cause
         self.fault = fault
         self.sent = sent
         self.answer: Reply | None = None  # the upstream's own error, which the caller prefers to ours
         self.output: Output | None = None
-        _alive.add(self)
 
-    def secondhand(self) -> Failure:
-        """A copy for another call that shared the request, so that the upstream is blamed only once."""
+    def copy(self) -> Self:
+        """The same failure with no traceback."""
         copy = Exception.__new__(type(self), *self.args)
-        copy.__dict__ |= self.__dict__ | {"fault": Fault.GATEWAY}
-        _alive.add(copy)
+        copy.__dict__ |= self.__dict__
         return copy
 
-    def describe(self, trace: Trace, now: float) -> str:
-        """The message for the caller, with the stage and the numbers."""
-        if not trace.stage:
-            return self.cause
-        message = f"Stage {trace.pipeline}/{trace.stage}: {self.cause}"
-        if self.outcome is Outcome.REJECTED:
-            return message
-        message += f" It used {(now - trace.started_at) * 1000:.0f} ms"
-        if trace.is_side_call:
-            return f"{message} of the {trace.allowance_s * 1000:.0f} ms that limits.side_call_ms allows."
-        message += (
-            f" of an allowance of {trace.allowance_s * 1000:.0f} ms, and arrived with "
-            f"{trace.remaining_s * 1000:.0f} ms of the pipeline's {trace.budget_s * 1000:.0f} ms left."
-        )
-        return f"{message} {trace.advice}" if trace.advice and self.outcome is Outcome.TIMEOUT else message
+    @property
+    def classification(self) -> Classification:
+        return Classification.of(self.status)
 
 
 class TimedOut(Failure):
     outcome = Outcome.TIMEOUT
 
-    def __init__(self, code: str, cause: str, fault: Fault = Fault.UPSTREAM, *, sent: bool = True) -> None:
+    def __init__(self, code: ErrorCode, cause: str, fault: Fault = Fault.UPSTREAM, *, sent: bool = True) -> None:
         super().__init__(504, code, cause, fault, sent=sent)
+
+
+class DeadlineExceeded(TimedOut):
+    def __init__(self, fault: Fault = Fault.UPSTREAM, missed: str = "finish") -> None:
+        super().__init__("deadline_exceeded", f"The upstream did not {missed} in time.", fault)
+
+
+class Stalled(TimedOut):
+    """The upstream was silent for longer than `first_token_ms` or `idle_ms`."""
 
 
 class UpstreamFailed(Failure):
     outcome = Outcome.ERROR
 
-    def __init__(self, code: str, cause: str, *, sent: bool = True, answer: Reply | None = None) -> None:
+    def __init__(self, code: ErrorCode, cause: str, *, sent: bool = True, answer: Reply | None = None) -> None:
         super().__init__(answer.status if answer else 502, code, cause, Fault.UPSTREAM, sent=sent)
         self.answer = answer
 
@@ -87,7 +88,7 @@ class Unexplained(UpstreamFailed):
 class Shed(Failure):
     outcome = Outcome.SHED
 
-    def __init__(self, code: str, cause: str, retry_after_s: float | None, *, sent: bool = False) -> None:
+    def __init__(self, code: ErrorCode, cause: str, retry_after_s: float | None, *, sent: bool = False) -> None:
         super().__init__(503, code, cause, Fault.GATEWAY, sent=sent)
         self.retry_after_s = retry_after_s  # None if the upstream has done the work, which may have been a write
 
@@ -95,7 +96,7 @@ class Shed(Failure):
 class Rejected(Failure):
     outcome = Outcome.REJECTED
 
-    def __init__(self, status: int, code: str, cause: str) -> None:
+    def __init__(self, status: int, code: ErrorCode, cause: str) -> None:
         super().__init__(status, code, cause, Fault.CALLER, sent=False)
 
 

@@ -1,25 +1,44 @@
-"""Carries state from one plan to the next."""
+"""Owns all that the gateway has learned or holds open, and carries it from one plan to the next."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
 
+class Owner(NamedTuple):
+    """Whose a piece of state is. A part that is empty means that all share it."""
+
+    pipeline: str = ""
+    stage: str = ""
+    upstream: str = ""  # or a shard, or a pool
+    repeat: int = 0  # tells apart the routes of a stage that reaches one upstream twice
+
+
 class Registry:
+    """One plan's state. Until `commit`, nothing that the plan in force uses has been touched."""
+
     def __init__(self, earlier: "Registry | None" = None) -> None:
-        self._earlier = {} if earlier is None else earlier._objects
-        self._objects: dict[Hashable, Any] = {}
-        self._asked: Counter[Hashable] = Counter()
+        self._earlier = {} if earlier is None else earlier._state
+        self._state: dict[tuple[str, Owner, Hashable], Any] = {}
+        self._changes: list[Callable[[], None]] = []
 
-    def of(self, make: Callable[..., T], *arguments: object, about: Hashable = None) -> T:
-        """What the earlier plan made in the same way and about the same thing, or else `make(*arguments)`."""
-        self._asked[call := (make, arguments, about)] += 1  # a stage may reach one upstream twice
-        key = call, self._asked[call]
-        made: T = self._earlier[key] if key in self._earlier else make(*arguments)
-        self._objects[key] = made
-        return made
+    def get(self, name: str, owner: Owner, make: Callable[[], T], resets_on: Hashable = None) -> T:
+        """The owner's state of this name. It is the earlier plan's, unless `resets_on` has changed."""
+        key = name, owner, resets_on
+        if key not in self._state:
+            self._state[key] = self._earlier[key] if key in self._earlier else make()
+        state: T = self._state[key]
+        return state
 
-    def forget_the_rest(self) -> None:
-        self._earlier = {}
+    def all(self, name: str) -> list[tuple[Owner, Any]]:
+        return [(owner, state) for (each, owner, _), state in self._state.items() if each == name]
+
+    def on_commit(self, change: Callable[[], None]) -> None:
+        """For any change to state that the plan in force may share. It must not fail."""
+        self._changes.append(change)
+
+    def commit(self) -> None:
+        changes, self._changes, self._earlier = self._changes, [], {}
+        for change in changes:
+            change()

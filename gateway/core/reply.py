@@ -1,91 +1,84 @@
 """An answer past its point of no return. Whoever holds one returns it or closes it."""
 
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import dataclass, field
 
+from gateway.core.attempt import Output
 from gateway.core.bodies.body import dump
 from gateway.core.failures import Failure
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.trace import Output, nothing
+from gateway.core.outcome import Classification, Outcome
 
 EVENT_STREAM = b"text/event-stream"
 # A longer reply flows to the caller as it arrives, so one call cannot hold much memory.
 MAX_HELD_BYTES = 8 << 20
 
 
-class Stream(Protocol):
+class Stream:
+    """The rest of a reply's body. This base class is one that has ended."""
+
+    __slots__ = ()
+
     async def read(self) -> bytes:
         """The next bytes, or b"" at the end. Raises Failure."""
+        return b""
 
     def abort(self, failure: Failure) -> None:
-        """Stop the upstream now; the read in progress, or the next one, meets `failure`."""
+        """Stops the upstream now. The read in progress, or the next one, meets `failure`."""
+
+    def progress(self) -> None:
+        """Its reader calls this on real output, since only the reader can tell a token from a ping."""
+
+    def peek(self) -> bytes:
+        """What has been taken in and not yet read."""
+        return b""
+
+    @property
+    def has_said_all(self) -> bool:
+        """Whether its last event has been read, although it may still be open."""
+        return False
 
 
+@dataclass(slots=True, eq=False)
 class Reply:
-    """`body` is what has arrived so far. `stream`, if there is one, gives the rest."""
+    status: int
+    headers: h.Headers
+    body: bytes = b""  # what has arrived so far
+    stream: Stream | None = None  # gives the rest; None if the body is whole
+    outcome: Outcome = Outcome.OK  # a stream may still change it
+    trailers: h.Headers = field(default_factory=list)  # complete only at the end of the body
+    classification: Classification = field(init=False)
+    output: Output | None = None
+    is_fallback: bool = False  # it comes from a fallback upstream
+    is_token_stream: bool = False  # which a layer above will decode
+    is_unscored: bool = False  # it says nothing new about the upstream's health, as when a batch shares one answer
+    closed_as: Outcome | None = None
+    _listeners: list[Callable[[Outcome], None]] = field(default_factory=list)
 
-    __slots__ = (
-        "_closed_as",
-        "_on_close",
-        "body",
-        "has_events",
-        "has_said_all",
-        "headers",
-        "is_secondhand",
-        "outcome",
-        "output",
-        "progress",
-        "stand_in",
-        "status",
-        "stream",
-    )
+    def __post_init__(self) -> None:
+        self.classification = Classification.of(self.status)
 
-    def __init__(
-        self,
-        status: int,
-        headers: h.Headers,
-        body: bytes = b"",
-        stream: Stream | None = None,
-        outcome: Outcome = Outcome.OK,
-    ) -> None:
-        self.status = status
-        self.headers = headers
-        self.body = body
-        self.stream = stream
-        self.outcome = outcome  # a stream may still change it
-        self.stand_in: Outcome | None = None  # set if it comes from a fallback upstream
-        self.has_events = False  # it is a token stream, which a layer above will read
-        self.has_said_all = False  # its last event has been given out, though its stream may still be open
-        self.is_secondhand = False  # another call shared its request, and gives the verdict on the upstream
-        self.output: Output | None = None
-        # Its reader calls this on real output. Only the reader can tell a token from a ping.
-        self.progress: Callable[[], None] = nothing
-        self._on_close: list[Callable[[Outcome], None]] = []
-        self._closed_as: Outcome | None = None
+    def set_status(self, status: int) -> None:
+        self.status, self.classification = status, Classification.of(status)
+
+    @property
+    def is_error(self) -> bool:
+        return self.classification is not Classification.OK
 
     @property
     def reported_outcome(self) -> Outcome:
-        is_answer = self.outcome in (Outcome.OK, Outcome.PARTIAL)
-        return self.stand_in if is_answer and self.stand_in is not None else self.outcome
+        return Outcome.FALLBACK if self.is_fallback and self.outcome in (Outcome.OK, Outcome.PARTIAL) else self.outcome
 
-    @property
-    def is_closed(self) -> bool:
-        return self._closed_as is not None
-
-    def on_close(self, callback: Callable[[Outcome], None]) -> None:
-        if self._closed_as is None:
-            self._on_close.append(callback)
-        else:
-            callback(self._closed_as)
+    def on_close(self, listener: Callable[[Outcome], None]) -> None:
+        self._listeners.append(listener) if self.closed_as is None else listener(self.closed_as)
 
     def close(self, outcome: Outcome) -> None:
-        """Synchronous and idempotent, so that cancellation cannot interrupt it."""
-        if self._closed_as is None:
-            self._closed_as = outcome
-            callbacks, self._on_close = self._on_close, []
-            for callback in callbacks:
-                callback(outcome)
+        """Drops its stream and its listeners. Synchronous and idempotent, so that cancellation cannot interrupt it."""
+        if self.closed_as is None:
+            self.closed_as, self.stream = outcome, self.stream and Stream()
+            listeners, self._listeners = self._listeners, []
+            for listener in listeners:
+                listener(outcome)
 
 
 def json_reply(value: object, status: int = 200, media_type: bytes = b"application/json") -> Reply:

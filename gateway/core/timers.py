@@ -10,7 +10,8 @@ from typing import Any
 
 from gateway.core.clock import now
 
-_LATE_S = 0.005
+PRECISION_S = 0.001  # libuv's timers count whole milliseconds, so one may fire this much early
+_LATE_S = 0.005  # chosen: a timer that is later than this was held up by a pause
 _READING_TURNS, _TURN_S = 3, 0.001  # one for the socket, and two for the tasks that it wakes
 
 

@@ -1,9 +1,8 @@
-"""What one stage has measured of one upstream, kept apart by what the wait for an answer means."""
+"""Answers "will this call finish in the time left?" for admission, retries, fallbacks and batches."""
 
 from enum import Enum, auto
 
-from gateway.core.call import Call
-from gateway.core.clock import now
+from gateway.core import Call, now
 from gateway.forecast.latency import LatencyEstimate
 from gateway.plan.compile import GenerationSpec
 from gateway.protocols.generation.request import Generation
@@ -11,20 +10,24 @@ from gateway.protocols.http.protocol import HttpProtocol
 
 
 class WaitKind(Enum):
+    """What a call waits for. Each kind has its own estimate."""
+
     PLAIN = auto()  # for an answer, or for its first byte
     FIRST_TOKEN = auto()
     SIZED_TO_FIT = auto()  # for all of a generated answer, which the cap makes as long as the time allows
     WHOLE_TEXT = auto()  # for all of a generated answer of whatever length
 
 
-def assembles(spec: GenerationSpec, request: Generation, *, saves_cpu: bool) -> bool:
+def assembles(spec: GenerationSpec, generation: Generation, *, saves_cpu: bool) -> bool:
     """Whether to stream from the upstream on behalf of a caller that did not ask for it, to have text to cut."""
-    if saves_cpu and spec.may_cap and request.can_cap:
+    if saves_cpu and spec.may_cap and generation.can_cap:
         return False
-    return spec.may_edit and spec.may_cut and not request.streamed and request.can_assemble
+    return spec.may_edit and spec.may_cut and not generation.streamed and generation.can_assemble
 
 
 class Forecast:
+    """What one stage has measured of one upstream."""
+
     def __init__(self, protocol: HttpProtocol, spec: GenerationSpec) -> None:
         self._protocol, self._spec = protocol, spec
         self._estimates = {
@@ -35,12 +38,12 @@ class Forecast:
         self.per_token = LatencyEstimate(spec.guess.s_per_token)
 
     def wait_kind(self, call: Call) -> WaitKind:
-        request = self._protocol.generation(call)
-        if request is None:
+        generation = self._protocol.generation(call.request)
+        if generation is None:
             return WaitKind.PLAIN
-        if request.streams_each_token or assembles(self._spec, request, saves_cpu=call.saves_cpu):
+        if generation.streams_each_token or assembles(self._spec, generation, saves_cpu=call.context.saves_cpu):
             return WaitKind.FIRST_TOKEN
-        return WaitKind.SIZED_TO_FIT if self._spec.may_cap and request.can_cap else WaitKind.WHOLE_TEXT
+        return WaitKind.SIZED_TO_FIT if self._spec.may_cap and generation.can_cap else WaitKind.WHOLE_TEXT
 
     def of(self, wait: WaitKind) -> LatencyEstimate:
         # A capped answer can be as short as its first token, however long the others were.
@@ -59,7 +62,7 @@ class Forecast:
     def shortfall(self, call: Call) -> str | None:
         """Why the call is not worth sending, if it is not."""
         wait = self.wait_kind(call)
-        need_s, left_s = self._need_s(wait), call.deadline_at - now()
+        need_s, left_s = self._need_s(wait), call.context.deadline_at - now()
         fits = need_s is None or need_s <= left_s
         if wait is not WaitKind.PLAIN:
             self.per_token.refuses(now(), fits=fits)  # so that a faster pace ends the diversion too

@@ -10,8 +10,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, Field, ValidationError
 
+from gateway.core import unix_time
 from gateway.core.bodies.body import Document, dump
-from gateway.core.clock import unix_time
 from gateway.lab.chance import Chance
 from gateway.lab.engine import Engine, Speed
 from gateway.lab.server_metrics import VllmMetrics, expose

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 import aiohttp
 
+from gateway.core import now
 from gateway.core.bodies.body import Document
-from gateway.core.clock import now
 from gateway.lab.llm import MODEL
 from gateway.runs.result import Result
 

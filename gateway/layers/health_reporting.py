@@ -1,90 +1,59 @@
-"""Follows a call to its end, whichever way that comes, and reports exactly one verdict."""
+"""Follows a call to its end, whichever way that comes, and reports exactly one health signal for it."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 
-from gateway.core.call import Branch, Call, Service
-from gateway.core.clock import now
-from gateway.core.failures import Failure
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
-from gateway.core.trace import Output
-from gateway.plan.compile import SlowThresholds
+from gateway.core import Branch, Call, Failure, Outcome, Reply, Service, now
+from gateway.forecast.loop_lag import LoopLag
+from gateway.plan.compile import StageBudget
 from gateway.upstreams.health_signal import TIMEOUTS, HealthSignal, signal_of_answer, signal_of_failure
 
 _BY_THE_CLOCK = (HealthSignal.SLOW, *TIMEOUTS)
-_LEAST_LAG_S, _LAG_SHARE = 0.005, 0.1  # of the stage's budget
+# Chosen: the gateway's own lag excuses an upstream once it is above a timer's noise and a tenth of the budget.
+_LEAST_LAG_S, _LAG_SHARE = 0.005, 0.1
 
 
-def clock_start(call: Call, sent_at: float) -> float:
-    """While the caller is still uploading, the wait is not the upstream's."""
-    return max(sent_at, call.upload.last_grew_at)
+class MonitoredCall(Branch, ABC):
+    """The base of the layers that learn from a call: the balancer, the concurrency limit and the breaker."""
 
+    def __init__(self, call: Call, budget: StageBudget, loop_lag: LoopLag) -> None:
+        super().__init__(call.branch)
+        self.call, self.thresholds, self.entered_at = call, budget.thresholds, now()
+        self._loop_lag, self._is_reported = loop_lag, False
 
-def _is_our_own_lag(call: Call, thresholds: SlowThresholds) -> bool:
-    """An answer may have lain unread while the gateway was busy."""
-    lag_s = call.loop_lag.lag_s(now())
-    if lag_s < max(_LEAST_LAG_S, _LAG_SHARE * thresholds.budget_s):
-        return False
-    if not call.trace.has_decided("own_lag"):
-        call.trace.decide("own_lag", f"the gateway was up to {lag_s * 1000:.0f} ms behind, so no upstream is blamed")
-    return True
+    @abstractmethod
+    def learn(self, signal: HealthSignal) -> None: ...
 
+    @property
+    def sent_at(self) -> float:
+        """When the upstream's time began. While the caller is still uploading, the wait is not the upstream's."""
+        return max(self.entered_at, self.call.request.upload.last_grew_at)
 
-async def judged(
-    inner: Service,
-    call: Call,
-    thresholds: SlowThresholds,
-    report: Callable[[HealthSignal], None],
-    *,
-    at_first_token: bool = False,
-    queues_for: str | None = None,
-) -> Reply:
-    """`at_first_token` is for a verdict that others are waiting for, since a stream may last minutes.
+    async def run(self, inner: Service) -> Reply:
+        deadline_at = self.call.context.deadline_at
+        try:
+            reply = await inner(self.call.with_branch(self))
+        except Failure as failure:
+            self.report(signal_of_failure(self.thresholds, failure, deadline_at - self.sent_at))
+            raise
+        except BaseException:
+            is_slow = self.was_overtaken and self.thresholds.shows_slowness(deadline_at - self.sent_at)
+            self.report(HealthSignal.SLOW if is_slow else HealthSignal.IGNORED)
+            raise
+        waited_s = ((reply.output and reply.output.first_token_at) or now()) - self.sent_at
 
-    `queues_for` names the upstream if `inner` may hold the call back, which is not that upstream's time.
-    """
-    entered_at, branch, is_reported, earlier = now(), call.branch, False, len(call.trace.attempts)
+        def ended(outcome: Outcome) -> None:
+            self.report(signal_of_answer(self.thresholds, reply, outcome, waited_s))
 
-    def started_at() -> float:
-        if queues_for is None:
-            return clock_start(call, entered_at)
-        own = (each.started_at for each in call.trace.attempts[earlier:] if each.upstream == queues_for)
-        return clock_start(call, next(own, call.deadline_at))
+        ended(reply.outcome) if reply.stream is None else reply.on_close(ended)
+        return reply
 
-    def report_once(signal: HealthSignal) -> None:
-        nonlocal is_reported
-        if not is_reported:
-            is_reported = True
-            report(HealthSignal.IGNORED if signal in _BY_THE_CLOCK and _is_our_own_lag(call, thresholds) else signal)
-
-    def began(is_answer: bool) -> None:
-        report_once(HealthSignal.SLOW if now() - started_at() > thresholds.first_token_s else HealthSignal.GOOD)
-        branch.on_begin(is_answer)
-
-    try:
-        reply = await inner(
-            call._replace(branch=Branch(branch.role, began, branch.on_relapse)) if at_first_token else call
-        )
-    except Failure as failure:
-        report_once(signal_of_failure(thresholds, failure, call.deadline_at - started_at()))
-        raise
-    except BaseException:
-        is_slow = branch.was_overtaken and thresholds.shows_slowness(call.deadline_at - started_at())
-        report_once(HealthSignal.SLOW if is_slow else HealthSignal.IGNORED)
-        raise
-    output = reply.output or Output()
-    waited_s = (output.first_token_at or now()) - started_at()
-
-    def ended(outcome: Outcome) -> None:
-        status = output.refused_with or reply.status
-        # A caller with its own key may only have used up its own quota.
-        says_nothing = reply.is_secondhand or (status == 429 and output.has_callers_key)
-        report_once(
-            HealthSignal.IGNORED if says_nothing else signal_of_answer(thresholds, status, outcome, output, waited_s)
-        )
-
-    if reply.stream is None:
-        ended(reply.outcome)
-    else:
-        reply.on_close(ended)
-    return reply
+    def report(self, signal: HealthSignal) -> None:
+        if self._is_reported:
+            return
+        self._is_reported = True
+        lag_s = self._loop_lag.lag_s(now()) if signal in _BY_THE_CLOCK else 0
+        if lag_s >= max(_LEAST_LAG_S, _LAG_SHARE * self.thresholds.budget_s):  # the answer may have lain unread
+            reason = f"the gateway was up to {lag_s * 1000:.0f} ms behind, so no upstream is blamed"
+            self.call.trace.decide("own_lag", reason, once=True)
+            signal = HealthSignal.IGNORED
+        self.learn(signal)

@@ -4,20 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
-from gateway.core.call import Call
-from gateway.core.reply import Reply
+from gateway.core import Reply, Request
 
 
 class Batchable(ABC):
-    def __init__(self, call: Call, options: object, size: int) -> None:
-        self.call = call
+    def __init__(self, request: Request, options: object, size: int) -> None:
+        self.request = request
         self.options = options  # all of its body but the inputs; it is JSON
         self.size = size
 
     @classmethod
     @abstractmethod
-    def joined(cls, members: Sequence[Self]) -> Call:
-        """The first one's call, with all of their inputs."""
+    def joined(cls, members: Sequence[Self]) -> Request:
+        """The first one's request, with all of their inputs."""
 
     @classmethod
     @abstractmethod

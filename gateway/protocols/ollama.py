@@ -4,8 +4,8 @@ import re
 from datetime import UTC, datetime
 from typing import ClassVar
 
+from gateway.core import Request
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Document
-from gateway.core.call import Call
 from gateway.protocols.framing import JSON_LINES, token_pattern
 from gateway.protocols.generation.answer import Answer, lacks, merge, present, token_count, whole_number
 from gateway.protocols.generation.request import Generation
@@ -17,20 +17,20 @@ _NO_TIME = re.compile(r"[-+]?[0.][^1-9]*|0\.\d+s?|[\d.]{1,3}[mnuµ]s")  # under 
 _KEEP_ALIVE = re.compile(rb"keep_alive", re.IGNORECASE)
 
 
-def has_no_prompt(call: Call) -> bool:
+def has_no_prompt(request: Request) -> bool:
     """Then it only loads the model, or unloads it. Go matches keys in any case."""
-    if call.route not in _PROMPT_KEYS or call.body is None:
+    if request.route not in _PROMPT_KEYS or request.body is None:
         return False
-    if call.document is None:  # Go reads the first JSON value, whatever follows it
-        return _KEEP_ALIVE.search(bytes(call.body.content[:MAX_PARSED_BYTES])) is not None
-    prompts = [value for key, value in call.document.items() if key.casefold() == _PROMPT_KEYS[call.route]]
+    if request.document is None:  # Go reads the first JSON value, whatever follows it
+        return _KEEP_ALIVE.search(bytes(request.body.content[:MAX_PARSED_BYTES])) is not None
+    prompts = [value for key, value in request.document.items() if key.casefold() == _PROMPT_KEYS[request.route]]
     return not (prompts and all(prompts))
 
 
-def without_unloading(call: Call) -> Call | None:
-    document = call.document or {}
+def without_unloading(request: Request) -> Request | None:
+    document = request.document or {}
     keys = [key for key in document if key.casefold() == "keep_alive" and _NO_TIME.fullmatch(str(document[key])[:20])]
-    return call.with_document({key: value for key, value in document.items() if key not in keys}) if keys else None
+    return request.with_document({key: value for key, value in document.items() if key not in keys}) if keys else None
 
 
 def error_document(status: int, code: str, message: str) -> Document:
@@ -107,8 +107,8 @@ class OllamaChat(Generation):
     streams_by_default = True
     is_chat: ClassVar[bool] = True
 
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
         options = self.document.get("options")
         self._options: Document = options if isinstance(options, dict) else {}
         self.readable &= isinstance(options, dict | None)

@@ -5,13 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from gateway.core import Rejected, Request
 from gateway.core.bodies.body import Document, dump
-from gateway.core.call import Call
-from gateway.core.failures import Rejected
 
 
 class Search(ABC):
-    call: Call  # what each shard is asked
+    request: Request  # what each shard is asked
     about: str | None = None  # the route that says how it is scored, if that must be looked up
 
     @abstractmethod

@@ -2,21 +2,22 @@
 
 import re
 
+from gateway.core import Rejected, Request, Trace
 from gateway.core.bodies.chunks import Data
-from gateway.core.call import Call
-from gateway.core.failures import Rejected
 
 # Any letter of a key may be written as an escape. A list or an object there is some tool's schema.
 _KEY = b"".join(rb"(?:%c|\\u00(?i:%x))" % (letter, letter) for letter in b"priority")
 _PRIORITY = re.compile(rb'"%b"\s*:\s*[^\s\[{]' % _KEY)
 
 
-def pass_unedited(call: Call, json_part: Data, *, guards_priority: bool) -> Call:
+def pass_unedited(request: Request, json_part: Data, trace: Trace, *, guards_priority: bool) -> Request:
     """`json_part` is empty if even that cannot be read."""
-    is_searchable = isinstance(json_part, bytes) and (json_part or not call.upload.size) and b"\0" not in json_part[:4]
+    is_searchable = (
+        isinstance(json_part, bytes) and (json_part or not request.upload.size) and b"\0" not in json_part[:4]
+    )
     if guards_priority and (not is_searchable or _PRIORITY.search(bytes(json_part))):
         cause = "The plan sets this call's priority, but the request may state its own and cannot be edited."
         fix = "Send valid JSON, uncompressed or as gzip."
         raise Rejected(400, "priority_not_editable", f"{cause} {fix}")
-    call.trace.decide("not_forwarded", "the request's JSON cannot be edited")
-    return call
+    trace.decide("not_forwarded", "the request's JSON cannot be edited")
+    return request

@@ -6,11 +6,11 @@ It still runs for each stage's first call, such as speech for the first sentence
 import math
 from collections.abc import Iterable
 
-from gateway.core.trace import Trace
+from gateway.core import Trace
 
 Span = tuple[float, float]  # the end is infinite while it lasts
 
-_MOST_SPANS = 256
+_MOST_SPANS = 256  # a memory bound
 
 
 def covered(spans: Iterable[Span], since: float, until: float) -> float:
@@ -23,18 +23,18 @@ def covered(spans: Iterable[Span], since: float, until: float) -> float:
 
 
 def pause_of(trace: Trace) -> Span | None:
-    if not trace.until_first_token or trace.first_token_at is None:
+    if not trace.context.is_charged_to_first_token or trace.first_token_at is None:
         return None
     return trace.first_token_at, math.inf if trace.ended_at is None else trace.ended_at
 
 
 def _wait_of(trace: Trace) -> Span:
     pause = pause_of(trace)
-    return trace.started_at, pause[0] if pause else trace.ended_at or math.inf
+    return trace.context.started_at, pause[0] if pause else trace.ended_at or math.inf
 
 
 class Pauses:
-    """Those of one run."""
+    """The pauses of one run."""
 
     def __init__(self) -> None:
         self.elsewhere: list[Span] = []  # as the store last told
@@ -43,10 +43,10 @@ class Pauses:
         self._first_calls: dict[str, Trace | Span] = {}  # by stage
 
     def follow(self, trace: Trace) -> None:
-        def ended() -> None:
+        def ended(trace: Trace) -> None:
             self._under_way.remove(trace)
-            if self._first_calls[trace.stage] is trace:  # a remembered run keeps no trace
-                self._first_calls[trace.stage] = _wait_of(trace)
+            if self._first_calls[trace.context.stage] is trace:  # a remembered run keeps no trace
+                self._first_calls[trace.context.stage] = _wait_of(trace)
             self._past += filter(None, [pause_of(trace)])
             if len(self._past) > _MOST_SPANS:  # of the oldest, only the total still matters
                 *oldest, newest = sorted(self._past)
@@ -54,8 +54,8 @@ class Pauses:
                 self._past = [(end - covered(oldest, -math.inf, end), end), newest]
 
         self._under_way.append(trace)
-        self._first_calls.setdefault(trace.stage, trace)
-        ended() if trace.ended_at is not None else trace.on_finish.append(ended)
+        self._first_calls.setdefault(trace.context.stage, trace)
+        trace.on_finish(ended)
 
     def between(self, since: float, until: float) -> float:
         waits = [_wait_of(each) if isinstance(each, Trace) else each for each in self._first_calls.values()]

@@ -2,12 +2,9 @@
 
 from enum import StrEnum
 
-from gateway.core.outcome import UNANSWERED, Outcome
-from gateway.core.trace import Trace
+from gateway.core import UNANSWERED, Classification, Outcome, Trace
 
 REFUSED = "refused"
-
-_SERVERS_OWN_4XX = (408, 424, 429)  # too slow, broken, too busy
 
 
 class Result(StrEnum):
@@ -27,5 +24,5 @@ def service_of(trace: Trace) -> str | None:
     """As `result_of`, but without blame for what the caller did: None if it left, and `refused` for a bad request."""
     if trace.outcome in (Outcome.CANCELLED, Outcome.REJECTED):
         return None
-    is_refused = trace.outcome is Outcome.OK and trace.status >= 400 and trace.status not in _SERVERS_OWN_4XX
+    is_refused = trace.outcome is Outcome.OK and Classification.of(trace.status) is Classification.CALLER_ERROR
     return REFUSED if is_refused else result_of(trace).value

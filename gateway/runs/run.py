@@ -1,43 +1,35 @@
-"""One trip through a pipeline: its clock, its calls, and when it is over."""
+"""A run's life cycle: which calls belong to it, when it is over, and when it is reported."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from enum import Enum, auto
+from typing import Protocol
 
-from gateway.core.clock import now
-from gateway.core.outcome import UNANSWERED
-from gateway.core.trace import Trace
+from gateway.core import UNANSWERED, Trace, now
+from gateway.runs.clock import RunClock
 from gateway.runs.critical_path import CriticalPath
-from gateway.runs.pauses import Pauses
 from gateway.runs.result import Result, result_of, service_of
+from gateway.runs.sharing import RunSharing, Told
 
-QUIET_S = 1.0
-MAX_LISTED_CALLS = 256
-ELSEWHERE = "elsewhere"  # the decision that marks a call which another gateway has told of
-
+QUIET_S = 1.0  # chosen: with no call for so long after its last stage, a run is over
+MAX_LISTED_CALLS = 256  # a memory bound
 FAIR_SHARE = 0.8  # of its budget. An outsider who allows a run less cannot make the pipeline miss its target.
+_BUSY_S = 10.0  # chosen: the longest that an application is waited for past the deadline, unless its budget is large
+_TELLING_S = 0.05  # chosen: for another gateway's last call to reach the store
 
-_BUSY_S = 10.0
-_TELLING_S = 0.05  # for another gateway's last call to reach the store
+
+class RunState(Enum):
+    """A run goes from OPEN to SETTLED, through CLOSED if it is reported here."""
+
+    OPEN = auto()
+    CLOSED = auto()  # its line is in the log, at its deadline at the latest. Late calls still count in the metrics.
+    SETTLED = auto()  # nothing more is counted. Its clock stays, so that a late call stays late.
 
 
 class Reports(Protocol):
-    def run_closed(self, run: "Run") -> None:
-        """At its deadline at the latest."""
+    def run_closed(self, run: "Run") -> None: ...
 
-    def run_settled(self, run: "Run") -> None:
-        """With the calls that came after that too."""
-
-
-class Others(Protocol):
-    """The gateways that may get some of its calls."""
-
-    def tell(self, run: "Run", trace: Trace, *, is_last_stage: bool) -> None: ...
-
-    def collect(self, run: "Run", then: Callable[[list[tuple[Trace, bool]]], None]) -> None: ...
-
-    def end(self, run: "Run") -> None: ...
+    def run_settled(self, run: "Run") -> None: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -45,127 +37,117 @@ class Run:
     pipeline: str
     id: str
     budget_s: float  # the pipeline's
-    started_at: float
-    started_unix: float
-    deadline_at: float  # if its clock never pauses
-    reports: Reports | None  # None once it is settled
-    others: Others | None = None
-    token: str = ""  # tells apart the runs of one id, in the store
-
-    is_ours: bool = True  # this gateway reports it
-    is_agreed: bool = False  # with the store
-    claim: asyncio.Future[Any] | None = None  # while the store is being asked
+    clock: RunClock
+    sharing: RunSharing
+    reports: Reports
+    state: RunState = RunState.OPEN
     is_entered: bool = False  # it began at an entry route, of this gateway or another
     entry: Trace | None = None
-    margin_s: float = 0.0  # its stages end this much sooner, for the application to answer in time
     has_ended: bool = False  # its entry call, or else a last stage, has answered
     calls: list[Trace] = field(default_factory=list)
     call_count: int = 0
     elapsed_s: float = 0.0
     result: Result = Result.WHOLE
     reached_last_stage: bool = False
-    pauses: Pauses | None = None  # only in a pipeline that has `until: first_token`
     path: CriticalPath = field(init=False)
     _last_stage: str | None = None
     _was_let_down: bool = False
-    _is_closed: bool = False
     _is_superseded: bool = False
     _in_flight: int = 0
     _answered: int = 0
     _timer: asyncio.Handle | None = None
 
     def __post_init__(self) -> None:
-        self.path = CriticalPath(self.started_at)
+        self.path = CriticalPath(self.clock.started_at)
+
+    @property
+    def progress(self) -> int:
+        """How many of its calls are under way or have been answered."""
+        return self._in_flight + self._answered
 
     @property
     def on_time(self) -> bool:
-        return self.started_at + self.elapsed_s <= self.deadline_at
+        return self.clock.started_at + self.elapsed_s <= self.clock.deadline_at
 
     @property
     def missed(self) -> bool:
         """Whether it counts against the share that should be answered on time."""
-        is_hurried = self.is_entered and self.deadline_at - self.started_at < FAIR_SHARE * self.budget_s
+        is_hurried = self.is_entered and self.clock.had_s < FAIR_SHARE * self.budget_s
         return (self._was_let_down or not self.on_time) and not is_hurried
 
-    def on_its_clock(self, at: float) -> float:
-        """That moment, less the pauses before it."""
-        return at if self.pauses is None else at - self.pauses.between(self.started_at, at)
-
     @property
-    def last_active_at(self) -> float:
-        """From when its clock is remembered."""
-        return self.started_at if self.pauses is None else max(self.started_at, self.pauses.last_end)
+    def _is_idle(self) -> bool:
+        """Whether it is this gateway's to report, and no call is keeping it open."""
+        return self.sharing.is_ours and self.state is not RunState.SETTLED and not (self.entry or self._in_flight)
 
     def may_be_over(self, *, is_first_stage: bool) -> bool:
         """For a `correlate` id, while the store cannot say. Too much time does less harm than none."""
-        if self.has_ended or self.on_its_clock(now()) >= self.deadline_at:
+        if self.has_ended or self.clock.less_pauses(now()) >= self.clock.deadline_at:
             return True
         return is_first_stage and not (self._in_flight or self.is_entered)
 
     def set_clock(self, started_at: float, had_s: float) -> None:
-        self.started_unix += started_at - self.started_at
-        self.started_at, self.deadline_at, self.path = started_at, started_at + had_s, CriticalPath(started_at)
+        self.clock.set(started_at, had_s)
+        self.path = CriticalPath(started_at)
 
     def hand_over(self, token: str) -> None:
-        """To the gateway that saw it first."""
-        self.token, self.is_ours = token, False
+        """Leaves the report to the gateway that saw the run first."""
+        self.sharing.token, self.sharing.is_ours = token, False
         self._wake_at(None)
         calls, self.calls = self.calls, []
-        for trace in calls if self.others else ():
-            self._count(trace, is_last_stage=trace.stage == self._last_stage)
+        for trace in calls:
+            self._count(trace, is_last_stage=trace.context.stage == self._last_stage)
 
     def supersede(self) -> None:
         """Its id now names another run, so no more calls will come."""
-        if self.is_ours and self.reports is not None and self.entry is None and not self._in_flight:
+        if self._is_idle:
             self._is_superseded = True
             self._wake_at(now())
 
     def enter(self, trace: Trace, *, is_correlated: bool) -> None:
-        """It then lasts exactly as long as this call."""
-        self.entry, trace.run_started_at, trace.is_correlated = trace, self.started_at, is_correlated
+        """The run then lasts exactly as long as this entry call."""
+        self.entry, trace.run_started_at, trace.is_correlated = trace, self.clock.started_at, is_correlated
 
-        def ended() -> None:
-            if self.pauses is not None:  # the application may have held a stream back until it was checked
-                trace.uncharged_s = self.pauses.between(trace.started_at, trace.first_token_at or now())
+        def ended(trace: Trace) -> None:
+            if (pauses := self.clock.pauses) is not None:  # the application may have held a stream back to check it
+                trace.uncharged_s = pauses.between(trace.context.started_at, trace.first_token_at or now())
             self._end(is_correlated=is_correlated)
             self._judge(trace)
             self._wake_at(now())
 
-        trace.on_finish.append(ended)
+        trace.on_finish(ended)
 
     def add(self, trace: Trace, *, is_last_stage: bool, is_correlated: bool) -> None:
-        trace.run_started_at, trace.progress = self.started_at, self._in_flight + self._answered
-        trace.is_correlated = is_correlated
+        trace.run_started_at, trace.is_correlated = self.clock.started_at, is_correlated
         self._in_flight += 1
-        if self.pauses is not None:
-            self.pauses.follow(trace)
-        if is_last_stage and self.reports is not None:
-            self.reached_last_stage, self._last_stage = True, trace.stage
+        if self.clock.pauses is not None:
+            self.clock.pauses.follow(trace)
+        if is_last_stage and self.state is not RunState.SETTLED:
+            self.reached_last_stage, self._last_stage = True, trace.context.stage
         if self.entry is None:
             self._wake_at(None)
 
-        def ended() -> None:
+        def ended(trace: Trace) -> None:
             self._in_flight -= 1
             self._answered += trace.outcome not in UNANSWERED
             if is_last_stage and not self.is_entered:
                 self._end(is_correlated=is_correlated)
             self._count(trace, is_last_stage=is_last_stage)
-            if self.is_ours and self.reports is not None and self.entry is None and not self._in_flight:
-                self._wake_at(now() + QUIET_S if self._is_closed else self._over_at(now(), observed=trace.observed))
+            if self._is_idle:
+                self._wake_at(now() + QUIET_S if self.state is RunState.CLOSED else self._over_at(now(), trace))
 
-        ended() if trace.ended_at is not None else trace.on_finish.append(ended)
+        trace.on_finish(ended)
 
     def _end(self, *, is_correlated: bool) -> None:
-        if is_correlated and self.others is not None and not self.has_ended:
-            self.others.end(self)
+        if is_correlated and not self.has_ended:
+            self.sharing.end()
         self.has_ended = True
 
     def _count(self, trace: Trace, *, is_last_stage: bool) -> None:
-        if self.reports is None:
+        if self.state is RunState.SETTLED:
             return
-        if not self.is_ours:
-            if self.others is not None:
-                self.others.tell(self, trace, is_last_stage=is_last_stage)
+        if not self.sharing.is_ours:
+            self.sharing.tell(trace, self.clock, is_last_stage=is_last_stage)
             return
         self.call_count += 1
         if len(self.calls) < MAX_LISTED_CALLS:
@@ -174,63 +156,61 @@ class Run:
         self._judge(trace)
 
     def _charge(self, trace: Trace, *, is_last_under_way: bool) -> None:
-        ended_at = (began_at := self.on_its_clock(trace.started_at)) + trace.elapsed_s
-        self.path.add(trace.stage, began_at, ended_at, is_last_under_way=is_last_under_way)
-        self.elapsed_s = max(self.elapsed_s, ended_at - self.started_at)
+        ended_at = (began_at := self.clock.less_pauses(trace.context.started_at)) + trace.elapsed_s
+        self.path.add(trace.context.stage, began_at, ended_at, is_last_under_way=is_last_under_way)
+        self.elapsed_s = max(self.elapsed_s, ended_at - self.clock.started_at)
 
     def _judge(self, trace: Trace) -> None:
         if (result := result_of(trace)) is not Result.WHOLE:
             self.result = max(self.result, result, key=list(Result).index)
             self._was_let_down |= service_of(trace) == Result.FAILED
 
-    def _over_at(self, answered_at: float, *, observed: bool) -> float:
-        quiet_at, deadline_at = answered_at + QUIET_S, self.deadline_at + self.paused_s
+    def _over_at(self, answered_at: float, last_call: Trace) -> float:
+        quiet_at, deadline_at = answered_at + QUIET_S, self.clock.deadline_at + self.clock.paused_s
         # Observing exists to measure the runs that overrun, so there the deadline ends nothing early.
-        if observed or answered_at >= deadline_at:
+        if last_call.context.observed or answered_at >= deadline_at:
             return quiet_at if self.reached_last_stage else max(quiet_at, deadline_at)
         return min(quiet_at, deadline_at) if self.reached_last_stage else deadline_at
-
-    @property
-    def paused_s(self) -> float:
-        return 0 if self.pauses is None else self.pauses.between(self.started_at, now())
 
     def _wake_at(self, at: float | None) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        wait_s = 0 if self.others is None else _TELLING_S
+        wait_s = 0 if self.sharing.store is None else _TELLING_S
         self._timer = None if at is None else asyncio.get_running_loop().call_at(at + wait_s, self._woken)
 
     def _woken(self) -> None:
         self._timer = None
-        self._review([]) if self.others is None else self.others.collect(self, self._review)
+        self.sharing.collect(self.clock, self._review)
 
     def collect(self) -> None:
-        if self.others is not None and self.is_ours and self.reports is not None:
-            self.others.collect(self, self._take_in)
+        """Asks for the calls that other gateways have had."""
+        if self.sharing.is_ours and self.state is not RunState.SETTLED:
+            self.sharing.collect(self.clock, self._take_in)
 
-    def _take_in(self, told: list[tuple[Trace, bool]]) -> None:
+    def _take_in(self, told: Told) -> None:
         for trace, is_last_stage in told:
             self.reached_last_stage |= is_last_stage
             self.has_ended |= is_last_stage and not self.is_entered
             self._count(trace, is_last_stage=is_last_stage)
         if told and len(self.calls) == self.call_count:  # they fall between its own, which have been counted
-            self.path, self.elapsed_s = CriticalPath(self.started_at), 0
+            self.path, self.elapsed_s = CriticalPath(self.clock.started_at), 0
             for trace in self.calls:
                 self._charge(trace, is_last_under_way=trace is self.calls[-1])
 
-    def _review(self, told: list[tuple[Trace, bool]]) -> None:
+    def _review(self, told: Told) -> None:
         self._take_in(told)
         if self.entry is not None or self._is_superseded:
             self.settle()
             return
-        if self._in_flight or self._timer is not None or self.reports is None or not self.is_ours:
+        if not self._is_idle or self._timer is not None:
             return  # it has gone on while the store was asked
-        answered_at = self.started_at + self.elapsed_s + self.paused_s
+        clock = self.clock
+        answered_at = clock.started_at + self.elapsed_s + clock.paused_s
         # An application that stopped early looks like one that is busy, until it makes its next, late call.
-        gives_up_at = max(self.deadline_at + self.paused_s, answered_at) + max(_BUSY_S, 3 * self.budget_s)
-        if self.last_active_at > now():  # another gateway is streaming for it
+        gives_up_at = max(clock.deadline_at + clock.paused_s, answered_at) + max(_BUSY_S, 3 * self.budget_s)
+        if clock.last_active_at > now():  # another gateway is streaming for it
             self._wake_at(now() + QUIET_S)
-        elif told and (over_at := self._over_at(answered_at, observed=told[-1][0].observed)) > now():
+        elif told and (over_at := self._over_at(answered_at, told[-1][0])) > now():
             self._wake_at(over_at)
         elif self.reached_last_stage or self.result is Result.FAILED or now() >= gives_up_at - QUIET_S:
             self.settle()
@@ -239,19 +219,18 @@ class Run:
             self._wake_at(gives_up_at)
 
     def _close(self) -> None:
-        if self.reports is not None and (self.call_count or self.entry) and not self._is_closed:
-            self._is_closed = True
+        if self.state is RunState.OPEN and self.sharing.is_ours and (self.call_count or self.entry):
+            self.state = RunState.CLOSED
             self.reports.run_closed(self)
 
     def settle(self) -> None:
-        """Report it, once. Its clock stays, so that a late call stays late."""
+        """Reports it, once."""
         if self.entry is not None and self.entry.ended_at is not None:
             self.elapsed_s = self.entry.elapsed_s
-            self.path.end_at(self.started_at + self.elapsed_s)
-        if self.is_ours:
-            self._close()
+            self.path.end_at(self.clock.started_at + self.elapsed_s)
+        self._close()
         self._wake_at(None)
-        reports, self.reports = self.reports, None
-        if reports is not None and self._is_closed:
-            reports.run_settled(self)
+        was_closed, self.state = self.state is RunState.CLOSED, RunState.SETTLED
+        if was_closed:
+            self.reports.run_settled(self)
         self.calls, self.entry = [], None

@@ -4,8 +4,7 @@ import asyncio
 import math
 from typing import Any
 
-from gateway.core.clock import now
-from gateway.core.trace import Trace
+from gateway.core import Trace, now
 from gateway.runs.pauses import Pauses, pause_of
 from gateway.store.link import Link
 
@@ -42,8 +41,8 @@ class SharedPauses:
         """At a stream's first token, and again at its end."""
         if (pause := pause_of(trace)) is not None:
             ages_us = (int((now() - at) * 1e6) if at < math.inf else "" for at in pause)
-            values = repr(trace.started_unix), *ages_us, self._memory_ms, _LONGEST_STREAM_MS
-            self._link.ask("EVAL", _TELL, 1, self._key(trace.budget_id), *values)
+            values = repr(trace.context.started_unix), *ages_us, self._memory_ms, _LONGEST_STREAM_MS
+            self._link.ask("EVAL", _TELL, 1, self._key(trace.context.budget_id), *values)
 
     def fetch(self, run_id: str, pauses: Pauses) -> asyncio.Future[Any]:
         def answered(answer: asyncio.Future[Any]) -> None:

@@ -1,8 +1,7 @@
 """Speaks CORS for every upstream, so that a page can also read fallbacks and the gateway's own errors."""
 
+from gateway.core import Outcome, Reply
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
 from gateway.plan.schema.access import Cors
 
 _EXPOSE = b"access-control-expose-headers"

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 
 from gateway.core.bodies.buffers import Buffers
-from gateway.core.failures import forget_tracebacks
 
 MOST_STRANDED_BYTES = 128 << 20
 
@@ -20,8 +19,9 @@ async def collect_when_due(buffers: Buffers, open_connections: Callable[[], int]
     """Until it is cancelled.
 
     Left to itself, Python walks all objects whenever a quarter of them are new, which with a thousand streams open is
-    often and takes over 100 ms. But only failures leave cycles behind, nearly all through tracebacks, which this
-    cuts. It collects the rest when that is worth a walk over all that is alive, or may be keeping large bodies.
+    often and takes over 100 ms. A call leaves no reference cycle of the gateway's own, but a broken
+    connection may leave one inside a library. So this collects when that is worth a walk over all that is alive, or
+    when the garbage may be keeping large bodies.
     """
 
     def blocks_in_use() -> int:
@@ -34,7 +34,6 @@ async def collect_when_due(buffers: Buffers, open_connections: Callable[[], int]
     try:
         while True:
             await asyncio.sleep(_LOOK_EVERY_S)
-            forget_tracebacks()
             alive = kept + blocks_in_use()
             garbage = sys.getallocatedblocks() - loaded - alive
             if garbage > _FEWEST_BLOCKS + alive / 2 or buffers.stranded_bytes > MOST_STRANDED_BYTES:

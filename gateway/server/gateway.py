@@ -8,8 +8,10 @@ from collections.abc import Awaitable, Callable
 from random import Random
 from typing import TYPE_CHECKING
 
+from gateway.core import now
 from gateway.core.bodies.buffers import Buffers
-from gateway.core.clock import now
+from gateway.forecast.loop_lag import LoopLag
+from gateway.layers.site import Dependencies
 from gateway.plan.schema.plan import Plan
 from gateway.server.admin.app import admin_app
 from gateway.server.admin.state_metrics import StateMetrics
@@ -18,7 +20,7 @@ from gateway.server.http1.proxy import Proxy
 from gateway.server.keys import exposure
 from gateway.server.listeners import Listeners
 from gateway.server.reload import CannotApply, PlanFile, PlanState
-from gateway.stack.stacks import Dependencies, Stacks
+from gateway.stack.stacks import Stacks
 from gateway.store.sharing import NoStoreClient, Sharing, check_client
 from gateway.telemetry.loop_lag import watch_loop_lag
 from gateway.telemetry.recorder import LineSink, Recorder
@@ -51,7 +53,7 @@ class Gateway:
         self._listeners = Listeners(listener, plan, self._recorder.metrics.connection_refused)
         self._address, self._transport = listener.getsockname()[0], Transport()
         send = self._transport if spans is None else spans.around(self._transport)
-        self._dependencies = Dependencies(send, self._recorder, Random())
+        self._dependencies = Dependencies(send, self._recorder, LoopLag(), Random())
         self._proxy = Proxy(Stacks(plan, self._dependencies, _sharing_of(plan)), self._recorder)
         state = PlanState() if plan_file is None else plan_file.state
         self._recorder.metrics.registry.register(StateMetrics(self._proxy, state))
@@ -80,24 +82,22 @@ class Gateway:
             self._is_stopping.set()
 
     def follow(self, plan: Plan) -> None:
-        """For calls from now on. Raises CannotApply, and then nothing has changed."""
+        """Applies a plan to the calls from now on. If it raises, as with CannotApply, nothing has changed."""
+        earlier = self._proxy.stacks
         try:
             check_client(plan.store)
-            self._listeners.follow(plan)
+            sharing = earlier.sharing if earlier.sharing and plan.store else _sharing_of(plan)
+            stacks = Stacks(plan, self._dependencies, sharing, earlier)
+            self._listeners.follow(plan)  # the last step that can fail
         except (CannotListen, NoStoreClient) as error:
             raise CannotApply(str(error)) from None
-        earlier = self._proxy.stacks
         if earlier.plan.auth is not None and (warning := exposure(plan, self._address)) is not None:
             _notices.warning(warning)
-        sharing = earlier.sharing
-        if sharing is not None and plan.store is not None:
-            sharing.follow(plan.store)
+        if earlier.sharing is not None:
+            earlier.sharing.leave() if plan.store is None else earlier.sharing.follow(plan.store)
         elif sharing is not None:
-            sharing.leave()
-            sharing = None
-        elif (sharing := _sharing_of(plan)) is not None:
             self._tasks.create_task(sharing.run())
-        self._proxy.follow(Stacks(plan, self._dependencies, sharing, earlier))
+        self._proxy.follow(stacks)
         self._recorder.follow(plan)
         self._longest_budget_s = max(self._longest_budget_s, _longest_budget_s(plan))
         self._watch_replicas()

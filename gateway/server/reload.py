@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from gateway.core.clock import now, unix_time
+from gateway.core import now, unix_time
 from gateway.plan.loading.load import Loaded, load
 from gateway.plan.problems import PlanError
 from gateway.plan.schema.plan import Plan

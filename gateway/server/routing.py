@@ -1,12 +1,10 @@
-"""From a request's head to its stage and its Call."""
+"""From a request's head to its stage and its Request."""
 
 from urllib.parse import unquote
 
+from gateway.core import ENTRY, Rejected, Request, Trace
 from gateway.core.bodies.upload import Upload
-from gateway.core.call import Call
-from gateway.core.failures import Rejected
 from gateway.core.http import headers as h
-from gateway.core.trace import ENTRY, Trace
 from gateway.plan.problems import suggest
 from gateway.protocols.paths import route_of
 from gateway.server.forwarded import with_origin
@@ -28,7 +26,7 @@ def declared_size(headers: h.Headers) -> int | None:
 
 def route(
     stacks: Stacks, keys: Keys | None, scope: Message, port: int | None, upload: Upload, trace: Trace
-) -> tuple[Endpoint, Call]:
+) -> tuple[Endpoint, Request]:
     """`port` is set if it is a stage's own."""
     target = scope["raw_path"].decode("latin-1")
     if port is None:
@@ -44,17 +42,18 @@ def route(
         raise Rejected(404, "unknown_stage", f"Port {port} no longer belongs to a stage.")
     if endpoint is None:
         raise _unknown(stacks, pipeline, stage)
-    trace.pipeline, trace.stage, trace.observed = endpoint.pipeline, endpoint.stage.name, endpoint.observed
-    trace.owner, trace.budget_s = endpoint.stage.owner, endpoint.budget_s
+    context, spec = trace.context, endpoint.spec
+    context.pipeline, context.stage, context.observed = spec.pipeline, spec.planned.name, spec.observed
+    trace.owner, context.budget_s = spec.planned.owner, endpoint.budget_s
     headers = h.without(h.end_to_end(scope["headers"]), _NOT_FORWARDED if keys is None else _NOT_FORWARDED_WITH_KEYS)
     headers.append((b"via", scope["http_version"].encode() + b" latency-budget-gateway"))
-    if endpoint.stage.name == ENTRY:
-        headers = with_origin(headers, scope, f"/{endpoint.name}", tuple(stacks.plan.trusted_proxies))
+    if context.stage == ENTRY:
+        headers = with_origin(headers, scope, f"/{spec.name}", tuple(stacks.plan.trusted_proxies))
     path = f"/{rest}"
-    prefix = f"/{endpoint.name}" if port is None else ""
+    prefix = f"/{spec.name}" if port is None else ""
     query = h.as_text(scope["query_string"])
     key = b"" if keys is None else digest_of(scope["headers"])
-    return endpoint, Call(scope["method"], path, route_of(path), query, headers, upload, trace, prefix, key)
+    return endpoint, Request(scope["method"], path, route_of(path), query, headers, upload, prefix, key)
 
 
 def _unknown(stacks: Stacks, pipeline: str, stage: str) -> Rejected:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cachetools import TLRUCache
 
-from gateway.core.clock import now
+from gateway.core import now
 from gateway.core.http import headers as h
 
 _OVERHEAD_BYTES = 512  # the key and the objects around an entry

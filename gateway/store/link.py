@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from gateway.core.clock import now
+from gateway.core import now
 
 Command = tuple[bytes | str | int, ...]
 Send = Callable[[list[Command]], Awaitable[list[Any]]]

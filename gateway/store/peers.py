@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from gateway.core.clock import now
+from gateway.core import now
 from gateway.store.link import Link
 
 _BEAT_S = 0.25

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from gateway.core.clock import now
+from gateway.core import now
 from gateway.store.cache import Cache, Entry
 from gateway.store.link import Link
 

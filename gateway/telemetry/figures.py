@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any, TypeVarTuple
 
-from gateway.core.clock import now, to_ms
-from gateway.core.trace import Trace
+from gateway.core import Trace, now, to_ms
 from gateway.plan.schema.plan import Pipeline
 from gateway.runs.result import REFUSED, Result, service_of
 from gateway.runs.run import Run
@@ -34,13 +33,13 @@ class Figures:
         self._runs: deque[_RunSample] = earlier._runs if earlier and has_same_stages else deque(maxlen=MAX_SAMPLES)
 
     def call_ended(self, trace: Trace) -> None:
-        if trace.stage not in self._calls:
+        if trace.context.stage not in self._calls:
             return
         result, actions = service_of(trace), tuple({decision.action for decision in trace.decisions})
-        first_token_s = trace.first_token_at and trace.first_token_at - trace.started_at
+        first_token_s = trace.first_token_at and trace.first_token_at - trace.context.started_at
         error = trace.error or (f"status_{trace.status}" if result and trace.status >= 400 else None)
         what = result, trace.linked, error, actions
-        self._calls[trace.stage].append(
+        self._calls[trace.context.stage].append(
             (now(), trace.elapsed_s, *what, trace.queue_s, first_token_s, trace.output.s_per_token)
         )
 

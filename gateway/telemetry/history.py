@@ -4,8 +4,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from gateway.core.clock import now, to_ms
-from gateway.core.trace import Trace
+from gateway.core import Trace, now, to_ms
 from gateway.runs.result import Result, result_of
 from gateway.runs.run import MAX_LISTED_CALLS, Run
 
@@ -34,10 +33,11 @@ class History:
         self._slowest_by_minute: deque[tuple[int, list[Waterfall]]] = deque(maxlen=SLOWEST_FOR_MINUTES)
 
     def call_ended(self, trace: Trace, line: bytes) -> None:
-        waterfall = self._latest.get(trace.budget_id)
+        context = trace.context
+        waterfall = self._latest.get(context.budget_id)
         if waterfall is None or waterfall.run_started_at not in (None, trace.run_started_at):
-            self._forget(trace.budget_id)
-            waterfall = self._latest[trace.budget_id] = Waterfall(trace.budget_id, trace.run_started_at)
+            self._forget(context.budget_id)
+            waterfall = self._latest[context.budget_id] = Waterfall(context.budget_id, trace.run_started_at)
         waterfall.run_started_at = trace.run_started_at
         waterfall.trace_id = trace.trace_id or waterfall.trace_id
         waterfall.is_degraded |= result_of(trace) is not Result.WHOLE
@@ -46,20 +46,20 @@ class History:
             self._call_count -= 1
         waterfall.calls += (line,)
         self._call_count += 1
-        self._latest.move_to_end(trace.budget_id)
+        self._latest.move_to_end(context.budget_id)
         while self._call_count > MAX_CALLS:
             self._forget(next(iter(self._latest)))
-        waited_s = 0 if trace.run_started_at is None else trace.started_at - trace.run_started_at - trace.paused_s
+        waited_s = 0 if trace.run_started_at is None else context.started_at - trace.run_started_at - trace.paused_s
         waterfall.elapsed_s = max(waterfall.elapsed_s, waited_s + trace.elapsed_s)
         self._rank(waterfall)
 
     def run_ended(self, run: Run) -> None:
         for waterfall in chain(filter(None, [self._latest.get(run.id)]), self._slow_ones()):
-            if waterfall.id == run.id and waterfall.run_started_at == run.started_at:
+            if waterfall.id == run.id and waterfall.run_started_at == run.clock.started_at:
                 waterfall.is_degraded |= run.missed
                 waterfall.run = {
-                    "started_ms": run.started_unix * 1000,
-                    "had_ms": to_ms(run.deadline_at - run.started_at),
+                    "started_ms": run.clock.started_unix * 1000,
+                    "had_ms": to_ms(run.clock.had_s),
                     "application_ms": to_ms(run.path.application_s),
                     "on_time": run.on_time,
                     "result": run.result.value,

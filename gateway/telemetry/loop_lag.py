@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from prometheus_client import Histogram
 
-from gateway.core.clock import now
+from gateway.core import now
 from gateway.forecast.loop_lag import TICK_S, LoopLag
 
 _IDLE_TURN_S = 0.001  # of CPU

@@ -8,8 +8,7 @@ from typing import Any
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from gateway.core.outcome import Outcome
-from gateway.core.trace import ENTRY, Trace
+from gateway.core import ENTRY, Outcome, Trace
 from gateway.plan.schema.plan import Pipeline, Plan, Stage
 from gateway.runs.result import REFUSED, Result, service_of
 from gateway.runs.run import Run
@@ -93,15 +92,15 @@ class Metrics:
         self._refused.labels(reason).inc()
 
     def call_began(self, trace: Trace) -> None:
-        self._series(self._in_flight, trace.pipeline, trace.stage).inc()
+        self._series(self._in_flight, trace.context.pipeline, trace.context.stage).inc()
 
     def call_ended(self, trace: Trace) -> None:
-        if not trace.stage:
+        if not trace.context.stage:
             (self._unauthorized if trace.error == "invalid_key" else self._unrouted).inc()
             return
-        stage, series = (trace.pipeline, trace.stage), self._series
+        stage, series = (trace.context.pipeline, trace.context.stage), self._series
         series(self._in_flight, *stage).dec()
-        series(self._side_calls if trace.is_side_call else self._calls, *stage, trace.outcome).inc()
+        series(self._side_calls if trace.context.is_side_call else self._calls, *stage, trace.outcome).inc()
         if not trace.is_timed:
             return
         exemplar = _exemplar(trace.trace_id)
@@ -111,7 +110,7 @@ class Metrics:
         if (result := service_of(trace)) is not None:
             series(self._answers, *stage, result).inc()
             if trace.is_ranked:
-                series(self._by_priority, *stage, trace.priority.word, result).inc()
+                series(self._by_priority, *stage, trace.context.priority.word, result).inc()
         if trace.batch_size is not None:
             series(self._batch_size, *stage).observe(trace.batch_size)
         if trace.linked:
@@ -119,7 +118,7 @@ class Metrics:
         if (queue_s := trace.queue_s) is not None:
             series(self._queue, *stage).observe(queue_s, exemplar)
         if trace.first_token_at is not None:
-            series(self._first_token, *stage).observe(trace.first_token_at - trace.started_at, exemplar)
+            series(self._first_token, *stage).observe(trace.first_token_at - trace.context.started_at, exemplar)
         if trace.output.s_per_token is not None:
             series(self._per_token, *stage).observe(trace.output.s_per_token, exemplar)
         if trace.output.tokens is not None and trace.output.tokens > 0:

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Protocol
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from gateway.core.call import Call
-from gateway.core.trace import Trace
+from gateway.core import Call, Trace
 from gateway.plan.schema.plan import Plan
-from gateway.runs.run import ELSEWHERE, Run
+from gateway.runs.run import Run
 from gateway.telemetry.figures import Figures
 from gateway.telemetry.history import History
 from gateway.telemetry.log import rendered
@@ -56,12 +55,12 @@ class Recorder:
             self._spans.call_ended(trace)  # first, since the others name its trace
         self.metrics.call_ended(trace)
         self._sink.info(line := rendered(call_line(trace)))
-        if trace.pipeline not in self.figures:  # it may have left the plan since
+        if trace.context.pipeline not in self.figures:  # it may have left the plan since
             return
         if trace.is_timed:
-            self.figures[trace.pipeline].call_ended(trace)
-        if trace.budget_id:
-            self.history[trace.pipeline].call_ended(trace, line)
+            self.figures[trace.context.pipeline].call_ended(trace)
+        if trace.context.budget_id:
+            self.history[trace.context.pipeline].call_ended(trace, line)
 
     def run_closed(self, run: Run) -> None:
         self._sink.info(rendered(run_line(run)))
@@ -72,7 +71,7 @@ class Recorder:
         self.metrics.run_ended(run)
         if run.pipeline in self.figures:
             self.figures[run.pipeline].run_ended(run)
-            for call in (call for call in run.calls if call.has_decided(ELSEWHERE)):
+            for call in (call for call in run.calls if call.is_from_peer):
                 self.history[run.pipeline].call_ended(call, rendered(call_line(call)))
             self.history[run.pipeline].run_ended(run)
 

@@ -4,8 +4,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from gateway.core.clock import to_ms, unix_time
-from gateway.core.trace import Attempt, Trace
+from gateway.core import AttemptRecord, Trace, to_ms, unix_time
 from gateway.runs.run import Run
 
 FORMAT_VERSION = 1
@@ -14,42 +13,43 @@ Line = dict[str, Any]
 
 
 def call_line(trace: Trace) -> Line:
+    context = trace.context
     assert trace.ended_at is not None
-    line: Line = {"v": FORMAT_VERSION, "event": _event(trace), "ts": _timestamp(trace.started_unix)}
-    if trace.stage:
-        line |= {"pipeline": trace.pipeline, "stage": trace.stage}
+    line: Line = {"v": FORMAT_VERSION, "event": _event(trace), "ts": _timestamp(context.started_unix)}
+    if context.stage:
+        line |= {"pipeline": context.pipeline, "stage": context.stage}
     if line["event"] == "call":
         line |= {
-            "budget_id": trace.budget_id,
+            "budget_id": context.budget_id,
             "linked": trace.linked,
-            "budget_ms": to_ms(trace.budget_s),
-            "remaining_in_ms": to_ms(trace.remaining_s),
-            "allowance_ms": to_ms(trace.allowance_s),
-            "remaining_out_ms": to_ms(trace.remaining_s - trace.elapsed_s),
+            "budget_ms": to_ms(context.budget_s),
+            "remaining_in_ms": to_ms(context.remaining_s),
+            "allowance_ms": to_ms(context.allowance_s),
+            "remaining_out_ms": to_ms(context.remaining_s - trace.elapsed_s),
         }
     line |= {"elapsed_ms": to_ms(trace.elapsed_s), "outcome": trace.outcome, "status": trace.status}
-    priority = trace.priority if trace.is_ranked else trace.asked_priority
+    priority = context.priority if trace.is_ranked else trace.asked_priority
     details = {
         "error": trace.error,
         "shortened": trace.shortened or None,
         "apologised": trace.apologised or None,
-        "mode": "observe" if trace.observed else None,
+        "mode": "observe" if context.observed else None,
         "would": trace.would,
-        "run_age_ms": to_ms(trace.started_at - (trace.run_started_at or 0)) if trace.is_correlated else None,
+        "run_age_ms": to_ms(context.started_at - (trace.run_started_at or 0)) if trace.is_correlated else None,
         "paused_ms": to_ms(trace.paused_s) or None,
         "owner": trace.owner,
         "trace_id": trace.trace_id,
         "priority": None if priority is None else priority.word,
         "batch_size": trace.batch_size,
         "queue_ms": trace.queue_s and to_ms(trace.queue_s),
-        "total_ms": to_ms(trace.ended_at - trace.started_at) if trace.until_first_token else None,
-        "first_token_ms": trace.first_token_at and to_ms(trace.first_token_at - trace.started_at),
+        "total_ms": to_ms(trace.ended_at - context.started_at) if context.is_charged_to_first_token else None,
+        "first_token_ms": trace.first_token_at and to_ms(trace.first_token_at - context.started_at),
         "ms_per_token": trace.output.s_per_token and to_ms(trace.output.s_per_token),
         "tokens": trace.output.tokens,
         "token_limit": trace.output.token_limit,
         "token_cap": trace.output.token_cap,
         "request_bytes": trace.request_bytes,
-        "attempts": [_attempt(attempt, trace.started_at, trace.ended_at) for attempt in trace.attempts],
+        "attempts": [_attempt(attempt, context.started_at, trace.ended_at) for attempt in context.attempts],
         "decisions": [decision._asdict() for decision in trace.decisions],
     }
     return line | _known(details)
@@ -58,22 +58,22 @@ def call_line(trace: Trace) -> Line:
 def run_line(run: Run) -> Line:
     stages = [
         {
-            "stage": call.stage,
-            "start_ms": to_ms(max(run.on_its_clock(call.started_at) - run.started_at, 0)),
-            "allowance_ms": to_ms(call.allowance_s),
+            "stage": call.context.stage,
+            "start_ms": to_ms(max(run.clock.less_pauses(call.context.started_at) - run.clock.started_at, 0)),
+            "allowance_ms": to_ms(call.context.allowance_s),
             "elapsed_ms": to_ms(call.elapsed_s),
             "outcome": call.outcome,
         }
-        for call in sorted(run.calls, key=lambda call: call.started_at)
+        for call in sorted(run.calls, key=lambda call: call.context.started_at)
     ]
     return {
         "v": FORMAT_VERSION,
         "event": "run",
-        "ts": _timestamp(run.started_unix),
+        "ts": _timestamp(run.clock.started_unix),
         "pipeline": run.pipeline,
         "budget_id": run.id,
         "budget_ms": to_ms(run.budget_s),
-        "remaining_in_ms": to_ms(run.deadline_at - run.started_at),
+        "remaining_in_ms": to_ms(run.clock.had_s),
         "elapsed_ms": to_ms(run.elapsed_s),
         "application_ms": to_ms(run.path.application_s),
         "on_time": run.on_time,
@@ -90,10 +90,10 @@ def plan_line(error: str | None) -> Line:
 
 
 def _event(trace: Trace) -> str:
-    return "side_call" if trace.is_side_call else "call" if trace.stage else "unrouted"
+    return "side_call" if trace.context.is_side_call else "call" if trace.context.stage else "unrouted"
 
 
-def _attempt(attempt: Attempt, started_at: float, ended_at: float) -> Line:
+def _attempt(attempt: AttemptRecord, started_at: float, ended_at: float) -> Line:
     times = {"start_ms": to_ms(attempt.started_at - started_at), "elapsed_ms": to_ms(attempt.duration_s(ended_at))}
     where = {"upstream": attempt.upstream, "replica": attempt.replica, "role": attempt.role}
     return where | times | _known({"status": attempt.status, "error": attempt.error})

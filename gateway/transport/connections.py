@@ -7,11 +7,7 @@ from ssl import SSLContext
 import aiohttp
 from yarl import URL
 
-from gateway.core.call import Call
-from gateway.core.clock import now
-from gateway.core.failures import UpstreamFailed
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
+from gateway.core import Call, Outcome, Reply, UpstreamFailed, now
 from gateway.transport import connection_reuse
 from gateway.transport.exchange import Exchange, Origin
 from gateway.upstreams.per_replica import PerReplica
@@ -30,14 +26,15 @@ class Transport:
         self._origin = lru_cache(4096)(_origin)
 
     def _exchange(self, call: Call) -> Exchange:
-        scheme, _, host, path = call.url.split("/", 3)
-        origin = self._origin(scheme, host, call.tls, call.replica and call.replica.host)
-        return Exchange(call, origin, f"/{path}?{call.query}" if call.query else f"/{path}")
+        attempt, query = call.attempt, call.request.query
+        scheme, _, host, path = attempt.url.split("/", 3)
+        origin = self._origin(scheme, host, attempt.tls, attempt.replica.host)
+        return Exchange(call, origin, f"/{path}?{query}" if query else f"/{path}")
 
     async def __call__(self, call: Call) -> Reply:
         # An upstream may close an idle connection just as a request goes out, and nothing shows whether
         # it read that request. So only a call that may be sent twice takes a pooled connection.
-        if call.repeatable:
+        if call.request.repeatable:
             exchange = self._exchange(call)
             try:
                 return await exchange.through(self._pooled)
@@ -45,8 +42,8 @@ class Transport:
                 if not (exchange.is_reuse and failure.code == "upstream_closed"):
                     raise
             call.trace.decide("resend", "the upstream closed an idle connection")
-        elif call.was_queued and call.replica is not None:  # a worker would be idle while it connects
-            state = self._reuses[call.replica]
+        elif call.branch.was_queued:  # a worker would be idle while it connects
+            state = self._reuses[call.attempt.replica]
             if state.is_trusted or state.starts_trial(now()):
                 return await self._hand_over(call, state)
         return await self._exchange(call).through(self._fresh)

@@ -8,12 +8,10 @@ from weakref import WeakKeyDictionary
 import aiohttp
 from aiohttp.http import HttpProcessingError, StreamWriter
 
+from gateway.core import Call, Failure, Outcome, Reply, Stream, UpstreamFailed
 from gateway.core.bodies.chunks import paced
-from gateway.core.call import Call
-from gateway.core.failures import Failure, UpstreamFailed
+from gateway.core.failures import ErrorCode
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
 from gateway.transport import heads
 
 _LINGER_S = 0.25
@@ -31,7 +29,7 @@ class Origin(NamedTuple):
     host: bytes
 
 
-class Exchange:
+class Exchange(Stream):
     """Also the stream of its reply."""
 
     __slots__ = (
@@ -89,7 +87,7 @@ class Exchange:
         if not self.is_reuse:
             _watch(protocol)
         protocol.set_response_params(
-            skip_payload=call.method == "HEAD",
+            skip_payload=call.request.method == "HEAD",
             read_until_eof=True,
             read_bufsize=_READ_AHEAD_BYTES,
             auto_decompress=False,
@@ -97,16 +95,18 @@ class Exchange:
             max_field_size=_MAX_HEADER_BYTES,
         )
         head = heads.request_head(call, self._target, self._origin.host, closes=closes)
-        raw = None if call.body is None else call.body.raw
+        raw = None if call.request.body is None else call.request.body.raw
         if isinstance(raw, bytes):
             protocol.transport.write(head + raw)
         else:
             protocol.transport.write(head)
-            self._uploading = asyncio.create_task(self._upload(call.upload.flow() if raw is None else paced(raw.parts)))
+            self._uploading = asyncio.create_task(
+                self._upload(call.request.upload.flow() if raw is None else paced(raw.parts))
+            )
 
     async def _upload(self, chunks: AsyncIterator[bytes | memoryview]) -> None:
         writer = StreamWriter(self._protocol, asyncio.get_running_loop())
-        if heads.is_chunked(self._call):
+        if heads.is_chunked(self._call.request):
             writer.enable_chunking()
         try:
             async for chunk in chunks:
@@ -141,6 +141,8 @@ class Exchange:
             chunk: bytes = await self._content.readany()
             if not (chunk or self._is_framed) and (closed := self._protocol.closed).done():
                 closed.result()  # aiohttp takes even a reset for the end of an answer that has no length
+        except Failure as failure:  # from `abort`. The reader keeps it, so it must not keep this frame.
+            raise failure.with_traceback(None).copy() from None
         except (*_CLIENT_ERRORS, RuntimeError) as error:  # the last is aiohttp's word for a connection that has closed
             raise _failure(error, "upstream_broke_off", "The upstream broke off its answer.") from None
         return chunk
@@ -191,7 +193,7 @@ def _watch(protocol: Any) -> None:
     protocol.closed.add_done_callback(closed)
 
 
-def _failure(error: BaseException, code: str, cause: str) -> UpstreamFailed:
+def _failure(error: BaseException, code: ErrorCode, cause: str) -> UpstreamFailed:
     """aiohttp keeps its errors where their own frames can reach them, which is a cycle."""
     error.__traceback__ = error.__context__ = error.__cause__ = None
     return UpstreamFailed(code, cause)

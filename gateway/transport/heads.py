@@ -4,8 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from gateway.core.call import Call
-from gateway.core.clock import now
+from gateway.core import Call, Request, now
 from gateway.core.http import headers as h
 
 _BODILESS_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE")
@@ -13,26 +12,27 @@ _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _TOKEN = re.compile(rb"[\w!#$%&'*+.^`|~-]+")
 
 
-def is_chunked(call: Call) -> bool:
-    return call.body is None and call.upload.declared_size is None
+def is_chunked(request: Request) -> bool:
+    return request.body is None and request.upload.declared_size is None
 
 
 def request_head(call: Call, target: str, host: bytes, *, closes: bool) -> bytes:
-    lines = [f"{call.method} {target} HTTP/1.1".encode(), b""]
-    has_deadline = call.deadline_at < math.inf
-    for name, value in call.headers:
+    request, context = call.request, call.context
+    lines = [f"{request.method} {target} HTTP/1.1".encode(), b""]
+    has_deadline = context.deadline_at < math.inf
+    for name, value in request.headers:
         if name == b"host":
             host = value
         elif name != h.CONTENT_LENGTH and not (has_deadline and name == h.REMAINING):
             lines.append(name + b": " + value)
     lines[1] = b"host: " + host
-    size = call.upload.declared_size if call.body is None else len(call.body.raw)
+    size = request.upload.declared_size if request.body is None else len(request.body.raw)
     if size is None:
         lines.append(b"transfer-encoding: chunked")
-    elif size or call.method not in _BODILESS_METHODS:
+    elif size or request.method not in _BODILESS_METHODS:
         lines.append(b"content-length: %d" % size)
     if has_deadline:
-        lines.append(b"x-remaining-budget-ms: %d" % max((call.deadline_at - call.told_early_s - now()) * 1000, 0))
+        lines.append(b"x-remaining-budget-ms: %d" % max((context.deadline_at - context.told_early_s - now()) * 1000, 0))
     if closes:
         lines.append(b"connection: close")
     head = b"\r\n".join(lines)

@@ -1,4 +1,4 @@
-"""Keeps one set of replicas up to date in the background: who they are, and an Upkeep for each."""
+"""Service discovery: keeps a replica set in step with DNS, and runs a health checker for each replica."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from urllib.parse import urlsplit
 
-from gateway.core.call import Replica, Service, Traits
+from gateway.core import Replica, Service, Traits
 from gateway.plan.schema.values import DNS
 from gateway.upstreams.health import HealthChecker, HealthConfig
 from gateway.upstreams.membership import Membership
@@ -54,13 +54,11 @@ class Discovery:
         self._config: tuple[Service, HealthConfig] | None = None
         self._checkers: dict[Replica, HealthChecker] = {}
         self._unresolved: set[str] = set()
-        self._update()
 
     def check_health(self, send: Service, config: HealthConfig) -> None:
         self._config = send, config
-        self._update()
 
-    def _update(self) -> None:
+    def update(self) -> None:
         members = self._members
         members.replace(self._resolved.replicas(self._urls), self._ramp_s)
         if self._config is None:
@@ -81,7 +79,7 @@ class Discovery:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 if any(await asyncio.gather(*map(self._has_changed, named))):
-                    self._update()
+                    self.update()
                 for checker in running.keys() - self._checkers.values():
                     running.pop(checker).cancel()
                 for checker in self._checkers.values():

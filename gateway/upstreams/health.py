@@ -1,17 +1,13 @@
-"""Looks after one replica in the background: checks its health, warms it up and lets it back in."""
+"""Active health checks of one replica. They also warm it up, and let it back in after an ejection."""
 
 import asyncio
 import logging
 from typing import NamedTuple
 
+from gateway.core import Attempt, Call, Failure, Outcome, Replica, Request, Service, now
 from gateway.core.bodies.body import Body, dump
 from gateway.core.bodies.upload import Upload
-from gateway.core.call import Call, Replica, Service
-from gateway.core.clock import now, unix_time
-from gateway.core.failures import Failure
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.trace import Trace
 from gateway.plan.schema.mechanisms import Health, WarmUp
 from gateway.upstreams.membership import Membership
 
@@ -65,7 +61,7 @@ class HealthChecker:
             self._members.report_check(self._replica, now(), passed=is_healthy or is_answering)
             self._first_check.set()
             self._announce()
-            if traits_path is not None:  # the dialect learns from its answer
+            if traits_path is not None:  # the protocol learns from its answer
                 status = await self._status_of("GET", traits_path, b"", health.timeout_s)
                 traits_path = traits_path if status is None or status >= 500 else None
             await self._wait_for_next_check()
@@ -116,10 +112,11 @@ class HealthChecker:
     async def _status_of(self, method: str, target: str, body: bytes, patience_s: float) -> int | None:
         path, _, query = target.partition("?")
         headers = [(h.CONTENT_TYPE, b"application/json")] if body else []
-        trace = Trace(now(), unix_time(), is_side_call=True)
-        call = Call(method, path, path, query, headers, Upload(0), trace, body=Body(body), replica=self._replica)
+        call = Call.of_gateway(
+            Request(method, path, path, query, headers, Upload(0), body=Body(body)), now() + patience_s
+        )
         try:
-            reply = await self._send(call._replace(deadline_at=now() + patience_s))
+            reply = await self._send(call.with_attempt(Attempt(self._replica)))
         except Failure as failure:
             return None if failure.answer is None else failure.status
         try:

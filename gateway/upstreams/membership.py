@@ -7,7 +7,7 @@ from random import Random
 
 from cachetools import LRUCache
 
-from gateway.core.call import Replica
+from gateway.core import Replica
 from gateway.upstreams.backoff import Backoff
 from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, HealthSignal
 from gateway.upstreams.per_replica import PerReplica

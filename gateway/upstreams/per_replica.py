@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from gateway.core.call import Replica
+from gateway.core import Replica
 
 T = TypeVar("T")
 

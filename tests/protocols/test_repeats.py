@@ -27,4 +27,4 @@ async def test_which_calls_are_repeatable(kind, request_line, body, repeatable):
     method, path = request_line.split()
     rig = Rig(one_stage(kind, 100, idempotent=["*/search"]), answers())
     await rig.call("/p/s" + path, body, method=method)
-    assert rig.seen[0].call.repeatable is repeatable
+    assert rig.seen[0].request.repeatable is repeatable

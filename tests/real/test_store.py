@@ -144,11 +144,11 @@ async def test_an_edit_to_the_store_keeps_the_share_of_a_limit_and_the_runs_unde
     contents = plan(store.planned)
     contents["upstreams"]["u"]["max_concurrency"] = 8
     async with two(contents) as (one, other):
-        await until(lambda: one.gateway._proxy.stacks.upstreams.limiters["u"].limit.value == 4)
+        await until(lambda: one.gateway._proxy.stacks.limiters.by_name["u"].limit.value == 4)
         await call(one, "first", "X-Budget-Id: r")
         contents["store"] = {"url": store.planned["url"].replace("valkey", "redis"), "timeout_ms": 4000}
         one.gateway.follow(Plan.model_validate_json(one.text_of(contents)))
-        assert one.gateway._proxy.stacks.upstreams.limiters["u"].limit.value == 4
+        assert one.gateway._proxy.stacks.limiters.by_name["u"].limit.value == 4
         await call(other, "last", "X-Budget-Id: r")
     assert [run["calls"] for run in one.log.of("run")] == [2]
 

@@ -91,7 +91,7 @@ async def test_a_remembered_call_does_not_keep_its_request_alive():
     rig = Rig(one_stage("openai", 300, hedge={}, cache={}, fallback=["skip"]), Llm())
     for run in (None, "r"):
         await rig.call("/p/s/v1/chat/completions", CHAT, run=run)
-    uploads = [weakref.ref(seen.call.upload) for seen in rig.seen]
+    uploads = [weakref.ref(seen.request.upload) for seen in rig.seen]
     rig.seen.clear()
     await pause(1)
     gc.collect()

@@ -5,10 +5,8 @@ import weakref
 import pytest
 
 from benchmarks import mischief
+from gateway.core import Call, Trace
 from gateway.core.bodies.buffers import Buffers
-from gateway.core.call import Call
-from gateway.core.failures import forget_tracebacks
-from gateway.core.trace import Trace
 from gateway.server.garbage import MOST_STRANDED_BYTES, collect_when_due
 from gateway.server.http1.connection import Connection
 from tests.support.loopback import running, until
@@ -68,7 +66,6 @@ async def test_few_calls_that_fail_are_left_for_the_collector(cycles):
         callers.rude_share = 0
         await asyncio.gather(*(callers.run(f"run-{number}") for number in range(40)))
         await until(lambda: len(up.log.of("call")) == callers.calls.total())
-        forget_tracebacks()
         failed = sum(line["outcome"] != "ok" for line in up.log.of("call"))
         assert sum(type(each) is Trace for each in cycles()) < failed / 2
         server.close()

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from gateway.core.clock import now
+from gateway.core import now
 from gateway.forecast.loop_lag import TICK_S
 from gateway.telemetry.loop_lag import watch_loop_lag
 from tests.support.rig import GENERATE, Rig, five_stages, one_stage

@@ -70,7 +70,7 @@ async def test_a_pace_and_an_open_breaker_are_kept_while_it_is_the_same_service(
     upstreams = rig.stacks.upstreams
     assert (
         rig.metric("breaker_open")
-        == bool(upstreams.paces[upstreams.parts["u"].members.replicas[0]].by_model)
+        == bool(rig.stacks.paces[upstreams.replica_sets["u"].members.replicas[0]].by_model)
         == is_kept
     )
 

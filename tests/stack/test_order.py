@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from gateway.core.outcome import Outcome
+from gateway.core import Outcome
 from tests.support.rig import Rig, one_stage
 from tests.support.traffic import THREE, poisson, with_spare
 from tests.support.upstreams import CHAT, STREAM, Llm, answers, breaks, chunk, hangs, streams, unreachable
@@ -84,4 +84,4 @@ async def test_every_call_ends_on_time_with_one_outcome_and_leaves_nothing(seed)
     writes = [seen.body for seen in rig.seen if seen.url.endswith("unknown") and not seen.was_refused]
     assert len(writes) == len(set(writes))
     assert asyncio.all_tasks() == tasks_before
-    assert not any(breaker._is_probing for _, breaker in rig.stacks.endpoints["p"]["s"].breakers)
+    assert not any(breaker._is_probing for _, breaker in rig.stacks.registry.all("breaker"))

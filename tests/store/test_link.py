@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from pytest import approx
 
-from gateway.core.clock import now
+from gateway.core import now
 from gateway.store.link import Link, StoreFailed
 from gateway.store.peers import Peers
 from tests.support.rig import Rig, five_stages, one_stage

@@ -3,23 +3,21 @@
 import asyncio
 import json
 
-from gateway.core.clock import now
-from gateway.core.failures import Failure, UpstreamFailed
+from gateway.core import Failure, Reply, Stream, UpstreamFailed, now
 from gateway.core.http import headers as h
-from gateway.core.reply import Reply
 
 
 def as_bytes(value):
     return value if isinstance(value, bytes) else str(value).encode()
 
 
-class Seen:
+class Seen(Stream):
     """One request as the upstream saw it, and the means to answer it."""
 
     def __init__(self, call):
-        self.call, self.url, self.at = call, call.url, now()
-        self.told_ms = (call.deadline_at - call.told_early_s - now()) * 1000
-        self.body = b"" if call.body is None else bytes(call.body.raw)
+        self.request, self.url, self.at = call.request, call.attempt.url, now()
+        self.told_ms = (call.context.deadline_at - call.context.told_early_s - now()) * 1000
+        self.body = b"" if call.request.body is None else bytes(call.request.body.raw)
         self.aborted_at, self.was_refused = None, False
         self.head = asyncio.get_running_loop().create_future()
         self._chunks = asyncio.Queue()
@@ -30,7 +28,7 @@ class Seen:
         return json.loads(self.body)
 
     def header(self, name):
-        value = h.first(self.call.headers, name.encode())
+        value = h.first(self.request.headers, name.encode())
         return value and value.decode()
 
     def begin(self, content_type="text/event-stream", status=200, **headers):
@@ -57,15 +55,15 @@ class Seen:
         self.head.set_exception(UpstreamFailed("upstream_unreachable", "No connection.", sent=False))
 
     async def serve(self, handler):
-        if self.call.body is None:
-            self.body = b"".join([chunk async for chunk in self.call.upload.flow()])
+        if self.request.body is None:
+            self.body = b"".join([chunk async for chunk in self.request.upload.flow()])
         await handler(self)
         self.write(b"")
 
     async def read(self):
         chunk = self._failure or await self._chunks.get()
         if isinstance(chunk, Failure):
-            raise chunk
+            raise chunk.copy()
         return chunk
 
     def abort(self, failure):

@@ -5,13 +5,15 @@ import json
 from dataclasses import dataclass, field
 from random import Random
 
-from gateway.core.clock import now
+from gateway.core import now
+from gateway.forecast.loop_lag import LoopLag
+from gateway.layers.site import Dependencies
 from gateway.plan.schema.plan import Plan
 from gateway.server.admin.state_metrics import StateMetrics
 from gateway.server.http1.asgi import HANG_UP
 from gateway.server.http1.proxy import Proxy
 from gateway.server.reload import PlanState
-from gateway.stack.stacks import Dependencies, Stacks
+from gateway.stack.stacks import Stacks
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.tracing.spans import Spans
 from tests.support.fake_transport import FakeTransport, as_bytes
@@ -111,7 +113,7 @@ class Rig:
         self.seen = self.upstream.seen
         self.recorder = Recorder(plan, self.log, spans)
         transport = spans.around(self.upstream) if spans else self.upstream
-        self._dependencies = Dependencies(transport, self.recorder, Random(1), **dependencies)
+        self._dependencies = Dependencies(transport, self.recorder, LoopLag(), Random(1), **dependencies)
         self.stacks = Stacks(plan, self._dependencies, sharing)
         self.proxy = Proxy(self.stacks, self.recorder)
         self.recorder.metrics.registry.register(StateMetrics(self.proxy, PlanState()))
@@ -129,7 +131,9 @@ class Rig:
     @property
     def in_flight(self):
         return self.metric("in_flight") + sum(
-            replica.in_flight for part in self.stacks.upstreams.parts.values() for replica in part.members.replicas
+            replica.in_flight
+            for part in self.stacks.upstreams.replica_sets.values()
+            for replica in part.members.replicas
         )
 
     def metric(self, name, **labels):

@@ -28,7 +28,7 @@ def by_host(**handlers):
 
 
 def hosts(seen_list):
-    return Counter(host(seen) for seen in seen_list if seen.call.method == "POST")
+    return Counter(host(seen) for seen in seen_list if seen.request.method == "POST")
 
 
 def p99(results):

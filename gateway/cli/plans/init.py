@@ -13,8 +13,8 @@ import httpx
 from gateway.cli.blocks import show_json
 from gateway.cli.common import fail, run_async, say, url_or_fail
 from gateway.cli.measuring import logs
+from gateway.core import ENTRY
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, parse
-from gateway.core.trace import ENTRY
 from gateway.plan.loading.load import load
 from gateway.plan.problems import PlanError
 from gateway.plan.schema.values import DNS

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import httpx
 
 from gateway.cli.common import run_async
+from gateway.core import Replica, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, parse
-from gateway.core.call import Replica
-from gateway.core.clock import now
 from gateway.plan.schema.access import Store
 from gateway.plan.schema.plan import Plan, Upstream
 from gateway.plan.schema.values import DNS

@@ -10,7 +10,7 @@ from random import Random
 import aiohttp
 
 from gateway.cli.common import fail, run_async, say, url_or_fail
-from gateway.core.clock import now
+from gateway.core import now
 from gateway.lab.traffic import STAGES, ask, new_session
 from gateway.runs.result import Result
 from gateway.server.http1.hosting import on_signal

@@ -9,13 +9,10 @@ from typing import Any, NamedTuple
 import aiohttp
 import orjson
 
+from gateway.core import Failure, Request, now
 from gateway.core.bodies.body import Body, parse
 from gateway.core.bodies.upload import Upload
-from gateway.core.call import Call
-from gateway.core.clock import now
-from gateway.core.failures import Failure
 from gateway.core.http import headers as h
-from gateway.core.trace import Trace
 from gateway.plan.schema.plan import Plan, Stage
 from gateway.plan.schema.values import DNS
 from gateway.protocols import PROTOCOLS
@@ -67,17 +64,18 @@ class Caller:
         path, _, query = target.partition("?")
         headers = {name.lower(): value for name, value in (headers | self._headers).items()}
         fields = [(h.CONTENT_TYPE, headers.get("content-type", "").encode())]
-        call = Call(method, path, route_of(path), query, fields, Upload(0), Trace(0, 0), body=Body(body))
+        request = Request(method, path, route_of(path), query, fields, Upload(0), body=Body(body))
         if self._is_direct and self.stage.model is not None:
-            call = self._protocol.with_model(call, self.stage.model) or call
+            request = self._protocol.with_model(request, self.stage.model) or request
         base = next(self._bases)
-        url = (self._protocol.locate(base, call.path) if self._is_direct else base + path) + f"?{query}" * bool(query)
+        url = self._protocol.locate(base, request.path) if self._is_direct else base + path
+        url += f"?{query}" * bool(query)
         try:
-            raw = bytes(call.body.raw) if call.body else b""
+            raw = bytes(request.body.raw) if request.body else b""
             async with session.request(
                 method, url, data=raw or None, headers=headers, ssl=self._tls, allow_redirects=False
             ) as response:
-                return await self._read(response, self._protocol.generation(call), on_first_token)
+                return await self._read(response, self._protocol.generation(request), on_first_token)
         except TimeoutError:
             return Got(0, "timeout", Result.FAILED, problem="No answer came within the time limit.")
         except (aiohttp.ClientError, OSError, Failure) as error:

@@ -15,7 +15,7 @@ from gateway.analysis.calls import Logged
 from gateway.analysis.runs import LoggedRun
 from gateway.analysis.spread import Spread
 from gateway.analysis.summary import Summary
-from gateway.core.clock import now, unix_time
+from gateway.core import now, unix_time
 from gateway.lab.load.bodies import Bodies, filled_text
 from gateway.lab.load.caller import Caller, Got, as_json, saved_form
 from gateway.lab.load.scenario import Scenario

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from gateway.core.trace import ENTRY
+from gateway.core import ENTRY
 from gateway.plan.loading import source
 from gateway.plan.loading.explain import explain
 from gateway.plan.loading.variables import Variables

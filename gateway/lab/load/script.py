@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gateway.analysis.calls import Logged
 from gateway.analysis.runs import LoggedRun
-from gateway.core.trace import ENTRY
+from gateway.core import ENTRY
 from gateway.lab.load.scenario import Scenario
 from gateway.plan.schedule import schedule
 from gateway.plan.schema.plan import Pipeline

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gateway.core.priority import PRIORITIES, Priority
+from gateway.core import PRIORITIES, Priority
 from gateway.layers.admission.adaptive_limit import Limit
 from gateway.layers.admission.queue import Queue, Rank, Waiter
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gateway.core.priority import Priority
+from gateway.core import Priority
 
 
 class Rank(NamedTuple):

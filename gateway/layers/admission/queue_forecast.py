@@ -2,7 +2,7 @@
 
 import math
 
-from gateway.core.priority import Priority
+from gateway.core import Priority
 from gateway.forecast.latency import LatencyEstimate
 from gateway.layers.admission.limiter import ConcurrencyLimiter
 from gateway.layers.admission.queue import Rank

@@ -1,17 +1,18 @@
 """Gives a call its priority, and refuses a new run that a later stage would only shed after others had worked on it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
-from gateway.core.call import Call, Service
-from gateway.core.clock import now
-from gateway.core.failures import Shed
-from gateway.core.priority import Priority
-from gateway.core.reply import Reply
-from gateway.core.trace import Trace
+from gateway.core import PRIORITIES, Call, Priority, Reply, Service, Shed, Trace, now
+from gateway.core.registry import Owner
+from gateway.layers.admission.concurrency_limit import queue_forecast_of
 from gateway.layers.admission.queue import Rank
 from gateway.layers.admission.queue_forecast import QueueForecast
 from gateway.layers.admission.run_rate import RunRate
 from gateway.layers.deadline import budget_headers
+from gateway.layers.site import Site
+from gateway.plan.compile import StageSpec
 from gateway.plan.schedule import StageTime
 from gateway.runs.result import Result, service_of
 
@@ -45,21 +46,36 @@ class Bottleneck:
         self._rates[max(asked, self._priority)].let_in(now())
 
     def saw(self, trace: Trace) -> None:
-        is_lost = service_of(trace) == Result.FAILED and trace.has_decided("shed", "queued")
-        if is_lost or trace.attempts:
-            busy_s = sum(limiter.busy_s(trace.priority, now()) for limiter in self._limiters)
-            slots = sum(limiter.size_for(trace.priority) for limiter in self._limiters)
-            self._rates[trace.priority].saw(now(), trace.run_started_at, busy_s, slots, lost=is_lost)
+        """Learns from a call of this stage that has finished."""
+        priority, is_lost = trace.context.priority, trace.met_limit and service_of(trace) == Result.FAILED
+        if is_lost or trace.context.attempts:
+            busy_s = sum(limiter.busy_s(priority, now()) for limiter in self._limiters)
+            slots = sum(limiter.size_for(priority) for limiter in self._limiters)
+            self._rates[priority].saw(now(), trace.run_started_at, busy_s, slots, lost=is_lost)
 
 
-def door(inner: Service, priority: Priority, depth: int, own: Bottleneck | None, later: list[Bottleneck]) -> Service:
-    """`depth` counts the stages that are called before this one."""
+def _bottleneck(site: Site, stage: StageSpec) -> Bottleneck | None:
+    routes = [replace(site, stage=stage, route=route) for route in stage.routes]
+    chain = [queue_forecast_of(replace(route, shard=each)) for route in routes for each in route.replica_sets]
+    if stage.observed or chain[-1] is None or not (stage.time and stage.time.depth) or stage.planned.can_do_without:
+        return None
+    name, priority, run_s = stage.planned.name, PRIORITIES[stage.planned.priority], site.pipeline.budget_s
+    settings = priority, stage.time, run_s, tuple(filter(None, chain))
+    return site.shared.registry.get(
+        "bottleneck", Owner(stage.pipeline, name), partial(Bottleneck, name, *settings), settings
+    )
 
-    async def let_in(call: Call) -> Reply:
-        trace, asked = call.trace, budget_headers.priority(call.headers)
-        trace.priority, trace.progress = max(asked, priority), max(trace.progress, depth)
-        trace.is_ranked = True
-        if not trace.progress:
+
+def admit_runs(site: Site) -> Service:
+    inner, planned, own = site.inner(), PRIORITIES[site.stage.planned.priority], _bottleneck(site, site.stage)
+    # A run is refused at its first stage, and not at its entry call.
+    stages = site.pipeline.stages.values() if site.stage.time else ()
+    later = [bottleneck for stage in stages if (bottleneck := _bottleneck(site, stage))]
+
+    async def admitted(call: Call) -> Reply:
+        trace, asked = call.trace, budget_headers.priority(call.request.headers)
+        call.context.priority, trace.is_ranked = max(asked, planned), True
+        if not call.context.progress:
             if saturated := [stage for stage in later if stage.would_shed(asked)]:
                 full = saturated[0]
                 name = full.queue_forecast.limiter.name
@@ -69,7 +85,7 @@ def door(inner: Service, priority: Priority, depth: int, own: Bottleneck | None,
             for stage in later:
                 stage.expect(asked)
         if own is not None:
-            trace.on_finish.append(lambda: own.saw(trace))
+            trace.on_finish(own.saw)
         return await inner(call)
 
-    return let_in
+    return admitted if site.pipeline.has_priorities else inner

@@ -2,19 +2,17 @@
 
 import zlib
 
+from gateway.core import Call, Failure, Reply, Request, Service, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Body, parse_editable
 from gateway.core.bodies.chunks import Chunks, Data, paced
 from gateway.core.bodies.compression import decompress
 from gateway.core.bodies.json_members import read_members
-from gateway.core.call import Call, Service
-from gateway.core.clock import now
-from gateway.core.failures import Failure, upload_stalled
+from gateway.core.failures import upload_stalled
 from gateway.core.http import headers as h
-from gateway.core.reply import Reply
 from gateway.core.timers import Timeout
+from gateway.layers.site import Site, Traffic
 from gateway.protocols import paths
 from gateway.protocols.http import forms
-from gateway.protocols.http.protocol import HttpProtocol
 
 # With no time left, a fallback still needs the body to answer in the shape that was asked for.
 _NO_TIME_S = 0.002
@@ -22,56 +20,72 @@ _WAIT_WITH_NO_TIME_S = 0.025
 _QUICK_BYTES = 64 << 10  # a body that is here and no larger is not worth a timer
 
 
-def intake(inner: Service, protocol: HttpProtocol, idempotent: list[str], *, names_model: bool) -> Service:
-    """`names_model`: the plan replaces the model, so the body is needed whatever the protocol."""
+def buffer_request(site: Site) -> Service:
+    inner, protocol, observed, is_work = (
+        site.inner(),
+        site.protocol,
+        site.stage.observed,
+        site.traffic is not Traffic.SIDE,
+    )
+    idempotent = site.stage.planned.idempotent if is_work else []
+    names_model = is_work and site.stage.planned.names_model  # then the body is needed, whatever the protocol
 
-    def needs_content(call: Call) -> bool:
-        if call.trace.observed:
+    def needs_content(request: Request) -> bool:
+        if observed:
             return protocol.has_sequences
-        if protocol.wants_whole_body(call):
+        if protocol.wants_whole_body(request):
             return protocol.reads_requests or names_model
-        return names_model and forms.is_form(call.headers)
+        return names_model and forms.is_form(request.headers)
 
-    async def read(call: Call) -> Call:
-        upload, is_needed = call.upload, needs_content(call)
-        if upload.declared_size is None and not (is_needed or protocol.wants_whole_body(call)):
-            return call
+    async def read(call: Call) -> Body | None:
+        request, upload, is_needed = call.request, call.request.upload, needs_content(call.request)
+        if upload.declared_size is None and not (is_needed or protocol.wants_whole_body(request)):
+            return None
         raw: Data | None = await upload.whole(MAX_PARSED_BYTES)
         if raw is None and not is_needed:
             call.trace.decide("unread", "a body over 1 MB is forwarded as it arrives")
-            return call
+            return None
         content = raw = await upload.all_chunks() if raw is None else raw
-        if h.is_compressed(call.headers):
+        if h.is_compressed(request.headers):
             content = await _decompressed(call, raw) if is_needed else b""
         document = None  # it is parsed later, if at all
-        if is_needed and (text := protocol.json_part(call.headers, content)):
+        if is_needed and (text := protocol.json_part(request.headers, content)):
             document = parse_editable(text, strictly=True) if isinstance(text, bytes) else None
             document = await read_members(text) if document is None else document
-        body = Body(raw, document, content)
-        return call._replace(body=body, sequence=protocol.sequence(call.headers, body))
+        return Body(raw, document, content)
 
-    async def read_in_time(call: Call) -> Call:
-        give_up_at = now() + _WAIT_WITH_NO_TIME_S if call.trace.allowance_s < _NO_TIME_S else call.deadline_at
+    async def read_in_time(call: Call) -> Body | None:
+        context, upload = call.context, call.request.upload
         try:
-            async with Timeout(give_up_at):
+            async with Timeout(
+                now() + _WAIT_WITH_NO_TIME_S if context.allowance_s < _NO_TIME_S else context.deadline_at
+            ):
                 return await read(call)
         except TimeoutError:
-            if not call.upload.complete:
-                raise upload_stalled(call.upload.size) from None
-            return call  # it is all here, but there was no time to read it; nor is there any to send it
+            if not upload.complete:
+                raise upload_stalled(upload.size) from None
+            return None  # it is all here, but there was no time to read it; nor is there any to send it
 
-    async def taken_in(call: Call) -> Reply:
-        trace, upload = call.trace, call.upload
-        is_quick = upload.complete and upload.size <= _QUICK_BYTES and not h.is_compressed(call.headers)
-        call = await (read if is_quick or trace.observed else read_in_time)(call)
-        trace.read_at = now()
+    async def buffered(call: Call) -> Reply:
+        headers, upload = call.request.headers, call.request.upload
+        is_quick = upload.complete and upload.size <= _QUICK_BYTES and not h.is_compressed(headers)
+        body = call.request.body or await (read if is_quick or observed else read_in_time)(call)
+        call.trace.read_at = now()
+        request = call.request.with_headers(headers)  # a copy, which nobody else has seen yet
+        request.body, request.operation, request.sequence = (
+            body,
+            None,
+            protocol.sequence(headers, body) if body else None,
+        )
         # A chunked upload that flows through may be live, such as speech, and have no end in sight.
-        can_resend = call.body is not None or upload.declared_size is not None
-        repeatable = can_resend and (protocol.is_repeatable(call) or paths.matches(call.method, call.route, idempotent))
-        stored_id = protocol.stored_id(call) if can_resend else None
-        return await inner(call._replace(repeatable=repeatable, stored_id=stored_id))
+        if body is not None or upload.declared_size is not None:
+            request.repeatable = protocol.is_repeatable(request) or paths.matches(
+                request.method, request.route, idempotent
+            )
+            request.stored_id = protocol.stored_id(request, is_side_call=not is_work)
+        return await inner(call.with_request(request))
 
-    return taken_in
+    return buffered
 
 
 async def _decompressed(call: Call, raw: Data) -> Data:
@@ -81,10 +95,10 @@ async def _decompressed(call: Call, raw: Data) -> Data:
     parts = []
     try:
         async for part in paced(decompress(raw)):
-            call.upload.count_decompressed(len(part))
+            call.request.upload.count_decompressed(len(part))
             parts.append(part)
     except (zlib.error, Failure) as error:
-        if isinstance(error, Failure) and not call.trace.observed:
+        if isinstance(error, Failure) and not call.context.observed:
             raise
         call.trace.decide("unread", "its body could not be decompressed")
         return b""

@@ -1,26 +1,25 @@
 """Treats a 200 with an error for its body, or with no body, as the failure that it is."""
 
+from gateway.core import Call, Outcome, Reply, Service, Unexplained, UpstreamFailed
 from gateway.core.bodies.body import Document, parse
 from gateway.core.bodies.compression import decompressed_start
-from gateway.core.call import Call, Service
-from gateway.core.failures import Unexplained, UpstreamFailed
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
+from gateway.layers.site import Site
 from gateway.protocols import errors
-from gateway.protocols.http.protocol import HttpProtocol
 
 _LARGEST_ERROR_BYTES, _LARGEST_COMPRESSED_BYTES = 64 << 10, 2 << 10
 
 
-def check_bodies(inner: Service, protocol: HttpProtocol) -> Service:
+def reject_error_bodies(site: Site) -> Service:
+    inner, protocol = site.inner(), site.protocol
+
     async def checked(call: Call) -> Reply:
         reply = await inner(call)
-        if reply.status != 200 or reply.stream is not None or reply.has_events:
+        if reply.status != 200 or reply.stream is not None or reply.is_token_stream:
             return reply
-        if (error := _error_in(reply)) is None or not protocol.always_answers(call):
+        if (error := _error_in(reply)) is None or not protocol.always_answers(call.request):
             return reply
-        if call.trace.observed:
+        if call.context.observed:
             reply.outcome, call.trace.error = Outcome.ERROR, "upstream_error"
             return reply
         if not error:
@@ -44,8 +43,8 @@ def _error_in(reply: Reply) -> Document | None:
 
 def with_true_status(reply: Reply, status: int | None) -> Reply:
     """For a 200 whose body is an error. A 4xx is the upstream's answer; for anything else it raises Failure."""
-    reply.status, reply.outcome = status or 502, Outcome.OK
-    reply.headers = h.replaced(reply.headers, h.CONTENT_TYPE, b"application/json")
+    reply.set_status(status or 502)
+    reply.outcome, reply.headers = Outcome.OK, h.replaced(reply.headers, h.CONTENT_TYPE, b"application/json")
     if reply.status < 500:
         return reply
     failure = Unexplained if status in (None, 500) else UpstreamFailed

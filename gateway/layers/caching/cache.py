@@ -2,15 +2,13 @@
 
 import hashlib
 
+from gateway.core import Call, Context, Outcome, Reply, Request, Service, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, dump, dump_request, parse
 from gateway.core.bodies.chunks import paced, slices
-from gateway.core.call import Call, Service
-from gateway.core.clock import now
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
-from gateway.protocols.http.protocol import HttpProtocol
-from gateway.store.cache import Cache, Entry
+from gateway.layers.generation.events import EventStream
+from gateway.layers.site import Site
+from gateway.store.cache import Entry
 from gateway.store.shared_cache import SharedCache
 
 _NOT_STORED = frozenset({*h.BODY_FINGERPRINTS, b"date", b"age", b"server-timing", b"x-request-id"})
@@ -20,79 +18,83 @@ _JSON = [(h.CONTENT_TYPE, b"application/json")]
 class StageCache:
     """One stage's part of the cache."""
 
-    def __init__(
-        self, store: Cache, shared: SharedCache | None, protocol: HttpProtocol, stage: str, ttl_s: float, stale_s: float
-    ) -> None:
-        """`stage` also says who answers it, so that an edited plan gets none of another model's answers."""
-        self._store, self._shared, self._protocol, self._stage = store, shared, protocol, stage
-        self.ttl_s, self._stale_s = ttl_s, stale_s
+    def __init__(self, site: Site) -> None:
+        stage, shared, caching = site.stage.planned, site.shared, site.stage.planned.caching
+        assert caching is not None
+        self._store, self._protocol = shared.cache, site.protocol
+        self._shared = SharedCache(shared.link, shared.cache) if shared.link else None
+        self.ttl_s, self._stale_s = caching.ttl_s, caching.stale_s
+        # Who answers is part of each key, so that an edited plan gets none of another model's answers.
+        self._stage = repr((site.stage.name, stage.model, sorted(site.upstream.all_urls), site.upstream.headers))
 
-    async def key_of(self, call: Call) -> bytes | None:
-        """None for a call whose answer must not be reused."""
-        if call.body is None or not call.repeatable or not self._protocol.is_cacheable(call):
+    async def key_of(self, request: Request) -> bytes | None:
+        """None for a request whose answer must not be reused."""
+        if request.body is None or not request.repeatable or not self._protocol.is_cacheable(request):
             return None
-        if call.method == "HEAD" or b"no-store" in h.cache_directives(call.headers):
+        if request.method == "HEAD" or b"no-store" in h.cache_directives(request.headers):
             return None
-        request = self._protocol.generation(call)
-        question = request and request.without_streaming()
-        headers = h.identity(call.headers)
-        if request is not None:
+        generation, headers = self._protocol.generation(request), h.identity(request.headers)
+        question = generation and generation.without_streaming()
+        if generation is not None:
             headers = h.without(headers, (b"accept", b"accept-encoding"))
-        head = (self._stage, call.key_digest, call.method, call.path, call.query, headers)
+        head = (self._stage, request.key_digest, request.method, request.path, request.query, headers)
         digest = hashlib.blake2b(repr(head).encode(), digest_size=32)
-        async for piece in paced(slices(dump_request(question) if question else call.body.raw)):
+        async for piece in paced(slices(dump_request(question) if question else request.body.raw)):
             digest.update(piece)
         return digest.digest()
 
     async def ask_others(self, call: Call, *, wants_fresh: bool) -> None:
         """Only a fresh answer is waited for. A stale one will have come by the time that the upstream fails."""
-        if self._shared is None or call.cache_key is None:
+        if self._shared is None or call.context.cache_key is None:
             return
-        known = self._store.get(call.cache_key)
+        known = self._store.get(call.context.cache_key)
         if known is None or (wants_fresh and now() - known.stored_at >= self.ttl_s):
-            asked = self._shared.fetch(call.cache_key)
+            asked = self._shared.fetch(call.context.cache_key)
             if wants_fresh:
-                await self._shared.link.wait_for(asked, call.deadline_at - now())
+                await self._shared.link.wait_for(asked, call.context.deadline_at - now())
 
     def answer(self, call: Call, *, fresh: bool) -> Reply | None:
-        entry = call.cache_key and self._store.get(call.cache_key)
+        entry = call.context.cache_key and self._store.get(call.context.cache_key)
         if not entry or now() - entry.stored_at >= self.ttl_s + (0 if fresh else self._stale_s):
             return None
         reply: Reply | None = Reply(entry.status, list(entry.headers), entry.body)
-        request = self._protocol.generation(call)
-        if request is not None and request.streamed and h.media_type(entry.headers) == b"application/json":
+        generation = self._protocol.generation(call.request)
+        if generation is not None and generation.streamed and h.media_type(entry.headers) == b"application/json":
             whole = parse(entry.body) if len(entry.body) <= MAX_PARSED_BYTES else None
-            answer = request.answer_in(whole)
-            reply = request.reply_with(whole) if answer is not None and answer.error is None else None
+            answer = generation.answer_in(whole)
+            reply = generation.reply_with(whole) if answer is not None and answer.error is None else None
         if reply is not None:
             reply.headers.append((b"age", b"%d" % (now() - entry.stored_at)))
             reply.outcome = Outcome.CACHED
         return reply
 
-    def keep(self, call: Call, reply: Reply) -> None:
-        """If it is the upstream's own, whole answer to the request as the caller made it."""
-        is_own = reply.outcome is Outcome.OK and reply.stand_in is None and 200 <= reply.status < 300
-        was_hurried = call.trace.has_decided("last_call")
-        if call.cache_key is None or not is_own or was_hurried or not is_shareable(reply):
+    def keep(self, context: Context, reply: Reply, events: EventStream | None = None) -> None:
+        """Stores it if it is the upstream's own, whole answer to the request as the caller made it."""
+        is_own = reply.outcome is Outcome.OK and not reply.is_fallback and not context.is_last_call
+        is_final = not reply.is_error and reply.status < 300 and (reply.output is None or reply.output.is_storable)
+        if context.cache_key is None or not (is_own and is_final and is_shareable(reply)):
             return
-        if reply.output is not None and not reply.output.is_storable:
-            return
-        if reply.stream is None:
+        if events is None:
             headers, body = h.without(reply.headers, _NOT_STORED), reply.body
-        elif reply.output is not None and reply.output.whole is not None:
-            headers, body = _JSON, dump(reply.output.whole)
+        elif events.is_over and events.attempt.generation.can_store_stream and events.answer.is_understood:
+            headers, body = _JSON, dump(events.answer.whole())
         else:
             return
         entry = Entry(reply.status, headers, body, now(), now() + self.ttl_s + self._stale_s)
-        self._store.put(call.cache_key, entry)
+        self._store.put(context.cache_key, entry)
         if self._shared is not None:
-            self._shared.put(call.cache_key, entry)
+            self._shared.put(context.cache_key, entry)
 
 
-def cache(inner: Service, stage_cache: StageCache) -> Service:
+def cache(site: Site) -> Service:
+    if site.stage.planned.caching is None:
+        return site.inner()
+    inner, stage_cache = site.inner(), StageCache(site)
+
     async def cached(call: Call) -> Reply:
-        call = call._replace(cache_key=await stage_cache.key_of(call))
-        wants_new = not h.cache_directives(call.headers).isdisjoint((b"no-cache", b"max-age=0"))
+        context = call.context
+        context.cache_key = await stage_cache.key_of(call.request)
+        wants_new = not h.cache_directives(call.request.headers).isdisjoint((b"no-cache", b"max-age=0"))
         wants_fresh = bool(stage_cache.ttl_s) and not wants_new
         await stage_cache.ask_others(call, wants_fresh=wants_fresh)
         if wants_fresh and (reply := stage_cache.answer(call, fresh=True)):
@@ -100,9 +102,11 @@ def cache(inner: Service, stage_cache: StageCache) -> Service:
             return reply
         answer = await inner(call)
         if answer.stream is None:
-            stage_cache.keep(call, answer)
-        else:
-            answer.on_close(lambda outcome: stage_cache.keep(call, answer) if outcome is Outcome.OK else None)
+            stage_cache.keep(context, answer)
+        elif isinstance(events := answer.stream, EventStream):
+            answer.on_close(
+                lambda outcome: stage_cache.keep(context, answer, events) if outcome is Outcome.OK else None
+            )
         return answer
 
     return cached

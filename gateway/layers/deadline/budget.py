@@ -2,116 +2,119 @@
 
 from datetime import UTC, datetime
 
-from gateway.core.call import LEAST_USEFUL_S, Call, Service
+from gateway.core import LEAST_USEFUL_S, Call, Context, Reply, Service
 from gateway.core.http import headers as h
-from gateway.core.reply import Reply
-from gateway.core.trace import Trace
 from gateway.layers.admission.cpu_shedding import CpuShedder
 from gateway.layers.deadline import budget_headers
+from gateway.layers.site import Site
 from gateway.plan.schedule import StageTime
-from gateway.runs.run import Run
-from gateway.runs.table import Runs
+from gateway.runs.clock import RunClock
 
-_MOST_FOR_LAG = 1 / 3  # of the time left
+_MOST_FOR_LAG = 1 / 3  # of the time left. Chosen: most of it must stay for the work.
 
 
-def budget(
-    inner: Service,
-    time: StageTime,
-    runs: Runs,
-    correlate: bytes | None,
-    shedder: CpuShedder,
-    *,
-    until_first_token: bool,
-) -> Service:
+def budget(site: Site) -> Service:
+    inner, live, runs = site.inner(), site.budget, site.shared.runs[site.stage.pipeline]
+    if (planned_time := site.stage.time) is None:
+        return inner
+    correlate, until_first_token = site.pipeline.correlate, site.stage.timeouts.until_first_token
+    loop_lag, shedder = site.shared.dependencies.loop_lag, CpuShedder(site)
+
     async def budgeted(call: Call) -> Reply:
-        trace, stated_s, own_id = call.trace, None, budget_headers.run_id(call.headers)
-        if not budget_headers.says_only_its_id(call.headers):
-            stated_s, trace.asked_priority = (
-                budget_headers.time_left_s(call),
-                budget_headers.named_priority(call.headers),
-            )
+        context, trace, headers, time = call.context, call.trace, call.request.headers, live.time or planned_time
+        stated_s, asked_priority, own_id = None, None, budget_headers.run_id(headers)
+        if not budget_headers.says_only_its_id(headers):
+            stated_s = budget_headers.time_left_s(call)
+            trace.asked_priority = asked_priority = budget_headers.named_priority(headers)
             # Baggage also reaches a service that is a stage, and each call to that is a run of its own pipeline.
-            if not own_id and not runs.is_of_another_pipeline(carried_id := budget_headers.baggage_id(call.headers)):
+            if not own_id and not runs.ids.is_of_another_pipeline(carried_id := budget_headers.baggage_id(headers)):
                 own_id = carried_id
-        run_id = own_id or budget_headers.correlated_id(call.headers, correlate)
-        trace.until_first_token = until_first_token
-        trace.remaining_s = trace.budget_s if stated_s is None else min(stated_s, trace.budget_s)
+        run_id = own_id or budget_headers.correlated_id(headers, correlate)
+        context.until_first_token, context.progress = until_first_token, time.depth
+        context.remaining_s = context.budget_s if stated_s is None else min(stated_s, context.budget_s)
         is_under_way = False
         if run_id:
-            trace.budget_id, trace.linked = run_id, True
+            context.budget_id, trace.linked = run_id, True
             run = await runs.join(trace, time, is_correlated=not own_id)
-            if (left_s := _limit_to(run, call)) < LEAST_USEFUL_S or (run.has_ended and not time.depth):
-                explain_old_id(call, run, left_s, None if own_id else correlate)
-            is_under_way = bool(trace.progress or time.depth or run.is_entered)
+            context.progress = max(run.progress - 1, time.depth)
+            is_under_way = bool(context.progress or run.is_entered)
+            left_s = _limit_to(run.clock, call)
+            may_be_reused = left_s < LEAST_USEFUL_S or (run.has_ended and not time.depth)
+            if may_be_reused and not (run.is_entered or runs.ids.read(run_id)):
+                _explain_old_id(call, run.clock, left_s, None if own_id else correlate)
         knows_remaining = bool(run_id) or stated_s is not None
-        _allow(trace, time, call.loop_lag.usual_lag_s, knows_remaining=knows_remaining)
-        trace.budget_id = run_id or runs.make_up_id(trace)
-        if call.loop_lag.is_behind:
-            shedder.consider(call, knows_remaining=knows_remaining, is_under_way=is_under_way)
-            if not trace.observed:
-                trace.decide("save_cpu", "the gateway is behind, so it neither hedges nor streams for the caller")
-                call = call._replace(saves_cpu=True)
-        headers = call.headers
+        _set_allowance(call, time, loop_lag.usual_lag_s, knows_remaining=knows_remaining)
+        context.budget_id, context.deadline_at = run_id or runs.make_up_id(trace), deadline_of(context)
+        if loop_lag.is_behind and not context.observed:
+            shedder.consider(call, asked_priority, knows_remaining=knows_remaining, is_under_way=is_under_way)
+            trace.decide("save_cpu", "the gateway is behind, so it neither hedges nor streams for the caller")
+            context.saves_cpu = True
         if not h.first(headers, h.BUDGET_ID):
-            headers = h.replaced(headers, h.BUDGET_ID, trace.budget_id.encode())
-        reply = await inner(call._replace(headers=headers, deadline_at=deadline_of(trace)))
+            call = call.with_request(
+                call.request.with_headers(h.replaced(headers, h.BUDGET_ID, context.budget_id.encode()))
+            )
+        reply = await inner(call)
         if until_first_token and reply.stream is not None:
-            trace.output = reply.output or trace.output
+            if reply.output is not None:
+                trace.output = reply.output
             runs.saw_stream(trace)
         return reply
-
-    def explain_old_id(call: Call, run: Run, left_s: float, correlated_by: bytes | None) -> None:
-        """An application that names a conversation, not a request, sees only timeouts."""
-        if run.is_entered or runs.is_made_up(run.id) or run.started_at == call.trace.started_at:
-            return
-        own = "X-Budget-Id" if h.first(call.headers, h.BUDGET_ID) else "baggage member budget.id"
-        name, age_s = correlated_by.decode() if correlated_by else own, call.trace.started_at - run.started_at
-        seen = f"{age_s:.1f} s ago, at {datetime.fromtimestamp(run.started_unix, UTC):%H:%M:%S} UTC"
-        call.trace.advice = (
-            f"Its {name} was first seen {seen}, and all calls with that value share one budget. "
-            f"If this call belongs to a new request, give each request a new {name}."
-        )
-        if left_s < LEAST_USEFUL_S:
-            call.trace.decide("id_expired", call.trace.advice)
 
     return budgeted
 
 
-def _limit_to(run: Run, call: Call) -> float:
+def deadline_of(context: Context) -> float:
+    """Timers fire late, and the answer must have left by the allowance's end. A short stage can spare less."""
+    allowance_s = context.allowance_s
+    return context.started_at + allowance_s - min(0.004, 0.001 + allowance_s / 100, allowance_s / 10)
+
+
+def _limit_to(clock: RunClock, call: Call) -> float:
     """Lowers the call's remaining time to what its run has left, and returns that."""
-    trace, at = call.trace, run.on_its_clock(call.trace.started_at)
-    if run.pauses is not None:
-        trace.paused_s, stated_s = trace.started_at - at, budget_headers.time_left_s(call, run.pauses)
-        trace.remaining_s = trace.budget_s if stated_s is None else min(stated_s, trace.budget_s)
-    left_s = run.deadline_at - run.margin_s - at
-    trace.remaining_s = min(trace.remaining_s, left_s)
+    context, at = call.context, clock.less_pauses(call.context.started_at)
+    if clock.pauses is not None:
+        call.trace.paused_s, stated_s = context.started_at - at, budget_headers.time_left_s(call, clock.pauses)
+        context.remaining_s = context.budget_s if stated_s is None else min(stated_s, context.budget_s)
+    left_s = clock.deadline_at - clock.margin_s - at
+    context.remaining_s = min(context.remaining_s, left_s)
     return left_s
 
 
-def deadline_of(trace: Trace) -> float:
-    """Timers fire late, and the answer must have left by the allowance's end. A short stage can spare less."""
-    allowance_s = trace.allowance_s
-    return trace.started_at + allowance_s - min(0.004, 0.001 + allowance_s / 100, allowance_s / 10)
-
-
-def _allow(trace: Trace, time: StageTime, lag_s: float, *, knows_remaining: bool) -> None:
+def _set_allowance(call: Call, time: StageTime, lag_s: float, *, knows_remaining: bool) -> None:
+    context = call.context
     if not knows_remaining:
-        trace.remaining_s -= time.before_ms / 1000
+        context.remaining_s -= time.before_ms / 1000
     if not knows_remaining and time.budget_ms is not None:
-        trace.allowance_s = time.budget_ms / 1000
-    elif lag_s and not trace.observed:
-        _allow_for_lag(trace, time, lag_s)
-    else:
-        trace.allowance_s = time.allowance_ms(trace.remaining_s * 1000) / 1000
+        context.allowance_s = time.budget_ms / 1000
+        return
+    planned_ms = allowance_ms = time.allowance_ms(context.remaining_s * 1000)
+    if lag_s and not context.observed:
+        allowance_ms = _allowance_with_lag_ms(time, context.remaining_s, lag_s)
+    context.allowance_s = allowance_ms / 1000
+    if abs(change_ms := allowance_ms - planned_ms) >= 1:
+        reason = f"{change_ms:+.0f} ms, since the gateway's timers are {lag_s * 1000:.0f} ms late"
+        call.trace.decide("lag_allowed", reason)
 
 
-def _allow_for_lag(trace: Trace, time: StageTime, lag_s: float) -> None:
-    """This call and each after it may end that much late, so that is kept back from what the run has left."""
+def _allowance_with_lag_ms(time: StageTime, remaining_s: float, lag_s: float) -> float:
+    """This call and each after it may end `lag_s` late, so that is kept back from what the run has left."""
     late_calls = time.later_calls + (time.optional or not time.is_last)  # a last stage is better late than lost
-    left_ms = (trace.remaining_s - min(lag_s * late_calls, _MOST_FOR_LAG * max(trace.remaining_s, 0))) * 1000
+    left_ms = (remaining_s - min(lag_s * late_calls, _MOST_FOR_LAG * max(remaining_s, 0))) * 1000
     allowance_ms = time.allowance_ms(left_ms)
     # The lag is not the upstream's time, so a stage may have it on top, out of what no later stage needs.
-    trace.allowance_s = max(allowance_ms, min(allowance_ms + lag_s * 1000, left_ms - time.need_ms)) / 1000
-    if (change_ms := trace.allowance_s * 1000 - time.allowance_ms(trace.remaining_s * 1000)) ** 2 >= 1:
-        trace.decide("lag_allowed", f"{change_ms:+.0f} ms, since the gateway's timers are {lag_s * 1000:.0f} ms late")
+    return max(allowance_ms, min(allowance_ms + lag_s * 1000, left_ms - time.need_ms))
+
+
+def _explain_old_id(call: Call, clock: RunClock, left_s: float, correlated_by: bytes | None) -> None:
+    """An application whose id names a conversation, and not a request, would otherwise see only timeouts."""
+    if not (age_s := call.context.started_at - clock.started_at):
+        return
+    own = "X-Budget-Id" if h.first(call.request.headers, h.BUDGET_ID) else "baggage member budget.id"
+    name = correlated_by.decode() if correlated_by else own
+    seen = f"{age_s:.1f} s ago, at {datetime.fromtimestamp(clock.started_unix, UTC):%H:%M:%S} UTC"
+    call.trace.advice = advice = (
+        f"Its {name} was first seen {seen}, and all calls with that value share one budget. "
+        f"If this call belongs to a new request, give each request a new {name}."
+    )
+    if left_s < LEAST_USEFUL_S:
+        call.trace.decide("id_expired", advice)

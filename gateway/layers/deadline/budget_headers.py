@@ -5,11 +5,9 @@ import math
 import re
 from operator import itemgetter
 
-from gateway.core.call import Call
-from gateway.core.failures import Rejected
+from gateway.core import PRIORITIES, Call, Priority, Rejected
 from gateway.core.http import baggage
 from gateway.core.http import headers as h
-from gateway.core.priority import PRIORITIES, Priority
 from gateway.runs.pauses import Pauses
 
 MAX_ID_BYTES = 200
@@ -31,7 +29,10 @@ def time_left_s(call: Call, pauses: Pauses | None = None) -> float | None:
     A deadline that was fixed before a pause of the run's clock is moved by that pause.
     """
     stated = [
-        h.as_text(part).strip() for name, value in call.headers if name == h.REMAINING for part in value.split(b", ")
+        h.as_text(part).strip()
+        for name, value in call.request.headers
+        if name == h.REMAINING
+        for part in value.split(b", ")
     ]
     for text in stated:
         if not _is_number(text):
@@ -39,14 +40,14 @@ def time_left_s(call: Call, pauses: Pauses | None = None) -> float | None:
             raise Rejected(400, "invalid_budget_header", cause)
     since_header_s = since_baggage_s = 0.0
     if pauses is not None:
-        age, at = h.as_text(h.first(call.headers, h.AGE) or b""), call.trace.started_at
+        age, at = h.as_text(h.first(call.request.headers, h.AGE) or b""), call.context.started_at
         since_header_s = pauses.between(at - float(age) / 1000, at) if _is_number(age) else 0
         since_baggage_s = pauses.between(-math.inf, at)
     # Baggage comes from afar, and a member that cannot be read is to be passed over.
-    deadlines = filter(_is_number, baggage.values(call.headers, baggage.DEADLINE))
+    deadlines = filter(_is_number, baggage.values(call.request.headers, baggage.DEADLINE))
     left_s = [
         *(float(text) / 1000 + since_header_s for text in stated),
-        *(float(text) / 1000 + since_baggage_s - call.trace.started_unix for text in deadlines),
+        *(float(text) / 1000 + since_baggage_s - call.context.started_unix for text in deadlines),
     ]
     return max(min(left_s), 0) if left_s else None
 

@@ -2,55 +2,59 @@
 
 import secrets
 
-from gateway.core.call import Call, Service
+from gateway.core import Call, Priority, Reply, Service
 from gateway.core.http import baggage
 from gateway.core.http import headers as h
-from gateway.core.priority import Priority
-from gateway.core.reply import Reply
 from gateway.layers.admission.cpu_shedding import CpuShedder
 from gateway.layers.deadline import budget_headers
 from gateway.layers.deadline.budget import deadline_of
-from gateway.runs.table import Runs
+from gateway.layers.site import Site
 
-# The application is told an earlier deadline, or its last cut answer would race the 504.
+# The application is told an earlier deadline, or its last cut answer would race the 504. Both are chosen.
 _MARGIN_SHARE, _MOST_MARGIN_S = 0.02, 0.05
 _OURS = (h.BUDGET_ID, h.REMAINING, h.AGE, h.ENTRY)
 
 
-def entry(
-    inner: Service, runs: Runs, correlate: bytes | None, shedder: CpuShedder, *, until_first_token: bool
-) -> Service:
+def entry(site: Site) -> Service:
+    inner, runs, correlate = site.inner(), site.shared.runs[site.stage.pipeline], site.pipeline.correlate
+    if site.stage.time is not None:
+        return inner
+    shedder, until_first_token = CpuShedder(site), site.stage.timeouts.until_first_token
+
     async def start_run(call: Call, margin_s: float) -> h.Headers:
         """An application may pass on nothing but the `correlate` header, so that too must name this run alone."""
-        trace, named = call.trace, budget_headers.correlated_id(call.headers, correlate)
-        if named and await runs.enter_as(named, trace, margin_s):
-            return call.headers
-        if named and correlate == h.TRACEPARENT and not trace.observed:
-            await runs.enter_as(trace_id := secrets.token_hex(16), trace, margin_s)
-            rest = (h.first(call.headers, correlate) or b"")[35:55]  # the parent's id and the flags
-            return h.replaced(h.without(call.headers, (b"tracestate",)), correlate, b"00-" + trace_id.encode() + rest)
-        runs.enter(trace, margin_s)
-        if correlate is None or correlate == h.TRACEPARENT or (named and trace.observed):
-            return call.headers
-        return h.replaced(call.headers, correlate, trace.budget_id.encode())
+        context, headers = call.context, call.request.headers
+        named = budget_headers.correlated_id(headers, correlate)
+        if named and await runs.enter_as(named, call.trace, margin_s):
+            return headers
+        if named and correlate == h.TRACEPARENT and not context.observed:
+            await runs.enter_as(trace_id := secrets.token_hex(16), call.trace, margin_s)
+            rest = (h.first(headers, correlate) or b"")[35:55]  # the parent's id and the flags
+            return h.replaced(h.without(headers, (b"tracestate",)), correlate, b"00-" + trace_id.encode() + rest)
+        runs.enter(call.trace, margin_s)
+        if correlate is None or correlate == h.TRACEPARENT or (named and context.observed):
+            return headers
+        return h.replaced(headers, correlate, context.budget_id.encode())
 
     async def entered(call: Call) -> Reply:
-        trace, stated_s, priority = call.trace, budget_headers.time_left_s(call), budget_headers.priority(call.headers)
-        trace.until_first_token, trace.linked = until_first_token, True
-        trace.allowance_s = trace.remaining_s = trace.budget_s if stated_s is None else min(stated_s, trace.budget_s)
-        margin_s = min(_MARGIN_SHARE * trace.allowance_s, _MOST_MARGIN_S)
+        context, request = call.context, call.request
+        stated_s, priority = budget_headers.time_left_s(call), budget_headers.priority(request.headers)
+        context.until_first_token, call.trace.linked = until_first_token, True
+        context.remaining_s = context.budget_s if stated_s is None else min(stated_s, context.budget_s)
+        context.allowance_s = context.remaining_s
+        margin_s = min(_MARGIN_SHARE * context.allowance_s, _MOST_MARGIN_S)
         headers = h.without(await start_run(call, margin_s), _OURS)
-        trace.asked_priority = budget_headers.named_priority(call.headers)
-        shedder.consider(call, knows_remaining=True, is_under_way=False)
-        headers += [(h.BUDGET_ID, trace.budget_id.encode()), (h.ENTRY, trace.pipeline.encode())]
-        told_at = trace.started_unix + trace.allowance_s - margin_s
-        members = {baggage.ID: trace.budget_id, baggage.DEADLINE: str(int(told_at * 1000))}
+        call.trace.asked_priority = asked = budget_headers.named_priority(request.headers)
+        shedder.consider(call, asked, knows_remaining=True, is_under_way=False)
+        headers += [(h.BUDGET_ID, context.budget_id.encode()), (h.ENTRY, context.pipeline.encode())]
+        told_s = context.allowance_s - margin_s
+        members = {baggage.ID: context.budget_id, baggage.DEADLINE: str(int((context.started_unix + told_s) * 1000))}
         if priority is not Priority.HIGH:
             members[baggage.PRIORITY] = priority.word
-        deadline_at = deadline_of(trace)
-        early_s = max(deadline_at - (trace.started_at + trace.allowance_s - margin_s), 0)
-        headers = baggage.with_own(headers, members)
-        pauses = runs.pauses_of(trace) if until_first_token else None
-        return await inner(call._replace(headers=headers, deadline_at=deadline_at, told_early_s=early_s, pauses=pauses))
+        context.deadline_at = deadline_of(context)
+        context.told_early_s = max(context.deadline_at - (context.started_at + told_s), 0)
+        if until_first_token and (pauses := runs.pauses_of(call.trace)) is not None:
+            context.paused_between = pauses.between
+        return await inner(call.with_request(request.with_headers(baggage.with_own(headers, members))))
 
     return entered

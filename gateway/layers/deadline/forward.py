@@ -1,16 +1,15 @@
 """Tells the server a call's priority and time in its own fields, in place of whatever the caller put there."""
 
-from gateway.core.call import Call, Service
-from gateway.core.clock import now
-from gateway.core.reply import Reply
-from gateway.protocols.http.protocol import HttpProtocol
+from gateway.core import Call, Reply, Service, now
+from gateway.layers.site import Site
 
 
-def forward(inner: Service, protocol: HttpProtocol, *, priority: bool, timeout: bool) -> Service:
+def forward(site: Site) -> Service:
+    inner, protocol, fields = site.inner(), site.protocol, site.upstream.forward
+
     async def forwarded(call: Call) -> Reply:
-        left_s = call.deadline_at - now()
-        return await inner(
-            protocol.forwarded(call, call.trace.priority if priority else None, left_s if timeout else None)
-        )
+        priority = call.context.priority if "priority" in fields else None
+        left_s = call.context.deadline_at - now() if "timeout" in fields else None
+        return await inner(call.with_request(protocol.forwarded(call.request, priority, left_s, call.trace)))
 
-    return forwarded
+    return forwarded if fields else inner

@@ -2,26 +2,25 @@
 
 import math
 
-from gateway.core.call import Call, Service
-from gateway.core.clock import now
-from gateway.core.failures import Failure, Fault, TimedOut, upload_stalled
-from gateway.core.reply import Reply
-from gateway.core.timers import Timeout, Timer
+from gateway.core import Call, Failure, Fault, Reply, Service, Stream, TimedOut, now
+from gateway.core.failures import DeadlineExceeded, Stalled, upload_stalled
+from gateway.core.timers import PRECISION_S, Timeout, Timer
+from gateway.layers.site import Site, Traffic
 from gateway.plan.compile import Timeouts
 
-_TIMER_PRECISION_S = 0.001
 
+def timeout(site: Site) -> Service:
+    inner, timeouts = site.inner(), site.stage.timeouts if site.traffic is Traffic.ENFORCED else Timeouts()
 
-def timeout(inner: Service, timeouts: Timeouts) -> Service:
     async def timed(call: Call) -> Reply:
         sent_at = now()
-        if not call.has_time(sent_at):
+        if not call.context.has_time(sent_at):
             raise TimedOut(
                 "no_time_left", "No time was left, so the upstream was not called.", Fault.CALLER, sent=False
             )
         watchdog = _Watchdog(call, timeouts, sent_at)
         try:
-            async with Timeout(watchdog.due_at(), None if call.pauses is None else watchdog.due_at):
+            async with Timeout(watchdog.due_at(), watchdog.due_at if call.context.paused_between else None):
                 reply = await inner(call)
         except TimeoutError:
             raise watchdog.failure() from None
@@ -29,14 +28,15 @@ def timeout(inner: Service, timeouts: Timeouts) -> Service:
             watchdog.guard(reply)
         return reply
 
-    return timed
+    return inner if site.stage.observed else timed
 
 
-class _Watchdog:
+class _Watchdog(Stream):
     """Wraps a reply's stream. Its one timer is moved only when it fires, not for every token."""
 
     def __init__(self, call: Call, timeouts: Timeouts, sent_at: float) -> None:
-        self._call = call
+        self._context, self._upload = call.context, call.request.upload
+        self._hides_first_token = call.attempt.output.is_whole_text
         self._timeouts = timeouts
         self._sent_at = sent_at
         self._begun_at: float | None = None
@@ -49,33 +49,35 @@ class _Watchdog:
         return self.next_limit()[0]
 
     def next_limit(self) -> tuple[float, str]:
-        timeouts, pauses = self._timeouts, self._call.pauses
-        paused_s = 0 if pauses is None else pauses.between(self._call.trace.started_at, now())
-        deadline = self._call.deadline_at + paused_s, "deadline"
+        timeouts, context = self._timeouts, self._context
+        paused_s = context.paused_between(context.started_at, now()) if context.paused_between else 0
+        deadline = context.deadline_at + paused_s, "deadline"
         if self._begun_at is None:
-            wait_s = math.inf if self._call.hides_first_token else timeouts.first_token_s
+            wait_s = math.inf if self._hides_first_token else timeouts.first_token_s
             return min(deadline, (self._sent_at + wait_s, "first_token_ms"))
         quiet_since = self._quiet_since if self._unread_since is None else now()
         end = (self._begun_at + timeouts.stream_s, "stream_ms") if timeouts.until_first_token else deadline
         return min(end, (quiet_since + timeouts.idle_s, "idle_ms"))
 
     def failure(self) -> TimedOut:
-        if not self._call.upload.complete:
-            return upload_stalled(self._call.upload.size)
+        if not self._upload.complete:
+            return upload_stalled(self._upload.size)
         timeouts, limit = self._timeouts, self.next_limit()[1]
-        causes = {
-            "deadline": "The upstream did not " + ("begin" if timeouts.until_first_token else "finish") + " in time.",
-            "first_token_ms": f"No first token came within first_token_ms ({timeouts.first_token_s * 1000:g} ms).",
-            "idle_ms": f"The upstream was silent for longer than idle_ms ({timeouts.idle_s * 1000:g} ms).",
-            "stream_ms": f"The stream went on for longer than stream_ms ({timeouts.stream_s * 1000:g} ms).",
-        }
-        return TimedOut(f"{limit.removesuffix('_ms')}_exceeded", causes[limit])
+        if limit == "first_token_ms":
+            cause = f"No first token came within first_token_ms ({timeouts.first_token_s * 1000:g} ms)."
+            return Stalled("first_token_exceeded", cause)
+        if limit == "idle_ms":
+            cause = f"The upstream was silent for longer than idle_ms ({timeouts.idle_s * 1000:g} ms)."
+            return Stalled("idle_exceeded", cause)
+        if limit == "stream_ms":
+            cause = f"The stream went on for longer than stream_ms ({timeouts.stream_s * 1000:g} ms)."
+            return TimedOut("stream_exceeded", cause)
+        return DeadlineExceeded(missed="begin" if timeouts.until_first_token else "finish")
 
     def guard(self, reply: Reply) -> None:
         assert reply.stream is not None
         self._stream, reply.stream = reply.stream, self
-        self._any_byte_is_progress = not reply.has_events
-        reply.progress = self._progress
+        self._any_byte_is_progress = not reply.is_token_stream
         self._arm()
         reply.on_close(lambda _: self._disarm())
 
@@ -86,13 +88,13 @@ class _Watchdog:
         chunk = await self._stream.read()
         self._unread_since = now()
         if chunk and self._any_byte_is_progress:
-            self._progress()
+            self.progress()
         return chunk
 
     def abort(self, failure: Failure) -> None:
         self._stream.abort(failure)
 
-    def _progress(self) -> None:
+    def progress(self) -> None:
         self._quiet_since = now()
         if self._begun_at is None:
             self._begun_at = self._quiet_since
@@ -111,7 +113,7 @@ class _Watchdog:
 
     def _check(self) -> None:
         self._timer = None
-        if now() < self.due_at() - _TIMER_PRECISION_S:
+        if now() < self.due_at() - PRECISION_S:
             self._arm()
         else:
             self.abort(self.failure())

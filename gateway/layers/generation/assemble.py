@@ -1,39 +1,116 @@
-"""Turns a stream into the answer that the server would have sent unstreamed, or says that it cannot."""
+"""Holds events back from the caller: until the first token, for as long as the plan asks, or to assemble an answer.
 
+Until these layers return, nothing has been sent, so a failure can still be retried or fall back.
+"""
+
+from collections.abc import Callable
+
+from gateway.core import Call, Failure, Outcome, Reply, Service, Unexplained, now, outcome_of
 from gateway.core.bodies.body import dump
-from gateway.core.clock import now
-from gateway.core.failures import Unexplained
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
-from gateway.layers.generation.attempt import Job
-from gateway.layers.generation.decode import Relay
-from gateway.layers.generation.failures import CalledATool, NotUnderstood
+from gateway.core.reply import MAX_HELD_BYTES
+from gateway.layers.buffering.error_bodies import with_true_status
+from gateway.layers.generation.cap import start_again, take_back_after, take_back_if_refused
+from gateway.layers.generation.events import EventStream, NotUnderstood
+from gateway.layers.generation.last_call import CalledATool
+from gateway.layers.site import Site
 
 
-async def assemble(job: Job, relay: Relay, *, can_ask_again: bool) -> Reply:
-    """Raises NotUnderstood. Without `can_ask_again`, the server streamed although it was not asked to."""
-    answer, reply = relay.answer, relay.reply
+def await_first_token(site: Site) -> Service:
+    inner = site.inner()
+
+    async def begun(call: Call) -> Reply:
+        reply = await inner(call)
+        if isinstance(events := reply.stream, EventStream):
+            try:
+                await _hold(reply, events, until=lambda: bool(events.answer.pieces or events.answer.garbled))
+            except BaseException as error:
+                reply.close(outcome_of(error))
+                raise
+        return reply
+
+    return begun if site.protocol.generates else inner
+
+
+def assemble(site: Site) -> Service:
+    """Gives a caller that does not stream the server's unstreamed answer, and asks again if it cannot be rebuilt."""
+    inner = site.inner()
+
+    async def assembled(call: Call) -> Reply:
+        reply, second_best = await inner(call), None
+        try:
+            while isinstance(events := reply.stream, EventStream):
+                attempt = events.attempt
+                if (doubt := await _collect(reply, events)) is None:
+                    if not take_back_if_refused(attempt, reply):
+                        break
+                elif not take_back_after(attempt, doubt):
+                    raise doubt.copy()
+                elif reply.body:  # it has all of the text, and is for the caller if asking again fails
+                    second_best, attempt.has_second_best = reply, True
+                start_again(attempt, call.branch)
+                reply = await inner(call.with_attempt(attempt))
+        except BaseException as error:
+            reply.is_unscored = isinstance(error, CalledATool)
+            reply.close(outcome_of(error))
+            if isinstance(error, Failure):
+                error.output = attempt.output
+            if second_best is None or not isinstance(error, Failure):
+                raise
+            call.trace.decide("restore", "asking again failed, so the assembled answer stands")
+            attempt.output.is_storable, reply = False, second_best
+        return reply
+
+    return assembled if site.protocol.generates else inner
+
+
+async def _hold(reply: Reply, events: EventStream, until: Callable[[], bool], *, keeps: bool = True) -> None:
+    """Takes in events without passing them on. If they end in an error, `reply` becomes that error."""
+    answer, attempt, held_bytes = events.answer, events.attempt, 0
+    while not (events.is_over or until()) and held_bytes < MAX_HELD_BYTES:
+        held_before = len(events.ready)
+        await events.advance()
+        if not keeps:
+            events.ready.clear()
+        elif size := sum(len(event.raw) for event in events.ready[held_before:]):
+            attempt.context.buffer_usage.grow(size)
+            held_bytes += size
+    if answer.error is not None:  # nothing has been sent yet, so it can have the status that it deserves
+        reply.stream, reply.body = None, dump(answer.error)
+        with_true_status(reply, answer.error_status).close(Outcome.ERROR)
+    elif answer.has_tool_call and attempt.is_last_call:
+        raise CalledATool
+
+
+async def _collect(reply: Reply, events: EventStream) -> NotUnderstood | None:
+    """Holds a stream for a caller that streams, and otherwise makes `reply` whole. Returns any doubt about that."""
+    attempt, answer, generation = events.attempt, events.answer, events.attempt.generation
+    if generation.streamed or not generation.knows_shape:
+        await _hold(reply, events, until=lambda: not (attempt.spec.holds_streams or attempt.output.is_thinking))
+        return None
     try:
-        while not (relay.is_over or answer.garbled):
-            await relay.skip_ahead()
-            if answer.has_tool_call and job.is_last_call:
-                raise CalledATool
-    except Unexplained:
-        if not (answer.pieces and can_ask_again):
+        await _hold(
+            reply, events, lambda: answer.garbled or (answer.has_tool_call and attempt.is_last_call), keeps=False
+        )
+    except Unexplained:  # a stream that has only broken off is worth asking for again, unstreamed
+        if answer.error is not None or not attempt.streams:
             raise
     if answer.error is not None:
-        return relay.error_as_status()
-    if not (relay.is_over and answer.is_understood):
-        raise NotUnderstood("its stream has an event that cannot be read, or no finish reason")
-    reply.body, reply.headers = dump(answer.whole()), h.replaced(reply.headers, h.CONTENT_TYPE, b"application/json")
-    if relay.ran_out_of_time or not can_ask_again:
-        return reply
-    if (answer.is_filtered or answer.is_in_doubt) and reply.outcome is Outcome.OK and job.has_time_to_repeat:
+        return None
+    if not (events.is_over and answer.is_understood):
+        reply.is_unscored = attempt.is_edited
+        reply.close(Outcome.ERROR)
+        return NotUnderstood("its stream has an event that cannot be read, or no finish reason")
+    reply.stream, reply.body = None, dump(answer.whole())
+    reply.headers = h.replaced(reply.headers, h.CONTENT_TYPE, b"application/json")
+    reply.close(reply.outcome)
+    if attempt.ran_out_of_time or not attempt.streams:  # without `streams`, the server streamed unasked
+        return None
+    if (answer.is_filtered or answer.is_in_doubt) and reply.outcome is Outcome.OK and attempt.has_time_to_repeat:
         why = "a filter objected to it" if answer.is_filtered else "its stream lacks something, such as the usage"
-        raise NotUnderstood(why, reply, is_habit=not answer.is_filtered)
+        return NotUnderstood(why, is_habit=not answer.is_filtered)
     if not answer.is_in_doubt:
-        job.quirks.assembling.saw_success()
+        attempt.quirks.assembling.saw_success()
     elif not answer.is_filtered:
-        job.quirks.assembling.saw_failure(now())
-    return reply
+        attempt.quirks.assembling.saw_failure(now())
+    return None

@@ -1,26 +1,26 @@
 """Recognises a token stream by its first bytes, since servers and proxies put all kinds of content type on one."""
 
-from gateway.core.call import Call, Service
-from gateway.core.failures import outcome_of
+from gateway.core import Call, Reply, Service, outcome_of
 from gateway.core.http import headers as h
-from gateway.core.reply import Reply
+from gateway.layers.site import Site
 from gateway.protocols.framing import Framing
-from gateway.protocols.http.protocol import HttpProtocol
 
-_MOST_PEEKED_BYTES = 4096
+_MOST_PEEKED_BYTES = 4096  # chosen: more than a first event takes
 
 
-def detect_events(inner: Service, protocol: HttpProtocol) -> Service:
+def detect_events(site: Site) -> Service:
+    inner, protocol = site.inner(), site.protocol
+
     async def detected(call: Call) -> Reply:
         reply = await inner(call)
-        if call.reads_tokens and reply.status == 200 and not h.is_compressed(reply.headers):
-            framing = protocol.framing(call.route)
+        if call.attempt.reads_tokens and reply.status == 200 and not h.is_compressed(reply.headers):
+            framing = protocol.framing(call.request.route)
             is_labelled = h.media_type(reply.headers) == framing.media_type
             is_certain = is_labelled and h.first(reply.headers, h.CONTENT_LENGTH) is None
-            reply.has_events = is_certain or await _peek(reply, framing)
+            reply.is_token_stream = is_certain or await _peek(reply, framing)
         return reply
 
-    return detected
+    return detected if protocol.generates else inner
 
 
 async def _peek(reply: Reply, framing: Framing) -> bool:

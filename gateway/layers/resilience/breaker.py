@@ -1,54 +1,98 @@
-"""Stops calling an upstream that keeps failing, and diverts from one that stays slow."""
+"""The circuit breaker: stops calling an upstream that keeps failing, and diverts from one that stays slow."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 
-from gateway.core.call import Call, Service
-from gateway.core.clock import now
-from gateway.core.failures import Shed
-from gateway.core.reply import Reply
-from gateway.layers.health_reporting import judged
-from gateway.layers.resilience.breaker_state import Breaker, Cause
-from gateway.plan.compile import SlowThresholds
+from gateway.core import Call, Reply, Service, Shed, now
+from gateway.core.failures import ErrorCode
+from gateway.forecast.loop_lag import LoopLag
+from gateway.layers.health_reporting import MonitoredCall
+from gateway.layers.resilience.breaker_state import Breaker, Cause, Ticket
+from gateway.layers.site import Site
+from gateway.plan.compile import StageBudget
 from gateway.upstreams.health_signal import HealthSignal
-from gateway.upstreams.membership import Membership
 
 _notices = logging.getLogger("gateway")
+_CODES: dict[Cause | None, ErrorCode] = {Cause.SLOW: "breaker_slow", Cause.STALLED: "breaker_stalled"}
 
 
-def breaker(
-    inner: Service, state: Breaker, thresholds: SlowThresholds, upstream: str, members: Membership, *, queues: bool
-) -> Service:
+class BreakerOpen(Shed):
+    def __init__(self, open_for: Cause | None, cause: str, retry_after_s: float) -> None:
+        super().__init__(_CODES.get(open_for, "breaker_failing"), cause, retry_after_s)
+        self.open_for = open_for
+
+
+def breaker(site: Site) -> Service:
+    if (planned := site.stage.planned.breaker) is None:
+        return site.inner()
+    settings = planned.window_s, planned.min_calls, planned.open_s
+    state = site.state("breaker", partial(Breaker, *settings, site.shared.dependencies.rng), settings)
+    inner, live, loop_lag = site.inner(), site.budget, site.shared.dependencies.loop_lag
+    upstream, members, queues = site.replica_set.name, site.replica_set.members, site.limiter is not None
+
     def finding() -> str:
-        key = "budget_ms" if thresholds.slow_s == thresholds.budget_s else "slow_ms"
-        budget = f", against a {key} of {thresholds.slow_s * 1000:g}" * (state.open_for is not Cause.FAILING)
+        key = "budget_ms" if live.thresholds.slow_s == live.budget_s else "slow_ms"
+        budget = f", against a {key} of {live.thresholds.slow_s * 1000:g}" * (state.open_for is not Cause.FAILING)
         return f"upstream {upstream} is {state.open_for} ({state.evidence}{budget})"
+
+    def report(call: Call, ticket: Ticket, signal: HealthSignal) -> None:
+        before = state.open_for
+        state.report(ticket, signal, now())
+        if state.open_for is not before:
+            change, reason = (
+                ("opened", finding()) if state.open_for else ("closed", f"upstream {upstream} has recovered")
+            )
+            call.trace.decide("breaker_opened" if state.open_for else "breaker_closed", reason)
+            _notices.warning("The breaker of %s/%s %s: %s.", call.context.pipeline, call.context.stage, change, reason)
 
     async def guarded(call: Call) -> Reply:
         state.saw_recovery(members.recovered_at)
+        is_fallback = call.branch.role == "fallback"
         # A call with too little time could only waste the one probe.
-        may_probe = call.branch.role == "fallback" or thresholds.is_fair(call.deadline_at - now())
+        may_probe = is_fallback or live.thresholds.is_fair(call.context.deadline_at - now())
         ticket = state.admit(now()) if state.open_for is None or may_probe or state.is_overdue(now()) else None
-        is_useless_spare = call.branch.role == "fallback" and state.open_for is Cause.STALLED
-        if ticket is None and not (state.open_for is Cause.FAILING or call.may_divert or is_useless_spare):
-            ticket = state.let_through()  # slow answers beat none
-        if ticket is None:
-            cause = f"The breaker is open: {finding()}."
-            call.trace.decide("breaker_open", cause)
-            raise Shed(f"breaker_{state.open_for}", cause, state.retry_after_s(now()))
+        is_useless = state.open_for is Cause.FAILING or (is_fallback and state.open_for is Cause.STALLED)
+        if ticket is None and (is_useless or call.branch.may_divert):
+            call.trace.decide("breaker_open", cause := f"The breaker is open: {finding()}.")
+            raise BreakerOpen(state.open_for, cause, state.retry_after_s(now()))
+        ticket = ticket or state.let_through()  # slow answers beat none
         if ticket.is_probe:
             call.trace.decide("breaker_probe", f"to see whether upstream {upstream} has recovered")
-
-        def report(signal: HealthSignal) -> None:
-            before = state.open_for
-            state.report(ticket, signal, now())
-            if state.open_for is not before:
-                change = "closed" if state.open_for is None else "opened"
-                reason = f"upstream {upstream} has recovered" if state.open_for is None else finding()
-                call.trace.decide(f"breaker_{change}", reason)
-                _notices.warning("The breaker of %s/%s %s: %s.", call.trace.pipeline, call.trace.stage, change, reason)
-
-        return await judged(
-            inner, call, thresholds, report, at_first_token=ticket.is_probe, queues_for=upstream if queues else None
-        )
+        return await _GuardedCall(call, live, loop_lag, ticket, report, upstream if queues else None).run(inner)
 
     return guarded
+
+
+class _GuardedCall(MonitoredCall):
+    def __init__(
+        self,
+        call: Call,
+        budget: StageBudget,
+        loop_lag: LoopLag,
+        ticket: Ticket,
+        report: Callable[[Call, Ticket, HealthSignal], None],
+        queues_for: str | None,
+    ) -> None:
+        """`queues_for` names the upstream if a queue may hold the call back, which is not that upstream's time."""
+        super().__init__(call, budget, loop_lag)
+        self._ticket, self._report, self._queues_for = ticket, report, queues_for
+        self._earlier_attempts = len(call.context.attempts)
+
+    @property
+    def sent_at(self) -> float:
+        if self._queues_for is None:
+            return super().sent_at
+        attempts = self.call.context.attempts[self._earlier_attempts :]
+        own = (each.started_at for each in attempts if each.upstream == self._queues_for)
+        return max(next(own, self.call.context.deadline_at), self.call.request.upload.last_grew_at)
+
+    def began(self, is_answer: bool) -> None:
+        if self._ticket.is_probe:  # other calls wait for its result, and a stream may last minutes
+            self.report(
+                HealthSignal.SLOW if now() - self.sent_at > self.thresholds.first_token_s else HealthSignal.GOOD
+            )
+        super().began(is_answer)
+
+    def learn(self, signal: HealthSignal) -> None:
+        self._report(self.call, self._ticket, signal)

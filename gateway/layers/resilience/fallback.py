@@ -1,22 +1,21 @@
 """Answers from somewhere else when the upstream fails, cannot make it or runs late, and says so."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
-from gateway.core.call import Call, Service
-from gateway.core.clock import now
-from gateway.core.failures import Failure, Fault, Rejected, TimedOut
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
-from gateway.core.trace import Output
+from gateway.core import Call, Failure, Fault, Output, Rejected, Reply, Service, TimedOut, now
+from gateway.core.failures import DeadlineExceeded
 from gateway.forecast.forecast import Forecast, WaitKind
-from gateway.layers.resilience.local_fallbacks import LocalFallback
-from gateway.layers.resilience.race import Race, Runner
+from gateway.forecast.latency import with_headroom
+from gateway.layers.resilience.breaker import BreakerOpen
+from gateway.layers.resilience.breaker_state import Cause
+from gateway.layers.resilience.local_fallbacks import LocalFallback, local_fallback
+from gateway.layers.resilience.race import Contender, Race
+from gateway.layers.site import Site
 
-_HEADROOM = 1.25
-_HEADROOM_S = 0.003
-_OVERDUE = 1.1
-_LATEST_SHARE = 0.8
+# Chosen: a fallback starts no sooner than a tenth past the primary's p95, and no later than four fifths of the time.
+_OVERDUE, _LATEST_SHARE = 1.1, 0.8
 
 
 class UpstreamRoute(NamedTuple):
@@ -27,29 +26,36 @@ class UpstreamRoute(NamedTuple):
     forecast: Forecast
 
 
-def fallback(primary: UpstreamRoute, chain: list[UpstreamRoute | LocalFallback]) -> Service:
+def fallback(site: Site) -> Service:
+    sites = [replace(site, route=route) for route in site.stage.routes]
+    primary, *others = [UpstreamRoute(each.route.upstream, each.inner(), each.forecast) for each in sites]
+    chain = [local_fallback(site, step) or others.pop(0) for step in site.stage.planned.chain]
+
     async def covered(call: Call) -> Reply:
-        async with Race(call, reasoning_wins=False) as race:
-            return await _Cover(call, race, primary, chain).reply()
+        async with Race(reasoning_wins=False) as race:
+            return await _Chain(call, race, primary, chain).reply()
 
-    return covered
+    return covered if chain else primary.service
 
 
-class _Cover:
+class _Chain:
+    """One call's way along its fallback chain."""
+
     def __init__(
         self, call: Call, race: Race, primary: UpstreamRoute, chain: list[UpstreamRoute | LocalFallback]
     ) -> None:
         self._call, self._race, self._primary, self._chain = call, race, primary, chain
         self._diversion: Failure | None = None
-        self._own: Runner | None = None
-        self._spares: dict[Runner, UpstreamRoute] = {}
+        self._own: Contender | None = None
+        self._spares: dict[Contender, UpstreamRoute] = {}
 
     async def reply(self) -> Reply:
         call, race = self._call, self._race
-        if call.has_time(now()) and (shortfall := self._primary.forecast.shortfall(call)):
+        if call.context.has_time(now()) and (shortfall := self._primary.forecast.shortfall(call)):
             self._diversion = TimedOut("too_little_time", shortfall, Fault.CALLER, sent=False)
         else:
-            self._own = race.start(self._primary.service, call._replace(may_divert=True))
+            self._own = race.start(self._primary.service, call)
+            self._own.may_divert = True
         if (reply := await self._walk(apologises=False)) is not None:
             return reply
         if self._deserves_a_try():
@@ -60,7 +66,7 @@ class _Cover:
         if (reply := await self._walk(apologises=True)) is not None:
             return reply
         call.trace.decide("no_fallback", "no step of the chain had an answer")
-        raise self._failure
+        raise self._failure.copy()
 
     @property
     def _failure(self) -> Failure:
@@ -69,17 +75,18 @@ class _Cover:
 
     @property
     def _may_send(self) -> bool:
-        was_sent = any(runner.failure is None or runner.failure.sent for runner in self._race.runners)
-        return self._call.repeatable or not was_sent
+        was_sent = any(contender.failure is None or contender.failure.sent for contender in self._race.contenders)
+        return self._call.request.repeatable or not was_sent
 
     def _deserves_a_try(self) -> bool:
         """The primary was passed over, and the chain has nothing better than an apology or an error."""
-        if not (self._may_send and self._call.has_time(now())):
+        if not (self._may_send and self._call.context.has_time(now())):
             return False
-        if self._failure.code == "breaker_slow":  # most of its answers still come in time
+        open_for = failure.open_for if isinstance(failure := self._failure, BreakerOpen) else None
+        if open_for is Cause.SLOW:  # most of its answers still come in time
             return True
         answers = (step.answer(self._call) for step in self._chain if isinstance(step, LocalFallback))
-        return self._failure.code in ("too_little_time", "breaker_stalled") and not any(answers)
+        return (self._own is None or open_for is Cause.STALLED) and not any(answers)
 
     async def _walk(self, *, apologises: bool) -> Reply | None:
         """Without `apologises` it stops at an apology, so that the primary may first be given another chance."""
@@ -89,7 +96,7 @@ class _Cover:
             # A step that takes no time is looked at only when a later upstream would have to start.
             route = next((each for each in self._chain[position:] if isinstance(each, UpstreamRoute)), None)
             reply = await self._until(math.inf if route is None else self._start_at(route))
-            if reply is None and route is not None and self._race.is_running and self._race.runners[-1].is_thinking:
+            if reply is None and route is not None and self._race.running and self._race.contenders[-1].is_thinking:
                 reply = await self._until(self._last_chance_of(route))
             if reply is not None:
                 return reply
@@ -108,29 +115,29 @@ class _Cover:
     async def _until(self, at: float) -> Reply | None:
         reply, winner = await self._race.until(at), self._race.winner
         if reply is None and self._own is not None and isinstance(self._own.failure, Rejected):
-            raise self._own.failure  # a stand-in would hide the caller's mistake
-        if reply is not None and winner is not None and winner.branch.role == "fallback":
-            reply.stand_in, self._call.trace.error = Outcome.FALLBACK, self._failure.code
-        if reply is None and not self._race.is_running and self._review_spares():
+            raise self._own.failure.copy()  # a fallback would hide the caller's mistake
+        if reply is not None and winner is not None and winner.role == "fallback":
+            reply.is_fallback, self._call.trace.error = True, self._failure.code
+        if reply is None and not self._race.running and self._review_spares():
             return await self._until(at)
         return reply
 
     def _review_spares(self) -> bool:
         """True if one was started again: it had given way to an answer that began and then broke."""
         spares, self._spares = self._spares, {}
-        for runner, route in spares.items():
-            if runner.failure is None:
+        for contender, route in spares.items():
+            if contender.failure is None:
                 self._start(route)
-            elif runner.failure.code == "deadline_exceeded":
+            elif isinstance(contender.failure, DeadlineExceeded):
                 estimate = route.forecast.of(route.forecast.wait_kind(self._call))
-                estimate.saw_too_short(min(now() - runner.started_at, estimate.slow_s() or 0))
-        return self._race.is_running
+                estimate.saw_too_short(min(now() - contender.started_at, estimate.slow_s() or 0))
+        return bool(self._race.running)
 
     def _start(self, route: UpstreamRoute) -> None:
         call = self._call
-        if not call.has_time(now()):
+        if not call.context.has_time(now()):
             return
-        if call.sequence is not None or call.stored_id is not None or not self._may_send:
+        if call.request.sequence is not None or call.request.stored_id is not None or not self._may_send:
             call.trace.decide("pass_over", f"{route.upstream}: the call is not safe to repeat")
         elif shortfall := route.forecast.shortfall(call):
             call.trace.decide("pass_over", f"{route.upstream}: {shortfall}")
@@ -141,26 +148,26 @@ class _Cover:
     def _start_at(self, route: UpstreamRoute) -> float:
         """When to start it beside what is still running. The primary still wins if it arrives first."""
         call, forecast = self._call, self._primary.forecast
-        if not (call.repeatable and self._race.is_running):
+        if not (call.request.repeatable and self._race.running):
             return math.inf
-        wait, began_at = forecast.wait_kind(call), self._race.runners[-1].started_at
+        wait, began_at = forecast.wait_kind(call), self._race.contenders[-1].started_at
         if wait is WaitKind.SIZED_TO_FIT:  # the primary is meant to be silent until nearly the end
             return math.inf
         span_s, usual_s, spare_s = (
-            call.deadline_at - began_at,
+            call.context.deadline_at - began_at,
             forecast.of(wait).slow_s(),
             route.forecast.of(wait).slow_s(),
         )
-        after_s = span_s / 2 if spare_s is None else span_s - _HEADROOM * spare_s - _HEADROOM_S
-        if wait is WaitKind.FIRST_TOKEN and not call.trace.until_first_token:
+        after_s = span_s / 2 if spare_s is None else span_s - with_headroom(spare_s)
+        if wait is WaitKind.FIRST_TOKEN and not call.context.is_charged_to_first_token:
             after_s = min(after_s, span_s / 2)  # the last moment would leave it time for one word
         # However slow or unknown the fallback is, it must not double the load of calls that are going well.
         soonest_s = span_s / 2 if usual_s is None else min(_OVERDUE * usual_s, _LATEST_SHARE * span_s)
         return began_at + max(after_s, soonest_s)
 
     def _last_chance_of(self, route: UpstreamRoute) -> float:
-        """A model that is thinking is at work, so it may go on for as long as this lane could still answer whole."""
-        began_at, needs_s = self._race.runners[-1].started_at, route.forecast.whole_answer.slow_s()
-        span_s = self._call.deadline_at - began_at
-        after_s = span_s / 2 if needs_s is None else span_s - _HEADROOM * needs_s - _HEADROOM_S
+        """A model that is thinking is at work, so it may go on for as long as this route could still answer whole."""
+        began_at, needs_s = self._race.contenders[-1].started_at, route.forecast.whole_answer.slow_s()
+        span_s = self._call.context.deadline_at - began_at
+        after_s = span_s / 2 if needs_s is None else span_s - with_headroom(needs_s)
         return began_at + min(after_s, _LATEST_SHARE * span_s)

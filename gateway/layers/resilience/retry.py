@@ -4,96 +4,81 @@ import asyncio
 import contextlib
 import math
 from email.utils import parsedate_to_datetime
-from random import Random
+from http import HTTPStatus
 
-import tenacity
-
-from gateway.core.call import LEAST_USEFUL_S, Call, Service
-from gateway.core.clock import now, unix_time
-from gateway.core.failures import Failure, Fault, UpstreamFailed
+from gateway.core import (
+    LEAST_USEFUL_S,
+    Branch,
+    Call,
+    Classification,
+    Failure,
+    Fault,
+    Outcome,
+    Reply,
+    Service,
+    now,
+    settled,
+    unix_time,
+    unwrap,
+)
+from gateway.core.failures import Stalled
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
-from gateway.forecast.forecast import Forecast
+from gateway.core.registry import Owner
 from gateway.layers.resilience.retry_budget import RetryBudget
+from gateway.layers.site import Site
 
-# Envoy's back-off.
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.025, 0.25
-_STALLS = ("first_token_exceeded", "idle_exceeded")
-_NOT_IMPLEMENTED = 501
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.025, 0.25  # Envoy's back-off
+_PAUSE_SHARE = 0.1  # of the allowance, at most. Chosen: a short stage cannot spare Envoy's pauses.
 
 
-def retry(inner: Service, attempts: int, budget: RetryBudget, forecast: Forecast, rng: Random) -> Service:
-    # tenacity's own rules read the system's clock and the global generator, so they are replaced.
+def retry(site: Site) -> Service:
+    inner, forecast, rng, replica_set = site.inner(), site.forecast, site.shared.dependencies.rng, site.replica_set
+    if (planned := site.stage.planned.retry) is None:
+        return inner
+    budget = site.shared.registry.get(
+        "retry_budget", Owner(upstream=replica_set.name), RetryBudget, replica_set.members
+    )
+
+    def refusal(call: Call, pause_s: float) -> str | None:
+        if call.context.deadline_at - now() - pause_s < max(forecast.need_s(call) or 0, LEAST_USEFUL_S):
+            return f"after a pause of {pause_s * 1000:.0f} ms it could not finish"
+        return None if budget.spend(now()) else "the retry budget is spent"
+
     async def retried(call: Call) -> Reply:
-        if not call.repeatable:
+        if not call.request.repeatable:
             return await inner(call)
         budget.saw_call(now())
-        current = call
-
-        async def attempt() -> Reply:
-            reply = await inner(current)
-            if reply.status == 429 and reply.stream is None:
-                raise UpstreamFailed("upstream_busy", "The upstream answered 429.", answer=reply)
-            return reply
-
-        def pause_s(state: tenacity.RetryCallState) -> float:
-            longest_s = min(_FIRST_PAUSE_S * 2 ** (state.attempt_number - 1), _LONGEST_PAUSE_S)
-            return max(rng.uniform(0, min(longest_s, call.trace.allowance_s / 10)), _asked_pause_s(_failure(state)))
-
-        def gives_up(state: tenacity.RetryCallState) -> bool:
-            nonlocal current
-            if state.attempt_number >= attempts:
-                return True
-            left_s = call.deadline_at - now() - state.upcoming_sleep
-            if left_s < max(forecast.need_s(call) or 0, LEAST_USEFUL_S):
-                call.trace.decide(
-                    "no_retry", f"after a pause of {state.upcoming_sleep * 1000:.0f} ms it could not finish"
-                )
-                return True
-            if not budget.spend(now()):
-                call.trace.decide("no_retry", "the retry budget is spent")
-                return True
-            call.trace.decide("retry", f"{_failure(state).cause} Pausing {state.upcoming_sleep * 1000:.0f} ms.")
-            call.branch.on_relapse()
-            current = call._replace(branch=call.branch.as_role("retry"))
-            return False
-
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(_may_pass), wait=pause_s, stop=gives_up, reraise=True
-        )
-        try:
-            return await retrying(attempt)
-        except UpstreamFailed as failure:
-            if failure.code == "upstream_busy" and failure.answer is not None:
-                return failure.answer  # a 4xx is the upstream's own answer
-            raise
-        except asyncio.CancelledError as error:
-            error.__traceback__ = None  # tenacity's frame keeps it, which is a cycle
-            raise
-        finally:
-            retrying.iter_state.actions.clear()  # they point back at it, and the cycle would keep the whole call
+        result = await settled(inner, call)
+        for retries in range(planned.attempts - 1):
+            if not _is_transient(result):
+                break
+            longest_s = min(_FIRST_PAUSE_S * 2**retries, _LONGEST_PAUSE_S, _PAUSE_SHARE * call.context.allowance_s)
+            pause_s = max(
+                rng.uniform(0, longest_s), _retry_after_s(result if isinstance(result, Reply) else result.answer)
+            )
+            if why := refusal(call, pause_s):
+                call.trace.decide("no_retry", why)
+                break
+            cause = result.cause if isinstance(result, Failure) else f"The upstream answered {result.status}."
+            call.trace.decide("retry", f"{cause} Pausing {pause_s * 1000:.0f} ms.")
+            call.branch.restarted()
+            await asyncio.sleep(pause_s)
+            result = await settled(inner, call.with_branch(Branch(call.branch, "retry")))
+        return unwrap(result)
 
     return retried
 
 
-def _may_pass(error: BaseException) -> bool:
-    """Named positively, since tenacity also catches a cancellation."""
-    if not isinstance(error, Failure) or error.fault is not Fault.UPSTREAM:
-        return False
-    return error.code in _STALLS or (error.outcome is Outcome.ERROR and error.status != _NOT_IMPLEMENTED)
+def _is_transient(result: Reply | Failure) -> bool:
+    if isinstance(result, Reply):
+        return result.classification is Classification.OVERLOADED and result.stream is None
+    is_error = result.outcome is Outcome.ERROR and result.status != HTTPStatus.NOT_IMPLEMENTED
+    return result.fault is Fault.UPSTREAM and (is_error or isinstance(result, Stalled))
 
 
-def _failure(state: tenacity.RetryCallState) -> Failure:
-    failure = state.outcome and state.outcome.exception()
-    assert isinstance(failure, Failure)
-    return failure
-
-
-def _asked_pause_s(failure: Failure) -> float:
+def _retry_after_s(reply: Reply | None) -> float:
     """`Retry-After`, in seconds or as a date."""
-    value = h.first(failure.answer.headers, b"retry-after") if failure.answer else None
-    if value is not None:
+    if value := reply and h.first(reply.headers, b"retry-after"):
         with contextlib.suppress(ValueError):
             return seconds if math.isfinite(seconds := float(value)) else 0.0
         with contextlib.suppress(ValueError, OverflowError):

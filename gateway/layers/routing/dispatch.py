@@ -1,12 +1,13 @@
 """Keeps callers away from operator routes, and side calls out of the stage's budget."""
 
-from gateway.core.call import Call, Service
-from gateway.core.failures import Rejected
+import math
+
+from gateway.core import Call, Rejected, Reply, Service
+from gateway.core.failures import ErrorCode
 from gateway.core.http import headers as h
-from gateway.core.reply import Reply
-from gateway.plan.schema.plan import Upstream
+from gateway.layers.site import Site, Traffic
 from gateway.protocols import paths
-from gateway.protocols.http.protocol import HttpProtocol, Role
+from gateway.protocols.http.protocol import Role
 
 _REASONS = {
     Role.OPERATOR: "is not a known inference, data or status route, so it may control the server",
@@ -14,44 +15,54 @@ _REASONS = {
 }
 
 
-def dispatch(stage: Service, side: Service, protocol: HttpProtocol, upstream: Upstream, side_call_s: float) -> Service:
+def dispatch(site: Site) -> Service:
+    work, side, protocol, upstream = site.inner(), site.inner(traffic=Traffic.SIDE), site.protocol, site.upstream
+    side_call_s = math.inf if site.stage.observed else site.shared.plan.limits.side_call_ms / 1000
     refused = (Role.OPERATOR, Role.DESTRUCTIVE) if upstream.has_credentials else (Role.OPERATOR,)
 
     def checked_role(method: str, route: str) -> Role:
         role, climbs = protocol.role(method, route), paths.climbs(route)
         if (climbs or role in refused) and not paths.matches(method, route, upstream.allow):
-            code, why = ("path_climbs", "climbs with `..`") if climbs else ("operator_route", _REASONS[role])
-            raise _refusal(code, method, route, why)
+            why = "climbs with `..`" if climbs else _REASONS[role]
+            raise _refusal("path_climbs" if climbs else "operator_route", method, route, why)
         return role
 
     async def dispatched(call: Call) -> Reply:
-        role = checked_role(call.method, call.route)
-        if call.path != call.route and checked_role(call.method, paths.literal_route_of(call.path)) is not role:
+        request, context = call.request, call.context
+        role = checked_role(request.method, request.route)
+        if (
+            request.path != request.route
+            and checked_role(request.method, paths.literal_route_of(request.path)) is not role
+        ):
             role = Role.SIDE
-        if role is Role.STAGE and not h.is_preflight(call.method, call.headers):
-            return await stage(call)
-        call.trace.is_side_call = True
-        call.trace.allowance_s = side_call_s
-        return await side(call._replace(deadline_at=call.trace.started_at + side_call_s))
+        if role is Role.STAGE and not h.is_preflight(request.method, request.headers):
+            return await work(call)
+        context.is_side_call, context.allowance_s = True, side_call_s
+        context.deadline_at = context.started_at + side_call_s
+        return await side(call)
 
     return dispatched
 
 
-def keep_models_loaded(inner: Service, protocol: HttpProtocol, allow: list[str]) -> Service:
-    """For the operator's requests that only their body tells from inference."""
+def keep_models_loaded(site: Site) -> Service:
+    """Refuses or edits the operator's requests that only their body tells from inference."""
+    inner, protocol, allow = site.inner(), site.protocol, site.upstream.allow
 
     async def checked(call: Call) -> Reply:
-        if paths.matches(call.method, call.route, allow):
+        request = call.request
+        if paths.matches(request.method, request.route, allow):
             return await inner(call)
-        if protocol.only_manages_models(call):
-            raise _refusal("operator_route", call.method, call.route, "has no prompt, so it loads or unloads the model")
-        if not call.trace.observed and (edited := protocol.without_unloading(call)) is not None:
+        if protocol.only_manages_models(request):
+            raise _refusal(
+                "operator_route", request.method, request.route, "has no prompt, so it loads or unloads the model"
+            )
+        if not call.context.observed and (edited := protocol.without_unloading(request)) is not None:
             call.trace.decide("keep_loaded", "its keep_alive would unload the model for every caller")
-            call = edited
+            call = call.with_request(edited)
         return await inner(call)
 
-    return checked
+    return checked if site.upstream.kind == "openai" else inner
 
 
-def _refusal(code: str, method: str, route: str, why: str) -> Rejected:
+def _refusal(code: ErrorCode, method: str, route: str, why: str) -> Rejected:
     return Rejected(403, code, f"{method} {route[:200]} {why}. To forward it, list it under the upstream's `allow`.")

@@ -4,7 +4,7 @@ import math
 import zlib
 from dataclasses import dataclass, field
 
-from gateway.core.call import Replica
+from gateway.core import Replica
 from gateway.upstreams.membership import Membership
 from gateway.upstreams.per_replica import PerReplica
 

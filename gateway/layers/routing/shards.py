@@ -1,32 +1,39 @@
 """Asks every shard at once, and merges what has come by the deadline."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from cachetools import LRUCache
 
+from gateway.core import (
+    Call,
+    Failure,
+    Outcome,
+    Reply,
+    Request,
+    Service,
+    UpstreamFailed,
+    json_reply,
+    now,
+    settled,
+    unwrap,
+)
 from gateway.core.bodies.body import Body, Document, parse
-from gateway.core.call import Branch, Call, Service
-from gateway.core.clock import now, unix_time
-from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply, json_reply
-from gateway.core.trace import Trace
-from gateway.forecast.forecast import Forecast, WaitKind
+from gateway.forecast.forecast import WaitKind
 from gateway.layers.caching.cache import is_shareable
+from gateway.layers.site import Site, Traffic
 from gateway.plan.schema.capacity import Merge
-from gateway.plan.schema.plan import Stage, Upstream
 from gateway.protocols.generation.answer import MALFORMED
 from gateway.protocols.http.listed import Fields
 from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol
 from gateway.protocols.notes import NOTE_KEY, with_note
 from gateway.protocols.search import Search, cannot_merge
 
-_ABOUT_FRESH_S = 60.0
-_SIDE_WAIT_S = 2.0
-_MOST_COLLECTIONS = 1024
+_METADATA_FRESH_S = 60.0  # chosen: a collection's scoring hardly ever changes
+_SIDE_WAIT_S = 2.0  # chosen: ample for a read of metadata, while another shard could answer it
+_MOST_COLLECTIONS = 1024  # a memory bound
 
 
 class CollectionMetadata:
@@ -43,36 +50,38 @@ class CollectionMetadata:
     def refresh(self, shard: str, call: Call, path: str) -> None:
         """If that is due. Meanwhile calls go on with what is known."""
         at, about = self._known[path]
-        if now() - at > _ABOUT_FRESH_S:
+        if now() - at > _METADATA_FRESH_S:
             self._known[path] = now(), about
-            task = asyncio.create_task(self.ask(shard, call._replace(deadline_at=now() + _SIDE_WAIT_S), path))
+            task = asyncio.create_task(self.ask(shard, call.with_deadline(now() + _SIDE_WAIT_S), path))
             self._refreshing.add(task)
             task.add_done_callback(self._refreshing.discard)
 
     async def ask(self, shard: str, call: Call, path: str) -> None:
         """With the caller's credentials, and within its time."""
-        headers, trace = h.without(call.headers, (h.CONTENT_TYPE,)), Trace(now(), unix_time(), is_side_call=True)
-        asking = Call("GET", path, path, "", headers, call.upload, trace, body=Body(b""), repeatable=True)
-        try:
-            reply = await self._sides[shard](asking._replace(deadline_at=call.deadline_at))
-        except Failure:
+        headers = h.without(call.request.headers, (h.CONTENT_TYPE,))
+        request = Request("GET", path, path, "", headers, call.request.upload, body=Body(b""), repeatable=True)
+        reply = await settled(self._sides[shard], Call.of_gateway(request, call.context.deadline_at))
+        if isinstance(reply, Failure):
             return
         reply.close(Outcome.OK)
         if reply.status == 200 and (about := parse(reply.body)) is not None:
             self._known[path] = now(), about
 
 
-def fan_out(
-    shards: Mapping[str, Service],
-    min_shards: int,
-    search_of: Callable[[Call], Search],
-    metadata: CollectionMetadata,
-    forecast: Forecast,
-) -> Service:
+def shards(site: Site) -> Service:
+    upstream, protocol, forecast = site.upstream, site.protocol, site.forecast
+    if not upstream.shards:
+        return site.inner()
+    services = {shard.name: site.inner(shard=shard) for shard in site.replica_sets}
+    may_miss = len(services) - upstream.min_shards if upstream.min_shards and site.stage.planned.partial else 0
+    if site.traffic is Traffic.SIDE:
+        return _side_of_shards(services, protocol, may_miss)
+    metadata = CollectionMetadata({shard.name: site.direct(shard) for shard in site.replica_sets})
+    fields, ascending = _fields_of(upstream.merge), None if upstream.order is None else upstream.order == "asc"
+
     async def fanned_out(call: Call) -> Reply:
-        began_at, scatter_gather = now(), _ScatterGather(search_of(call), metadata, len(shards) - min_shards)
-        await scatter_gather.ask(shards)
-        reply = scatter_gather.reply(list(shards))
+        began_at, search = now(), protocol.search(call.request, fields, ascending)
+        reply = await _ScatterGather(call, search, metadata, may_miss).reply(services)
         if reply.status == 200 and reply.outcome is Outcome.OK:
             forecast.of(WaitKind.PLAIN).saw(now(), now() - began_at)
         return reply
@@ -80,19 +89,18 @@ def fan_out(
     return fanned_out
 
 
-def side_of_shards(sides: Mapping[str, Service], protocol: HttpProtocol, min_shards: int) -> Service:
+def _side_of_shards(sides: Mapping[str, Service], protocol: HttpProtocol, may_miss: int) -> Service:
     """Counts are added up, any other read goes to the first shard that answers, and a write is refused."""
 
     def hurried(call: Call) -> Call:
-        return call._replace(deadline_at=min(call.deadline_at, now() + _SIDE_WAIT_S))
+        return call.with_deadline(min(call.context.deadline_at, now() + _SIDE_WAIT_S))
 
     async def asked(call: Call) -> Reply:
-        if call.method not in SAFE_METHODS:
+        if call.request.method not in SAFE_METHODS:
             raise cannot_merge("the gateway does not know which of them a write belongs to")
-        if (description := protocol.description(hurried(call) if min_shards < len(sides) else call)) is not None:
-            scatter_gather = _ScatterGather(description, CollectionMetadata(sides), len(sides) - min_shards)
-            await scatter_gather.ask(sides)
-            return scatter_gather.reply(list(sides))
+        if (description := protocol.description(call.request)) is not None:
+            call = hurried(call) if may_miss else call
+            return await _ScatterGather(call, description, CollectionMetadata(sides), may_miss).reply(sides)
         *others, last = sides.items()
         for name, side in others:
             try:
@@ -105,7 +113,7 @@ def side_of_shards(sides: Mapping[str, Service], protocol: HttpProtocol, min_sha
 
 
 async def _noted(name: str, side: Service, call: Call) -> Reply:
-    reply = await side(call._replace(headers=h.replaced(call.headers, b"accept-encoding", b"identity")))
+    reply = await side(call.with_request(call.request.asking_uncompressed()))
     call.trace.decide("one_shard", f"this is the answer of {name} alone")
     if reply.stream is None and reply.body:
         reply.body = with_note(reply.body, {NOTE_KEY: {"shard": name}})
@@ -114,45 +122,41 @@ async def _noted(name: str, side: Service, call: Call) -> Reply:
 
 
 class _ScatterGather:
-    def __init__(self, search: Search, metadata: CollectionMetadata, may_miss: int) -> None:
+    def __init__(self, call: Call, search: Search, metadata: CollectionMetadata, may_miss: int) -> None:
+        self._call = call.with_request(search.request.asking_uncompressed())
         self._search, self._metadata, self._may_miss = search, metadata, may_miss
         self._parts: dict[str, Any] = {}
         self._missing: dict[str, Failure | Reply] = {}
         self._asking_about = asyncio.Lock()
         self._is_private = False
 
-    async def ask(self, shards: Mapping[str, Service]) -> None:
-        """Until all have answered or run out of time, or too many have failed for the rest to matter."""
-        call = self._search.call
-        branches = {name: Branch(call.branch.role) for name in shards}
-        tasks = [asyncio.create_task(self._ask_one(name, shard, branches[name])) for name, shard in shards.items()]
+    async def reply(self, services: Mapping[str, Service]) -> Reply:
+        """Waits until all have answered or run out of time, or too many have failed for the rest to matter."""
+        context, branch = self._call.context, self._call.branch.detached()
+        # A slow shard's answer is better than none, if the others' would be sent without it.
+        branch.may_divert &= not self._may_miss
+        tasks = [asyncio.create_task(self._ask_one(*each, self._call.with_branch(branch))) for each in services.items()]
         try:
             for next_to_end in asyncio.as_completed(tasks):
                 await next_to_end
                 if len(self._missing) > self._may_miss:
                     break
         finally:
-            for task, branch in zip(tasks, branches.values(), strict=True):
-                branch.was_overtaken = call.branch.was_overtaken
-                # At the deadline each ends by itself, and its breaker must hear that it was late.
-                if call.has_time(now()) or call.trace.observed:
-                    task.cancel()
+            branch.is_overtaken = self._call.branch.was_overtaken
+            # At the deadline each ends by itself, and its breaker must hear that it was late.
+            for task in tasks if context.has_time(now()) or context.observed else ():
+                task.cancel()
             await asyncio.wait(tasks)
+        return self._merged(list(services))
 
-    async def _ask_one(self, name: str, shard: Service, branch: Branch) -> None:
-        call = self._search.call
-        headers = h.replaced(call.headers, b"accept-encoding", b"identity")
-        # A slow shard's answer is better than none, if the others' would be sent without it.
-        call = call._replace(headers=headers, branch=branch, may_divert=call.may_divert and not self._may_miss)
-        try:
-            reply = await shard(call)
-        except Failure as failure:
-            self._missing[name] = failure
+    async def _ask_one(self, name: str, shard: Service, call: Call) -> None:
+        if isinstance(reply := await settled(shard, call), Failure):
+            self._missing[name] = reply
             return
         is_whole = reply.stream is None
         self._is_private |= not is_shareable(reply)
         reply.close(Outcome.CANCELLED)
-        if reply.status >= 400 and is_whole:
+        if reply.is_error and is_whole:
             self._missing[name] = reply
             return
         try:
@@ -168,17 +172,16 @@ class _ScatterGather:
                 else:
                     self._metadata.refresh(name, call, path)
 
-    def reply(self, names: list[str]) -> Reply:
-        search, trace = self._search, self._search.call.trace
+    def _merged(self, names: list[str]) -> Reply:
+        search, trace = self._search, self._call.trace
         if self._missing:
             trace.decide("shard_missing", "; ".join(f"{name}: {_cause(why)}" for name, why in self._missing.items()))
         if len(self._missing) > self._may_miss:
             # A server's own refusal says more than the gateway's timeout.
             why = min(self._missing.values(), key=lambda each: isinstance(each, Failure))
-            if isinstance(why, Reply):
-                return why
-            why.sent = True
-            raise why
+            if isinstance(why, Failure):
+                why.sent = True
+            return unwrap(why)
         about = None if search.about is None else self._metadata.last(search.about)
         answer = search.merged([self._parts[name] for name in names if name in self._parts], about)
         if self._missing and isinstance(answer, dict):
@@ -195,11 +198,7 @@ def _cause(why: Failure | Reply) -> str:
     return why.cause if isinstance(why, Failure) else f"It answered {why.status}."
 
 
-def fewest_shards(stage: Stage, upstream: Upstream) -> int:
-    return upstream.min_shards if upstream.min_shards and stage.partial else len(upstream.shards)
-
-
-def fields_of(merge: Merge | None) -> Fields:
+def _fields_of(merge: Merge | None) -> Fields:
     merge = merge or Merge(list=None)
     paths = merge.results, merge.score, merge.id, merge.limit, merge.offset
     results, score, name, limit, offset = (tuple(path.split(".")) if path else () for path in paths)

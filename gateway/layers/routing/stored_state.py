@@ -3,53 +3,44 @@
 A server that does not know an id has done nothing, so it is safe to ask the next. That needs no state between gateways.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import replace
 from urllib.parse import quote
 
+from gateway.core import Attempt, Call, Classification, Failure, Outcome, Reply, Service, settled, unwrap
 from gateway.core.bodies.body import Body
-from gateway.core.call import Call, Service
-from gateway.core.failures import Failure
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
+from gateway.layers.site import Site
+from gateway.plan.compile import RouteSpec
+from gateway.upstreams.membership import Membership
 
 
-class Spare(NamedTuple):
-    """A fallback upstream, which stores the responses that it writes."""
+async def ask_replicas_until_found(inner: Service, call: Call, members: Membership) -> Reply:
+    stored_id = call.request.stored_id or ""
+    tries = ((inner, call.with_attempt(Attempt(each))) for each in members.likely_to_have(stored_id))
+    return await _ask_until_found(tries, first_has_it=stored_id in members.stored_on)
 
-    side: Service
-    service: Service
 
-
-async def ask_until_found(tries: Iterable[tuple[Service, Call]], *, first_has_it: bool = False) -> Reply:
+async def _ask_until_found(tries: Iterable[tuple[Service, Call]], *, first_has_it: bool = False) -> Reply:
     """If none knows the id, one that was busy or failed may be the one, and what it said is the answer."""
-    denial: Reply | None = None
-    setback: Reply | Failure | None = None
+    denials, setbacks = list[Reply](), list[Reply | Failure]()
     for position, (service, call) in enumerate(tries):
-        is_home = first_has_it and not position
-        try:
-            reply = await service(call)
-        except Failure as failure:
-            if failure.sent and (is_home or not _may_ask_the_next(call, failure)):
-                raise
-            setback = setback or failure
-            continue
-        if _does_not_know(reply, call.stored_id or ""):
-            denial = denial or reply
-        elif reply.status == 429 and reply.stream is None and not is_home:
-            setback = setback or reply
+        result, is_home = await settled(service, call), first_has_it and not position
+        if isinstance(result, Reply) and _does_not_know(result, call.request.stored_id or ""):
+            denials.append(result)
+        elif (isinstance(result, Failure) and not result.sent) or (_may_ask_the_next(call, result) and not is_home):
+            setbacks.append(result)
         else:
-            return reply
-    if isinstance(answer := setback or denial, Failure):
-        raise answer
-    assert answer is not None
-    return answer
+            return unwrap(result)
+    return unwrap([*setbacks, *denials][0])
 
 
-def _may_ask_the_next(call: Call, failure: Failure) -> bool:
-    """A write that failed may have been done, and replicas may share a store. One refused with 503 was not begun."""
-    return failure.outcome is Outcome.ERROR and (call.repeatable or failure.status == 503)
+def _may_ask_the_next(call: Call, result: Reply | Failure) -> bool:
+    """A write that failed may have been done, and replicas may share a store. One refused as too much was not begun."""
+    is_refused = result.classification is Classification.OVERLOADED
+    if isinstance(result, Reply):
+        return is_refused and result.stream is None
+    return result.outcome is Outcome.ERROR and (call.request.repeatable or is_refused)
 
 
 def _does_not_know(reply: Reply, stored_id: str) -> bool:
@@ -57,44 +48,55 @@ def _does_not_know(reply: Reply, stored_id: str) -> bool:
     return reply.stream is None and (reply.status == 404 or (reply.status == 400 and stored_id.encode() in reply.body))
 
 
-def any_upstream(sides: Sequence[Service]) -> Service:
-    """For side calls, which otherwise go only to the stage's own upstream, the first.
+def _storing_routes(site: Site) -> list[RouteSpec]:
+    """The fallback upstreams, each of which stores the responses that it writes."""
+    is_asked = site.route is site.stage.routes[0] and site.upstream.kind == "openai" and not site.stage.observed
+    return [route for route in site.stage.routes[1:] if is_asked and not route.repeat]
+
+
+def find_stored_response(site: Site) -> Service:
+    """For side calls, which otherwise go only to the stage's own upstream.
 
     A response is all that a fallback upstream can have stored for a caller. Its files, say, are not theirs to reach.
     """
+    sides = [site.inner(route=route) for route in (site.route, *_storing_routes(site))]
 
     async def asked(call: Call) -> Reply:
-        if call.stored_id is None or f"/responses/{call.stored_id}" not in call.route:
+        if call.request.stored_id is None or f"/responses/{call.request.stored_id}" not in call.request.route:
             return await sides[0](call)
-        return await ask_until_found((side, call) for side in sides)
+        return await _ask_until_found((side, call) for side in sides)
 
-    return asked
+    return asked if len(sides) > 1 else sides[0]
 
 
-def follow_to_spares(primary: Service, spares: Sequence[Spare]) -> Service:
-    def if_it_has_it(spare: Spare) -> Service:
-        """It is asked first, since a server that stores nothing may answer a follow-up as if it were a new talk."""
-
-        async def checked(call: Call) -> Reply:
-            path = f"{call.path.rstrip('/')}/{quote(call.stored_id or '', safe='')}"
-            headers = h.without(call.headers, (h.CONTENT_TYPE, h.CONTENT_ENCODING))
-            try:
-                found = await spare.side(call._replace(method="GET", path=path, headers=headers, body=Body(b"")))
-            except Failure:
-                return Reply(404, [])
-            found.close(Outcome.OK)
-            if found.status != 200:
-                return Reply(404, [])
-            call.trace.decide("fallback", "the response that it follows up came from a fallback upstream")
-            reply = await spare.service(call)
-            reply.stand_in = Outcome.FALLBACK
-            return reply
-
-        return checked
-
-    services = [primary, *map(if_it_has_it, spares)]
+def follow_stored_response(site: Site) -> Service:
+    """Sends a follow-up to the fallback upstream that wrote the response which it follows."""
+    services = [site.inner(), *(_if_it_has_it(replace(site, route=route)) for route in _storing_routes(site))]
 
     async def followed(call: Call) -> Reply:
-        return await (primary(call) if call.stored_id is None else ask_until_found((each, call) for each in services))
+        if call.request.stored_id is None:
+            return await services[0](call)
+        return await _ask_until_found((each, call) for each in services)
 
-    return followed
+    return followed if len(services) > 1 else services[0]
+
+
+def _if_it_has_it(site: Site) -> Service:
+    """It is asked first, since a server that stores nothing may answer a follow-up as if it were a new conversation."""
+    inner, side = site.inner(), site.direct(site.replica_set)
+
+    async def checked(call: Call) -> Reply:
+        request = call.request
+        path = f"{request.path.rstrip('/')}/{quote(request.stored_id or '', safe='')}"
+        headers = h.without(request.headers, (h.CONTENT_TYPE, h.CONTENT_ENCODING))
+        lookup = replace(request, method="GET", path=path, headers=headers, body=Body(b""))
+        if isinstance(found := await settled(side, call.with_request(lookup)), Reply):
+            found.close(Outcome.OK)
+        if found.status != 200:
+            return Reply(404, [])
+        call.trace.decide("fallback", "the response that it follows up came from a fallback upstream")
+        reply = await inner(call)
+        reply.is_fallback = True
+        return reply
+
+    return checked

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gateway.core.trace import ENTRY
+from gateway.core import ENTRY
 from gateway.plan.loading.source import Node
 from gateway.plan.problems import Finding, Location, show_ms, suggest
 from gateway.plan.schedule import schedule

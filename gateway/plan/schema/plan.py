@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from gateway.core import ENTRY
 from gateway.core.http.credentials import is_credential
-from gateway.core.trace import ENTRY
 from gateway.plan.problems import Mistake
 from gateway.plan.schema.access import LOOPBACK, Auth, ClientTls, Cors, ListenerTls, Networks, Store, store_or_url
 from gateway.plan.schema.block import Block, as_flag, on_or_off

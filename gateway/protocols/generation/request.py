@@ -1,16 +1,16 @@
 """A request to a text-generation route: what may be done to it without changing its meaning."""
 
+import copy
 import re
 import uuid
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import TypeAdapter, ValidationError
 
+from gateway.core import Reply, Request, Traits, json_reply, unix_time
 from gateway.core.bodies.body import Document, Unparsed, dump, short_name
-from gateway.core.call import Call
 from gateway.core.http import headers as h
-from gateway.core.reply import Reply, json_reply
 from gateway.protocols import errors
 from gateway.protocols.framing import SSE, Framing
 from gateway.protocols.generation.answer import MALFORMED, Answer, present, whole_number
@@ -65,17 +65,25 @@ class Generation(ABC):
     framing: ClassVar[Framing] = SSE
     streams_by_default: ClassVar[bool] = False
 
-    def __init__(self, call: Call) -> None:
-        document = call.document
+    def __init__(self, request: Request) -> None:
+        document = request.document
         stream = None if document is None else document.get("stream")
         streamed = self.streams_by_default if stream is None else _flag(stream)
         self.readable = document is not None and streamed is not None
         self.document: Document = document if document is not None and self.readable else {}
-        self.prompt_bytes = call.upload.content_size
-        self.created = int(call.trace.started_unix)
+        self.prompt_bytes = request.upload.content_size
+        self.created = int(unix_time())
         self.model = short_name(self.document.get("model"))
         self.streamed = self.readable and bool(streamed)
-        self._ignored = call.replica.traits.ignored_limits if call.replica else frozenset[str]()
+        self._ignored = frozenset[str]()
+
+    def for_server(self, traits: Traits) -> Self:
+        """The same request as that server reads it, without the limits that it ignores."""
+        if not traits.ignored_limits:
+            return self
+        view = copy.copy(self)
+        view._ignored = traits.ignored_limits
+        return view
 
     @property
     def knows_shape(self) -> bool:

@@ -1,10 +1,11 @@
 """For kind http: a list and a score field that the plan names."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
+from gateway.core import Request
 from gateway.core.bodies.body import Body, Document
-from gateway.core.call import Call
 from gateway.protocols.http.paging import Path, asks_for_later_page, count, form_of, leaves, parameters_of
 from gateway.protocols.notes import NOTE_KEY
 from gateway.protocols.search import Search, best_first, cannot_merge, checked_score
@@ -25,15 +26,15 @@ class Fields(NamedTuple):
 
 
 class Listed(Search):
-    def __init__(self, call: Call, fields: Fields, *, ascending: bool) -> None:
-        if call.method not in ("GET", "POST"):
+    def __init__(self, request: Request, fields: Fields, *, ascending: bool) -> None:
+        if request.method not in ("GET", "POST"):
             raise cannot_merge("only a GET or a POST can be a search")
-        if not call.repeatable:
+        if not request.repeatable:
             raise cannot_merge("this call may be a write, since the stage's `idempotent` does not cover it")
-        if call.body is None or (call.body.raw and not call.body.content):
+        if request.body is None or (request.body.raw and not request.body.content):
             raise cannot_merge("this request is compressed or over 1 MB, so it is not known which page it asks for")
-        self.call, self._fields, self._ascending = call, fields, ascending
-        self._stated = parameters_of(call)
+        self.request, self._fields, self._ascending = request, fields, ascending
+        self._stated = parameters_of(request)
         self._refuse_other_paging()
         limit, self._offset = count(self._stated.get(fields.limit)), count(self._stated.get(fields.offset)) or 0
         self._end = None if limit is None else self._offset + limit
@@ -61,13 +62,13 @@ class Listed(Search):
         def restated(encoded: str) -> str:
             return "&".join(pair if dict(parse_qsl(each)).get(name) else each for each in encoded.split("&"))
 
-        call, name = self.call, ".".join(path)
+        request, name = self.request, ".".join(path)
         pair = urlencode({name: number})
-        if path in dict(leaves(call.document or {})):
-            call = call.with_document(_with(call.document, path, type(self._stated[path])(number)))
-        elif form := form_of(call):
-            call = call.with_body(Body(restated(form).encode("latin-1")))
-        self.call = call._replace(query=restated(call.query))
+        if path in dict(leaves(request.document or {})):
+            request = request.with_document(_with(request.document, path, type(self._stated[path])(number)))
+        elif form := form_of(request):
+            request = request.with_body(Body(restated(form).encode("latin-1")))
+        self.request = replace(request, query=restated(request.query))
 
     def read(self, answer: Any) -> Any:
         if (results := _at(answer, self._fields.results)) is None:  # how Go writes an empty list

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl
 
+from gateway.core import Request
 from gateway.core.bodies.body import Document
-from gateway.core.call import Call
 from gateway.core.http import headers as h
 
 Path = tuple[str, ...]
@@ -22,18 +22,18 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _DEEPEST = 8
 
 
-def is_form(call: Call) -> bool:
+def is_form(request: Request) -> bool:
     """curl gives that type to JSON too."""
-    return h.media_type(call.headers) == b"application/x-www-form-urlencoded" and call.document is None
+    return h.media_type(request.headers) == b"application/x-www-form-urlencoded" and request.document is None
 
 
-def form_of(call: Call) -> str:
-    return bytes(call.body.content).decode("latin-1") if call.body is not None and is_form(call) else ""
+def form_of(request: Request) -> str:
+    return bytes(request.body.content).decode("latin-1") if request.body is not None and is_form(request) else ""
 
 
-def parameters_of(call: Call) -> dict[Path, Any]:
-    pairs = [*parse_qsl(call.query), *parse_qsl(form_of(call))]
-    return {tuple(key.split(".")): value for key, value in pairs} | dict(leaves(call.document or {}))
+def parameters_of(request: Request) -> dict[Path, Any]:
+    pairs = [*parse_qsl(request.query), *parse_qsl(form_of(request))]
+    return {tuple(key.split(".")): value for key, value in pairs} | dict(leaves(request.document or {}))
 
 
 def asks_for_later_page(path: Path, value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Plain HTTP. It is also the base of the other dialects, so its methods are the whole interface."""
+"""Plain HTTP. It is also the base of the other protocols, so its methods are the whole interface."""
 
 import re
 from enum import Enum, auto
@@ -6,12 +6,10 @@ from http import HTTPStatus
 from itertools import starmap
 from urllib.parse import urlsplit
 
+from gateway.core import Classification, Priority, Reply, Request, Trace, Traits, json_reply
 from gateway.core.bodies.body import Body, short_name
 from gateway.core.bodies.chunks import Data
-from gateway.core.call import Call, Traits
 from gateway.core.http import headers as h
-from gateway.core.priority import Priority
-from gateway.core.reply import Reply, json_reply
 from gateway.protocols.batchable import Batchable
 from gateway.protocols.framing import SSE, Framing
 from gateway.protocols.generation.request import Generation
@@ -23,6 +21,7 @@ SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 
 _VERSION_SUFFIX = re.compile(r"//.+(/v\d+)$")
 _VERSION = re.compile(r"/v\d+$")
+_PARSE_ERROR = re.compile(rb"json\.exception\.parse_error|failed to parse the request JSON")  # llama-server, Triton
 _TITLES = {status.value: status.phrase for status in HTTPStatus}
 
 
@@ -38,17 +37,18 @@ class HttpProtocol:
     health_path: str | None = None
     traits_path: str | None = None  # its answer shows which server software it is
     has_sequences = False
+    generates = False  # some of its routes generate text
     checks_origin = False  # a server of this kind may refuse a page that the plan's `cors` allows
     reads_requests = False  # whatever their size or compression, since it may edit them
 
     def role(self, method: str, route: str) -> Role:
         return Role.STAGE
 
-    def only_manages_models(self, call: Call) -> bool:
+    def only_manages_models(self, request: Request) -> bool:
         """Whether its body makes an inference route do nothing but load or unload a model."""
         return False
 
-    def without_unloading(self, call: Call) -> Call | None:
+    def without_unloading(self, request: Request) -> Request | None:
         """None unless it asks for its model to be unloaded once it has been answered."""
         return None
 
@@ -68,26 +68,26 @@ class HttpProtocol:
                 return "/" + path.lstrip("/\\")  # after two slashes, a browser would read a host
         return None
 
-    def wants_whole_body(self, call: Call) -> bool:
+    def wants_whole_body(self, request: Request) -> bool:
         """Whether to wait for the end of a chunked upload, rather than pass it on as it arrives."""
-        return h.media_type(call.headers).endswith(b"json")
+        return h.media_type(request.headers).endswith(b"json")
 
     def json_part(self, headers: h.Headers, content: Data) -> Data:
         """Of a request's body."""
         return content
 
-    def is_repeatable(self, call: Call) -> bool:
+    def is_repeatable(self, request: Request) -> bool:
         """Whether the upstream may safely receive the call twice."""
-        return call.method in SAFE_METHODS
+        return request.method in SAFE_METHODS
 
-    def always_answers(self, call: Call) -> bool:
+    def always_answers(self, request: Request) -> bool:
         """Whether a 200 must have a result for its body, so that an error there, or nothing, is a failure."""
         return False
 
-    def learn(self, traits: Traits, call: Call, body: bytes) -> None:
+    def learn(self, traits: Traits, request: Request, body: bytes) -> None:
         """From any whole 200, what kind of server gave it."""
 
-    def is_cacheable(self, call: Call) -> bool:
+    def is_cacheable(self, request: Request) -> bool:
         """Whether a repeatable call would get the same answer again."""
         return True
 
@@ -95,67 +95,86 @@ class HttpProtocol:
         """Calls with the same one share state on a server."""
         return None
 
-    def stored_id(self, call: Call) -> str | None:
+    def stored_id(self, request: Request, *, is_side_call: bool) -> str | None:
         """Of what the call needs from the one server that has stored it."""
         return None
 
-    def stored_as(self, call: Call, answer: bytes) -> str | None:
+    def stored_as(self, request: Request, answer: bytes) -> str | None:
         """The id under which a server has stored its answer, from as much of that as has come."""
         return None
 
-    def with_model(self, call: Call, model: str) -> Call | None:
+    def with_model(self, request: Request, model: str) -> Request | None:
         """None if the call names no model that can be replaced."""
-        if call.body is not None and forms.is_form(call.headers):
-            form = forms.with_model(call.body.content, model)
-            return None if form is None else call.with_body(Body(form))
-        document = call.document
-        return call.with_document(document | {"model": model}) if document and "model" in document else None
+        if request.body is not None and forms.is_form(request.headers):
+            form = forms.with_model(request.body.content, model)
+            return None if form is None else request.with_body(Body(form))
+        document = request.document
+        return request.with_document(document | {"model": model}) if document and "model" in document else None
 
-    def finishes_abandoned(self, call: Call) -> bool:
+    def finishes_abandoned(self, request: Request) -> bool:
         """Whether the server goes on with the work after its connection has closed."""
         return False
 
-    def forwarded(self, call: Call, priority: Priority | None, left_s: float | None) -> Call:
+    def forwarded(self, request: Request, priority: Priority | None, left_s: float | None, trace: Trace) -> Request:
         """With the server's own fields for whichever of the two is given, where it has them."""
-        return call
+        return request
 
-    def batchable(self, call: Call) -> Batchable | None:
+    def batchable(self, request: Request) -> Batchable | None:
         return None
 
-    def search(self, call: Call, fields: Fields, ascending: bool | None) -> Search:
+    def search(self, request: Request, fields: Fields, ascending: bool | None) -> Search:
         """For an upstream with shards. Raises Rejected unless their answers can be merged correctly."""
-        return Listed(call, fields, ascending=bool(ascending))
+        return Listed(request, fields, ascending=bool(ascending))
 
-    def description(self, call: Call) -> Search | None:
+    def description(self, request: Request) -> Search | None:
         """For a side call that reads figures which add up over shards."""
         return None
 
-    def model(self, call: Call) -> str | None:
-        name = (call.document or {}).get("model")
+    def model(self, request: Request) -> str | None:
+        name = (request.document or {}).get("model")
         return short_name(name) if isinstance(name, str) else None
 
-    def operation_name(self, call: Call) -> str | None:
+    def operation_name(self, request: Request) -> str | None:
         """Its name in OpenTelemetry's GenAI conventions, if it has one."""
         return None
 
-    def generation(self, call: Call) -> Generation | None:
-        """None unless the route generates text."""
+    def generation(self, request: Request) -> Generation | None:
+        """The request as a text generation, parsed once; None unless its route generates text."""
+        if request.operation is None:
+            request.operation = self._parse_generation(request) or False
+        return request.operation or None
+
+    def _parse_generation(self, request: Request) -> Generation | None:
         return None
+
+    def classify(self, request: Request, reply: Reply) -> Classification:
+        """What a reply says about the upstream, once its body has been buffered."""
+        if reply.status >= 500 and _is_broken_json(request, reply):  # llama-server and Triton answer that with a 500
+            return Classification.CALLER_ERROR
+        return Classification.of(reply.status)
 
     def framing(self, route: str) -> Framing:
         """Of the token stream on a route that generates text."""
         return SSE
 
-    def neutral_answer(self, call: Call, traits: Traits) -> Reply | None:
+    def neutral_answer(self, request: Request, traits: Traits) -> Reply | None:
         """What `skip` sends, if the client library can read such a thing."""
         # To a write, 204 would mean success, and to a reader of pages the end.
-        is_a_page = any(starmap(paging.asks_for_later_page, paging.parameters_of(call).items()))
-        return None if is_a_page or call.method in ("PUT", "PATCH", "DELETE") else Reply(204, [])
+        is_a_page = any(starmap(paging.asks_for_later_page, paging.parameters_of(request).items()))
+        return None if is_a_page or request.method in ("PUT", "PATCH", "DELETE") else Reply(204, [])
 
-    def text_answer(self, call: Call, text: str) -> Reply | None:
+    def text_answer(self, request: Request, text: str) -> Reply | None:
         return Reply(200, [(h.CONTENT_TYPE, b"text/plain; charset=utf-8")], text.encode())
 
     def error(self, route: str, status: int, code: str, message: str) -> Reply:
         """In the shape that this protocol's client library reads; here, RFC 9457."""
         problem = {"title": _TITLES.get(status, "Error"), "status": status, "detail": message, "code": code}
         return json_reply({"type": "about:blank", **problem}, status, b"application/problem+json")
+
+
+def _is_broken_json(request: Request, reply: Reply) -> bool:
+    if request.body is None or not h.media_type(request.headers).endswith(b"json"):
+        return False
+    if isinstance(request.body.content, bytes):
+        return request.body.is_malformed
+    return _PARSE_ERROR.search(reply.body, 0, 4096) is not None  # it is too large to check, so the server must say

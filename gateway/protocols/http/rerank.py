@@ -1,7 +1,7 @@
 """What `skip` answers for a reranker: the input order, in the shape that the server would have used."""
 
+from gateway.core import Reply, json_reply
 from gateway.core.bodies.body import Document, Unparsed, short_name
-from gateway.core.reply import Reply, json_reply
 from gateway.protocols.notes import SKIPPED
 
 _MOST_DOCUMENTS = 10_000  # the answer is built on the event loop

@@ -4,23 +4,22 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Self
 
+from gateway.core import Reply, Request
 from gateway.core.bodies.body import Document, dump, parse
-from gateway.core.call import Call
 from gateway.core.http import headers as h
-from gateway.core.reply import Reply
 from gateway.protocols.batchable import Batchable
 from gateway.protocols.notes import NOTE_KEY
 
 
 class Embeddings(Batchable):
-    def __init__(self, call: Call, document: Document, inputs: list[Any]) -> None:
+    def __init__(self, request: Request, document: Document, inputs: list[Any]) -> None:
         options = {key: value for key, value in document.items() if key != "input"}
-        super().__init__(call, [options, isinstance(inputs[0], str)], len(inputs))
+        super().__init__(request, [options, isinstance(inputs[0], str)], len(inputs))
         self._document, self._inputs = document, inputs
 
     @classmethod
-    def of(cls, call: Call) -> Self | None:
-        document = call.document
+    def of(cls, request: Request) -> Self | None:
+        document = request.document
         if document is None or document.get("encoding_format") not in (None, "float", "base64"):
             return None
         given = document.get("input")
@@ -28,12 +27,12 @@ class Embeddings(Batchable):
         if not (isinstance(inputs, list) and inputs):
             return None
         is_uniform = all(isinstance(each, str) for each in inputs) or all(map(_are_tokens, inputs))
-        return cls(call, document, inputs) if is_uniform else None
+        return cls(request, document, inputs) if is_uniform else None
 
     @classmethod
-    def joined(cls, members: Sequence[Self]) -> Call:
+    def joined(cls, members: Sequence[Self]) -> Request:
         inputs = [each for member in members for each in member._inputs]
-        return members[0].call.with_document(members[0]._document | {"input": inputs})
+        return members[0].request.with_document(members[0]._document | {"input": inputs})
 
     @classmethod
     def split(cls, members: Sequence[Self], reply: Reply) -> list[Reply]:

@@ -2,11 +2,9 @@
 
 import re
 
+from gateway.core import Priority, Reply, Request, Trace, Traits, json_reply
 from gateway.core.bodies.body import MAX_PARSED_BYTES, short_name
-from gateway.core.call import Call, Traits
 from gateway.core.http import headers as h
-from gateway.core.priority import Priority
-from gateway.core.reply import Reply, json_reply
 from gateway.protocols import ollama
 from gateway.protocols.framing import Framing
 from gateway.protocols.generation.request import IMPLIED, Generation
@@ -80,7 +78,7 @@ class OpenAI(HttpProtocol):
     identity_path = "/v1/models"
     health_path = "/health"  # vLLM still lists its models after its engine has died
     traits_path = identity_path
-    reads_requests = True
+    reads_requests = generates = True
     checks_origin = True  # Ollama does
 
     def role(self, method: str, route: str) -> Role:
@@ -100,11 +98,11 @@ class OpenAI(HttpProtocol):
         is_inference = _KSERVE_INFERENCE.fullmatch(route) or not _MANAGEMENT_WORD.search(route)
         return Role.STAGE if method == "POST" and is_inference else Role.OPERATOR
 
-    def only_manages_models(self, call: Call) -> bool:
-        return ollama.has_no_prompt(call)
+    def only_manages_models(self, request: Request) -> bool:
+        return ollama.has_no_prompt(request)
 
-    def without_unloading(self, call: Call) -> Call | None:
-        return ollama.without_unloading(call) if call.route.startswith("/api/") else None
+    def without_unloading(self, request: Request) -> Request | None:
+        return ollama.without_unloading(request) if request.route.startswith("/api/") else None
 
     def locate(self, base_url: str, path: str) -> str:
         # People copy the SDK's base URL, /v1 included, yet /health and /tokenize lie outside it.
@@ -112,31 +110,31 @@ class OpenAI(HttpProtocol):
             return base_url.removesuffix("/v1") + path
         return super().locate(base_url, path)
 
-    def wants_whole_body(self, call: Call) -> bool:
-        return not h.media_type(call.headers).startswith((b"multipart/", b"audio/"))
+    def wants_whole_body(self, request: Request) -> bool:
+        return not h.media_type(request.headers).startswith((b"multipart/", b"audio/"))
 
-    def is_repeatable(self, call: Call) -> bool:
-        if _bare(call.route) == "/responses" and call.method == "POST":
-            return call.document is not None and not Responses.keeps_state(call.document)
-        return super().is_repeatable(call) or bool(
-            _STATELESS.fullmatch(call.route) or _TOKEN_TOOLS.fullmatch(call.route)
+    def is_repeatable(self, request: Request) -> bool:
+        if _bare(request.route) == "/responses" and request.method == "POST":
+            return request.document is not None and not Responses.keeps_state(request.document)
+        return super().is_repeatable(request) or bool(
+            _STATELESS.fullmatch(request.route) or _TOKEN_TOOLS.fullmatch(request.route)
         )
 
-    def is_cacheable(self, call: Call) -> bool:
+    def is_cacheable(self, request: Request) -> bool:
         # `store` defaults to true, and each caller may go on from its response, or delete it.
-        is_creation = call.method == "POST" and _bare(call.route) == "/responses"
-        return not is_creation or (call.document or {}).get("store") is False
+        is_creation = request.method == "POST" and _bare(request.route) == "/responses"
+        return not is_creation or (request.document or {}).get("store") is False
 
-    def always_answers(self, call: Call) -> bool:
+    def always_answers(self, request: Request) -> bool:
         # The transcript of silence, as plain text, is empty.
-        return _STATELESS.fullmatch(call.route) is not None and "/audio/" not in call.route
+        return _STATELESS.fullmatch(request.route) is not None and "/audio/" not in request.route
 
-    def learn(self, traits: Traits, call: Call, body: bytes) -> None:
+    def learn(self, traits: Traits, request: Request, body: bytes) -> None:
         # llama-server answers `texts` in TEI's shape, and `documents` in vLLM's.
-        is_ranking = call.route.endswith(_RERANKING) and "documents" in (call.document or {})
+        is_ranking = request.route.endswith(_RERANKING) and "documents" in (request.document or {})
         if is_ranking and (first := body[:64].lstrip()[:1]) in (b"[", b"{"):
             traits.ranks_in_bare_list = first == b"["
-        elif call.route == self.traits_path and len(body) <= MAX_PARSED_BYTES:
+        elif request.route == self.traits_path and len(body) <= MAX_PARSED_BYTES:
             # Answers teach the same, but only after a call has gone wrong.
             owners = _OWNER.findall(body)
             traits.ranks_in_bare_list |= b"sglang" in owners
@@ -144,55 +142,55 @@ class OpenAI(HttpProtocol):
                 traits.ignored_limits = frozenset({"n_predict", "max_completion_tokens", IMPLIED})
                 traits.ignores_tool_choice = True
 
-    def stored_id(self, call: Call) -> str | None:
-        route = _bare(call.route)
+    def stored_id(self, request: Request, *, is_side_call: bool) -> str | None:
+        route = _bare(request.route)
         if route in ("/responses", "/responses/input_tokens", "/responses/compact"):
-            return Responses.follows(call.document or {})
-        found = _STORED_STATE.fullmatch(route) if call.trace.is_side_call else None
+            return Responses.follows(request.document or {})
+        found = _STORED_STATE.fullmatch(route) if is_side_call else None
         return None if found is None else short_name(found["id"]) or None
 
-    def stored_as(self, call: Call, answer: bytes) -> str | None:
-        found = call.route.endswith("/responses") and _RESPONSE_ID.search(answer, 0, MAX_PARSED_BYTES)
+    def stored_as(self, request: Request, answer: bytes) -> str | None:
+        found = request.route.endswith("/responses") and _RESPONSE_ID.search(answer, 0, MAX_PARSED_BYTES)
         return found[1].decode() if found else None
 
-    def with_model(self, call: Call, model: str) -> Call | None:
-        if call.document is not None and _STATELESS.fullmatch(call.route):
-            return call.with_document(call.document | {"model": model})
-        return super().with_model(call, model)
+    def with_model(self, request: Request, model: str) -> Request | None:
+        if request.document is not None and _STATELESS.fullmatch(request.route):
+            return request.with_document(request.document | {"model": model})
+        return super().with_model(request, model)
 
-    def forwarded(self, call: Call, priority: Priority | None, left_s: float | None) -> Call:
+    def forwarded(self, request: Request, priority: Priority | None, left_s: float | None, trace: Trace) -> Request:
         if priority is None:
-            return call
+            return request
         # vLLM's default is 0 and lower goes first. On generation routes its header overrides the body.
         number = priority - Priority.NORMAL
-        call = call._replace(headers=h.replaced(call.headers, b"x-vllm-priority", b"%d" % number))
-        if call.document is not None:
-            return call.with_document(call.document | {"priority": number})
-        if call.body is None or not self.wants_whole_body(call):
-            return call
-        return pass_unedited(call, call.body.content, guards_priority=True)
+        request = request.with_headers(h.replaced(request.headers, b"x-vllm-priority", b"%d" % number))
+        if request.document is not None:
+            return request.with_document(request.document | {"priority": number})
+        if request.body is None or not self.wants_whole_body(request):
+            return request
+        return pass_unedited(request, request.body.content, trace, guards_priority=True)
 
-    def batchable(self, call: Call) -> Embeddings | None:
-        return Embeddings.of(call) if _bare(call.route) == "/embeddings" else None
+    def batchable(self, request: Request) -> Embeddings | None:
+        return Embeddings.of(request) if _bare(request.route) == "/embeddings" else None
 
-    def operation_name(self, call: Call) -> str | None:
-        return _OPERATIONS.get(_bare(call.route))
+    def operation_name(self, request: Request) -> str | None:
+        return _OPERATIONS.get(_bare(request.route))
 
-    def generation(self, call: Call) -> Generation | None:
-        api = _GENERATION.get(_bare(call.route))
-        return api(call) if api and call.method == "POST" else None
+    def _parse_generation(self, request: Request) -> Generation | None:
+        api = _GENERATION.get(_bare(request.route))
+        return api(request) if api and request.method == "POST" else None
 
     def framing(self, route: str) -> Framing:
         return _GENERATION[_bare(route)].framing
 
-    def neutral_answer(self, call: Call, traits: Traits) -> Reply | None:
-        if call.route.endswith(_RERANKING) and call.document is not None:
-            return input_order(call.document, as_bare_list=traits.ranks_in_bare_list)
-        generation = self.generation(call)
+    def neutral_answer(self, request: Request, traits: Traits) -> Reply | None:
+        if request.route.endswith(_RERANKING) and request.document is not None:
+            return input_order(request.document, as_bare_list=traits.ranks_in_bare_list)
+        generation = self.generation(request)
         return generation.reply_saying("", SKIPPED) if generation else None
 
-    def text_answer(self, call: Call, text: str) -> Reply | None:
-        generation = self.generation(call)
+    def text_answer(self, request: Request, text: str) -> Reply | None:
+        generation = self.generation(request)
         return generation.reply_saying(text, STATIC) if generation else None
 
     def error(self, route: str, status: int, code: str, message: str) -> Reply:

@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from gateway.core import Request
 from gateway.core.bodies.body import Document
-from gateway.core.call import Call
 from gateway.protocols.search import Search
 
 _STATUSES = ("green", "grey", "yellow", "red")  # from best to worst
 
 
 class Collection(Search):
-    def __init__(self, call: Call) -> None:
-        self.call = call
+    def __init__(self, request: Request) -> None:
+        self.request = request
 
     def read(self, answer: Any) -> Any:
         _counts(answer["result"])

@@ -6,9 +6,8 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from gateway.core import Rejected, Request, UpstreamFailed
 from gateway.core.bodies.body import Document
-from gateway.core.call import Call
-from gateway.core.failures import Rejected, UpstreamFailed
 from gateway.protocols.generation.answer import MALFORMED
 from gateway.protocols.search import Search, best_first, cannot_merge, checked_score
 
@@ -39,9 +38,9 @@ class _Query(NamedTuple):
 
 
 class Points(Search):
-    def __init__(self, call: Call, *, ascending: bool | None) -> None:
+    def __init__(self, request: Request, *, ascending: bool | None) -> None:
         """`ascending` is None if the collection is to say."""
-        route, document = _ROUTE.fullmatch(call.route), call.document
+        route, document = _ROUTE.fullmatch(request.route), request.document
         if route is None:
             raise cannot_merge("only /points/query and /points/search, and their batches, are merged")
         self._is_batch, self._is_legacy, self._ascending = bool(route["batch"]), route["verb"] == "search", ascending
@@ -51,7 +50,7 @@ class Points(Search):
         self._queries = [_query_of(each, is_legacy=self._is_legacy) for each in asked]
         # The results wanted may all be on one shard, and so may those that the offset skips.
         widened = [each | {"offset": 0, "limit": query.end} for each, query in zip(asked, self._queries, strict=True)]
-        self.call = call.with_document(document | {"searches": widened} if self._is_batch else widened[0])
+        self.request = request.with_document(document | {"searches": widened} if self._is_batch else widened[0])
         if any(self._stated_order(query) is None for query in self._queries):
             self.about = quote(route["collection"])
 

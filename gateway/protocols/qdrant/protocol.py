@@ -2,10 +2,9 @@
 
 import math
 import re
+from dataclasses import replace
 
-from gateway.core.call import Call, Traits
-from gateway.core.priority import Priority
-from gateway.core.reply import Reply, json_reply
+from gateway.core import Priority, Reply, Request, Trace, Traits, json_reply
 from gateway.protocols.http.listed import Fields
 from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol, Role
 from gateway.protocols.notes import SKIPPED
@@ -48,47 +47,47 @@ class Qdrant(HttpProtocol):
         is_known = f"{route}/".startswith("/collections/") or _role_of(f"GET {route}") is Role.SIDE
         return Role.SIDE if is_known else Role.OPERATOR
 
-    def wants_whole_body(self, call: Call) -> bool:
-        return self.is_repeatable(call)
+    def wants_whole_body(self, request: Request) -> bool:
+        return self.is_repeatable(request)
 
-    def is_repeatable(self, call: Call) -> bool:
-        return super().is_repeatable(call) or self.role(call.method, call.route) is Role.STAGE
+    def is_repeatable(self, request: Request) -> bool:
+        return super().is_repeatable(request) or self.role(request.method, request.route) is Role.STAGE
 
-    def always_answers(self, call: Call) -> bool:
+    def always_answers(self, request: Request) -> bool:
         return True
 
-    def is_cacheable(self, call: Call) -> bool:
-        return call.body is not None and not _RANDOM_SAMPLE.search(bytes(call.body.raw))
+    def is_cacheable(self, request: Request) -> bool:
+        return request.body is not None and not _RANDOM_SAMPLE.search(bytes(request.body.raw))
 
-    def with_model(self, call: Call, model: str) -> Call | None:
+    def with_model(self, request: Request, model: str) -> Request | None:
         return None
 
-    def forwarded(self, call: Call, priority: Priority | None, left_s: float | None) -> Call:
+    def forwarded(self, request: Request, priority: Priority | None, left_s: float | None, trace: Trace) -> Request:
         if left_s is None:
-            return call
-        pairs = [pair for pair in call.query.split("&") if pair]
+            return request
+        pairs = [pair for pair in request.query.split("&") if pair]
         stated = (int(found[1]) for pair in pairs if (found := re.fullmatch(r"timeout=([1-9][0-9]{0,8})", pair)))
         seconds = min([max(math.ceil(left_s), 1), *stated])  # it takes only whole seconds
         others = (pair for pair in pairs if pair.partition("=")[0] != "timeout")
-        return call._replace(query="&".join([*others, f"timeout={seconds}"]))
+        return replace(request, query="&".join([*others, f"timeout={seconds}"]))
 
-    def search(self, call: Call, fields: Fields, ascending: bool | None) -> Points:
-        return Points(call, ascending=ascending)
+    def search(self, request: Request, fields: Fields, ascending: bool | None) -> Points:
+        return Points(request, ascending=ascending)
 
-    def description(self, call: Call) -> Collection | None:
-        return Collection(call) if call.method == "GET" and re.fullmatch(_COLLECTION, call.route) else None
+    def description(self, request: Request) -> Collection | None:
+        return Collection(request) if request.method == "GET" and re.fullmatch(_COLLECTION, request.route) else None
 
-    def model(self, call: Call) -> str | None:
+    def model(self, request: Request) -> str | None:
         return None
 
-    def operation_name(self, call: Call) -> str | None:
+    def operation_name(self, request: Request) -> str | None:
         return "retrieval"
 
-    def neutral_answer(self, call: Call, traits: Traits) -> Reply | None:
-        result = _no_points(call)
+    def neutral_answer(self, request: Request, traits: Traits) -> Reply | None:
+        result = _no_points(request)
         return None if result is None else json_reply({"result": result, "status": "ok", "time": 0.0, **SKIPPED})
 
-    def text_answer(self, call: Call, text: str) -> Reply | None:
+    def text_answer(self, request: Request, text: str) -> Reply | None:
         return None
 
     def error(self, route: str, status: int, code: str, message: str) -> Reply:
@@ -99,9 +98,9 @@ def _role_of(request_line: str) -> Role:
     return next((role for role, routes in _ROLES.items() if routes.fullmatch(request_line)), Role.OPERATOR)
 
 
-def _no_points(call: Call) -> object | None:
+def _no_points(request: Request) -> object | None:
     """Only for a search. To a scroll, a fetch or a count, "nothing" would be a wrong answer, not a neutral one."""
-    found, document = _SEARCH.fullmatch(call.route), call.document or {}
+    found, document = _SEARCH.fullmatch(request.route), request.document or {}
     if found is None:
         return None
     searches = document.get("searches") if found["form"] == "batch" else [document]

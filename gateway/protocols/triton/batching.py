@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
+from gateway.core import Reply, Request
 from gateway.core.bodies.body import Body, Document
-from gateway.core.call import Call
-from gateway.core.reply import Reply
 from gateway.protocols.batchable import Batchable
 from gateway.protocols.generation.answer import MALFORMED
 from gateway.protocols.triton.tensors import Frame, unpack
@@ -29,30 +29,30 @@ class _Tensor(NamedTuple):
 
 
 class Inference(Batchable):
-    def __init__(self, call: Call, frame: Frame) -> None:
+    def __init__(self, request: Request, frame: Frame) -> None:
         self._frame, self._tensors = frame, _tensors_of(frame, "inputs")
         (size,) = {len(tensor.rows) for tensor in self._tensors}
         options = {key: value for key, value in frame.head.items() if key not in ("id", "inputs")}
-        super().__init__(call, [options, [tensor.about for tensor in self._tensors]], size)
+        super().__init__(request, [options, [tensor.about for tensor in self._tensors]], size)
 
     @classmethod
-    def of(cls, call: Call) -> Self | None:
+    def of(cls, request: Request) -> Self | None:
         """None unless every tensor has just what its shape says, or it would shift the other callers' rows."""
-        frame = None if call.body is None else unpack(call.headers, call.body)
+        frame = None if request.body is None else unpack(request.headers, request.body)
         try:
-            return cls(call, frame) if frame and isinstance(frame.head.get("id", ""), str) else None
+            return cls(request, frame) if frame and isinstance(frame.head.get("id", ""), str) else None
         except MALFORMED:
             return None
 
     @classmethod
-    def joined(cls, members: Sequence[Self]) -> Call:
+    def joined(cls, members: Sequence[Self]) -> Request:
         first = members[0]
         tensors = [
             _Tensor(same[0].about, [row for tensor in same for row in tensor.rows])
             for same in zip(*(member._tensors for member in members), strict=True)
         ]
-        headers, raw = _framed(first._frame, "inputs", tensors, None).packed(first.call.headers)
-        return first.call._replace(headers=headers, body=Body(raw))
+        headers, raw = _framed(first._frame, "inputs", tensors, None).packed(first.request.headers)
+        return replace(first.request, headers=headers, body=Body(raw))
 
     @classmethod
     def split(cls, members: Sequence[Self], reply: Reply) -> list[Reply]:

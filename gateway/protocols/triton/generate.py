@@ -3,8 +3,8 @@
 import math
 import re
 
+from gateway.core import Request
 from gateway.core.bodies.body import Document, dump, parse, short_name
-from gateway.core.call import Call
 from gateway.protocols.framing import SSE
 from gateway.protocols.generation.answer import Answer, token_count, whole_number
 from gateway.protocols.generation.request import Generation
@@ -94,10 +94,10 @@ class Generate(Generation):
     limit_keys = ("sampling_param_max_tokens", "max_tokens")
     default_limit = 16  # the vLLM back end's
 
-    def __init__(self, call: Call, model: str) -> None:
-        super().__init__(call)
+    def __init__(self, request: Request, model: str) -> None:
+        super().__init__(request)
         self.model = short_name(model)
-        self.streamed = call.route.endswith("_stream")
+        self.streamed = request.route.endswith("_stream")
         parameters = self.document.get("parameters")
         self._places = {"top": self.document, "parameters": parameters if isinstance(parameters, dict) else {}}
         self._sampling_place = next((name for name, place in self._places.items() if _SAMPLING in place), None)

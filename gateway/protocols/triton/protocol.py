@@ -1,14 +1,13 @@
 """Triton Inference Server: KServe v2 over HTTP, and the generate extension."""
 
 import re
+from dataclasses import replace
 from urllib.parse import quote
 
+from gateway.core import Priority, Reply, Request, Trace, Traits, json_reply
 from gateway.core.bodies.body import Body, Unparsed, dump
 from gateway.core.bodies.chunks import Data
-from gateway.core.call import Call, Traits
 from gateway.core.http import headers as h
-from gateway.core.priority import Priority
-from gateway.core.reply import Reply, json_reply
 from gateway.protocols.generation.request import Generation
 from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol, Role
 from gateway.protocols.notes import SKIPPED, STATIC
@@ -26,7 +25,7 @@ _SEQUENCE_ID = re.compile(rb'"sequence_id"\s*:\s*(\d{1,20}|"[^"]{0,256}")')
 
 class Triton(HttpProtocol):
     identity_path = health_path = "/v2/health/ready"
-    has_sequences = reads_requests = True
+    has_sequences = reads_requests = generates = True
 
     def role(self, method: str, route: str) -> Role:
         if _INFERENCE.fullmatch(route):
@@ -36,72 +35,78 @@ class Triton(HttpProtocol):
             return Role.SIDE
         return Role.OPERATOR
 
-    def wants_whole_body(self, call: Call) -> bool:
+    def wants_whole_body(self, request: Request) -> bool:
         return True
 
     def json_part(self, headers: h.Headers, content: Data) -> Data:
         return json_part(headers, content)
 
-    def is_repeatable(self, call: Call) -> bool:
-        if not _INFERENCE.fullmatch(call.route):
-            return super().is_repeatable(call)
-        settings = b"" if call.body is None else _settings(call.headers, call.body)
+    def is_repeatable(self, request: Request) -> bool:
+        if not _INFERENCE.fullmatch(request.route):
+            return super().is_repeatable(request)
+        settings = b"" if request.body is None else _settings(request.headers, request.body)
         # Of several inputs that were too large to parse, one might name a region.
-        inputs = (call.document or {}).get("inputs")
+        inputs = (request.document or {}).get("inputs")
         is_all_known = bool(settings) and not (isinstance(inputs, Unparsed) and inputs.items > 1)
-        return is_all_known and b"shared_memory_region" not in settings and call.sequence is None
+        return is_all_known and b"shared_memory_region" not in settings and request.sequence is None
 
-    def always_answers(self, call: Call) -> bool:
+    def always_answers(self, request: Request) -> bool:
         return True
 
     def sequence(self, headers: h.Headers, body: Body) -> bytes | None:
         found = _SEQUENCE_ID.search(_settings(headers, body))  # quicker than parsing its tensors
         return found[1] if found and found[1] not in (b"0", b'""') else None
 
-    def with_model(self, call: Call, model: str) -> Call | None:
-        named = _MODEL_PREFIX.match(call.route)
-        if named is None or call.route == "/v2/models/stats":
+    def with_model(self, request: Request, model: str) -> Request | None:
+        named = _MODEL_PREFIX.match(request.route)
+        if named is None or request.route == "/v2/models/stats":
             return None
         # A version belongs to the model that was replaced, so it goes too.
-        route = f"/v2/models/{model}{call.route[named.end() :]}"
-        return call._replace(path=quote(route), route=route)
+        route = f"/v2/models/{model}{request.route[named.end() :]}"
+        return replace(request, path=quote(route), route=route)
 
-    def finishes_abandoned(self, call: Call) -> bool:
-        return not call.route.endswith("/generate_stream")  # it notices a closed connection only when it writes
+    def finishes_abandoned(self, request: Request) -> bool:
+        return not request.route.endswith("/generate_stream")  # it notices a closed connection only when it writes
 
-    def forwarded(self, call: Call, priority: Priority | None, left_s: float | None) -> Call:
-        if call.body is None or not call.route.endswith("/infer"):  # on the generate routes they mean nothing
-            return call
-        frame = unpack(call.headers, call.body)
+    def forwarded(self, request: Request, priority: Priority | None, left_s: float | None, trace: Trace) -> Request:
+        if request.body is None or not request.route.endswith("/infer"):  # on the generate routes they mean nothing
+            return request
+        frame = unpack(request.headers, request.body)
         if frame is None or not isinstance(parameters := frame.head.get("parameters", {}), dict):
-            return pass_unedited(call, json_part(call.headers, call.body.content), guards_priority=priority is not None)
+            return pass_unedited(
+                request, json_part(request.headers, request.body.content), trace, guards_priority=priority is not None
+            )
         ours = {} if priority is None else {"priority": priority + 1}
-        if left_s is not None and call.sequence is None:  # a timeout would end the whole sequence
+        if left_s is not None and request.sequence is None:  # a timeout would end the whole sequence
             own_us, left_us = parameters.get("timeout"), max(int(left_s * 1e6), 1)
             ours["timeout"] = own_us if type(own_us) is int and 0 < own_us < left_us else left_us
-        headers, raw = frame._replace(head=frame.head | {"parameters": parameters | ours}).packed(call.headers)
-        return call._replace(headers=headers, body=Body(raw))
+        headers, raw = frame._replace(head=frame.head | {"parameters": parameters | ours}).packed(request.headers)
+        return replace(request, headers=headers, body=Body(raw))
 
-    def batchable(self, call: Call) -> Inference | None:
-        return Inference.of(call) if call.route.endswith("/infer") else None
+    def batchable(self, request: Request) -> Inference | None:
+        return Inference.of(request) if request.route.endswith("/infer") else None
 
-    def model(self, call: Call) -> str | None:
-        named = _MODEL_PREFIX.match(call.route)
+    def model(self, request: Request) -> str | None:
+        named = _MODEL_PREFIX.match(request.route)
         return None if named is None else named["model"][:200]
 
-    def operation_name(self, call: Call) -> str | None:
-        return None if self.generation(call) is None else "text_completion"
+    def operation_name(self, request: Request) -> str | None:
+        return None if self.generation(request) is None else "text_completion"
 
-    def generation(self, call: Call) -> Generation | None:
-        found = _INFERENCE.fullmatch(call.route)
-        return Generate(call, found["model"]) if found and found["verb"] != "infer" and call.method == "POST" else None
+    def _parse_generation(self, request: Request) -> Generation | None:
+        found = _INFERENCE.fullmatch(request.route)
+        return (
+            Generate(request, found["model"])
+            if found and found["verb"] != "infer" and request.method == "POST"
+            else None
+        )
 
-    def neutral_answer(self, call: Call, traits: Traits) -> Reply | None:
-        generation = self.generation(call)
+    def neutral_answer(self, request: Request, traits: Traits) -> Reply | None:
+        generation = self.generation(request)
         return generation.reply_saying("", SKIPPED) if generation else None
 
-    def text_answer(self, call: Call, text: str) -> Reply | None:
-        generation = self.generation(call)
+    def text_answer(self, request: Request, text: str) -> Reply | None:
+        generation = self.generation(request)
         return generation.reply_saying(text, STATIC) if generation else None
 
     def error(self, route: str, status: int, code: str, message: str) -> Reply:

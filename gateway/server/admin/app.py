@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from gateway.core.clock import now
+from gateway.core import now
 from gateway.server.admin.live import live_page
 from gateway.server.admin.status import describe
 from gateway.server.reload import PlanState

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gateway.core.clock import now
+from gateway.core import now
 from gateway.layers.admission.limiter import ConcurrencyLimiter
 from gateway.plan.schema.plan import Plan
 from gateway.server.http1.proxy import Proxy
@@ -33,18 +33,17 @@ class StateMetrics(Collector):
         yield _gauge("tasks", "The event loop's tasks.", [], [((), len(asyncio.all_tasks(self._loop)))])
         yield from _planned(stacks.plan)
         yield from self._current(stacks)
-        yield from _slots(stacks.upstreams.limiters)
+        yield from _slots(stacks.limiters.by_name)
         yield from _reloads(self._plan)
         yield from _store(stacks.sharing)
 
     def _current(self, stacks: Stacks) -> Iterator[Metric]:
-        stages = {(name, stage): each for name, by_name in stacks.endpoints.items() for stage, each in by_name.items()}
-        breakers = [((*key, upstream), state) for key, each in stages.items() for upstream, state in each.breakers]
-        hedged = [(key, each.hedging) for key, each in stages.items() if each.hedging]
+        breakers = [(owner[:3], state) for owner, state in stacks.registry.all("breaker")]
+        hedged = [(owner[:2], policies.values()) for owner, policies in stacks.registry.all("hedge")]
         replicas = [
-            ((name, replica.url), replica, part.members.states[replica])
-            for name, part in stacks.upstreams.parts.items()
-            for replica in part.members.replicas
+            ((name, replica.url), replica, replica_set.members.states[replica])
+            for name, replica_set in stacks.upstreams.replica_sets.items()
+            for replica in replica_set.members.replicas
         ]
         is_open = ((key, state.open_for is not None) for key, state in breakers)
         yield _gauge("breaker_open", "1 while an upstream is held to be failing or slow.", _UPSTREAM, is_open)

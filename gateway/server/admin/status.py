@@ -3,14 +3,13 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from gateway.core.call import Replica
-from gateway.core.clock import now, to_ms
+from gateway.core import Replica, now, to_ms
 from gateway.plan.schedule import schedule
 from gateway.plan.schema.plan import Pipeline
 from gateway.server.reload import PlanState
-from gateway.stack.stacks import Endpoint, Stacks
+from gateway.stack.stacks import Stacks
 from gateway.store.sharing import Sharing
-from gateway.upstreams.replica_sets import ReplicaSet, Upstreams
+from gateway.upstreams.replica_sets import ReplicaSet
 
 
 def describe(stacks: Stacks, state: PlanState) -> dict[str, Any]:
@@ -19,14 +18,15 @@ def describe(stacks: Stacks, state: PlanState) -> dict[str, Any]:
         "plan": {"applied_at": applied_at, "reloads": state.applied, "error": state.error},
         "store": stacks.sharing and _store(stacks.sharing),
         "pipelines": {
-            name: _pipeline(stacks.upstreams, pipeline, stacks.endpoints[name])
-            | {"runs_remembered": len(stacks.runs[name])}
+            name: _pipeline(stacks, name, pipeline) | {"runs_remembered": len(stacks.runs[name])}
             for name, pipeline in plan.pipelines.items()
         },
-        "upstreams": {name: _part(stacks, part) for name, part in stacks.upstreams.parts.items()},
+        "upstreams": {
+            name: _replica_set(stacks, replica_set) for name, replica_set in stacks.upstreams.replica_sets.items()
+        },
         "pools": {
             name: {"limit": limiter.limit.value, "in_use": limiter.holders(), "queued": limiter.waiting()}
-            for name, limiter in stacks.upstreams.limiters.items()
+            for name, limiter in stacks.limiters.by_name.items()
         },
     }
 
@@ -36,18 +36,19 @@ def _store(sharing: Sharing) -> dict[str, Any]:
     return {"address": link.address, "state": link.state, "error": link.error, "gateways": len(sharing.peers)}
 
 
-def _part(stacks: Stacks, part: ReplicaSet) -> dict[str, Any]:
-    replicas = [_replica(stacks, each) for each in part.members.replicas]
-    return {"kind": part.planned.kind, "pool": part.limiter and part.limiter.name, "replicas": replicas}
+def _replica_set(stacks: Stacks, replica_set: ReplicaSet) -> dict[str, Any]:
+    replicas = [_replica(stacks, each) for each in replica_set.members.replicas]
+    limiter = stacks.limiters.of(replica_set)
+    return {"kind": replica_set.planned.kind, "pool": limiter and limiter.name, "replicas": replicas}
 
 
-def _pipeline(upstreams: Upstreams, pipeline: Pipeline, endpoints: dict[str, Endpoint]) -> dict[str, Any]:
-    times = schedule(pipeline)
+def _pipeline(stacks: Stacks, pipeline_name: str, pipeline: Pipeline) -> dict[str, Any]:
+    times, upstreams, breakers = schedule(pipeline), stacks.upstreams, stacks.registry.all("breaker")
     stages = [
         {
             "name": stage.name,
             "upstream": stage.upstream,
-            "upstreams": [part.name for name in dict.fromkeys(stage.upstreams) for part in upstreams.by_upstream[name]],
+            "upstreams": [each.name for name in dict.fromkeys(stage.upstreams) for each in upstreams.by_upstream[name]],
             "priority": stage.priority,
             "mode": stage.mode or pipeline.mode,
             "owner": stage.owner,
@@ -59,12 +60,13 @@ def _pipeline(upstreams: Upstreams, pipeline: Pipeline, endpoints: dict[str, End
             "max_ms": stage.budget_ms and times.stages[stage.name].max_ms,
             "breakers": [
                 {
-                    "upstream": upstream,
+                    "upstream": owner.upstream,
                     "open": breaker.open_for is not None,
                     "cause": breaker.open_for,
                     "idle": breaker.open_for is not None and breaker.is_overdue(now()),
                 }
-                for upstream, breaker in (endpoints[stage.name].breakers if stage.name in endpoints else [])
+                for owner, breaker in breakers
+                if (owner.pipeline, owner.stage) == (pipeline_name, stage.name)
             ],
         }
         for stage in pipeline.stages
@@ -82,13 +84,13 @@ def _pipeline(upstreams: Upstreams, pipeline: Pipeline, endpoints: dict[str, End
 
 def _replica(stacks: Stacks, replica: Replica) -> dict[str, Any]:
     models = {}
-    for model, pace in stacks.upstreams.paces[replica].by_model.items():
+    for model, pace in stacks.paces[replica].by_model.items():
         first_token_s, per_token_s = pace.snapshot(now())
         if first_token_s or per_token_s:
             models[model] = {
                 "first_token_ms": first_token_s and to_ms(first_token_s),
                 "ms_per_token": per_token_s and to_ms(per_token_s),
             }
-    replica_state = stacks.upstreams.parts[replica.upstream].members.states[replica]
+    replica_state = stacks.upstreams.replica_sets[replica.upstream].members.states[replica]
     about = {"url": replica.url, "state": replica_state.state, "checked": replica_state.is_checked}
     return about | {"in_flight": replica.in_flight, "models": models}

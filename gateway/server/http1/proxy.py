@@ -3,17 +3,27 @@
 import asyncio
 import logging
 
+from gateway.core import (
+    ENTRY,
+    Branch,
+    Call,
+    Context,
+    Failure,
+    Fault,
+    Outcome,
+    Rejected,
+    Reply,
+    Shed,
+    TimedOut,
+    Trace,
+    now,
+    unix_time,
+)
 from gateway.core.bodies.buffers import FREE_BYTES, Buffers, BufferUsage
 from gateway.core.bodies.upload import Upload
-from gateway.core.call import Call
-from gateway.core.clock import now, unix_time
-from gateway.core.failures import Failure, Fault, InternalError, Rejected, Shed, TimedOut, too_large
+from gateway.core.failures import InternalError, too_large
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
 from gateway.core.timers import Timer
-from gateway.core.trace import ENTRY, Trace
-from gateway.forecast.loop_lag import LoopLag
 from gateway.protocols import likely_protocol
 from gateway.protocols.http.protocol import HttpProtocol
 from gateway.server.cors import CorsPolicy
@@ -25,7 +35,7 @@ from gateway.server.routing import declared_size, route
 from gateway.stack.stacks import Stacks
 from gateway.telemetry.recorder import Recorder
 
-_SLOW_READER_GRACE_S = 1.0  # past the allowance, for a caller to take in what was written in time
+_SLOW_READER_GRACE_S = 1.0  # chosen: past the allowance, for a caller to take in what was written in time
 _STOPPING = "The gateway is stopping."
 _LAST_EVENTS = (b"data: [DONE]", b"data:[DONE]")  # for a stream that no layer reads, such as an application's
 
@@ -35,13 +45,14 @@ _errors = logging.getLogger("gateway")
 class Proxy:
     def __init__(self, stacks: Stacks, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.buffers, self.loop_lag = Buffers(), LoopLag()
+        self.buffers, self.loop_lag = Buffers(), stacks.dependencies.loop_lag
         self.starts_runs = True  # at entry routes
         self._handlers: dict[_Handler, asyncio.Task[None] | None] = {}
         self.follow(stacks)
 
     def follow(self, stacks: Stacks) -> None:
-        """Calls under way go on in the stacks in which they began."""
+        """Commits the stacks, and sends new calls to them. Calls under way go on in the stacks in which they began."""
+        stacks.commit()
         self.stacks, self.keys = stacks, Keys(stacks.plan.auth) if stacks.plan.auth else None
         self.cors = CorsPolicy(stacks.plan.cors) if stacks.plan.cors else None
         self.max_body_bytes = int(stacks.plan.limits.max_body_mb * (1 << 20))
@@ -68,7 +79,7 @@ class Proxy:
         return any(handler.holds_a_run for handler in self._handlers)
 
     def end_streams(self) -> None:
-        """As their deadline would."""
+        """Ends every open stream the way its deadline would."""
         for handler in self._handlers:
             handler.end_stream()
 
@@ -84,11 +95,12 @@ class _Handler:
         self._proxy, self._port = proxy, port
         self._scope = scope
         self._send = send
-        self._trace = Trace(now(), unix_time())
         self._request_bytes, self._answer_bytes = (
             BufferUsage(proxy.buffers),
             BufferUsage(proxy.buffers, is_for_answers=True),
         )
+        self._context = Context(now(), unix_time(), self._answer_bytes)
+        self._trace = Trace(self._context)
         self._upload = Upload(declared_size(scope["headers"]), proxy.max_body_bytes, self._request_bytes)
         self._caller = Caller(scope, receive, self._upload)
         self._protocol: HttpProtocol | None = None
@@ -105,7 +117,6 @@ class _Handler:
         finally:
             if self._reply is not None:
                 self._reply.close(outcome)
-                self._reply.stream = None  # it may point back, and a cycle waits for a full collection
             trace.request_bytes = self._upload.declared_size or self._upload.size
             self._upload.forget()  # a refused caller may go on sending for a while
             trace.finish(outcome, now())
@@ -119,13 +130,13 @@ class _Handler:
             await self._send({"type": "http.response.body"})
 
     def release_buffers(self) -> None:
-        met_failure = self._trace.outcome is not Outcome.OK or len(self._trace.attempts) > 1
+        met_failure = self._trace.outcome is not Outcome.OK or len(self._context.attempts) > 1
         self._request_bytes.release(met_failure=met_failure)
         self._answer_bytes.release(met_failure=met_failure)
 
     @property
     def holds_a_run(self) -> bool:
-        return self._trace.stage == ENTRY and self._trace.linked
+        return self._context.stage == ENTRY and self._trace.linked
 
     def end_stream(self) -> None:
         if self._reply is not None and self._reply.stream is not None:
@@ -142,17 +153,17 @@ class _Handler:
         except Failure as failure:
             return await self._fail(failure)
         except Exception:
-            _errors.exception("A call to %s/%s failed inside the gateway.", self._trace.pipeline, self._trace.stage)
+            _errors.exception("A call to %s/%s failed inside the gateway.", self._context.pipeline, self._context.stage)
             return await self._fail(InternalError())
 
     async def _forward(self) -> Outcome:
-        endpoint, call = route(self._proxy.stacks, self._proxy.keys, self._scope, self._port, self._upload, self._trace)
-        self._protocol, self._route = endpoint.protocol, call.route
-        self._proxy.recorder.call_began(call)
-        self._check(call)
-        call = call._replace(buffer_usage=self._answer_bytes, loop_lag=self._proxy.loop_lag)
-        if self._proxy.cors is not None and endpoint.protocol.checks_origin and self._trace.stage != ENTRY:
-            call = call._replace(headers=self._proxy.cors.without_allowed_origin(call.headers))
+        proxy, cors = self._proxy, self._proxy.cors
+        endpoint, request = route(proxy.stacks, proxy.keys, self._scope, self._port, self._upload, self._trace)
+        self._protocol, self._route = endpoint.protocol, request.route
+        if cors is not None and endpoint.protocol.checks_origin and self._context.stage != ENTRY:
+            request = request.with_headers(cors.without_allowed_origin(request.headers))
+        proxy.recorder.call_began(call := Call(request, self._context, self._trace, Branch()))
+        self._check()
         try:
             async with self._caller:
                 reply = self._reply = await endpoint.service(call)
@@ -168,16 +179,17 @@ class _Handler:
     def _has_sent_all(self) -> bool:
         if self._reply is None or not self._head_sent:
             return False
+        has_said_all = self._reply.stream is not None and self._reply.stream.has_said_all
         is_at_length = h.first(self._reply.headers, h.CONTENT_LENGTH) == b"%d" % self._sent_bytes
-        return self._reply.has_said_all or is_at_length or self._last_sent.rstrip().endswith(_LAST_EVENTS)
+        return has_said_all or is_at_length or self._last_sent.rstrip().endswith(_LAST_EVENTS)
 
-    def _check(self, call: Call) -> None:
+    def _check(self) -> None:
         if (h.first(self._scope["headers"], b"upgrade") or b"").lower() == b"websocket":
             raise Rejected(400, "websocket_unsupported", "WebSocket is not covered; connect to the server directly.")
-        if (call.upload.declared_size or 0) > self._proxy.max_body_bytes:
+        if (self._upload.declared_size or 0) > self._proxy.max_body_bytes:
             raise too_large(self._proxy.max_body_bytes)
-        self._request_bytes.check(call.upload.declared_size or 0)
-        if call.trace.stage == ENTRY and not self._proxy.starts_runs:
+        self._request_bytes.check(self._upload.declared_size or 0)
+        if self._context.stage == ENTRY and not self._proxy.starts_runs:
             raise Shed("gateway_stopping", _STOPPING, 0)
 
     async def _fail(self, failure: Failure) -> Outcome:
@@ -191,7 +203,7 @@ class _Handler:
         return failure.outcome
 
     async def _answer(self, reply: Reply) -> None:
-        trace, method = self._trace, self._scope["method"]
+        trace, context, method = self._trace, self._context, self._scope["method"]
         headers = response_headers(reply, trace, method, now())
         if self._proxy.cors is not None:
             headers = self._proxy.cors.applied(headers, self._scope["headers"])
@@ -207,8 +219,8 @@ class _Handler:
             await self._send({"type": "http.response.body", "body": body, "more_body": self._lingers})
             return
         limit = None
-        if not (trace.observed or trace.until_first_token):
-            give_up_at = trace.started_at + trace.allowance_s + _SLOW_READER_GRACE_S
+        if not (context.observed or context.is_charged_to_first_token):
+            give_up_at = context.started_at + context.allowance_s + _SLOW_READER_GRACE_S
             limit = Timer(give_up_at, self._give_up_on_reader)
         try:
             while True:

@@ -2,11 +2,8 @@
 
 import math
 
-from gateway.core.failures import Failure, Shed
+from gateway.core import Failure, Outcome, Reply, Shed, Trace
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
-from gateway.core.trace import Trace
 from gateway.protocols.http.protocol import HttpProtocol
 
 BODILESS = (204, 304)
@@ -16,7 +13,7 @@ _SHOULD_RETRY = b"x-should-retry"
 
 
 def reply_for(failure: Failure, protocol: HttpProtocol, route: str, trace: Trace, now: float) -> Reply:
-    reply = failure.answer or protocol.error(route, failure.status, failure.code, failure.describe(trace, now))
+    reply = failure.answer or protocol.error(route, failure.status, failure.code, trace.describe(failure, now))
     reply.outcome = failure.outcome
     if isinstance(failure, Shed) and failure.retry_after_s is not None:
         reply.headers.append((b"retry-after", b"%d" % max(math.ceil(failure.retry_after_s), 1)))
@@ -26,23 +23,24 @@ def reply_for(failure: Failure, protocol: HttpProtocol, route: str, trace: Trace
 
 
 def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.Headers:
+    context = trace.context
     headers = h.without(reply.headers, _OURS)
     if reply.status in BODILESS:  # uvicorn would expect a 304 to have the length that it states
         headers = h.without(headers, (h.CONTENT_LENGTH,))
     elif reply.stream is None and (method != "HEAD" or reply.body):
         headers = h.replaced(headers, h.CONTENT_LENGTH, b"%d" % len(reply.body))
     headers.append((h.OUTCOME, reply.reported_outcome.encode()))
-    if trace.budget_id:
-        left_ms = (trace.started_at + trace.remaining_s - now) * 1000
-        headers += [(h.BUDGET_ID, trace.budget_id.encode()), (h.REMAINING, b"%d" % max(left_ms, 0))]
-    if trace.until_first_token and reply.stream is not None:
+    if context.budget_id:
+        left_ms = (context.started_at + context.remaining_s - now) * 1000
+        headers += [(h.BUDGET_ID, context.budget_id.encode()), (h.REMAINING, b"%d" % max(left_ms, 0))]
+    if context.is_charged_to_first_token and reply.stream is not None:
         headers.append((h.UNTIL, b"first_token"))
     if trace.decisions:
         headers.append((h.DECISIONS, ", ".join(decision.action for decision in trace.decisions).encode()))
-    if reply.status >= 400 and _is_final(reply.outcome, trace):
+    if reply.is_error and _is_final(reply.outcome, trace):
         headers = h.replaced(headers, _SHOULD_RETRY, b"false")
     queue_ms, upstream_ms = (trace.queue_s or 0) * 1000, _time_upstream_s(trace, now) * 1000
-    gateway_ms = max((now - trace.started_at) * 1000 - queue_ms - upstream_ms, 0)
+    gateway_ms = max((now - context.started_at) * 1000 - queue_ms - upstream_ms, 0)
     timing = b"queue;dur=%.10g, upstream;dur=%.1f, gateway;dur=%.1f" % (round(queue_ms, 1), upstream_ms, gateway_ms)
     headers.append((b"server-timing", timing))
     return headers
@@ -50,14 +48,14 @@ def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.H
 
 def _is_final(outcome: Outcome, trace: Trace) -> bool:
     """Otherwise the SDKs would spend the rest of the budget, and more, on two further tries."""
-    was_repeated = trace.has_decided("resend", "retry", "hedge", "fallback")
+    was_repeated = any(decision.action in ("resend", "retry", "hedge", "fallback") for decision in trace.decisions)
     return was_repeated or outcome in (Outcome.TIMEOUT, Outcome.SHED, Outcome.STATIC)
 
 
 def _time_upstream_s(trace: Trace, now: float) -> float:
     """With attempts that overlap counted once."""
-    total_s, counted_until = 0.0, trace.started_at
-    for attempt in trace.attempts:
+    total_s, counted_until = 0.0, trace.context.started_at
+    for attempt in trace.context.attempts:
         ended_at = attempt.started_at + attempt.duration_s(now)
         total_s += max(ended_at - max(attempt.started_at, counted_until), 0)
         counted_until = max(counted_until, ended_at)

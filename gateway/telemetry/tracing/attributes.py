@@ -3,9 +3,7 @@
 from typing import Any
 from urllib.parse import urlsplit
 
-from gateway.core.call import Call
-from gateway.core.clock import to_ms
-from gateway.core.trace import Attempt
+from gateway.core import AttemptRecord, Call, to_ms
 from gateway.plan.schema.plan import Plan
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.generation.answer import present
@@ -29,71 +27,73 @@ def of_run(run: Run) -> Attributes:
 
 
 def of_call(call: Call) -> Attributes:
-    trace = call.trace
+    trace, context = call.trace, call.context
     budget = {
-        "budget.id": trace.budget_id,
+        "budget.id": context.budget_id,
         "budget.linked": trace.linked,
-        "budget.total_ms": to_ms(trace.budget_s),
-        "budget.remaining_in_ms": to_ms(trace.remaining_s),
-        "budget.allowance_ms": to_ms(trace.allowance_s),
+        "budget.total_ms": to_ms(context.budget_s),
+        "budget.remaining_in_ms": to_ms(context.remaining_s),
+        "budget.allowance_ms": to_ms(context.allowance_s),
         "budget.elapsed_ms": to_ms(trace.elapsed_s),
-        "budget.remaining_out_ms": to_ms(trace.remaining_s - trace.elapsed_s),
+        "budget.remaining_out_ms": to_ms(context.remaining_s - trace.elapsed_s),
     }
     general = {
-        "http.request.method": call.method,
+        "http.request.method": call.request.method,
         "http.response.status_code": trace.status,
-        "budget.pipeline": trace.pipeline,
-        "budget.stage": trace.stage,
+        "budget.pipeline": context.pipeline,
+        "budget.stage": context.stage,
         "budget.owner": trace.owner,
-        "budget.priority": trace.priority.word if trace.is_ranked else None,
+        "budget.priority": context.priority.word if trace.is_ranked else None,
         "budget.outcome": trace.outcome.value,
         "budget.error": trace.error,
         "budget.token_cap": _count(trace.output.token_cap),
         "budget.would": trace.would and trace.would.value,
         "budget.decisions": [f"{action}: {reason}" for action, reason in trace.decisions] or None,
     }
-    return present(general) | (budget if trace.budget_id else {})
+    return present(general) | (budget if context.budget_id else {})
 
 
 def of_inference(plan: Plan, sent: Call) -> Attributes:
     """By the GenAI conventions. `sent` is the request that was answered, or the caller's if none was."""
-    trace, output = sent.trace, sent.trace.output
-    stage = next(stage for stage in plan.pipelines[trace.pipeline].called if stage.name == trace.stage)
+    trace, context, output = sent.trace, sent.context, sent.trace.output
+    stage = next(stage for stage in plan.pipelines[context.pipeline].called if stage.name == context.stage)
     kind = plan.upstreams[stage.upstreams[0]].kind
     protocol = PROTOCOLS[kind]
-    if (operation_name := protocol.operation_name(sent)) is None:
+    if (operation_name := protocol.operation_name(sent.request)) is None:
         return {}
-    request, first_token_at = protocol.generation(sent), trace.first_token_at
+    generation, first_token_at = protocol.generation(sent.request), trace.first_token_at
+    if generation is not None and sent.chosen is not None:
+        generation = generation.for_server(sent.chosen.replica.traits)
     return present(
         {
             "gen_ai.operation.name": operation_name,
             "gen_ai.provider.name": kind,
-            "gen_ai.request.model": protocol.model(sent),
-            "gen_ai.request.max_tokens": request and _count(request.own_limit),
-            "gen_ai.response.time_to_first_chunk": first_token_at and first_token_at - trace.started_at,
+            "gen_ai.request.model": protocol.model(sent.request),
+            "gen_ai.request.max_tokens": generation and _count(generation.own_limit),
+            "gen_ai.response.time_to_first_chunk": first_token_at and first_token_at - context.started_at,
             "gen_ai.usage.input_tokens": _count(output.prompt_tokens),
             "gen_ai.usage.output_tokens": _count(output.tokens),
         }
     )
 
 
-def of_attempt(attempt: Attempt, sent: Call) -> Attributes:
-    replica, trace = urlsplit(attempt.replica), sent.trace
+def of_attempt(attempt: AttemptRecord, sent: Call) -> Attributes:
+    replica, context = urlsplit(attempt.replica), sent.context
     return present(
         {
-            "http.request.method": sent.method,
+            "http.request.method": sent.request.method,
             "http.response.status_code": attempt.status,
             "server.address": replica.hostname,
             "server.port": replica.port or (443 if replica.scheme == "https" else 80),
             "budget.upstream": attempt.upstream,
             "budget.role": attempt.role,
-            "budget.allowance_ms": None if trace.observed else to_ms(sent.deadline_at - attempt.started_at),
+            "budget.allowance_ms": None if context.observed else to_ms(context.deadline_at - attempt.started_at),
             "budget.cancelled": attempt.error == "cancelled" or None,
         }
     )
 
 
-def error_of(attempt: Attempt) -> str | None:
+def error_of(attempt: AttemptRecord) -> str | None:
     """A copy that lost its race did not fail."""
     if attempt.status is not None and attempt.status >= 400:
         return str(attempt.status)

@@ -20,11 +20,8 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
-from gateway.core.call import Call, Service
+from gateway.core import AttemptRecord, Call, Outcome, Reply, Service, Trace
 from gateway.core.http import headers as h
-from gateway.core.outcome import Outcome
-from gateway.core.reply import Reply
-from gateway.core.trace import Attempt, Trace
 from gateway.plan.schema.plan import Plan
 from gateway.runs.run import Run
 from gateway.telemetry.tracing import attributes
@@ -37,7 +34,7 @@ class _Open:
     call: Call
     plan: Plan  # under which it began
     span: Span | None = None  # started once the call's run is known
-    attempts: list[tuple[Attempt, Call, Span]] = field(default_factory=list)
+    attempts: list[tuple[AttemptRecord, Call, Span]] = field(default_factory=list)
 
 
 class _Ids(RandomIdGenerator):
@@ -67,8 +64,8 @@ class Spans:
 
         async def traced(call: Call) -> Reply:
             trace = call.trace
-            opened, attempt = self._open.get(trace), None if call.output is None else call.output.attempt
-            if trace.is_side_call or opened is None or attempt is None:
+            opened, attempt = self._open.get(trace), call.attempt.output.record
+            if trace.context.is_side_call or opened is None or attempt is None:
                 return await transport(call)
             name = "attempt" if attempt.role == "first" else f"attempt ({attempt.role})"
             span = self._child(opened, name, attempt.started_at, SpanKind.CLIENT)
@@ -76,7 +73,9 @@ class Spans:
             carrier: dict[str, str] = {}
             propagate.inject(carrier, set_span_in_context(span, Context()))
             ours = [(key.lower().encode(), value.encode()) for key, value in carrier.items()]
-            return await transport(call._replace(headers=h.without(call.headers, self._fields) + ours))
+            return await transport(
+                call.with_request(call.request.with_headers(h.without(call.request.headers, self._fields) + ours))
+            )
 
         return traced
 
@@ -85,13 +84,13 @@ class Spans:
 
     def call_ended(self, trace: Trace) -> None:
         opened = self._open.pop(trace, None)
-        if opened is None or trace.is_side_call or not (span := self._span_of(opened)).is_recording():
+        if opened is None or trace.context.is_side_call or not (span := self._span_of(opened)).is_recording():
             return
         assert trace.ended_at is not None
         self._end_children(opened, trace.ended_at)
         span.set_attributes(attributes.of_call(opened.call))
         answered = next(
-            (sent for attempt, sent, _ in reversed(opened.attempts) if attempt is trace.output.attempt), None
+            (sent for attempt, sent, _ in reversed(opened.attempts) if attempt is trace.output.record), None
         )
         span.set_attributes(attributes.of_inference(opened.plan, answered or opened.call))
         if trace.outcome in _FAILED:
@@ -100,17 +99,17 @@ class Spans:
         span.end(_unix_ns(trace, trace.ended_at))
 
     def run_ended(self, run: Run) -> None:
-        ids = _ids_of(run.pipeline, run.id, run.started_at)
+        ids = _ids_of(run.pipeline, run.id, run.clock.started_at)
         calls = [*run.calls, run.entry] if run.entry else run.calls
         if not any(call.trace_id == format_trace_id(ids[0]) for call in calls):
             return
         self._ids.chosen = ids
-        span = self._tracer.start_span(run.pipeline, Context(), start_time=int(run.started_unix * 1e9))
+        span = self._tracer.start_span(run.pipeline, Context(), start_time=int(run.clock.started_unix * 1e9))
         self._ids.chosen = None
         span.set_attributes(attributes.of_run(run))
         if run.missed:
             span.set_status(StatusCode.ERROR)
-        last_answer_ns = int((run.started_unix + run.elapsed_s + run.paused_s) * 1e9)
+        last_answer_ns = int((run.clock.started_unix + run.elapsed_s + run.clock.paused_s) * 1e9)
         span.end(max(last_answer_ns, *(_unix_ns(call, call.ended_at or 0) for call in calls)))
 
     def _end_children(self, opened: _Open, ended_at: float) -> None:
@@ -121,7 +120,7 @@ class Spans:
                 span.set_status(StatusCode.ERROR)
                 span.set_attribute("error.type", error)
             span.end(_unix_ns(trace, attempt.started_at + attempt.duration_s(ended_at)))
-        sent_at = trace.attempts[0].started_at if trace.attempts else None
+        sent_at = trace.context.attempts[0].started_at if trace.context.attempts else None
         phases = {
             "queue": (trace.read_at, sent_at or trace.left_queue_at),
             "first token": (sent_at, trace.first_token_at),
@@ -138,7 +137,7 @@ class Spans:
     def _span_of(self, opened: _Open) -> Span:
         if opened.span is None:
             trace = opened.call.trace
-            name, start = f"{trace.pipeline}/{trace.stage}", _unix_ns(trace, trace.started_at)
+            name, start = f"{trace.context.pipeline}/{trace.context.stage}", _unix_ns(trace, trace.context.started_at)
             opened.span = self._tracer.start_span(name, self._parent(opened.call), SpanKind.SERVER, start_time=start)
             if opened.span.is_recording():
                 trace.trace_id = format_trace_id(opened.span.get_span_context().trace_id)
@@ -147,14 +146,14 @@ class Spans:
     def _parent(self, call: Call) -> Context:
         """The caller's span. Without one, the calls of a run still share a trace, under a span for the run."""
         carrier: dict[str, list[str]] = {}
-        for name, value in call.headers:
+        for name, value in call.request.headers:
             if name in self._fields:
                 carrier.setdefault(name.decode(), []).append(h.as_text(value))
         trace, callers = call.trace, propagate.extract(carrier, Context())
         if get_current_span(callers).get_span_context().is_valid or trace.run_started_at is None:
             return callers
-        trace_id, span_id = _ids_of(trace.pipeline, trace.budget_id, trace.run_started_at)
-        decision = self._sampler.should_sample(Context(), trace_id, trace.pipeline).decision
+        trace_id, span_id = _ids_of(trace.context.pipeline, trace.context.budget_id, trace.run_started_at)
+        decision = self._sampler.should_sample(Context(), trace_id, trace.context.pipeline).decision
         flags = TraceFlags(TraceFlags.SAMPLED if decision is Decision.RECORD_AND_SAMPLE else TraceFlags.DEFAULT)
         return set_span_in_context(NonRecordingSpan(SpanContext(trace_id, span_id, False, flags)), Context())
 
@@ -166,4 +165,4 @@ def _ids_of(pipeline: str, run_id: str, started_at: float) -> tuple[int, int]:
 
 
 def _unix_ns(trace: Trace, at: float) -> int:
-    return int(trace.started_unix * 1e9) + round((at - trace.started_at) * 1e9)
+    return int(trace.context.started_unix * 1e9) + round((at - trace.context.started_at) * 1e9)

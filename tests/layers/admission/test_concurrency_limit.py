@@ -4,7 +4,7 @@ from random import Random
 import pytest
 from pytest import approx
 
-from gateway.core.clock import now
+from gateway.core import now
 from tests.support.rig import GENERATE, Rig, five_stages, one_stage
 from tests.support.traffic import TWO, by_host, hosts, poisson, taking, with_spare
 from tests.support.upstreams import CHAT, STREAM, TOOLS, Llm, Workers, answers, breaks, hangs, streams, words

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from gateway.core.clock import now
+from gateway.core import now
 from tests.support.rig import GENERATE, Rig, five_stages, one_stage
 from tests.support.traffic import by_host, poisson, taking
 from tests.support.upstreams import STREAM, Llm, Workers

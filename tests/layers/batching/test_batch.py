@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 from pytest import approx
 
-from gateway.core.clock import now
+from gateway.core import now
 from gateway.layers.batching.batch_concurrency import Sent
 from tests.support.rig import Rig, one_stage
 from tests.support.tensors import LENGTH, framed, unframed
@@ -48,7 +48,7 @@ def batching(handler=embeds, kind="openai", workers=100, work_ms=20, limit=None,
 async def together(rig, requests, path=EMBED):
     """Each request is a body, or a body and more arguments. Four go first, so that the traffic is not thin."""
     for _ in range(4):  # the server is known to take several batches at once
-        rig.stacks.upstreams.parts["u"].depth.saw_answer(Sent(None, 1, 9, now()), 0.02)
+        rig.stacks.limiters.batches_of(rig.stacks.upstreams.replica_sets["u"]).saw_answer(Sent(None, 1, 9, now()), 0.02)
     requests = [each if isinstance(each, tuple) else (each, {}) for each in requests]
     body, more = requests[0]
     leading = asyncio.gather(*(rig.call(path, body, headers=more.get("headers", {})) for _ in range(4)))
@@ -132,7 +132,10 @@ async def test_a_member_is_not_shown_anothers_request_id():
 async def test_a_replica_that_hangs_is_ejected_as_it_is_without_batches():
     rig = Rig(one_stage("openai", 300, batch={}, upstream=TWO), by_host(a=Workers(9, 20, embeds), b=hangs))
     await poisson(5, 300, lambda _: rig.call(EMBED, {"input": "a"}))
-    assert [each.state for each in rig.stacks.upstreams.parts["u"].members.states.values()] == ["ready", "ejected"]
+    assert [each.state for each in rig.stacks.upstreams.replica_sets["u"].members.states.values()] == [
+        "ready",
+        "ejected",
+    ]
 
 
 async def test_a_batch_preempts_in_time_for_its_most_urgent_member():

@@ -7,7 +7,7 @@ from opentelemetry import baggage
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
 from pytest import approx
 
-from gateway.core.clock import now
+from gateway.core import now
 from tests.support.rig import Rig, five_stages, one_stage
 from tests.support.traffic import by_host
 from tests.support.upstreams import answers, hangs, streams

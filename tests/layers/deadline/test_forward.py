@@ -94,4 +94,4 @@ async def test_a_sequence_gets_no_timeout_and_generate_gets_neither():
 async def test_qdrant_gets_whole_seconds(query, sent):
     rig = forwarding("qdrant", "timeout", budget_ms=2500)
     await rig.call(f"/p/s/collections/c/points/query{query}", {})
-    assert rig.seen[0].call.query == sent
+    assert rig.seen[0].request.query == sent

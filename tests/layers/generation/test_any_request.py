@@ -123,7 +123,7 @@ async def test_large_json_tensors_of_which_one_may_be_in_shared_memory_are_not_r
     inputs = [{"parameters": {"shared_memory_region": "r"}}, {"data": [0.5] * 400_000}]
     for count in (1, 2):
         await rig.call("/p/s/v2/models/m/infer", {"inputs": inputs[-count:]})
-    assert [seen.call.repeatable for seen in rig.seen] == [True, True, False]
+    assert [seen.request.repeatable for seen in rig.seen] == [True, True, False]
 
 
 async def test_large_bodies_that_the_server_cannot_parse_open_no_breaker():
@@ -134,4 +134,4 @@ async def test_large_bodies_that_the_server_cannot_parse_open_no_breaker():
 async def test_a_models_name_that_is_not_valid_unicode_breaks_no_figures():
     rig = Rig(one_stage("openai", 600), Llm(length=3))
     assert (await rig.call(GENERATE, CHAT | {"model": "m\ud83c"})).json["model"] == "m\ud83c"
-    assert [list(paces.by_model) for paces in rig.stacks.upstreams.paces.values()] == [[""]]
+    assert [list(paces.by_model) for paces in rig.stacks.paces.values()] == [[""]]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.layers.generation import backlog
+from gateway.layers.generation import decoder
 from gateway.protocols.openai.chat import ChoicesAnswer
 from gateway.protocols.openai.messages import MessagesAnswer
 from gateway.protocols.openai.responses import ResponsesAnswer
@@ -65,5 +65,5 @@ async def test_the_answer_and_its_figures_are_the_same(streamed, count, last, th
         return got.status, got.body, {key: rig.last_line.get(key) for key in FIGURES}
 
     read_late = await seen()
-    monkeypatch.setattr(backlog, "_MOST_TOKENS", 0)
+    monkeypatch.setattr(decoder, "_MOST_UNREAD", 0)
     assert await seen() == read_late

@@ -223,7 +223,7 @@ async def test_a_count_that_is_only_seemingly_past_a_limit_changes_nothing(state
     answer = {"choices": [{"text": "a", "finish_reason": "length"}], "usage": {"completion_tokens": counted}}
     rig = guessing(answers(answer))
     await rig.call("/p/s/v1/completions", {"prompt": "a"} | stated)
-    assert not rig.stacks.upstreams.parts["u"].resolved.traits.ignored_limits
+    assert not rig.stacks.upstreams.replica_sets["u"].resolved.traits.ignored_limits
 
 
 @pytest.mark.parametrize("body", [CHAT, STREAM])

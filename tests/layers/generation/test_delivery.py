@@ -49,8 +49,8 @@ async def test_pace_is_kept_by_replica_and_model():
 
     plan = one_stage("openai", 830, upstream={"urls": ["http://a", "http://b"]})
     rig, caps = Rig(plan, uneven), {}
-    for replica, replica_state in rig.stacks.upstreams.parts["u"].members.states.items():
-        for each in rig.stacks.upstreams.parts["u"].members.states.values():
+    for replica, replica_state in rig.stacks.upstreams.replica_sets["u"].members.states.items():
+        for each in rig.stacks.upstreams.replica_sets["u"].members.states.values():
             each.is_ejected = each is not replica_state
         for model in ("small", "big") * 4:
             await rig.call(GENERATE, CHAT | {"model": model})

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from gateway.core.clock import now
+from gateway.core import now
 from gateway.layers.resilience.breaker_state import is_too_many
 from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.traffic import by_host, poisson, taking, with_spare

@@ -7,7 +7,7 @@ from tests.support.upstreams import answers
 async def test_the_plans_headers_replace_the_callers():
     rig = Rig(one_stage("http", 100, upstream={"headers": {"Authorization": "Bearer ours"}}), answers())
     await rig.call("/p/s/x", headers={"authorization": "Bearer theirs"})
-    assert [value for name, value in rig.seen[0].call.headers if name == b"authorization"] == [b"Bearer ours"]
+    assert [value for name, value in rig.seen[0].request.headers if name == b"authorization"] == [b"Bearer ours"]
 
 
 @pytest.mark.parametrize(
@@ -47,5 +47,5 @@ async def test_an_upstream_with_a_key_of_its_own_gets_none_of_the_callers(upstre
     await rig.call(
         f"/p/s{path}?api_key=theirs&key=a", {}, headers=dict.fromkeys([*names, "proxy-authorization"], "theirs")
     )
-    assert [name.decode() for name, value in rig.seen[0].call.headers if value == b"theirs"] == passed + HARMLESS
-    assert rig.seen[0].call.query == ("api_key=theirs&key=a" if passed == CALLERS else "key=a")
+    assert [name.decode() for name, value in rig.seen[0].request.headers if value == b"theirs"] == passed + HARMLESS
+    assert rig.seen[0].request.query == ("api_key=theirs&key=a" if passed == CALLERS else "key=a")

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from gateway.core.clock import now
+from gateway.core import now
 from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.traffic import THREE, TWO, by_host, host, hosts, poisson
 from tests.support.upstreams import CHAT, TOOLS, Llm, answers, hangs, unreachable
@@ -24,7 +24,7 @@ async def looked_after(plan, handler):
 
 
 def states(rig):
-    return [replica_state.state for replica_state in rig.stacks.upstreams.parts["u"].members.states.values()]
+    return [replica_state.state for replica_state in rig.stacks.upstreams.replica_sets["u"].members.states.values()]
 
 
 async def shares(rig, rate, seconds, path="/p/s/x", body=b""):
@@ -162,7 +162,7 @@ async def test_a_triton_sequence_stays_on_its_replica_however_its_requests_are_s
         await rig.call("/p/s/v2/models/m/infer", small)
         headers = {"content-encoding": "gzip"} if form == "gzip" else {}
         await rig.call("/p/s/v2/models/m/infer", gzip.compress(raw) if headers else raw, headers=headers)
-        assert rig.seen[-1].url == rig.seen[-2].url and not rig.seen[-1].call.repeatable
+        assert rig.seen[-1].url == rig.seen[-2].url and not rig.seen[-1].request.repeatable
     assert len(hosts(rig.seen)) > 1
 
 

@@ -80,7 +80,7 @@ async def test_a_side_call_has_its_own_limit_no_fallback_and_no_part_in_the_figu
 )
 async def test_inference_routes_outside_v1_are_the_stages_work(path):
     rig = Rig(one_stage("openai", 100), answers())
-    assert (await rig.call("/p/s" + path, {})).status == 200 and rig.seen[0].call.repeatable and rig.log.of("call")
+    assert (await rig.call("/p/s" + path, {})).status == 200 and rig.seen[0].request.repeatable and rig.log.of("call")
 
 
 async def test_azures_prefix_is_cut_like_any_chat_and_hides_no_operator_route():

@@ -21,7 +21,7 @@ SCORES = [{1: 0.9, 2: 0.4, 3: 0.8}, {4: 0.7, 5: 0.1, 6: 0.2}]
 
 def collection(scores, distance="Cosine", after=10):
     async def handler(seen):
-        if seen.call.method == "GET":
+        if seen.request.method == "GET":
             vectors = {"": {"distance": distance}, "near": {"distance": "Euclid"}}
             sparse = {"words": {}, "rare": {"modifier": "idf"}}
             return seen.send({"result": {"config": {"params": {"vectors": vectors, "sparse_vectors": sparse}}}})
@@ -52,7 +52,7 @@ async def test_limit_and_offset_apply_to_the_whole_in_the_collections_order(dist
     for _ in range(2):
         got = await rig.call(f"{COLLECTION}/points/{verb}", body | {"limit": 3, "offset": 1}, headers={"api-key": "k"})
         assert (got.outcome, ids(got), got.took) == ("ok", expected, approx(10))
-    (lookup,) = (seen for seen in rig.seen if seen.call.method == "GET")
+    (lookup,) = (seen for seen in rig.seen if seen.request.method == "GET")
     assert lookup.header("api-key") == "k" and [each["upstream"] for each in rig.last_line["attempts"]] == [
         "u/1",
         "u/2",
@@ -91,7 +91,7 @@ async def test_a_text_is_ordered_as_the_vector_that_it_becomes(query, using, bes
 async def test_an_unknown_vector_is_not_ordered_by_the_unnamed_ones_metric():
     def handler(seen):
         about = {"result": {"config": {"params": {"vectors": {"distance": "Euclid"}}}}}
-        return (answers(about) if seen.call.method == "GET" else collection({1: 1}))(seen)
+        return (answers(about) if seen.request.method == "GET" else collection({1: 1}))(seen)
 
     rig = sharded([handler] * 2)
     assert (await rig.call(QUERY, {"query": SPARSE, "using": "new"})).status == 502
@@ -134,14 +134,14 @@ async def test_the_order_is_read_from_any_shard_that_tells_and_no_call_waits_to_
     lookup = answers(status=503)
 
     def quickest(seen):
-        return (lookup if seen.call.method == "GET" else collection(SCORES[0], after=5))(seen)
+        return (lookup if seen.request.method == "GET" else collection(SCORES[0], after=5))(seen)
 
     rig = sharded([quickest, collection(SCORES[1])])
     assert ids(await rig.call(QUERY, NEAR))[0] == 1
     lookup = hangs
     await pause(61_000)
     got = await rig.call(QUERY, NEAR)
-    assert (got.outcome, got.took) == ("ok", approx(10)) and sum(seen.call.method == "GET" for seen in rig.seen) == 3
+    assert (got.outcome, got.took) == ("ok", approx(10)) and sum(seen.request.method == "GET" for seen in rig.seen) == 3
 
 
 async def test_a_hurried_call_gets_its_own_partial_answer_and_does_not_wait_for_an_identical_call():
@@ -151,7 +151,9 @@ async def test_a_hurried_call_gets_its_own_partial_answer_and_does_not_wait_for_
 
 
 async def test_an_order_that_cannot_be_read_is_an_error_and_not_a_guess():
-    rig = sharded([lambda seen: (answers(status=403) if seen.call.method == "GET" else collection({1: 1}))(seen)] * 2)
+    rig = sharded(
+        [lambda seen: (answers(status=403) if seen.request.method == "GET" else collection({1: 1}))(seen)] * 2
+    )
     got = await rig.call(QUERY, NEAR)
     assert got.status == 502 and "Set `order`" in got.json["status"]["error"]
 
@@ -245,7 +247,7 @@ async def test_kind_http_merges_the_fields_that_the_plan_names(target, body, cou
 def paged(**merge):
     def shard(*scores):
         async def handler(seen):
-            asked = dict(parse_qsl(seen.call.query) or parse_qsl(seen.body.decode())) or seen.json
+            asked = dict(parse_qsl(seen.request.query) or parse_qsl(seen.body.decode())) or seen.json
             seen.send([{"score": score} for score in scores[int(asked.get("skip", 0)) :][: int(asked["k"])]])
 
         return handler
@@ -261,7 +263,7 @@ async def test_a_later_page_of_kind_http_is_a_page_of_the_whole(target, body):
     assert (await rig.call("/p/s/x", b"k=2&skip=2", headers=form)).json == [{"score": 7}, {"score": 6}]
     rig.seen.clear()
     assert (await rig.call(f"/p/s/x{target}", body)).json == [{"score": 7}, {"score": 6}]
-    assert rig.seen[0].call.query == target[1:].replace("skip=2", "skip=0").replace("k=2", "k=4")
+    assert rig.seen[0].request.query == target[1:].replace("skip=2", "skip=0").replace("k=2", "k=4")
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ async def test_a_fallback_upstreams_response_is_followed_up_there():
 @pytest.mark.parametrize(("primary", "status"), [(Servers(), 404), (unreachable, 502)])
 async def test_a_fallback_upstream_that_stores_nothing_is_not_given_a_follow_up(primary, status):
     def forgetful(seen):
-        return answers(status=404 if seen.call.method == "GET" else 200)(seen)
+        return answers(status=404 if seen.request.method == "GET" else 200)(seen)
 
     plan = with_spare(one_stage("openai", 500, fallback=[{"upstream": "spare"}]))
     rig = Rig(plan, by_host(u=primary, spare=forgetful))

@@ -1,0 +1,55 @@
+"""What layers know about a call, and may decide by. Each field has one writer, named above it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gateway.core.attempt import AttemptRecord
+from gateway.core.bodies.buffers import BufferUsage
+from gateway.core.priority import Priority
+
+ENTRY = "entry"  # in place of a stage's name: the application's own endpoint
+LEAST_USEFUL_S = 0.001  # with less, the upstream would be told that it has 0 ms, so it is not called
+
+
+@dataclass(slots=True, eq=False)
+class Context:
+    # The listener
+    started_at: float
+    started_unix: float
+    buffer_usage: BufferUsage = field(default_factory=BufferUsage)  # of its answers
+    pipeline: str = ""
+    stage: str = ""
+    observed: bool = False
+    budget_s: float = 0.0  # the pipeline's
+    # dispatch
+    is_side_call: bool = False
+    # budget; entry for an entry call, and dispatch for a side call
+    budget_id: str = ""  # names its run
+    progress: int = 0  # calls of its run that came before it
+    remaining_s: float = 0.0  # of its run, on arrival
+    allowance_s: float = 0.0
+    deadline_at: float = math.inf
+    until_first_token: bool = False  # the allowance covers only that wait
+    told_early_s: float = 0.0  # the upstream is told a deadline that is this much sooner
+    paused_between: Callable[[float, float], float] | None = None  # its run's pauses, which move an entry's deadline
+    saves_cpu: bool = False  # the gateway was behind when it came, and gives up its optional work
+    # admit_runs
+    priority: Priority = Priority.NORMAL
+    # cache
+    cache_key: bytes | None = None
+    # last_call
+    is_last_call: bool = False  # the model has been told to call no more tools
+    # batch, in its own copy
+    first_due_at: float = math.inf  # the deadline of the batch's most urgent member
+    # cap
+    is_assembled: bool = False  # the caller sees nothing until the end, although the upstream streams
+    # buffer_response
+    attempts: list[AttemptRecord] = field(default_factory=list)
+
+    @property
+    def is_charged_to_first_token(self) -> bool:
+        return self.until_first_token and not self.is_assembled
+
+    def has_time(self, now: float) -> bool:
+        return self.deadline_at - now >= LEAST_USEFUL_S

@@ -1,0 +1,103 @@
+"""A generated answer as a stream of events, and the base of the steps that transform it."""
+
+from abc import ABC, abstractmethod
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gateway.core import Call, Failure, Outcome, Reply, Service, Stream, UpstreamFailed
+from gateway.layers.generation.attempt import GenerationAttempt
+from gateway.layers.site import Site
+from gateway.protocols.generation.answer import Answer
+
+
+class EventKind(Enum):
+    TOKENS = auto()  # text, reasoning or part of a tool call
+    OTHER = auto()  # such as a role, a finish reason, the usage or an error
+    PING = auto()
+
+
+class Event(NamedTuple):
+    raw: bytes  # as the server sent it, with its separator
+    kind: EventKind
+    is_final: bool = False  # a finish reason has come with it or before it, and no output since
+
+
+class NotUnderstood(UpstreamFailed):
+    """What the gateway would make of an answer might differ from the server's own unstreamed one."""
+
+    def __init__(self, why: str, *, is_habit: bool = True) -> None:
+        super().__init__("upstream_invalid", f"The upstream's answer cannot be used: {why}.")
+        self.is_habit = is_habit  # the replica's next answer is likely to be the same
+
+
+class EventStream(Stream, ABC):
+    """Events collect in `ready` until they are taken. Failures stay exceptions, up to the `encode` layer."""
+
+    def __init__(self, attempt: GenerationAttempt, answer: Answer) -> None:
+        self.attempt = attempt
+        self.answer = answer  # what the events have said. It may lack the latest plain tokens until `catch_up`.
+        self.ready: list[Event] = []
+        self.is_over = False
+
+    @abstractmethod
+    async def advance(self) -> None:
+        """Waits for the upstream once, which may add to `ready` or set `is_over`. Raises Failure."""
+
+    @abstractmethod
+    def stop(self, outcome: Outcome) -> None:
+        """Ends the upstream's request now, and adds to `ready` whatever was held back."""
+
+    @abstractmethod
+    def catch_up(self) -> None: ...
+
+    def take(self) -> list[Event]:
+        events, self.ready = self.ready, []
+        return events
+
+    def peek(self) -> bytes:
+        return b"".join([event.raw for event in self.ready])
+
+
+class Step(EventStream):
+    """Passes every event on. A subclass overrides `transform` to hold back, change or add some."""
+
+    def __init__(self, call: Call, reply: Reply, source: EventStream) -> None:
+        super().__init__(source.attempt, source.answer)
+        self.call, self.reply, self.source = call, reply, source
+        self.ready, self.is_over = source.take(), source.is_over
+
+    @classmethod
+    def layer(cls, site: Site) -> Service:
+        """The layer that adds this step to every stream of events."""
+        inner = site.inner()
+
+        async def transformed(call: Call) -> Reply:
+            reply = await inner(call)
+            if isinstance(reply.stream, EventStream):
+                reply.stream = cls(call, reply, reply.stream)
+            return reply
+
+        return transformed if site.protocol.generates else inner
+
+    def transform(self, events: list[Event]) -> list[Event]:
+        return events
+
+    async def advance(self) -> None:
+        await self.source.advance()
+        self.is_over = self.source.is_over
+        self.ready += self.transform(self.source.take())
+
+    def stop(self, outcome: Outcome) -> None:
+        self.source.stop(outcome)
+        self.ready += self.source.take()
+        self.is_over = True
+
+    def catch_up(self) -> None:
+        self.source.catch_up()
+
+    def abort(self, failure: Failure) -> None:
+        self.source.abort(failure)
+
+    @property
+    def has_said_all(self) -> bool:
+        return not self.ready and self.source.has_said_all
