@@ -16,7 +16,8 @@ import psutil
 from rich.progress import track
 
 from benchmarks import tables
-from gateway.core import AttemptRecord, Context, Outcome, Output, Trace
+from gateway.core import Context, Outcome, Output, Trace
+from gateway.core.attempt import AttemptRecord
 from gateway.telemetry.waterfall import call_line
 
 MEDIANS_S = {"intent": 0.024, "retrieval": 0.045, "generation": 1.0, "safety": 0.038, "extraction": 0.05}

@@ -2,7 +2,8 @@
 
 from collections.abc import Awaitable, Callable
 
-from gateway.core import Branch, Call, Context, Failure, Outcome, Reply, Request, Trace, now, outcome_of, unix_time
+from gateway.core import Branch, Call, Context, Outcome, Reply, Request, Trace, now, unix_time
+from gateway.core.failures import Failure, outcome_of
 from gateway.core.http import headers as h
 from gateway.layers.site import Site
 

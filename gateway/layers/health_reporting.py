@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from gateway.core import Branch, Call, Failure, Outcome, Reply, Service, now
+from gateway.core import Branch, Call, Outcome, Reply, Service, now
+from gateway.core.failures import Failure
 from gateway.forecast.loop_lag import LoopLag
 from gateway.plan.compile import StageBudget
 from gateway.upstreams.health_signal import TIMEOUTS, HealthSignal, signal_of_answer, signal_of_failure

@@ -5,8 +5,8 @@ Both are split on bytes, because JSON may hold U+2028 unescaped.
 
 import re
 
-from gateway.core import UpstreamFailed
 from gateway.core.bodies.body import dump, parse
+from gateway.core.failures import UpstreamFailed
 from gateway.core.reply import EVENT_STREAM
 from gateway.protocols import errors
 

@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gateway.core import Rejected, Request
+from gateway.core import Request
 from gateway.core.bodies.body import Document, dump
+from gateway.core.failures import Rejected
 
 
 class Search(ABC):

@@ -2,8 +2,9 @@
 
 import re
 
-from gateway.core import Rejected, Request, Trace
+from gateway.core import Request, Trace
 from gateway.core.bodies.chunks import Data
+from gateway.core.failures import Rejected
 
 # Any letter of a key may be written as an escape. A list or an object there is some tool's schema.
 _KEY = b"".join(rb"(?:%c|\\u00(?i:%x))" % (letter, letter) for letter in b"priority")

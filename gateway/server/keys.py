@@ -4,7 +4,7 @@ import hashlib
 import hmac
 from ipaddress import ip_address
 
-from gateway.core import Rejected
+from gateway.core.failures import Rejected
 from gateway.core.http import headers as h
 from gateway.plan.schema.access import Auth
 from gateway.plan.schema.plan import Plan

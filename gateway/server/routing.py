@@ -2,8 +2,9 @@
 
 from urllib.parse import unquote
 
-from gateway.core import ENTRY, Rejected, Request, Trace
+from gateway.core import ENTRY, Request, Trace
 from gateway.core.bodies.upload import Upload
+from gateway.core.failures import Rejected
 from gateway.core.http import headers as h
 from gateway.plan.problems import suggest
 from gateway.protocols.paths import route_of

@@ -4,7 +4,8 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from gateway.core import AttemptRecord, Trace, to_ms, unix_time
+from gateway.core import Trace, to_ms, unix_time
+from gateway.core.attempt import AttemptRecord
 from gateway.runs.run import Run
 
 FORMAT_VERSION = 1

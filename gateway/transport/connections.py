@@ -7,7 +7,8 @@ from ssl import SSLContext
 import aiohttp
 from yarl import URL
 
-from gateway.core import Call, Outcome, Reply, UpstreamFailed, now
+from gateway.core import Call, Outcome, Reply, now
+from gateway.core.failures import UpstreamFailed
 from gateway.transport import connection_reuse
 from gateway.transport.exchange import Exchange, Origin
 from gateway.upstreams.per_replica import PerReplica

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import aiohttp
 from aiohttp.http import HttpProcessingError, StreamWriter
 
-from gateway.core import Call, Failure, Outcome, Reply, Stream, UpstreamFailed
+from gateway.core import Call, Outcome, Reply, Stream
 from gateway.core.bodies.chunks import paced
-from gateway.core.failures import ErrorCode
+from gateway.core.failures import ErrorCode, Failure, UpstreamFailed
 from gateway.core.http import headers as h
 from gateway.transport import heads
 

@@ -4,9 +4,10 @@ import asyncio
 import logging
 from typing import NamedTuple
 
-from gateway.core import Attempt, Call, Failure, Outcome, Replica, Request, Service, now
+from gateway.core import Attempt, Call, Outcome, Replica, Request, Service, now
 from gateway.core.bodies.body import Body, dump
 from gateway.core.bodies.upload import Upload
+from gateway.core.failures import Failure
 from gateway.core.http import headers as h
 from gateway.plan.schema.mechanisms import Health, WarmUp
 from gateway.upstreams.membership import Membership

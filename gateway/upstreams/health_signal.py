@@ -2,8 +2,8 @@
 
 from enum import Enum, auto
 
-from gateway.core import Classification, Failure, Fault, Outcome, Output, Reply
-from gateway.core.failures import DeadlineExceeded, Stalled
+from gateway.core import Classification, Outcome, Output, Reply
+from gateway.core.failures import DeadlineExceeded, Failure, Fault, Stalled
 from gateway.plan.compile import SlowThresholds
 
 

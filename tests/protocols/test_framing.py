@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.core import UpstreamFailed
+from gateway.core.failures import UpstreamFailed
 from gateway.protocols.framing import SSE, Splitter
 
 TEXTS = st.text(st.sampled_from("a :{é日\u2028\u0085🙂"), min_size=1).map(str.encode)

@@ -3,7 +3,8 @@
 import asyncio
 import json
 
-from gateway.core import Failure, Reply, Stream, UpstreamFailed, now
+from gateway.core import Reply, Stream, now
+from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.http import headers as h
 
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import aiohttp
 import orjson
 
-from gateway.core import Failure, Request, now
+from gateway.core import Request, now
 from gateway.core.bodies.body import Body, parse
 from gateway.core.bodies.upload import Upload
+from gateway.core.failures import Failure
 from gateway.core.http import headers as h
 from gateway.plan.schema.plan import Plan, Stage
 from gateway.plan.schema.values import DNS

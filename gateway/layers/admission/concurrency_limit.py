@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 
-from gateway.core import LEAST_USEFUL_S, Call, Failure, Outcome, Output, Reply, Service, Shed, now
-from gateway.core.failures import ErrorCode
+from gateway.core import LEAST_USEFUL_S, Call, Outcome, Output, Reply, Service, now
+from gateway.core.failures import ErrorCode, Failure, Shed
 from gateway.forecast.forecast import WaitKind
 from gateway.forecast.latency import with_headroom
 from gateway.forecast.loop_lag import LoopLag

@@ -1,6 +1,7 @@
 """Refuses some calls while the gateway's own CPU is saturated, so that the rest keep their deadlines."""
 
-from gateway.core import PRIORITIES, Call, Priority, Shed, now
+from gateway.core import PRIORITIES, Call, Priority, now
+from gateway.core.failures import Shed
 from gateway.layers.site import Site
 
 _LAG_SHARE = 1 / 4  # of a call's time. Chosen: a call waits for about four turns of the loop.

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from gateway.core import Call, Reply, Service, TimedOut, now
+from gateway.core import Call, Reply, Service, now
+from gateway.core.failures import TimedOut
 from gateway.forecast.latency import LatencyEstimate
 from gateway.layers.site import Site
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from gateway.core import PRIORITIES, Call, Priority, Reply, Service, Shed, Trace, now
+from gateway.core import PRIORITIES, Call, Priority, Reply, Service, Trace, now
+from gateway.core.failures import Shed
 from gateway.core.registry import Owner
 from gateway.layers.admission.concurrency_limit import queue_forecast_of
 from gateway.layers.admission.queue import Rank

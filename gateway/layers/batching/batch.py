@@ -8,22 +8,11 @@ from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
-from gateway.core import (
-    AttemptRecord,
-    Call,
-    Classification,
-    Failure,
-    Fault,
-    Outcome,
-    Reply,
-    Service,
-    TimedOut,
-    now,
-    settled,
-    unwrap,
-)
+from gateway.core import Call, Classification, Outcome, Reply, Service, now
+from gateway.core.attempt import AttemptRecord
 from gateway.core.bodies.body import MAX_PARSED_BYTES, dump, has_unparsed
-from gateway.core.failures import DeadlineExceeded, InternalError
+from gateway.core.call import settled, unwrap
+from gateway.core.failures import DeadlineExceeded, Failure, Fault, InternalError, TimedOut
 from gateway.core.http import headers as h
 from gateway.core.timers import PRECISION_S, wait_until
 from gateway.forecast.forecast import Forecast, WaitKind

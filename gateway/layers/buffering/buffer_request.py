@@ -2,12 +2,12 @@
 
 import zlib
 
-from gateway.core import Call, Failure, Reply, Request, Service, now
+from gateway.core import Call, Reply, Request, Service, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Body, parse_editable
 from gateway.core.bodies.chunks import Chunks, Data, paced
 from gateway.core.bodies.compression import decompress
 from gateway.core.bodies.json_members import read_members
-from gateway.core.failures import upload_stalled
+from gateway.core.failures import Failure, upload_stalled
 from gateway.core.http import headers as h
 from gateway.core.timers import Timeout
 from gateway.layers.site import Site, Traffic

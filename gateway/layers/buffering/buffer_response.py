@@ -1,21 +1,8 @@
 """Holds a reply until its point of no return, so that a 200 followed by a stall can still fall back."""
 
-from gateway.core import (
-    UNANSWERED,
-    AttemptRecord,
-    Call,
-    Classification,
-    Failure,
-    Fault,
-    Outcome,
-    Reply,
-    Service,
-    Stream,
-    TimedOut,
-    UpstreamFailed,
-    now,
-    outcome_of,
-)
+from gateway.core import UNANSWERED, Call, Classification, Outcome, Reply, Service, Stream, now
+from gateway.core.attempt import AttemptRecord
+from gateway.core.failures import Failure, Fault, TimedOut, UpstreamFailed, outcome_of
 from gateway.core.http import headers as h
 from gateway.core.reply import EVENT_STREAM, MAX_HELD_BYTES
 from gateway.layers.site import Site

@@ -1,8 +1,9 @@
 """Treats a 200 with an error for its body, or with no body, as the failure that it is."""
 
-from gateway.core import Call, Outcome, Reply, Service, Unexplained, UpstreamFailed
+from gateway.core import Call, Outcome, Reply, Service
 from gateway.core.bodies.body import Document, parse
 from gateway.core.bodies.compression import decompressed_start
+from gateway.core.failures import Unexplained, UpstreamFailed
 from gateway.core.http import headers as h
 from gateway.layers.site import Site
 from gateway.protocols import errors

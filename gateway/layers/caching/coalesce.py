@@ -2,21 +2,9 @@
 
 import asyncio
 
-from gateway.core import (
-    LEAST_USEFUL_S,
-    Branch,
-    Call,
-    Context,
-    Failure,
-    Fault,
-    Outcome,
-    Reply,
-    Service,
-    now,
-    settled,
-    unwrap,
-)
-from gateway.core.failures import DeadlineExceeded
+from gateway.core import LEAST_USEFUL_S, Branch, Call, Context, Outcome, Reply, Service, now
+from gateway.core.call import settled, unwrap
+from gateway.core.failures import DeadlineExceeded, Failure, Fault
 from gateway.core.timers import wait_until
 from gateway.layers.caching.cache import is_shareable
 from gateway.layers.resilience.race import close_unread

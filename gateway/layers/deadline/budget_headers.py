@@ -5,7 +5,8 @@ import math
 import re
 from operator import itemgetter
 
-from gateway.core import PRIORITIES, Call, Priority, Rejected
+from gateway.core import PRIORITIES, Call, Priority
+from gateway.core.failures import Rejected
 from gateway.core.http import baggage
 from gateway.core.http import headers as h
 from gateway.runs.pauses import Pauses

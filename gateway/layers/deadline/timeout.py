@@ -2,8 +2,8 @@
 
 import math
 
-from gateway.core import Call, Failure, Fault, Reply, Service, Stream, TimedOut, now
-from gateway.core.failures import DeadlineExceeded, Stalled, upload_stalled
+from gateway.core import Call, Reply, Service, Stream, now
+from gateway.core.failures import DeadlineExceeded, Failure, Fault, Stalled, TimedOut, upload_stalled
 from gateway.core.timers import PRECISION_S, Timeout, Timer
 from gateway.layers.site import Site, Traffic
 from gateway.plan.compile import Timeouts

@@ -5,8 +5,9 @@ Until these layers return, nothing has been sent, so a failure can still be retr
 
 from collections.abc import Callable
 
-from gateway.core import Call, Failure, Outcome, Reply, Service, Unexplained, now, outcome_of
+from gateway.core import Call, Outcome, Reply, Service, now
 from gateway.core.bodies.body import dump
+from gateway.core.failures import Failure, Unexplained, outcome_of
 from gateway.core.http import headers as h
 from gateway.core.reply import MAX_HELD_BYTES
 from gateway.layers.buffering.error_bodies import with_true_status

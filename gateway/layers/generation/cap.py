@@ -5,19 +5,8 @@ There are two edits: a lower token limit, and a stream where the caller asked fo
 
 import math
 
-from gateway.core import (
-    Branch,
-    Call,
-    Failure,
-    Fault,
-    Outcome,
-    Reply,
-    Service,
-    TimedOut,
-    Unexplained,
-    UpstreamFailed,
-    now,
-)
+from gateway.core import Branch, Call, Outcome, Reply, Service, now
+from gateway.core.failures import Failure, Fault, TimedOut, Unexplained, UpstreamFailed
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.generation.events import NotUnderstood
 from gateway.layers.site import Site

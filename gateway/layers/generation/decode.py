@@ -2,22 +2,10 @@
 
 import math
 
-from gateway.core import (
-    Call,
-    Classification,
-    Failure,
-    Outcome,
-    Reply,
-    Service,
-    Stream,
-    TimedOut,
-    Unexplained,
-    UpstreamFailed,
-    now,
-    outcome_of,
-)
+from gateway.core import Call, Classification, Outcome, Reply, Service, Stream, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES
 from gateway.core.bodies.compression import decompressed_start
+from gateway.core.failures import Failure, TimedOut, Unexplained, UpstreamFailed, outcome_of
 from gateway.core.http import headers as h
 from gateway.core.timers import Timeout
 from gateway.layers.generation.attempt import GenerationAttempt

@@ -1,6 +1,7 @@
 """Turns a token stream's bytes into events, and measures them. It does no I/O, and observe mode uses it too."""
 
-from gateway.core import Call, Outcome, Unexplained, now
+from gateway.core import Call, Outcome, now
+from gateway.core.failures import Unexplained
 from gateway.forecast.pace_meter import PaceMeter
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.generation.events import Event, EventKind

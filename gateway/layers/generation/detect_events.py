@@ -1,6 +1,7 @@
 """Recognises a token stream by its first bytes, since servers and proxies put all kinds of content type on one."""
 
-from gateway.core import Call, Reply, Service, outcome_of
+from gateway.core import Call, Reply, Service
+from gateway.core.failures import outcome_of
 from gateway.core.http import headers as h
 from gateway.layers.site import Site
 from gateway.protocols.framing import Framing

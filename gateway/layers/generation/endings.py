@@ -1,6 +1,7 @@
 """The steps that end a stream validly: at the cap, at the deadline, or with an error event."""
 
-from gateway.core import Call, Failure, Fault, Outcome, Reply, TimedOut, now
+from gateway.core import Call, Outcome, Reply, now
+from gateway.core.failures import Failure, Fault, TimedOut
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.generation.events import Event, EventKind, EventStream, Step
 

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gateway.core import Call, Failure, Outcome, Reply, Service, Stream, UpstreamFailed
+from gateway.core import Call, Outcome, Reply, Service, Stream
+from gateway.core.failures import Failure, UpstreamFailed
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.site import Site
 from gateway.protocols.generation.answer import Answer

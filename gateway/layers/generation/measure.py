@@ -2,7 +2,8 @@
 
 import math
 
-from gateway.core import Call, Failure, Outcome, Reply, Service, Stream, UpstreamFailed, now
+from gateway.core import Call, Outcome, Reply, Service, Stream, now
+from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.reply import MAX_HELD_BYTES
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.generation.decoder import Decoder

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from gateway.core import Call, Reply, Service, Shed, now
-from gateway.core.failures import ErrorCode
+from gateway.core import Call, Reply, Service, now
+from gateway.core.failures import ErrorCode, Shed
 from gateway.forecast.loop_lag import LoopLag
 from gateway.layers.health_reporting import MonitoredCall
 from gateway.layers.resilience.breaker_state import Breaker, Cause, Ticket

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from gateway.core import Call, Failure, Fault, Output, Rejected, Reply, Service, TimedOut, now
-from gateway.core.failures import DeadlineExceeded
+from gateway.core import Call, Output, Reply, Service, now
+from gateway.core.failures import DeadlineExceeded, Failure, Fault, Rejected, TimedOut
 from gateway.forecast.forecast import Forecast, WaitKind
 from gateway.forecast.latency import with_headroom
 from gateway.layers.resilience.breaker import BreakerOpen

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from gateway.core import Call, Outcome, Reply, Service, now, unwrap
+from gateway.core import Call, Outcome, Reply, Service, now
+from gateway.core.call import unwrap
 from gateway.forecast.forecast import WaitKind
 from gateway.layers.admission.limiter import ConcurrencyLimiter
 from gateway.layers.resilience.hedge_policy import HedgePolicy

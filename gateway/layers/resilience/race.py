@@ -5,8 +5,10 @@ import contextlib
 import math
 from typing import Self
 
-from gateway.core import Branch, Call, Classification, Failure, Outcome, Reply, Service, UpstreamFailed, now, settled
+from gateway.core import Branch, Call, Classification, Outcome, Reply, Service, now
 from gateway.core.attempt import BranchRole
+from gateway.core.call import settled
+from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.timers import PRECISION_S, Timer
 
 _COPY_MAY_DO_BETTER = (Classification.OVERLOADED, Classification.FAILED)

@@ -6,22 +6,9 @@ import math
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 
-from gateway.core import (
-    LEAST_USEFUL_S,
-    Branch,
-    Call,
-    Classification,
-    Failure,
-    Fault,
-    Outcome,
-    Reply,
-    Service,
-    now,
-    settled,
-    unix_time,
-    unwrap,
-)
-from gateway.core.failures import Stalled
+from gateway.core import LEAST_USEFUL_S, Branch, Call, Classification, Outcome, Reply, Service, now, unix_time
+from gateway.core.call import settled, unwrap
+from gateway.core.failures import Failure, Fault, Stalled
 from gateway.core.http import headers as h
 from gateway.core.registry import Owner
 from gateway.layers.resilience.retry_budget import RetryBudget

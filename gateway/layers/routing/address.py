@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from yarl import URL
 
-from gateway.core import Call, Failure, Outcome, Reply, Service, now
+from gateway.core import Call, Outcome, Reply, Service, now
+from gateway.core.failures import Failure
 from gateway.core.http.credentials import is_credential, without_credentials
 from gateway.layers.site import Site
 

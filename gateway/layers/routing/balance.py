@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from gateway.core import Attempt, Call, Replica, Reply, Service, UpstreamFailed, now
+from gateway.core import Attempt, Call, Replica, Reply, Service, now
+from gateway.core.failures import UpstreamFailed
 from gateway.forecast.forecast import Forecast, WaitKind
 from gateway.forecast.loop_lag import LoopLag
 from gateway.layers.health_reporting import MonitoredCall

@@ -2,8 +2,8 @@
 
 import math
 
-from gateway.core import Call, Rejected, Reply, Service
-from gateway.core.failures import ErrorCode
+from gateway.core import Call, Reply, Service
+from gateway.core.failures import ErrorCode, Rejected
 from gateway.core.http import headers as h
 from gateway.layers.site import Site, Traffic
 from gateway.protocols import paths

@@ -6,20 +6,10 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from gateway.core import (
-    Call,
-    Failure,
-    Outcome,
-    Reply,
-    Request,
-    Service,
-    UpstreamFailed,
-    json_reply,
-    now,
-    settled,
-    unwrap,
-)
+from gateway.core import Call, Outcome, Reply, Request, Service, json_reply, now
 from gateway.core.bodies.body import Body, Document, parse
+from gateway.core.call import settled, unwrap
+from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.http import headers as h
 from gateway.forecast.forecast import WaitKind
 from gateway.layers.caching.cache import is_shareable

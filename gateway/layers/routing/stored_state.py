@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from urllib.parse import quote
 
-from gateway.core import Attempt, Call, Classification, Failure, Outcome, Reply, Service, settled, unwrap
+from gateway.core import Attempt, Call, Classification, Outcome, Reply, Service
 from gateway.core.bodies.body import Body
+from gateway.core.call import settled, unwrap
+from gateway.core.failures import Failure
 from gateway.core.http import headers as h
 from gateway.layers.site import Site
 from gateway.plan.compile import RouteSpec

@@ -6,8 +6,9 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from gateway.core import Rejected, Request, UpstreamFailed
+from gateway.core import Request
 from gateway.core.bodies.body import Document
+from gateway.core.failures import Rejected, UpstreamFailed
 from gateway.protocols.generation.answer import MALFORMED
 from gateway.protocols.search import Search, best_first, cannot_merge, checked_score
 

@@ -5,8 +5,8 @@ import contextlib
 from types import TracebackType
 from typing import Any
 
-from gateway.core import Failure
 from gateway.core.bodies.upload import Upload
+from gateway.core.failures import Failure
 from gateway.server.http1.asgi import ON_LEAVE, Message, Receive
 
 _LINGER_S = 2.0

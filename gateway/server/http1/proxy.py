@@ -3,25 +3,10 @@
 import asyncio
 import logging
 
-from gateway.core import (
-    ENTRY,
-    Branch,
-    Call,
-    Context,
-    Failure,
-    Fault,
-    Outcome,
-    Rejected,
-    Reply,
-    Shed,
-    TimedOut,
-    Trace,
-    now,
-    unix_time,
-)
+from gateway.core import ENTRY, Branch, Call, Context, Outcome, Reply, Trace, now, unix_time
 from gateway.core.bodies.buffers import FREE_BYTES, Buffers, BufferUsage
 from gateway.core.bodies.upload import Upload
-from gateway.core.failures import InternalError, too_large
+from gateway.core.failures import Failure, Fault, InternalError, Rejected, Shed, TimedOut, too_large
 from gateway.core.http import headers as h
 from gateway.core.timers import Timer
 from gateway.protocols import likely_protocol

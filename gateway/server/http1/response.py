@@ -2,7 +2,8 @@
 
 import math
 
-from gateway.core import Failure, Outcome, Reply, Shed, Trace
+from gateway.core import Outcome, Reply, Trace
+from gateway.core.failures import Failure, Shed
 from gateway.core.http import headers as h
 from gateway.protocols.http.protocol import HttpProtocol
 

@@ -3,7 +3,8 @@
 from typing import Any
 from urllib.parse import urlsplit
 
-from gateway.core import AttemptRecord, Call, to_ms
+from gateway.core import Call, to_ms
+from gateway.core.attempt import AttemptRecord
 from gateway.plan.schema.plan import Plan
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.generation.answer import present

@@ -20,7 +20,8 @@ from opentelemetry.trace import (
     set_span_in_context,
 )
 
-from gateway.core import AttemptRecord, Call, Outcome, Reply, Service, Trace
+from gateway.core import Call, Outcome, Reply, Service, Trace
+from gateway.core.attempt import AttemptRecord
 from gateway.core.http import headers as h
 from gateway.plan.schema.plan import Plan
 from gateway.runs.run import Run
