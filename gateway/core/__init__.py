@@ -13,6 +13,6 @@ from gateway.core.trace import Trace
 # fmt: off
 __all__ = [
     "ENTRY", "LEAST_USEFUL_S", "PRIORITIES", "UNANSWERED", "Attempt", "Branch", "Call", "Classification", "Context",
-    "Outcome", "Output", "Priority", "Replica", "Reply", "Request", "Service", "Stream", "Trace", "Traits", "json_reply",
-    "now", "to_ms", "unix_time",
+    "Outcome", "Output", "Priority", "Replica", "Reply", "Request", "Service", "Stream", "Trace", "Traits",
+    "json_reply", "now", "to_ms", "unix_time",
 ]

@@ -35,7 +35,9 @@ def stage_caller(site: Site, stage: str) -> Callable[[Call, Request], Awaitable[
                 trace.status, trace.error = error.status, error.code
             finish(outcome_of(error))
             raise
-        trace.status, trace.output = reply.status, reply.output or trace.output
+        trace.status = reply.status
+        if reply.output is not None:
+            trace.output = reply.output
         finish(reply.reported_outcome) if reply.stream is None else reply.on_close(finish)
         return reply
 

@@ -1,18 +1,29 @@
 import asyncio
 import gc
 import weakref
+from functools import partial
+from random import Random
 
 import pytest
 
 from benchmarks import mischief
-from gateway.core import Call, Trace
+from gateway.core import Branch, Call, Outcome, Reply, Request, Trace
 from gateway.core.bodies.buffers import Buffers
+from gateway.core.failures import Failure
 from gateway.server.garbage import MOST_STRANDED_BYTES, collect_when_due
 from gateway.server.http1.connection import Connection
 from tests.support.loopback import running, until
+from tests.support.random_plans import random_call, random_plan, random_upstream
 from tests.support.rig import Rig, one_stage
+from tests.support.traffic import poisson
 from tests.support.upstreams import answers, hangs
 from tests.support.virtual_time import pause
+
+PARTS = Call, Request, Branch, Trace, Reply, Failure
+
+
+def parts_of_calls(objects):
+    return [type(each).__name__ for each in objects if isinstance(each, PARTS)]
 
 
 @pytest.fixture
@@ -49,13 +60,13 @@ async def test_a_call_that_succeeds_leaves_no_cycle_with_every_layer_on(cycles):
                 await callers.run(f"run-{number}")
             await until(lambda: len(up.log.of("call")) == callers.calls.total())
             assert {line["status"] for line in up.log.of("call")} == {200}
-            left = [each for each in cycles() if type(each) in (Call, Trace, Connection)]
-            assert left == []
+            assert [each for each in cycles() if isinstance(each, (*PARTS, Connection))] == []
         server.close()
 
 
 @pytest.mark.sockets
-async def test_few_calls_that_fail_are_left_for_the_collector(cycles):
+@pytest.mark.parametrize("rude_share", [0, 0.5], ids=["fails", "is cancelled"])
+async def test_a_call_over_real_connections_leaves_no_cycle_when_it(cycles, rude_share):
     upstream = mischief.Upstream(1)
     upstream.fault_share = 0.7
     async with (
@@ -63,12 +74,24 @@ async def test_few_calls_that_fail_are_left_for_the_collector(cycles):
         running(mischief.plan(server.sockets[0].getsockname()[1]), hangs) as up,
     ):
         callers = mischief.Callers(2, int(up.url.rpartition(":")[2]))
-        callers.rude_share = 0
+        callers.rude_share = rude_share
         await asyncio.gather(*(callers.run(f"run-{number}") for number in range(40)))
-        await until(lambda: len(up.log.of("call")) == callers.calls.total())
-        failed = sum(line["outcome"] != "ok" for line in up.log.of("call"))
-        assert sum(type(each) is Trace for each in cycles()) < failed / 2
+        await until(lambda: not up.gateway._proxy._handlers)
+        assert {line["outcome"] for line in up.log.of("call")} - {"ok"}
+        assert parts_of_calls(cycles()) == []
         server.close()
+
+
+async def test_a_call_leaves_no_cycle_whether_it_succeeds_fails_or_is_cancelled(cycles):
+    rigs = []  # kept, since only a call's parts are in question
+    for seed in range(40):
+        rng = Random(seed)
+        rigs.append(rig := Rig(random_plan(rng), random_upstream(rng)))
+        await poisson(rate := rng.choice([50, 500]), 100 / rate, partial(random_call, rig, rng), seed)
+    await pause(1)
+    outcomes = {line["outcome"] for rig in rigs for line in rig.log.of("call")}
+    assert outcomes == set(Outcome) - {Outcome.REJECTED}
+    assert parts_of_calls(cycles()) == []
 
 
 class Knot:

@@ -7,6 +7,10 @@ import weakref
 import pytest
 from pytest import approx
 
+from gateway.plan.schema.plan import Plan
+from gateway.server.admin.status import describe
+from gateway.server.reload import PlanState
+from gateway.stack.stacks import Stacks
 from tests.support.rig import GENERATE, Rig, five_stages, one_stage
 from tests.support.traffic import TWO, by_host, hosts, poisson
 from tests.support.upstreams import STREAM, Llm, Workers, answers, breaks
@@ -118,3 +122,19 @@ async def test_an_old_plan_is_let_go():
     rig.follow(one_stage("http", 200, upstream={"max_concurrency": 2}))
     gc.collect()
     assert [each() for each in old] == [None, None]
+
+
+async def test_building_the_next_stacks_changes_nothing_until_they_are_committed():
+    def state():
+        return describe(rig.stacks, plan_state), rig.metric("pool_limit")
+
+    rig = Rig(one_stage("http", 1000, upstream={"max_concurrency": 2}, hedge={}), answers(after=400))
+    plan_state = PlanState()
+    before = state()
+    edited = one_stage("http", 100, upstream={"max_concurrency": 9, "urls": ["http://u", "http://v"]}, hedge={})
+    Stacks(Plan.model_validate(edited), rig.stacks.dependencies, None, rig.stacks)
+    assert state() == before
+    got = await rig.call("/p/s/x", method="GET", run="r")
+    assert (got.status, rig.last_line["allowance_ms"], len(rig.seen)) == (200, 1000, 1)
+    rig.follow(edited)
+    assert rig.metric("pool_limit") == 9 and len(state()[0]["upstreams"]["u"]["replicas"]) == 2

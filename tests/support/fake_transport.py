@@ -49,11 +49,11 @@ class Seen(Stream):
 
     def drop(self):
         failure = UpstreamFailed("upstream_broke_off", "The upstream broke off its answer.")
-        self.write(failure) if self.head.done() else self.head.set_exception(failure)
+        self.write(failure) if self.head.done() else self.head.set_result(failure)
 
     def refuse(self):
         self.was_refused = True
-        self.head.set_exception(UpstreamFailed("upstream_unreachable", "No connection.", sent=False))
+        self.head.set_result(UpstreamFailed("upstream_unreachable", "No connection.", sent=False))
 
     async def serve(self, handler):
         if self.request.body is None:
@@ -90,11 +90,13 @@ class FakeTransport:
         seen.task = asyncio.create_task(seen.serve(self.handler))
         seen.task.add_done_callback(lambda task: task.cancelled() or task.result())
         try:
-            status, headers = await asyncio.shield(seen.head)
+            head = await asyncio.shield(seen.head)
         except BaseException:
-            seen.head.add_done_callback(lambda head: head.exception())
             seen.stop()
             raise
-        reply = Reply(status, headers, stream=seen)
+        if isinstance(head, Failure):
+            seen.stop()
+            raise head.copy()
+        reply = Reply(*head, stream=seen)
         reply.on_close(lambda _: seen.stop())
         return reply
