@@ -4,14 +4,17 @@ import math
 
 from gateway.forecast.window import Window
 
-_FEWEST_SAMPLES = 10
-_NEWEST = 21
-_PROBE_EVERY_S = 3.0
+_MIN_SAMPLES, _MEDIAN_SAMPLES = 10, 21  # chosen: the median ignores outliers, and follows a change within 11 calls
+_PROBE_EVERY_S = 3.0  # chosen: a diversion ends within seconds, and few calls are spent on probes
+_RECOVERED_RATIO = 0.8  # chosen: a probe this far under the median is more than jitter
+_SLOW_QUANTILE = 0.95  # chosen: the highest that a window of 100 samples gives reliably
+_TIMEOUT_FACTOR, _TIMEOUT_DECAY = 1.5, 0.95  # chosen: grows in a few timeouts, and halves in 14 completed calls
+_HEADROOM, _TIMER_SLACK_S = 1.25, 0.003  # chosen: for variation between calls, and for timers with 1 ms steps
 
 
 def with_headroom(took_s: float) -> float:
-    """The time to set aside for work that has taken this long: a quarter more, and 3 ms for a late timer."""
-    return 1.25 * took_s + 0.003
+    """The time to set aside for work that has taken `took_s` before."""
+    return _HEADROOM * took_s + _TIMER_SLACK_S
 
 
 class LatencyEstimate:
@@ -22,39 +25,39 @@ class LatencyEstimate:
         self._too_short_s = 0.0
 
     def saw(self, now: float, took_s: float) -> None:
-        self._reconsider(now, took_s)
+        self._reset_if_recovered(now, took_s)
         self._completed.add(now, took_s)
-        self._too_short_s *= 0.95
+        self._too_short_s *= _TIMEOUT_DECAY
 
     def saw_at_most(self, now: float, took_s: float) -> None:
-        """Such as the time for a whole text, whose first token was not seen."""
-        self._reconsider(now, took_s)
+        """Record an upper bound, such as the time for a whole text whose first token was not seen."""
+        self._reset_if_recovered(now, took_s)
         self._guess_s = None if self._guess_s is None else min(self._guess_s, took_s)
 
     def saw_too_short(self, allowed_s: float) -> None:
-        """A call that ran out of time leaves no sample, so without this it would always be started too late."""
+        """Record a timeout, which is a lower bound. It leaves no sample, so it raises `slow_s` directly."""
         self._too_short_s = allowed_s
 
-    def _reconsider(self, now: float, took_s: float) -> None:
-        """One answer far faster than the rest ends a diversion, which would otherwise starve the estimate."""
-        if self._refusing_since < math.inf and took_s < 0.8 * (self.typical_s(now) or 0):
+    def _reset_if_recovered(self, now: float, took_s: float) -> None:
+        """Drop the samples if a probe is much faster than the median, since diverted calls bring no new ones."""
+        if self._refusing_since < math.inf and took_s < _RECOVERED_RATIO * (self.typical_s(now) or 0):
             self._completed, self._guess_s = Window(), None
 
     def typical_s(self, now: float) -> float | None:
-        latest = self._completed.latest(now, _NEWEST)
-        if len(latest) >= _FEWEST_SAMPLES:
+        latest = self._completed.latest(now, _MEDIAN_SAMPLES)
+        if len(latest) >= _MIN_SAMPLES:
             self._guess_s = None
             return latest[len(latest) // 2]
         return None if self._guess_s is None else min([self._guess_s, *latest])
 
     def slow_s(self) -> float | None:
-        """What nearly all calls have needed, however long ago."""
-        if len(self._completed) < _FEWEST_SAMPLES:
+        """The p95 of completed calls, however old, or more after a recent timeout."""
+        if len(self._completed) < _MIN_SAMPLES:
             return None
-        return max(self._completed.quantile(0.95), 1.5 * self._too_short_s)
+        return max(self._completed.quantile(_SLOW_QUANTILE), _TIMEOUT_FACTOR * self._too_short_s)
 
     def refuses(self, now: float, *, fits: bool) -> bool:
-        """While no call fits, one goes through now and then to see whether that is still so."""
+        """Whether to refuse a call. While none fits, one is let through as a probe every few seconds."""
         if fits:
             self._refusing_since = math.inf
             return False

@@ -5,17 +5,17 @@ from collections import OrderedDict, deque
 from typing import NamedTuple
 
 from gateway.forecast.default_limit import DefaultLimit
-from gateway.forecast.samples import MEMORY_S, Samples, Workload, heavier
+from gateway.forecast.samples import MEMORY_S, RECENT_SAMPLES, Samples, Workload, heavier, p90
 from gateway.plan.compile import Guess
 from gateway.protocols.generation.quirks import Quirks
 
-MAX_MODELS = 64  # for each replica: callers choose the names, and llama-server accepts any
+MAX_MODELS = 64  # memory bound for each replica: callers choose the names, and llama-server accepts any
 
-_GENEROUS = 1.03  # the cut enforces the deadline, so a cap that is too low is the only mistake
-_MOST_FOR_DOUBT = 0.2
-_CAUTIOUS = 0.9  # with no cut, a cap that is too high loses the whole answer
-_FEWEST_TELLING_TOKENS = 8
-_LEAST_TRUST = 1 / 8
+# Where the cut enforces the deadline, a low cap is the only mistake. Otherwise a high one loses the whole answer.
+_GENEROUS, _CAUTIOUS = 1.03, 0.9  # chosen: a small margin on the safe side of each
+_MAX_SPREAD = 0.2  # chosen after llama-server's varying pace ended tightly capped answers up to 330 ms early
+_MIN_TOKENS = 8  # chosen: a shorter answer is mostly the wait for its first token
+_MIN_CAP_SCALE = 1 / 8  # chosen: three halvings, one for each timeout in a row
 
 
 class _Whole(NamedTuple):
@@ -29,8 +29,8 @@ class Pace:
     def __init__(self) -> None:
         self._first_token = Samples()
         self._per_token = Samples()
-        self._wholes: deque[_Whole] = deque(maxlen=16)
-        self._trust = 1.0
+        self._wholes: deque[_Whole] = deque(maxlen=RECENT_SAMPLES)
+        self._cap_scale = 1.0
         self.tokens_per_piece = 1.0  # from answers whose usage the server counted
         self.default_limit = DefaultLimit()
         self.quirks = Quirks()
@@ -42,24 +42,23 @@ class Pace:
     @property
     def is_in_doubt(self) -> bool:
         """It timed out and has never been seen to stream, so a cut may not be there to rely on."""
-        return self._trust < 1 and not self.has_streamed
+        return self._cap_scale < 1 and not self.has_streamed
 
     def generous_cap(self, now: float, left_s: float, work: Workload, guess: Guess) -> int | None:
-        """For an answer that can be cut. None when nothing recent is known."""
+        """The cap for an answer that can be cut, from the best recent pace. None if nothing recent is known."""
         per_token_s = self._per_token.fast(now, _decoding(work)) if self._per_token else guess.s_per_token
         if per_token_s is None:
             return None
-        first_token_s = self._first_token.fast(now, work) or (0.0 if self._first_token else guess.first_token_s or 0.0)
+        first_token_s = self._first_token.fast(now, work) or guess.first_token_s or 0.0
         if self._first_token.spread(now, work) is None:
             # One slow start, on a cold model or a prompt that was not cached, must not shorten the next answer.
             first_token_s = min(first_token_s, guess.first_token_s or 0.0)
-        # A pace that varies may well beat its own record.
-        spread = self._per_token.spread(now, _decoding(work))
-        doubt = _MOST_FOR_DOUBT * bool(self._per_token) if spread is None else min(spread, _MOST_FOR_DOUBT)
-        return 1 + math.ceil((_GENEROUS + doubt) * (left_s - first_token_s) / per_token_s)
+        spread = self._per_token.spread(now, _decoding(work))  # a pace that varies may beat its own best
+        margin = _MAX_SPREAD * bool(self._per_token) if spread is None else min(spread, _MAX_SPREAD)
+        return 1 + math.ceil((_GENEROUS + margin) * (left_s - first_token_s) / per_token_s)
 
     def cautious_cap(self, now: float, left_s: float, work: Workload, guess: Guess) -> int | None:
-        """For an answer that comes whole or not at all."""
+        """The cap for an answer that cannot be cut, from a slow recent pace."""
         first_token_s = self._first_token.slow(now, work) or guess.first_token_s or 0.0
         per_token_s = (
             self._per_token_of_wholes(now, work, first_token_s)
@@ -69,7 +68,7 @@ class Pace:
         # A photo makes a prompt look far longer than it is, and an answer of one token would be no use anyway.
         if per_token_s is None or (self._first_token and first_token_s >= left_s):
             return None
-        return math.floor(self._trust * _CAUTIOUS * (left_s - first_token_s) / per_token_s)
+        return math.floor(self._cap_scale * _CAUTIOUS * (left_s - first_token_s) / per_token_s)
 
     def _per_token_of_wholes(self, now: float, work: Workload, first_token_s: float) -> float | None:
         fresh = [whole for whole in self._wholes if whole.at >= now - MEMORY_S]
@@ -79,7 +78,7 @@ class Pace:
             return None
         # A short answer is mostly the wait for its first token, so the long ones say more about pace.
         enough = max(whole.tokens for whole in fresh) / 2
-        paces = sorted(
+        return p90(
             # A first-token guess may be wrong, so it explains at most half of what was measured.
             max(whole.duration_s - first_token_s, whole.duration_s / 2)
             / max(whole.tokens - 1, 1)
@@ -87,7 +86,6 @@ class Pace:
             for whole in fresh
             if whole.tokens >= enough
         )
-        return paces[len(paces) * 9 // 10]
 
     def saw_first_token(self, now: float, work: Workload, waited_s: float) -> None:
         self._first_token.add(now, work, waited_s)
@@ -96,21 +94,21 @@ class Pace:
         self._per_token.add(now, _decoding(work), s_per_token)
 
     def saw_count(self, tokens: int, pieces: int) -> None:
-        if pieces >= _FEWEST_TELLING_TOKENS:
-            self.tokens_per_piece += 0.5 * (max(tokens / pieces, 1.0) - self.tokens_per_piece)
+        if pieces >= _MIN_TOKENS:
+            self.tokens_per_piece = max(tokens / pieces, 1.0)
 
     def saw_whole(self, now: float, work: Workload, tokens: int, duration_s: float, *, capped: bool) -> None:
-        """An answer that arrived in one piece."""
-        if tokens < (1 if capped else _FEWEST_TELLING_TOKENS) or duration_s <= 0:
+        """Record an answer that arrived in one piece."""
+        if tokens < (1 if capped else _MIN_TOKENS) or duration_s <= 0:
             return
-        if self._trust < 1:
-            self._wholes.clear()  # they promised more than the server could do
-        self._trust = 1.0
+        if self._cap_scale < 1:
+            self._wholes.clear()  # they led to a timeout, so the server has slowed down
+        self._cap_scale = 1.0
         self._wholes.append(_Whole(now, work, tokens, duration_s))
 
     def saw_nothing_in_time(self) -> None:
-        """Such a call leaves no sample, so without this a cap that is too high would never come down."""
-        self._trust = max(self._trust / 2, _LEAST_TRUST)
+        """Halve the next cautious cap. A timeout leaves no sample, so the cap would otherwise stay too high."""
+        self._cap_scale = max(self._cap_scale / 2, _MIN_CAP_SCALE)
         self.default_limit.forget()
 
     def snapshot(self, now: float) -> tuple[float | None, float | None]:
@@ -121,7 +119,7 @@ class Pace:
 
 
 def _decoding(work: Workload) -> Workload:
-    """Once the prompt has been read, its size hardly matters."""
+    """The workload without its prompt size, which hardly affects the time per token."""
     return Workload(work.load, 0)
 
 

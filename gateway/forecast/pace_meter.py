@@ -6,9 +6,8 @@ from collections.abc import Callable
 from gateway.forecast.pace import Pace
 from gateway.forecast.samples import Workload
 
-_FEWEST_ARRIVALS = 4
-# Calls that start while this one runs should not wait for its end to learn that the pace has recovered.
-_EARLY_SAMPLE_ARRIVALS = 12
+_MIN_ARRIVALS = 4  # chosen: fewer gaps mostly measure timer jitter
+_EARLY_SAMPLE_ARRIVALS = 12  # chosen: enough for a pace, which other calls can use before this answer ends
 
 
 class PaceMeter:
@@ -39,14 +38,14 @@ class PaceMeter:
 
     @property
     def arrivals_that_can_wait(self) -> float:
-        """How many of the next ones give no sample, and so may be told late."""
+        """How many of the next arrivals give no sample, and so may be reported late."""
         if self._arrivals >= _EARLY_SAMPLE_ARRIVALS:
             return math.inf
         return _EARLY_SAMPLE_ARRIVALS - self._arrivals - 1 if self._arrivals else 0
 
     @property
     def tokens(self) -> int:
-        """The best count without the server's own."""
+        """The estimated token count, for when the server gives none."""
         return round(self._pieces * self._pace.tokens_per_piece)
 
     def finish(self, counted_tokens: int | None) -> float | None:
@@ -54,7 +53,7 @@ class PaceMeter:
         counted_tokens = counted_tokens if self._choices == 1 else None  # servers differ in what they sum
         if counted_tokens:
             self._pace.saw_count(counted_tokens, self._pieces)
-        return self._sample(counted_tokens or self.tokens) if self._arrivals >= _FEWEST_ARRIVALS else None
+        return self._sample(counted_tokens or self.tokens) if self._arrivals >= _MIN_ARRIVALS else None
 
     def _sample(self, tokens: int) -> float | None:
         later_tokens = tokens * (1 - self._first_pieces / self._pieces) / self._choices

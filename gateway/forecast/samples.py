@@ -2,12 +2,13 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
-MEMORY_S = 60.0  # every estimate ages, or one slow minute would shorten answers for ever
-_KEPT = 16
-_FEWEST_FOR_SPREAD = 3
-_PROMPT_OVERHEAD_BYTES = 256  # even an empty prompt takes time
+MEMORY_S = 60.0  # chosen: a slow spell shortens answers for a minute at most
+RECENT_SAMPLES, _MAX_MINIMA = 16, 256  # memory bounds for each cell
+_FEWEST_FOR_SPREAD = 3  # chosen: two samples may agree by chance
+_PROMPT_OVERHEAD_BYTES = 256  # chosen: even an empty prompt takes time, so tiny ones count as about equal
 
 
 class Workload(NamedTuple):
@@ -32,8 +33,8 @@ class _Sample(NamedTuple):
 
 class _Cell:
     def __init__(self) -> None:
-        self.recent: deque[_Sample] = deque(maxlen=_KEPT)
-        self.rising: deque[_Sample] = deque(maxlen=16 * _KEPT)  # each is the fastest since the one before it
+        self.recent: deque[_Sample] = deque(maxlen=RECENT_SAMPLES)
+        self.minima: deque[_Sample] = deque(maxlen=_MAX_MINIMA)  # the monotonic queue of a sliding-window minimum
 
 
 class Samples:
@@ -50,18 +51,18 @@ class Samples:
         if cell is None:
             cell = self._cells[work.cell] = _Cell()
         cell.recent.append(sample)
-        while cell.rising and cell.rising[-1].value >= value:
-            cell.rising.pop()
-        while cell.rising and cell.rising[0].at < now - MEMORY_S:
-            cell.rising.popleft()
-        cell.rising.append(sample)
+        while cell.minima and cell.minima[-1].value >= value:
+            cell.minima.pop()
+        while cell.minima and cell.minima[0].at < now - MEMORY_S:
+            cell.minima.popleft()
+        cell.minima.append(sample)
 
     def fast(self, now: float, work: Workload) -> float | None:
         """The best that the last minute has shown for such work; None if it has shown nothing."""
         cell = self._nearest(work, since=now - MEMORY_S)
         if cell is None:
             return None
-        best = next(sample for sample in cell.rising if sample.at >= now - MEMORY_S)
+        best = next(sample for sample in cell.minima if sample.at >= now - MEMORY_S)
         return best.value * min(work.load / best.work.load, 1) * min(work.size / best.work.size, 1)
 
     def spread(self, now: float, work: Workload) -> float | None:
@@ -71,13 +72,12 @@ class Samples:
         return max(values) / max(min(values), 1e-6) - 1 if len(values) >= _FEWEST_FOR_SPREAD else None
 
     def slow(self, now: float, work: Workload) -> float | None:
-        """What nine in ten recent calls would have met. An old sample is better than none."""
+        """The recent p90 for such work, or the last sample if all are old."""
         cell = self._nearest(work, since=now - MEMORY_S) or self._nearest(work, since=-math.inf)
         if cell is None:
             return None
         fresh = [sample for sample in cell.recent if sample.at >= now - MEMORY_S] or [cell.recent[-1]]
-        values = sorted(sample.value * heavier(work, sample.work) for sample in fresh)
-        return values[len(values) * 9 // 10]
+        return p90(sample.value * heavier(work, sample.work) for sample in fresh)
 
     def _nearest(self, work: Workload, since: float) -> _Cell | None:
         load, size = wanted = work.cell
@@ -85,6 +85,11 @@ class Samples:
             return self._cells[wanted]
         fresh = [key for key, cell in self._cells.items() if cell.recent[-1].at >= since]
         return self._cells[min(fresh, key=lambda key: abs(key[0] - load) + abs(key[1] - size))] if fresh else None
+
+
+def p90(values: Iterable[float]) -> float:
+    ordered = sorted(values)
+    return ordered[len(ordered) * 9 // 10]
 
 
 def heavier(work: Workload, than: Workload) -> float:

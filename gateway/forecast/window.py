@@ -4,9 +4,9 @@ import math
 from collections import deque
 from itertools import islice
 
-_SPAN_S = 30.0
-_FEWEST_KEPT = 100
-_MOST_KEPT = 4000
+_SPAN_S = 30.0  # as in Finagle's WindowedPercentileHistogram
+_FEWEST_KEPT, _MOST_KEPT = 100, 4000  # chosen: five samples above the p95; and a memory bound
+_RESORT_SHARE = 0.02  # chosen: so few new samples hardly move a quantile, and sorting for each call is costly
 _NOT_KNOWN: tuple[int, float, list[float]] = 0, math.inf, []
 
 
@@ -27,13 +27,13 @@ class Window:
             self._samples.popleft()
 
     def quantile(self, share: float) -> float:
-        """Of a window that is not empty."""
-        if self._unsorted * 50 > len(self._sorted):  # sorting for every call would cost more than it tells
+        """The quantile of all samples kept. The window must not be empty."""
+        if self._unsorted > _RESORT_SHARE * len(self._sorted):
             self._sorted, self._unsorted = sorted(value for _, value in self._samples), 0
         return self._sorted[min(int(share * len(self._sorted)), len(self._sorted) - 1)]
 
     def latest(self, now: float, count: int) -> list[float]:
-        """Up to `count` of the newest, none of them old, in order of size."""
+        """Up to `count` of the newest samples within the span, sorted by value."""
         cached_count, oldest_at, values = self._latest
         if count != cached_count or oldest_at < now - _SPAN_S:
             newest = [sample for sample in islice(reversed(self._samples), count) if sample[0] >= now - _SPAN_S]

@@ -7,10 +7,9 @@ connection to each server is first watched, unused.
 import math
 from dataclasses import dataclass
 
-WINDOW_S = 0.05  # far less than any server lets a connection idle
-WATCH_S = 0.9 * WINDOW_S
-
-_TRY_AGAIN_S = 10.0
+WINDOW_S = 0.05  # chosen: far less than servers let a connection idle, such as vLLM's 5 s
+WATCH_S = 0.9 * WINDOW_S  # chosen: the trial ends just before the pool would close the connection
+_TRY_AGAIN_S = 10.0  # chosen: a failed trial costs one connection, so it can be repeated often
 
 
 @dataclass(slots=True)

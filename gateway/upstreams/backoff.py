@@ -2,7 +2,8 @@
 
 from random import Random
 
-_LONGEST_S = 60.0
+_LONGEST_S = 60.0  # chosen: under Envoy's and Finagle's 300 s, since a small pool misses each replica
+_JITTER = 0.2  # as in gRPC's connection backoff, but only upwards
 
 
 class Backoff:
@@ -14,7 +15,7 @@ class Backoff:
         self.until = float("-inf")
 
     def begin(self, now: float) -> None:
-        self.until = now + self._next_s * self._rng.uniform(1, 1.2)
+        self.until = now + self._next_s * self._rng.uniform(1, 1 + _JITTER)
         self._next_s = min(2 * self._next_s, max(_LONGEST_S, self._shortest_s))
 
     def forgive(self) -> None:

@@ -12,20 +12,16 @@ from gateway.upstreams.backoff import Backoff
 from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, HealthSignal
 from gateway.upstreams.per_replica import PerReplica
 
-MAX_SEQUENCES = 100_000
-MAX_STORED_IDS = 20_000
-
-_FAILURES_TO_EJECT = 5
-_FAILED_CHECKS = 2
-_PROBATION_CALLS = 3
-_EJECTION_S = 5.0
-_FIRST_SHARE = 0.1
+MAX_SEQUENCES, MAX_STORED_IDS, _MAX_PREFIXES = 100_000, 20_000, 20_000  # memory bounds
+_FAILURES_TO_EJECT, _EJECTION_S = 5, 5.0  # as in Finagle's failure accrual
+_FAILED_CHECKS = 2  # chosen: one failed check may be an accident
+_PROBATION_CALLS = 3  # chosen: as many as the good probes that close a breaker
 
 
 @dataclass(slots=True)
 class ReplicaState:
     backoff: Backoff
-    is_new: bool = True  # nothing has looked after it yet
+    is_new: bool = True  # no health task has started for it yet
     is_checked: bool = False  # it has a health route, and some stage that enforces
     is_ejected: bool = False
     is_cold: bool = False  # it has not been checked and warmed since it was new or out
@@ -39,7 +35,7 @@ class ReplicaState:
     admissions: int = 0
     ramp_began: float = float("-inf")
     last_used_at: float = float("-inf")
-    prefixes: LRUCache[int, bool] = field(default_factory=lambda: LRUCache(20_000))
+    prefixes: LRUCache[int, bool] = field(default_factory=lambda: LRUCache(_MAX_PREFIXES))
 
     @property
     def is_down(self) -> bool:
@@ -61,7 +57,7 @@ class Membership:
         self.recovered_at = -math.inf  # when a replica last showed that it is back
 
     def replace(self, replicas: list[Replica], ramp_s: float) -> None:
-        """Those that it has already keep their standing, and the calls under way on the others end as they would."""
+        """Set the replicas. Known ones keep their state, and calls under way on removed ones run to their end."""
         known = {(replica.url, replica.host): replica for replica in self.replicas}
         self.replicas, self._ramp_s = [known.pop((each.url, each.host), each) for each in replicas], ramp_s
         for gone in known.values():
@@ -71,24 +67,23 @@ class Membership:
         return [replica for replica in self.replicas if self.states[replica].state == "ready"]
 
     def usable(self) -> list[Replica]:
-        """Never empty: a pool that is all dead is the breaker's business."""
+        """The best replicas available. Never empty: the breaker handles an upstream whose replicas are all down."""
         if len(self.replicas) == 1:
             return self.replicas
         return self.ready() or [each for each in self.replicas if not self.states[each].is_down] or self.replicas
 
     def ramped(self, replicas: list[Replica], now: float) -> list[Replica]:
-        """A replica that has just come back sits out most calls, then fewer and fewer."""
-        return [replica for replica in replicas if self._takes_part(replica, now)] or replicas
-
-    def _takes_part(self, replica: Replica, now: float) -> bool:
-        ramped_s = now - self.states[replica].ramp_began
-        return ramped_s >= self._ramp_s or self._rng.random() < max(ramped_s / self._ramp_s, _FIRST_SHARE)
+        """The replicas to choose from under slow start: a readmitted one is included with a rising probability."""
+        ages_s = {replica: now - self.states[replica].ramp_began for replica in replicas}
+        return [
+            each for each, age_s in ages_s.items() if age_s >= self._ramp_s or self._rng.random() < age_s / self._ramp_s
+        ] or replicas
 
     def has_lost_home(self, sequence: bytes) -> bool:
         return sequence in self._sequences and self.states[self._sequences[sequence]].is_down
 
     def home_of(self, sequence: bytes) -> Replica:
-        """Hashed, so that gateways agree; then remembered, so that a replica's return moves no sequence."""
+        """The sequence's replica: by rendezvous hash, so gateways agree, and then remembered, so it does not move."""
         home = self._sequences.get(sequence)
         if home is None or self.has_lost_home(sequence):
             weights = {
@@ -98,12 +93,12 @@ class Membership:
         return home
 
     def likely_to_have(self, stored_id: str) -> list[Replica]:
-        """All of them, the likeliest first. One that is ejected may still be the only one that has it."""
+        """All replicas, the likeliest first. One that is ejected may still be the only one that has it."""
         known, usable = self.stored_on.get(stored_id), self.usable()
         return sorted(self.replicas, key=lambda replica: (replica is not known, replica not in usable))
 
     def report(self, replica: Replica, signal: HealthSignal, now: float) -> bool:
-        """True if this ejects it."""
+        """Record a call's health signal, and return whether it ejects the replica."""
         state = self.states[replica]
         if signal in (*ERRORS, *TIMEOUTS):
             replica.answered_at, state.has_failed_call = -math.inf, True
@@ -132,9 +127,7 @@ class Membership:
         # One failed check may be a hiccup, but not on a replica that has never been up: that one is still loading.
         weight = 1 if state.has_passed_check else _FAILED_CHECKS
         state.failed_checks = 0 if passed else state.failed_checks + weight
-        if state.is_down:
-            state.is_cold = True
-            state.prefixes.clear()
+        state.is_cold |= state.is_down
 
     def admit(self, replica: Replica, now: float) -> None:
         state = self.states[replica]

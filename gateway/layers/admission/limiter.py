@@ -8,7 +8,8 @@ from gateway.core import PRIORITIES, Priority
 from gateway.layers.admission.adaptive_limit import Limit
 from gateway.layers.admission.queue import Queue, Rank, Waiter
 
-_KEPT_S = 2.0
+# A slot that high priority has preempted stays reserved for it, or each of its calls would cut an answer.
+_PREEMPTED_FOR_S, _MAX_PREEMPTED_SHARE = 2.0, 0.25  # chosen: about one generation, and most slots stay shared
 
 
 @dataclass(slots=True, eq=False)
@@ -28,17 +29,16 @@ class ConcurrencyLimiter:
         self._held = dict.fromkeys(Priority, 0)
         self._busy_s = dict.fromkeys(Priority, 0.0)
         self._counted_at = 0.0
-        # Slots that high priority has had to take by force stay its own for a while, or each call would cut an answer.
-        self._kept, self._kept_at = 0, 0.0
+        self._preempted, self._preempted_at = 0, 0.0
 
     def follow(self, limit: Limit, reserve: int, max_queue: int, now: float, *, preempts: bool) -> None:
-        """From now on. Slots that are held stay held, and count against the new limit."""
+        """Apply new settings. Slots that are held stay held, and count against the new limit."""
         self.limit, self._reserve, self._max_queue, self._preempts = limit, reserve, max_queue, preempts
         self._hand_out(now)
 
     @property
     def _reserved(self) -> int:
-        return self._reserve + min(self._kept, (self.limit.value - self._reserve) // 4)
+        return self._reserve + min(self._preempted, int(_MAX_PREEMPTED_SHARE * (self.limit.value - self._reserve)))
 
     def size_for(self, priority: Priority) -> int:
         return self.limit.value if priority is Priority.HIGH else max(self.limit.value - self._reserved, 1)
@@ -48,35 +48,35 @@ class ConcurrencyLimiter:
         return len(self.slots) < self.limit.value and (priority is Priority.HIGH or others < self.size_for(priority))
 
     def take(self, priority: Priority, now: float) -> Slot | None:
-        """A free slot. There is none that a waiter could have had."""
+        """Take a slot if one is still free after the waiters have been served."""
         self._hand_out(now)
         return self._occupy(priority, now) if self.has_room(priority) else None
 
     def keep_for_abandoned(self, priority: Priority, now: float) -> Slot:
-        """Whatever the limit, since the work is there already."""
+        """Take a slot even over the limit, for work that the server is already doing."""
         slot = self._occupy(priority, now)
         slot.is_abandoned = True
         return slot
 
     def release(self, slot: Slot, now: float) -> None:
-        """Idempotent."""
+        """Free the slot for the next waiter. Idempotent."""
         self._vacate(slot, now)
         self._hand_out(now)
 
     def _hand_out(self, now: float) -> None:
-        if self._kept and (steps := int((now - self._kept_at) / _KEPT_S)):
-            self._kept, self._kept_at = max(self._kept - steps, 0), now
+        if self._preempted and (steps := int((now - self._preempted_at) / _PREEMPTED_FOR_S)):
+            self._preempted, self._preempted_at = max(self._preempted - steps, 0), now
         while (waiter := self.queue.first(now)) is not None and self.has_room(waiter.rank.priority):
             self._dismiss(waiter, self._occupy(waiter.rank.priority, now) if now <= waiter.give_up_at else None)
 
     def join(self, waiter: Waiter, now: float) -> None:
-        """It is woken when it has a slot or has lost its place, which may be at once."""
+        """Queue the waiter. It is woken when it gets a slot or is dropped, which may be at once."""
         self.queue.add(waiter)
         if len(self.queue) > self._max_queue:
             self._dismiss(self.queue.last(now), None)
 
     def leave(self, waiter: Waiter) -> Slot | None:
-        """Every waiter must, however its wait ends. It then owns the slot that it was given, if any."""
+        """End a wait, and return the slot that was granted, if any. Every waiter must call this."""
         self.queue.discard(waiter)
         return self._granted.pop(waiter, None)
 
@@ -84,12 +84,12 @@ class ConcurrencyLimiter:
         return self._preempts and any(count for other, count in self._held.items() if other > priority)
 
     def preempt(self, waiter: Waiter, now: float) -> bool:
-        """From the lowest priority, and of those from the one that has written for longest."""
+        """Cut the oldest generation of the lowest priority, and give its slot to the waiter."""
         lower = (slot for slot in self.slots if slot.priority > waiter.rank.priority)
         for slot in sorted(lower, key=lambda slot: -slot.priority):
             if slot.cut is not None and slot.cut():
                 if waiter.rank.priority is Priority.HIGH:
-                    self._kept, self._kept_at = self._reserved - self._reserve + 1, now
+                    self._preempted, self._preempted_at = self._reserved - self._reserve + 1, now
                 self._vacate(slot, now)
                 self._dismiss(waiter, self._occupy(waiter.rank.priority, now))
                 return True

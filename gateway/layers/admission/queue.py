@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from gateway.core import Priority
 
+_MAX_PROGRESS = 16  # memory bound: the ranks stay few, however long an agent loops
+
 
 class Rank(NamedTuple):
     """Lower goes first."""
@@ -15,7 +17,7 @@ class Rank(NamedTuple):
 
     @classmethod
     def of(cls, priority: Priority, progress: int) -> "Rank":
-        return cls(priority, -min(progress, 16))  # so that the classes stay few, however long an agent loops
+        return cls(priority, -min(progress, _MAX_PROGRESS))
 
 
 @dataclass(slots=True, eq=False)
@@ -23,7 +25,7 @@ class Waiter:
     rank: Rank
     give_up_at: float  # later, it could not finish
     standing_at: float  # if it is still here then, this is an overload and not a burst
-    short_queue_s: float  # unless all that waits is no more slot time than this
+    short_queue_s: float  # a queue with no more slot time than this is never an overload
     work_s: float  # the time for which it will probably hold its slot; 0 if that is not known
     wake: Callable[[], None]
 
@@ -51,19 +53,19 @@ class Queue:
                 del self._classes[waiter.rank], self._work_s[waiter.rank]
 
     def first(self, now: float) -> Waiter | None:
-        """In an overload the newest goes first. In order of arrival, every call would start with no time to spare."""
+        """The next waiter to serve: FIFO, but LIFO in an overload, where the oldest have no time to spare."""
         if not self._classes:
             return None
         rank = min(self._classes)
         return next(reversed(self._classes[rank]) if self.is_standing(rank, now) else iter(self._classes[rank]))
 
     def last(self, now: float) -> Waiter:
-        """Of a queue that is not empty: the one that would be served last."""
+        """The waiter that would be served last. The queue must not be empty."""
         rank = max(self._classes)
         return next(iter(self._classes[rank]) if self.is_standing(rank, now) else reversed(self._classes[rank]))
 
     def is_standing(self, rank: Rank, now: float) -> bool:
-        """Behind a short queue the oldest would starve, although there is time for all."""
+        """Whether this rank has a standing queue, in CoDel's sense. A short one is exempt: LIFO would starve it."""
         if rank not in self._classes or (oldest := next(iter(self._classes[rank]))).standing_at > now:
             return False
         return not 0 < self.work_ahead_s(rank, with_equals=True) <= oldest.short_queue_s

@@ -4,9 +4,10 @@ import math
 
 from gateway.core.bodies.body import MAX_PARSED_BYTES
 
-_MEMORY_S = 10.0
-_REFUSALS_TO_LEARN = 3
-_FAILURES_TO_STOP_SPLITTING = 8
+_MEMORY_S = 10.0  # chosen: a wrongly learned size soon ends, and finding a true one again costs one split
+_REFUSALS_TO_LEARN = 3  # chosen: passing errors seldom come three in a row
+_FAILURES_TO_STOP_SPLITTING = 8  # chosen: isolating one bad input among 128 takes log2(128) + 1 failures
+_OVERLAP_WEIGHT, _MIN_OVERLAP = 0.2, 0.5  # chosen: wait while most of the last five or so calls had another to join
 
 
 class BatchPolicy:
@@ -14,7 +15,7 @@ class BatchPolicy:
         self.in_flight = 0
         self._window_s, self._max_size = window_s, max_size
         self._last_arrival = -math.inf
-        self._company = 0.0  # how often a call has come within the window of another
+        self._overlap = 0.0  # how often a call has come within the window of another
         self._reply_bytes_each = 1.0
         self._accepted_size, self._refused_at = max_size, -math.inf
         self._largest_size, self._largest_at = 0, -math.inf
@@ -22,23 +23,23 @@ class BatchPolicy:
         self._smallest_refused = math.inf
 
     def saw_arrival(self, now: float, *, is_filling: bool) -> None:
-        # A caller that waits for each answer before it asks again is no company for itself.
-        has_company = now - self._last_arrival <= self._window_s and (is_filling or self.in_flight > 0)
-        self._company += 0.2 * (has_company - self._company)
+        # A caller that waits for each answer before it asks again gains nothing from a window.
+        overlaps = now - self._last_arrival <= self._window_s and (is_filling or self.in_flight > 0)
+        self._overlap += _OVERLAP_WEIGHT * (overlaps - self._overlap)
         self._last_arrival = now
 
     @property
     def wait_s(self) -> float:
-        return self._window_s if self._company > 0.5 else 0.0
+        return self._window_s if self._overlap > _MIN_OVERLAP else 0.0
 
     def most_inputs(self, now: float) -> int:
-        """Taking an answer apart blocks the event loop, so a batch also stays small enough for that."""
+        """The largest batch that the server accepts, and whose answer can be parsed without blocking the loop."""
         most = self._accepted_size if now - self._refused_at < _MEMORY_S else self._max_size
         return max(min(most, int(MAX_PARSED_BYTES / self._reply_bytes_each)), 1)
 
     @property
     def is_server_working(self) -> bool:
-        """If it fails whatever it is sent, a search for the bad input would only add to its load."""
+        """False if the server fails every request, when splitting a batch would only add to its load."""
         return self._failures < _FAILURES_TO_STOP_SPLITTING
 
     def saw_failure(self) -> None:
@@ -58,4 +59,4 @@ class BatchPolicy:
             return
         self._refusals, self._smallest_refused = self._refusals + 1, min(size, self._smallest_refused)
         if self._refusals >= _REFUSALS_TO_LEARN:
-            self._accepted_size, self._refused_at = max(accepted_size, self._largest_size), now
+            self._accepted_size, self._refused_at = accepted_size, now

@@ -1,7 +1,7 @@
 """Whether a stage should stop calling an upstream.
 
-closed --two slow windows, or half of the last calls lost--> open --a rest--> probing --three good--> closed
-                                                              ^-------------------a bad probe
+closed --two slow windows, or half of the last calls lost--> open --backoff--> probing --three good--> closed
+                                                              ^--------------------a bad probe
 """
 
 import math
@@ -13,9 +13,10 @@ from typing import NamedTuple
 from gateway.upstreams.backoff import Backoff
 from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, HealthSignal
 
-_GOOD_PROBES = 3
+_GOOD_PROBES = 3  # chosen: fewer than resilience4j's 10, since probes go one at a time and traffic may be thin
 _SLOW_SHARE = 0.01  # more than this, and the p99 is over the budget
-_FALSE_ALARM = 0.001
+_FALSE_ALARM, _SLOW_WINDOWS = 0.001, 2  # chosen: chance alone trips it once in a million windows at most
+_TAIL_TERMS = 1000  # bounds the work of summing a binomial tail, whose later terms are negligible
 
 
 class Cause(StrEnum):
@@ -50,17 +51,17 @@ class Breaker:
         return max(self._backoff.until - now, 0)
 
     def is_overdue(self, now: float) -> bool:
-        """It has long been ready for a probe, so any call will do."""
+        """Whether a probe has been due for a whole window, so that even a call with little time may be one."""
         return now >= self._backoff.until + self._window_s
 
     def saw_recovery(self, at: float) -> None:
-        """A replica came back then. If that was during its rest, the rest is over."""
+        """End the backoff if a replica recovered during it."""
         if self.open_for is not None and self._opened_at < at < self._backoff.until:
             self._backoff.until = at
             self._backoff.forgive()
 
     def admit(self, now: float) -> Ticket | None:
-        """None while it is open, but for one probe at a time once it has rested."""
+        """A ticket, or None while the breaker is open. After the backoff, one probe at a time gets a ticket."""
         if self.open_for is None:
             return Ticket(self._epoch, False)
         if self._is_probing or now < self._backoff.until:
@@ -69,7 +70,7 @@ class Breaker:
         return Ticket(self._epoch, True)
 
     def let_through(self) -> Ticket:
-        """For a call that goes to a slow upstream all the same, because it has nowhere else to go."""
+        """A ticket for a call that goes to a slow upstream despite the breaker, because it has no fallback."""
         return Ticket(self._epoch, False)
 
     def report(self, ticket: Ticket, signal: HealthSignal, now: float) -> None:
@@ -132,7 +133,7 @@ class Breaker:
         self._window_began, self._calls, self._slow_calls = now, 0, 0
         if not self._slow_windows:
             self._backoff.forgive()
-        return Cause.SLOW if self._slow_windows >= 2 else None
+        return Cause.SLOW if self._slow_windows >= _SLOW_WINDOWS else None
 
 
 def is_too_many(slow: int, calls: int) -> bool:
@@ -145,7 +146,7 @@ def is_too_many(slow: int, calls: int) -> bool:
     ways = math.lgamma(calls + 1) - math.lgamma(slow + 1) - math.lgamma(calls - slow + 1)
     chance = math.exp(ways + slow * math.log(_SLOW_SHARE) + (calls - slow) * math.log1p(-_SLOW_SHARE))
     tail = 0.0
-    for count in range(slow, min(calls, slow + 1000) + 1):
+    for count in range(slow, min(calls, slow + _TAIL_TERMS) + 1):
         tail += chance
         chance *= (calls - count) / (count + 1) * _SLOW_SHARE / (1 - _SLOW_SHARE)
     return tail < _FALSE_ALARM

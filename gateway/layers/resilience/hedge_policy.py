@@ -3,14 +3,11 @@
 from gateway.forecast.window import Window
 from gateway.plan.compile import StageBudget
 
-_FEWEST_SAMPLES = 20
-_FIRST_CREDITS = 5.0  # so that thin traffic is protected from its first call
-_MOST_CREDITS = 20.0
-# With 1% stragglers only a fifth of hedges win, so a shorter streak would stand down by mistake.
-_LOSING_STREAK = 50
-_PROBING_SHARE = 0.01
-# A copy that takes nearly as long as the first had by then has won by chance, not because the first straggled.
-_CLEAR_WIN = 0.75
+_FEWEST_SAMPLES = 20  # the fewest that have a p95
+_FIRST_CREDITS, _MOST_CREDITS = 5.0, 20.0  # chosen: thin traffic is protected at once, and a burst of hedges is small
+_LOSING_STREAK = 50  # with 1% stragglers a fifth of hedges win, and 0.8 ** 50 makes a false streak negligible
+_PROBING_SHARE, _PROBING_CREDITS = 0.01, 2  # chosen: enough to notice that hedges win again, at almost no load
+_CLEAR_WIN = 0.75  # chosen: a copy that took more than this share of the first try's time won only by chance
 
 
 class HedgePolicy:
@@ -35,7 +32,7 @@ class HedgePolicy:
     def begin(self, left_s: float) -> float | None:
         """How long this call waits before its hedge; None if one could not help in the time left."""
         if self.has_stood_down:
-            self._credits = min(self._credits + min(_PROBING_SHARE, self._max_extra), 2)
+            self._credits = min(self._credits + min(_PROBING_SHARE, self._max_extra), _PROBING_CREDITS)
         else:
             self._credits = min(self._credits + self._max_extra, _MOST_CREDITS)
         if len(self._first_tries) < _FEWEST_SAMPLES:
@@ -46,14 +43,14 @@ class HedgePolicy:
         return min(self.delay_s, last_useful_s) if last_useful_s >= min(self.delay_s, median_s) else None
 
     def spend(self, *, is_early: bool) -> bool:
-        """Callers in a hurry hedge far more often, and must not use up what the others need."""
+        """Take a credit if there is one. Early hedges are frequent, so they leave half the credits to the rest."""
         if self._credits < (_MOST_CREDITS / 2 if is_early else 1):
             return False
         self._credits -= 1
         return True
 
     def saw_first_try(self, now: float, took_s: float) -> None:
-        """Cancelled ones too: they are the slow ones, and without them the quantile would sink and sink."""
+        """Record a first try, even a cancelled one: those are the slowest, and the quantile would keep falling."""
         self._first_tries.add(now, took_s)
 
     def saw_race(self, delay_s: float, hedge_took_s: float | None) -> None:

@@ -1,36 +1,26 @@
 """Keeps retries a small share of an upstream's calls, so that they cannot feed an overload."""
 
-from collections import deque
-from dataclasses import dataclass
+from collections import defaultdict
 
-_SHARE = 0.2
-_RESERVE = 10  # for thin traffic
-_SPAN_S = 10  # a quiet hour must not fund a storm
-
-
-@dataclass(slots=True)
-class _Second:
-    at: int
-    calls: int = 0
-    retries: int = 0
+_SHARE, _SPAN_S = 0.2, 10  # as in Finagle's RetryBudget and tower's TpsBudget
+_RESERVE = 10  # chosen: for thin traffic. Their reserve of 100 would let every call be retried at 5 a second.
 
 
 class RetryBudget:
     def __init__(self) -> None:
-        self._seconds: deque[_Second] = deque(maxlen=_SPAN_S)
+        self._balances: defaultdict[int, float] = defaultdict(float)  # retries earned less those spent, by second
 
     def saw_call(self, now: float) -> None:
-        self._current(now).calls += 1
+        self._expire(now)
+        self._balances[int(now)] += _SHARE
 
     def spend(self, now: float) -> bool:
-        current = self._current(now)
-        recent = [second for second in self._seconds if second.at > now - _SPAN_S]
-        if sum(second.retries - _SHARE * second.calls for second in recent) + 1 > _RESERVE:
+        self._expire(now)
+        if round(_RESERVE + sum(self._balances.values()), 6) < 1:  # rounded, since a sum of fifths is inexact
             return False
-        current.retries += 1
+        self._balances[int(now)] -= 1
         return True
 
-    def _current(self, now: float) -> _Second:
-        if not self._seconds or self._seconds[-1].at != int(now):
-            self._seconds.append(_Second(int(now)))
-        return self._seconds[-1]
+    def _expire(self, now: float) -> None:
+        while (oldest := next(iter(self._balances), now)) <= now - _SPAN_S:
+            del self._balances[int(oldest)]

@@ -8,16 +8,15 @@ from gateway.core import Replica
 from gateway.upstreams.membership import Membership
 from gateway.upstreams.per_replica import PerReplica
 
-_DECAY_S = 10.0
-_TYPICAL_TOKENS = 50  # weighs pace against first-token time
-_CLEARLY_WORSE = 2.0
-_PREFIX_BLOCK_BYTES = 1024
-_PREFIX_BLOCKS = 64
+_DECAY_S = 10.0  # as in Finagle's peak EWMA balancer
+_TYPICAL_TOKENS = 50  # chosen: a short answer, to weigh pace against first-token time
+_CLEARLY_WORSE = 2.0  # chosen: the highest cost, against the best replica's, that a warm prefix cache makes up for
+_PREFIX_BLOCK_BYTES, _PREFIX_BLOCKS = 1024, 64  # chosen: a shorter prefix saves little; and a bound on hashing
 
 
 @dataclass(slots=True)
 class _PeakAverage:
-    """Rises at once and falls slowly."""
+    """An exponentially weighted average that jumps to any sample above it."""
 
     value: float = 0.0
     at: float = -math.inf
@@ -45,7 +44,7 @@ class Speed:
         return self.wait.value + _TYPICAL_TOKENS * self.per_token.value
 
     def aged_s(self, now: float) -> float:
-        """It fades while nothing is heard, so that a replica that was shunned is tried again."""
+        """The estimate, decayed since its last sample so that an avoided replica is tried again."""
         wait, per_token = self.wait, self.per_token
         return wait.value * wait.weight(now) + _TYPICAL_TOKENS * per_token.value * per_token.weight(now)
 
@@ -56,7 +55,7 @@ class PeakEwma:
         self._speeds = PerReplica(Speed)
 
     def speed_of(self, replica: Replica) -> Speed:
-        """A replica that comes back starts afresh, or its old failures would keep calls away through its ramp."""
+        """The replica's estimate. It is reset on readmission, or old failures would keep calls away."""
         if self._speeds[replica].admission != (admission := self._members.states[replica].admissions):
             self._speeds[replica] = Speed(admission)
         return self._speeds[replica]
@@ -64,7 +63,7 @@ class PeakEwma:
     def among(self, replicas: list[Replica], now: float, *, generates: bool, prompt: bytes) -> tuple[Replica, bool]:
         """The replica, and whether it was preferred to a quicker one for its prefix cache."""
 
-        def crowding(replica: Replica) -> float:
+        def load_factor(replica: Replica) -> float:
             # A batching server slows far less than in proportion to its load, and its pace already shows that.
             return math.sqrt(replica.in_flight + 1) if generates else replica.in_flight + 1
 
@@ -72,7 +71,7 @@ class PeakEwma:
             speed = self.speed_of(replica)
             # One call at a time finds out how fast an unknown replica is.
             expected_s = speed.aged_s(now) if speed.last_known_s or not replica.in_flight else math.inf
-            return expected_s * crowding(replica), replica.in_flight, self._members.states[replica].last_used_at
+            return expected_s * load_factor(replica), replica.in_flight, self._members.states[replica].last_used_at
 
         chosen = quickest = min(replicas, key=cost)
         if prefixes := _prefixes(prompt):
@@ -81,7 +80,7 @@ class PeakEwma:
                 # Without ageing, or any replica that has been idle for a while would look clearly better.
                 warm_s, chosen_s = self.speed_of(warm).last_known_s, self.speed_of(chosen).last_known_s
                 slowness = warm_s / chosen_s if warm_s and chosen_s else 1
-                if slowness * crowding(warm) <= _CLEARLY_WORSE * crowding(chosen):
+                if slowness * load_factor(warm) <= _CLEARLY_WORSE * load_factor(chosen):
                     chosen = warm
             self._members.states[chosen].prefixes.update(dict.fromkeys(prefixes, True))
         return chosen, chosen is not quickest

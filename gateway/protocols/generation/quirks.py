@@ -4,12 +4,13 @@ import math
 
 from cachetools import LRUCache
 
-CLOSING_WAIT_S = 2.0  # of silence after a finish reason: more text, another tool call or an objection may follow
-_USAGE_WAIT_S = 0.25  # from a server that never closes its streams
-# One odd stream may have been an accident, and doing without streams costs every caller the cut.
-_FIRST_MEMORY_S, _MEMORY_S = 30.0, 600.0
-# Of answers that close a thought which they never opened. One may only have been quoting the marker.
+# Chosen: the wait after a finish reason, for more text; and for the usage, from a server that never closes its streams.
+CLOSING_WAIT_S, _USAGE_WAIT_S = 2.0, 0.25
+_LONGER_WAIT, _FULL_WAIT = 1.1, 0.99  # chosen: tolerances for timer jitter when waits are compared
+_FIRST_MEMORY_S, _MEMORY_S = 30.0, 600.0  # chosen: one odd stream may be an accident, but a second is not
+# Chosen: answers that close a thought which they never opened. One alone may only have quoted the marker.
 _FEWEST_SIGHTINGS, _MOST_SIGHTINGS, _SIGHTINGS_MEMORY_S = 2, 4, 3600.0
+_MAX_SETTINGS = 16  # memory bound: callers choose the settings for thinking
 
 
 class _Suspension:
@@ -39,11 +40,11 @@ class Quirks:
         self.gives_reasons = self.has_ended_without_reason = False
         self._closes_until = self._stays_open_until = -math.inf
         self._waited_in_vain_s = self._longest_vain_wait_s = 0.0
-        self._thought_sightings: LRUCache[str, tuple[int, float]] = LRUCache(16)  # how many, and the last one's time
+        self._thought_sightings: LRUCache[str, tuple[int, float]] = LRUCache(_MAX_SETTINGS)  # count, and last time
 
     def closing_wait_s(self, now: float, room_s: float) -> float:
-        """`room_s` is the longest that the call could wait. One with more than any before it may yet see a close."""
-        has_been_tried = min(room_s, CLOSING_WAIT_S) <= 1.1 * self._longest_vain_wait_s
+        """How long to wait for the stream to close. A call with more `room_s` than any before gets the full wait."""
+        has_been_tried = min(room_s, CLOSING_WAIT_S) <= _LONGER_WAIT * self._longest_vain_wait_s
         never_closes = now < self._stays_open_until and has_been_tried and not self.finishes_early
         return _USAGE_WAIT_S if never_closes else CLOSING_WAIT_S
 
@@ -55,13 +56,13 @@ class Quirks:
         self._waited_in_vain_s = self._longest_vain_wait_s = 0.0
 
     def saw_no_close(self, now: float, waited_s: float) -> None:
-        """The waits add up, since a short allowance never has room for a whole one."""
+        """Record a wait that saw no close. Waits add up, since a short allowance never has room for a full one."""
         if self.is_known_to_close(now):
             return
         self._longest_vain_wait_s = max(self._longest_vain_wait_s, waited_s)
         if now >= self._stays_open_until:
             self._waited_in_vain_s += waited_s
-            if self._waited_in_vain_s >= 0.99 * CLOSING_WAIT_S:
+            if self._waited_in_vain_s >= _FULL_WAIT * CLOSING_WAIT_S:
                 self._stays_open_until, self._waited_in_vain_s = now + _MEMORY_S, 0.0
 
     def starts_in_thought(self, now: float, switches: str) -> bool:
