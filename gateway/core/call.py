@@ -47,7 +47,7 @@ class Branch:
             self.parent.began(is_answer)
 
     def restarted(self) -> None:
-        """What had begun has broken, and is being tried again."""
+        """An answer that had begun has broken, and is being tried again."""
         if self.parent is not None:
             self.parent.restarted()
 
@@ -76,7 +76,7 @@ class Call:
 
     @property
     def attempt(self) -> Attempt:
-        """For the layers below the balancer."""
+        """The attempt in progress. Only the layers below the balancer have one."""
         assert self.chosen is not None
         return self.chosen
 
@@ -90,7 +90,7 @@ class Call:
         return Call(self.request, self.context, self.trace, self.branch, attempt)
 
     def with_deadline(self, deadline_at: float) -> "Call":
-        """With a copy of the context, for a request whose deadline is not its call's."""
+        """Return the call with a copy of its context, for a request whose deadline is not its call's."""
         return Call(self.request, replace(self.context, deadline_at=deadline_at), self.trace, self.branch, self.chosen)
 
     def begin_output(self, *, is_answer: bool = True) -> None:

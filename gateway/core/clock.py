@@ -15,18 +15,18 @@ def now() -> float:
 
 
 def follow(source: Callable[[], float]) -> None:
-    """For a loop that keeps a time of its own."""
+    """Reads the time from `source` from now on, for a loop that keeps its own."""
     global _source
     _source = source
 
 
 def unix_time() -> float:
-    """For timestamps that leave the process."""
+    """The wall clock, only for timestamps that leave the process."""
     return time.time()
 
 
 def to_ms(seconds: float) -> float:
-    """To the microsecond. Rounding to digits would go through a decimal string."""
+    """Converts to milliseconds, exact to the microsecond. Rounding to digits would go through a decimal string."""
     return round(seconds * 1e6) / 1000 if math.isfinite(seconds) else seconds
 
 

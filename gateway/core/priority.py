@@ -1,4 +1,4 @@
-"""Who goes first when there is not room for all."""
+"""A call's priority, which orders queues and load shedding."""
 
 from enum import IntEnum
 

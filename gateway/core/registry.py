@@ -35,7 +35,7 @@ class Registry:
         return [(owner, state) for (each, owner, _), state in self._state.items() if each == name]
 
     def on_commit(self, change: Callable[[], None]) -> None:
-        """For any change to state that the plan in force may share. It must not fail."""
+        """Defers a change to state that the plan in force may share. It must not fail."""
         self._changes.append(change)
 
     def commit(self) -> None:

@@ -32,7 +32,7 @@ class Request:
         return None if self.body is None else self.body.document
 
     def with_headers(self, headers: h.Headers) -> "Request":
-        """Written out, since most calls pay for it several times and `replace` is four times slower."""
+        """Returns a copy with these headers. Most calls do this several times, and `replace` is four times slower."""
         target, about_body = (self.method, self.path, self.route, self.query), (self.body, self.repeatable)
         edited = Request(*target, headers, self.upload, self.prefix, self.key_digest, *about_body, self.sequence)
         edited.stored_id, edited.operation = self.stored_id, self.operation
@@ -45,5 +45,5 @@ class Request:
         return self.with_body(Body(dump_request(document), document))
 
     def asking_uncompressed(self) -> "Request":
-        """For a layer that has to read the answer."""
+        """Returns a copy that asks for an uncompressed answer, for a layer that has to read it."""
         return self.with_headers(h.replaced(self.headers, b"accept-encoding", b"identity"))

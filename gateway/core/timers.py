@@ -61,7 +61,7 @@ class Timeout:
 
 
 async def wait_until(at: float, future: asyncio.Future[Any]) -> None:
-    """For the future, which is not cancelled."""
+    """Waits for the future until `at`, without cancelling it."""
     with contextlib.suppress(TimeoutError):
         async with Timeout(at):
             await asyncio.wait([future])

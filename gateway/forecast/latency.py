@@ -56,6 +56,11 @@ class LatencyEstimate:
             return None
         return max(self._completed.quantile(_SLOW_QUANTILE), _TIMEOUT_FACTOR * self._too_short_s)
 
+    def latest_start_s(self, span_s: float) -> float:
+        """How far into `span_s` such work can start and still finish; halfway while nothing is known."""
+        slow_s = self.slow_s()
+        return span_s / 2 if slow_s is None else span_s - with_headroom(slow_s)
+
     def refuses(self, now: float, *, fits: bool) -> bool:
         """Whether to refuse a call. While none fits, one is let through as a probe every few seconds."""
         if fits:

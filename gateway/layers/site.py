@@ -127,7 +127,7 @@ class Site:
 
     @property
     def forecast(self) -> Forecast:
-        """Of this shard, or above the shards of the whole route."""
+        """The forecast for this shard or, above the shards, for the whole route."""
         members = tuple(each.members for each in ([self.shard] if self.shard else self.replica_sets))
         name = "shard_forecast" if self.shard else "forecast"
         return self.state(name, lambda: Forecast(self.protocol, self.route.generation), (self.route, members))

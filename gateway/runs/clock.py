@@ -24,7 +24,7 @@ class RunClock:
 
     @property
     def last_active_at(self) -> float:
-        """From when it is remembered."""
+        """The start of the run, or the end of its last pause. The table remembers it from then."""
         return self.started_at if self.pauses is None else max(self.started_at, self.pauses.last_end)
 
     def less_pauses(self, at: float) -> float:

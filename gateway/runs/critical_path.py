@@ -1,6 +1,6 @@
 """Where a run's time goes, with calls that overlap counted once."""
 
-_MOST_UNCOUNTED = 1000
+_MOST_UNCOUNTED = 1000  # a memory bound
 
 
 class CriticalPath:
@@ -16,7 +16,7 @@ class CriticalPath:
             self._count()
 
     def end_at(self, ended_at: float) -> None:
-        """The application's answer, after its last call."""
+        """Ends the path at the application's answer, which comes after its last call."""
         if self._uncounted:
             self._count()
         self.application_s += max(ended_at - self._counted_until, 0)

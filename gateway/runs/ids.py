@@ -25,7 +25,7 @@ class RunIds:
         return f"gw-{self._mark}-{start_us:x}-{had_us:x}-{ending}"
 
     def read(self, run_id: str) -> MadeUp | None:
-        """None unless some gateway made it up for this pipeline."""
+        """The clock in an id, or None unless some gateway made it up for this pipeline."""
         found = _MADE_UP.fullmatch(run_id)
         if found is None or found[1] != self._mark:
             return None

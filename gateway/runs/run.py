@@ -81,7 +81,7 @@ class Run:
         return self.sharing.is_ours and self.state is not RunState.SETTLED and not (self.entry or self._in_flight)
 
     def may_be_over(self, *, is_first_stage: bool) -> bool:
-        """For a `correlate` id, while the store cannot say. Too much time does less harm than none."""
+        """Guesses for a `correlate` id while the store is silent. Too much time does less harm than none."""
         if self.has_ended or self.clock.less_pauses(now()) >= self.clock.deadline_at:
             return True
         return is_first_stage and not (self._in_flight or self.is_entered)
@@ -99,13 +99,13 @@ class Run:
             self._count(trace, is_last_stage=trace.context.stage == self._last_stage)
 
     def supersede(self) -> None:
-        """Its id now names another run, so no more calls will come."""
+        """Ends the run early because its id now names another, so no more calls will come."""
         if self._is_idle:
             self._is_superseded = True
             self._wake_at(now())
 
     def enter(self, trace: Trace, *, is_correlated: bool) -> None:
-        """The run then lasts exactly as long as this entry call."""
+        """Ties the run to its entry call: it then lasts exactly as long."""
         self.entry, trace.run_started_at, trace.is_correlated = trace, self.clock.started_at, is_correlated
 
         def ended(trace: Trace) -> None:
@@ -224,7 +224,7 @@ class Run:
             self.reports.run_closed(self)
 
     def settle(self) -> None:
-        """Reports it, once."""
+        """Reports the run, once, and stops counting its calls."""
         if self.entry is not None and self.entry.ended_at is not None:
             self.elapsed_s = self.entry.elapsed_s
             self.path.end_at(self.clock.started_at + self.elapsed_s)

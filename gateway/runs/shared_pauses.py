@@ -8,7 +8,7 @@ from gateway.core import Trace, now
 from gateway.runs.pauses import Pauses, pause_of
 from gateway.store.link import Link
 
-_LONGEST_STREAM_MS = 3_600_000  # for which a killed gateway's stream counts as going on
+_LONGEST_STREAM_MS = 3_600_000  # chosen: for how long a killed gateway's stream counts as going on
 
 # Times are in microseconds by the store's own clock, and travel as ages.
 _TELL = """
@@ -38,7 +38,7 @@ class SharedPauses:
         self._link, self._pipeline, self._memory_ms = link, pipeline, int(memory_s * 1000)
 
     def tell(self, trace: Trace) -> None:
-        """At a stream's first token, and again at its end."""
+        """Writes a stream's pause to the store, at its first token and again at its end."""
         if (pause := pause_of(trace)) is not None:
             ages_us = (int((now() - at) * 1e6) if at < math.inf else "" for at in pause)
             values = repr(trace.context.started_unix), *ages_us, self._memory_ms, _LONGEST_STREAM_MS

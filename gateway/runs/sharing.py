@@ -69,7 +69,7 @@ class RunSharing:
     def offer(
         self, clock: RunClock, then: Callable[[StoredClock], None], *, is_entered: bool, may_restart: bool
     ) -> asyncio.Future[Any]:
-        """`then` gets the clock of whichever run has this id: this one, unless another gateway was first."""
+        """Claims the id. `then` gets the clock of the run that has it: this one, unless another was first."""
         assert self.store is not None
         link, asked_at, margin_us = self.store.link, now(), int(clock.margin_s * 1e6) if is_entered else -1
         times_us = int((asked_at - clock.started_at) * 1e6), int(clock.had_s * 1e6)

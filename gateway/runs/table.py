@@ -92,31 +92,28 @@ class Runs:
             trace.on_finish(self._store.pauses.tell)
 
     def pauses_of(self, entry: Trace) -> Pauses | None:
-        """Until the application begins to answer, other gateways' streams are asked for now and then."""
+        """The pauses of an entry call's run. Until the application answers, the store is polled."""
         pauses = None if (run := self._runs.get(entry.context.budget_id)) is None else run.clock.pauses
         if pauses is not None and self._store is not None:
-            asyncio.get_running_loop().call_later(
-                entry.context.allowance_s / 2, _poll_pauses, entry, self._store, pauses
-            )
+            halfway_s = entry.context.allowance_s / 2
+            asyncio.get_running_loop().call_later(halfway_s, _poll_pauses, entry, self._store, pauses)
         return pauses
 
     def enter(self, trace: Trace, margin_s: float) -> None:
         """Start a run at its entry call, under an id that tells other gateways its clock and not to count it."""
-        trace.context.budget_id = self.ids.make_up(
-            trace.context.started_unix, trace.context.remaining_s - margin_s, is_of_entry=True
-        )
-        self._remembered(trace.context.budget_id, trace)
+        context = trace.context
+        context.budget_id = self.ids.make_up(context.started_unix, context.remaining_s - margin_s, is_of_entry=True)
+        self._remembered(context.budget_id, trace)
         run = self._entered(trace, margin_s)
         run.sharing.token = run.id
         run.enter(trace, is_correlated=False)
 
     async def enter_as(self, run_id: str, trace: Trace, margin_s: float) -> bool:
-        """The same under a `correlate` id. False if that would join or displace a run under way."""
+        """Like `enter`, but under a `correlate` id. False if that would join or displace a run under way."""
         known = self._remembered(run_id, trace)
         can_ask = self._store is not None and self._store.link.state == "up"
-        if self.ids.read(run_id) or (
-            known is not None and not known.has_ended and (known.sharing.is_ours or not can_ask)
-        ):
+        is_taken = known is not None and not known.has_ended and (known.sharing.is_ours or not can_ask)
+        if is_taken or self.ids.read(run_id):
             return False
         trace.context.budget_id = run_id
         run, clocks = self._entered(trace, margin_s), list[StoredClock]()
@@ -157,11 +154,9 @@ class Runs:
         if made_up is None:
             return self._keep(run)
         # The system's clock may have been set since, so an id's own time counts only if its call is not known here.
-        age_s = (
-            context.started_at - first_call.context.started_at
-            if first_call
-            else context.started_unix - made_up.started_unix
-        )
+        age_s = context.started_unix - made_up.started_unix
+        if first_call is not None:
+            age_s = context.started_at - first_call.context.started_at
         if age_s <= self._memory_s:
             run.set_clock(context.started_at - max(age_s, 0), min(made_up.had_s, context.budget_s))
             if made_up.is_of_entry:
@@ -188,9 +183,8 @@ class Runs:
             else:
                 if run.sharing.is_agreed:  # another gateway has started the id's next run
                     sharing = RunSharing(self._store, run.id, clock.token)
-                    run = self._keep(
-                        Run(run.pipeline, run.id, run.budget_s, replace(run.clock), sharing, self._reports)
-                    )
+                    run = Run(run.pipeline, run.id, run.budget_s, replace(run.clock), sharing, self._reports)
+                    self._keep(run)
                 run.set_clock(clock.started_at, min(clock.had_s, run.budget_s))
                 run.is_entered, run.clock.margin_s = clock.margin_s is not None, clock.margin_s or 0
                 run.hand_over(clock.token)

@@ -7,21 +7,20 @@ from collections.abc import Callable
 
 from gateway.core.bodies.buffers import Buffers
 
-MOST_STRANDED_BYTES = 128 << 20
+MOST_STRANDED_BYTES = 128 << 20  # a memory bound
 
-_LOOK_EVERY_S = 0.25
-_FEWEST_BLOCKS = 100_000  # about 10 MB
+_LOOK_EVERY_S = 0.25  # chosen: little garbage builds up in that time
+_FEWEST_BLOCKS = 100_000  # chosen: about 10 MB
 _BLOCKS_FOR_A_TASK = 600  # about what an open stream takes, with its connection to the upstream
 _BLOCKS_FOR_A_CONNECTION = 100  # a caller's, which stays open between calls
 
 
 async def collect_when_due(buffers: Buffers, open_connections: Callable[[], int]) -> None:
-    """Until it is cancelled.
+    """Takes the place of Python's automatic collection, until it is cancelled.
 
     Left to itself, Python walks all objects whenever a quarter of them are new, which with a thousand streams open is
-    often and takes over 100 ms. A call leaves no reference cycle of the gateway's own, but a broken
-    connection may leave one inside a library. So this collects when that is worth a walk over all that is alive, or
-    when the garbage may be keeping large bodies.
+    often and takes over 100 ms. A call leaves no reference cycle of the gateway's own, but a library may. So this
+    collects when the garbage is worth a walk over all that is alive, or when it may be keeping large bodies.
     """
 
     def blocks_in_use() -> int:

@@ -29,10 +29,10 @@ from gateway.transport import Transport
 if TYPE_CHECKING:  # OpenTelemetry is an extra
     from gateway.telemetry.tracing.spans import Spans
 
-LEAST_PATIENCE_S = 25.0  # for calls that no budget ends: streams after their first token, side calls, observe mode
-_LAST_WORDS_S = 1.0
-_POLL_S = 0.02
-_AFTER_A_FAULT_S = 10.0
+# For calls that no budget ends, such as streams after their first token. Kubernetes kills a pod after 30 s by default.
+MIN_DRAIN_S = 25.0
+_FLUSH_S, _POLL_S = 1.0, 0.02  # chosen: for a last event to reach its caller; and a delay that nobody notices
+_RESTART_AFTER_S = 10.0  # chosen: a lasting fault does not flood the log
 
 _notices = logging.getLogger("gateway")
 
@@ -47,7 +47,7 @@ class Gateway:
         spans: "Spans | None" = None,
         plan_file: PlanFile | None = None,
     ) -> None:
-        """Raises CannotListen or NoStoreClient."""
+        """Opens the plan's ports and builds its stacks. Raises CannotListen or NoStoreClient."""
         check_client(plan.store)
         self._recorder, self._plan_file = Recorder(plan, log, spans), plan_file
         self._listeners = Listeners(listener, plan, self._recorder.metrics.connection_refused)
@@ -61,7 +61,7 @@ class Gateway:
         self._tasks = asyncio.TaskGroup()
         self._replica_watch: asyncio.Task[None] | None = None
         self._longest_budget_s = _longest_budget_s(plan)
-        self._is_stopping, self._is_hurried, self._delay_s = asyncio.Event(), False, 0.0
+        self._is_stopping, self._is_forced, self._delay_s = asyncio.Event(), False, 0.0
 
     @property
     def buffers(self) -> Buffers:
@@ -74,9 +74,9 @@ class Gateway:
         return self._listeners.have_started and not self._is_stopping.is_set()
 
     def stop(self, delay_s: float = 0) -> None:
-        """For `delay_s` it still takes calls, while load balancers notice. A second request waits for nothing."""
+        """Begins to drain after `delay_s`, in which load balancers notice. A second request stops at once."""
         if self._is_stopping.is_set():
-            self._is_hurried = True
+            self._is_forced = True
         else:
             self._delay_s = delay_s
             self._is_stopping.set()
@@ -106,10 +106,10 @@ class Gateway:
     def _watch_replicas(self) -> None:
         if self._replica_watch is not None:
             self._replica_watch.cancel()
-        self._replica_watch = self._tasks.create_task(_undying(self._proxy.stacks.upstreams.watch_replicas))
+        self._replica_watch = self._tasks.create_task(_supervised(self._proxy.stacks.upstreams.watch_replicas))
 
     async def run(self) -> None:
-        """Until `stop`, and then until the calls under way have ended."""
+        """Serves until `stop`, and then until the calls under way have ended."""
         async with contextlib.aclosing(self._transport), self._tasks as tasks:
             tasks.create_task(self._admin.run_until_stopped())
             lag = tasks.create_task(watch_loop_lag(self._recorder.metrics.loop_lag, self._proxy.loop_lag))
@@ -127,29 +127,29 @@ class Gateway:
             await self._drain()
             await self._report_open_runs()
             self._admin.stop()
-            for chore in filter(None, (self._replica_watch, lag)):
-                chore.cancel()
+            for job in filter(None, (self._replica_watch, lag)):
+                job.cancel()
 
     async def _drain(self) -> None:
         proxy, listeners = self._proxy, self._listeners
         listeners.retire_connections()
         await self._wait(self._delay_s, lambda: False)
-        give_up_at, call_s = now() + LEAST_PATIENCE_S, self._longest_budget_s + _LAST_WORDS_S
+        give_up_at, call_s = now() + MIN_DRAIN_S, self._longest_budget_s + _FLUSH_S
         # An application behind an entry route may have no other way to its stages.
         proxy.starts_runs = False
-        await self._wait(max(LEAST_PATIENCE_S - call_s, call_s), lambda: not proxy.has_entry_calls)
+        await self._wait(max(MIN_DRAIN_S - call_s, call_s), lambda: not proxy.has_entry_calls)
         listeners.stop()
         closed = self._tasks.create_task(listeners.closed())
         await self._wait(max(give_up_at - now(), call_s), closed.done)
         proxy.end_streams()
-        await self._wait(_LAST_WORDS_S, closed.done)
+        await self._wait(_FLUSH_S, closed.done)
         listeners.stop(at_once=True)
         await proxy.cancel_calls()
         await closed
 
     async def _wait(self, seconds: float, is_done: Callable[[], bool]) -> None:
         ends_at = now() + seconds
-        while now() < ends_at and not (self._is_hurried or is_done()):  # noqa: ASYNC110 (several things may end it)
+        while now() < ends_at and not (self._is_forced or is_done()):  # noqa: ASYNC110 (several things may end it)
             await asyncio.sleep(_POLL_S)
 
     async def _report_open_runs(self) -> None:
@@ -164,14 +164,14 @@ class Gateway:
             runs.close()
 
 
-async def _undying(chore: Callable[[], Awaitable[None]]) -> None:
-    """A fault in a chore must not take the calls with it."""
+async def _supervised(job: Callable[[], Awaitable[None]]) -> None:
+    """Restarts a background job that fails, so that its fault does not end the calls."""
     while True:
         try:
-            return await chore()
+            return await job()
         except Exception:
             _notices.exception("Looking after the replicas failed inside the gateway, and starts again.")
-            await asyncio.sleep(_AFTER_A_FAULT_S)
+            await asyncio.sleep(_RESTART_AFTER_S)
 
 
 def _sharing_of(plan: Plan) -> Sharing | None:

@@ -30,7 +30,7 @@ class Stacks:
     def __init__(
         self, plan: Plan, dependencies: Dependencies, sharing: Sharing | None = None, earlier: "Stacks | None" = None
     ) -> None:
-        """Of the state, what still holds is taken from `earlier`."""
+        """Builds the stacks, with whatever state of `earlier` still holds."""
         self.plan, self.dependencies, self.sharing = plan, dependencies, sharing
         registry = Registry(earlier.registry if earlier else None)
         before = earlier.upstreams if earlier else None

@@ -14,8 +14,8 @@ from gateway.core.failures import ErrorCode, Failure, UpstreamFailed
 from gateway.core.http import headers as h
 from gateway.transport import heads
 
-_LINGER_S = 0.25
-_MAX_HEADER_BYTES = 64 << 10
+_LINGER_S = 0.25  # chosen: for the end of the body to follow the last event
+_MAX_HEADER_BYTES = 64 << 10  # a memory bound
 _READ_AHEAD_BYTES = 64 << 10  # of a stream whose caller is slow
 _NO_TIMEOUT = aiohttp.ClientTimeout()
 _CLIENT_ERRORS = (aiohttp.ClientError, HttpProcessingError, OSError)
@@ -30,19 +30,7 @@ class Origin(NamedTuple):
 
 
 class Exchange(Stream):
-    """Also the stream of its reply."""
-
-    __slots__ = (
-        "_call",
-        "_connection",
-        "_content",
-        "_is_framed",
-        "_origin",
-        "_protocol",
-        "_target",
-        "_uploading",
-        "is_reuse",
-    )
+    """Sends a request, and is then the stream of its reply."""
 
     _content: aiohttp.StreamReader
 
@@ -100,9 +88,8 @@ class Exchange(Stream):
             protocol.transport.write(head + raw)
         else:
             protocol.transport.write(head)
-            self._uploading = asyncio.create_task(
-                self._upload(call.request.upload.flow() if raw is None else paced(raw.parts))
-            )
+            chunks = call.request.upload.flow() if raw is None else paced(raw.parts)
+            self._uploading = asyncio.create_task(self._upload(chunks))
 
     async def _upload(self, chunks: AsyncIterator[bytes | memoryview]) -> None:
         writer = StreamWriter(self._protocol, asyncio.get_running_loop())
@@ -132,7 +119,7 @@ class Exchange(Stream):
         return reply
 
     def _lost(self) -> None:
-        """When a chunk's framing is invalid, aiohttp closes the connection but never tells the body's reader."""
+        """Fails the body's reader. On invalid chunk framing aiohttp closes the connection but never tells it."""
         if not self._content.is_eof() and self._content.exception() is None:
             self._content.set_exception(aiohttp.ClientPayloadError())
 
@@ -172,7 +159,7 @@ class Exchange(Stream):
             self._connection.release()
 
     def _drop(self) -> None:
-        """Unless the connection has gone back to its pool."""
+        """Closes the connection, unless it has gone back to its pool."""
         if self._uploading is not None:
             self._uploading.cancel()
         if self._connection.protocol is not None:
@@ -194,7 +181,7 @@ def _watch(protocol: Any) -> None:
 
 
 def _failure(error: BaseException, code: ErrorCode, cause: str) -> UpstreamFailed:
-    """aiohttp keeps its errors where their own frames can reach them, which is a cycle."""
+    """Translates a client error, and clears its traceback: aiohttp keeps the error, which makes a cycle."""
     error.__traceback__ = error.__context__ = error.__cause__ = None
     return UpstreamFailed(code, cause)
 

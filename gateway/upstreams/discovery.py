@@ -13,18 +13,18 @@ from gateway.upstreams.membership import Membership
 
 Resolve = Callable[[str], Awaitable[list[str]]]
 
-RESOLVE_EVERY_S = 2.0
-MAX_ADDRESSES = 256
-_RESOLVE_PATIENCE_S = 10.0
+RESOLVE_EVERY_S = 2.0  # chosen: a new pod is found within seconds
+MAX_ADDRESSES = 256  # a memory bound
+_RESOLVE_TIMEOUT_S = 10.0  # glibc's resolver tries twice, for 5 s each
 
 _notices = logging.getLogger("gateway")
 
 
 async def resolve(host: str) -> list[str]:
-    """A pod with both kinds of address is one replica."""
+    """The host's IPv4 addresses, or else its IPv6 ones: a pod that has both is one replica."""
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    older = [str(address[0]) for family, *_, address in found if family == socket.AF_INET]
-    return older or [f"[{address[0]}]" for *_, address in found]
+    ipv4 = [str(address[0]) for family, *_, address in found if family == socket.AF_INET]
+    return ipv4 or [f"[{address[0]}]" for *_, address in found]
 
 
 class ResolvedUrls:
@@ -36,7 +36,7 @@ class ResolvedUrls:
         self.addresses: dict[str, list[str]] = {}  # by URL, as last resolved
 
     def replicas(self, urls: list[str]) -> list[Replica]:
-        """Until a name has been resolved, it is itself the one replica."""
+        """One replica for each address. Until a name has been resolved, it is itself the one replica."""
         by_url: dict[str, str | None] = {}
         for url in urls:
             parts = urlsplit(url.removeprefix(DNS))
@@ -74,7 +74,7 @@ class Discovery:
         }
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Resolves names and runs the health checkers, until it is cancelled."""
         named, running = [url for url in self._urls if url.startswith(DNS)], dict[HealthChecker, asyncio.Task[None]]()
         async with asyncio.TaskGroup() as tasks:
             while True:
@@ -89,10 +89,10 @@ class Discovery:
                 await asyncio.sleep(RESOLVE_EVERY_S)
 
     async def _has_changed(self, url: str) -> bool:
-        """A name with no address keeps those that it had: the fault may be the resolver's, and checks will tell."""
+        """Resolves the name. If that fails it keeps its addresses, since the fault may be the resolver's."""
         host = urlsplit(url.removeprefix(DNS)).hostname or ""
         try:
-            async with asyncio.timeout(_RESOLVE_PATIENCE_S):
+            async with asyncio.timeout(_RESOLVE_TIMEOUT_S):
                 addresses = sorted(set(await self._lookup(host)))[:MAX_ADDRESSES]
         except OSError:
             addresses = []

@@ -12,15 +12,14 @@ from gateway.core.http import headers as h
 from gateway.plan.schema.mechanisms import Health, WarmUp
 from gateway.upstreams.membership import Membership
 
-_WARM_UP_PATIENCE_S = 120.0
-_DOUBTFUL_INTERVAL_S = 1.0
-_TICK_S = 0.5
+_WARM_UP_TIMEOUT_S = 120.0  # chosen: a first request may load a model
+_DOUBTFUL_INTERVAL_S, _TICK_S = 1.0, 0.5  # chosen: a replica that has recovered is back within two seconds
 
 _notices = logging.getLogger("gateway")
 
 
 def shows_health(status: int) -> bool:
-    """Triton says 400 while it is not ready. A 401 or 404 comes from a server that is up and has no such route."""
+    """Whether a check passes. Triton says 400 while it is not ready; a 401 or 404 comes from one that is up."""
     return status < 500 and status != 400
 
 
@@ -43,7 +42,7 @@ class HealthChecker:
         self._first_check = asyncio.Event()
 
     async def run(self) -> None:
-        """Until it is cancelled. A warm-up may take minutes, and the checks go on beside it."""
+        """Checks and warms the replica until it is cancelled. The checks go on during a long warm-up."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_checking())
             await self._first_check.wait()
@@ -68,7 +67,7 @@ class HealthChecker:
             await self._wait_for_next_check()
 
     async def _wait_for_next_check(self) -> None:
-        """Calls that begin to fail end the wait early, or a short outage might fall between two checks."""
+        """Sleeps for the interval, or less once calls fail: a short outage might fall between two checks."""
         replica_state, left_s = self._state, self._config.health.interval_s
         while left_s > 0:
             await asyncio.sleep(min(left_s, _DOUBTFUL_INTERVAL_S))
@@ -105,17 +104,16 @@ class HealthChecker:
         # A warm-up that fails keeps nothing out: the mistake may be in the plan, and real calls will tell.
         for request in self._config.warm_up:
             body = b"" if request.document is None else dump(request.document)
-            status = await self._status_of("POST" if body else "GET", request.path, body, _WARM_UP_PATIENCE_S)
+            status = await self._status_of("POST" if body else "GET", request.path, body, _WARM_UP_TIMEOUT_S)
             if status is None or status >= 400:
                 _notices.warning("The warm-up %s on %s got %s.", request.path, self._replica.url, status or "no answer")
         self._warmed_at = now()
 
-    async def _status_of(self, method: str, target: str, body: bytes, patience_s: float) -> int | None:
+    async def _status_of(self, method: str, target: str, body: bytes, timeout_s: float) -> int | None:
         path, _, query = target.partition("?")
         headers = [(h.CONTENT_TYPE, b"application/json")] if body else []
-        call = Call.of_gateway(
-            Request(method, path, path, query, headers, Upload(0), body=Body(body)), now() + patience_s
-        )
+        request = Request(method, path, path, query, headers, Upload(0), body=Body(body))
+        call = Call.of_gateway(request, now() + timeout_s)
         try:
             reply = await self._send(call.with_attempt(Attempt(self._replica)))
         except Failure as failure:

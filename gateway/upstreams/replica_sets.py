@@ -25,7 +25,7 @@ class ReplicaSet:
     resolved: ResolvedUrls
     discovery: Discovery
 
-    def is_still(self, upstream: Upstream, urls: list[str]) -> bool:
+    def is_same_service(self, upstream: Upstream, urls: list[str]) -> bool:
         return upstream.kind == self.planned.kind and not set(urls).isdisjoint(self.urls)
 
     def check_health(self, send: Service) -> None:
@@ -33,9 +33,8 @@ class ReplicaSet:
         health = upstream.health or Health()
         path = (health.path or protocol.health_path) if upstream.health else None
         traits_path = protocol.traits_path if upstream.health else None
-        self.discovery.check_health(
-            send, HealthConfig(path, traits_path, health, upstream.warm_up, upstream.keep_warm_s)
-        )
+        config = HealthConfig(path, traits_path, health, upstream.warm_up, upstream.keep_warm_s)
+        self.discovery.check_health(send, config)
 
 
 class Upstreams:
@@ -47,7 +46,7 @@ class Upstreams:
         for upstream, planned in plan.upstreams.items():
             for name, urls in planned.parts(upstream).items():
                 before = earlier.replica_sets.get(name) if earlier else None
-                if before is not None and before.is_still(planned, urls):
+                if before is not None and before.is_same_service(planned, urls):
                     members, resolved = before.members, before.resolved
                 else:
                     members, resolved = Membership([], planned.ramp_s, rng), ResolvedUrls(name)

@@ -45,7 +45,7 @@ async def test_an_application_behind_the_entry_can_still_reach_its_stages():
 
 
 async def test_a_stream_that_no_budget_ends_is_ended_validly(monkeypatch):
-    monkeypatch.setattr(run, "LEAST_PATIENCE_S", 0)
+    monkeypatch.setattr(run, "MIN_DRAIN_S", 0)
     async with running(one_stage("openai", 2000, until="first_token"), Llm(ttft=0)) as rig:
         call = asyncio.create_task((await rig.connect()).call(f"POST {GENERATE}", body=STREAM))
         await until(lambda: rig.seen)

@@ -26,7 +26,7 @@ from gateway.runs.result import Result
 MAX_OPEN_RUNS = 5000
 PERIODS = 10
 
-_LEAST_PATIENCE_S, _PATIENCE_IN_BUDGETS = 60, 10
+_MIN_DRAIN_S, _PATIENCE_IN_BUDGETS = 60, 10
 _TICK_S = 0.01
 _KEEP_ALIVE_S = 4  # model servers close idle connections after 5 s
 
@@ -75,7 +75,7 @@ class Driver:
     async def drive(self, due: Iterable[tuple[float, Script]], seconds: float) -> Driven:
         """`due` gives each run's offset in seconds, in order."""
         driven, mark = Driven(seconds=seconds), secrets.token_hex(3)  # a gateway remembers ids
-        patience = aiohttp.ClientTimeout(total=max(_LEAST_PATIENCE_S, _PATIENCE_IN_BUDGETS * self.budget_ms / 1000))
+        patience = aiohttp.ClientTimeout(total=max(_MIN_DRAIN_S, _PATIENCE_IN_BUDGETS * self.budget_ms / 1000))
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
         async with aiohttp.ClientSession(
             connector=connector, timeout=patience, cookie_jar=aiohttp.DummyCookieJar()

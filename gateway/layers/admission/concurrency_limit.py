@@ -23,7 +23,7 @@ _LOOK_AGAIN_S = 0.005  # chosen: less than a token takes, for a generation that 
 
 
 def queue_forecast_of(site: Site) -> QueueForecast | None:
-    """None where there is no limit."""
+    """The stage's queue forecast, or None where there is no limit."""
     if (limiter := site.limiter) is None:
         return None
     return site.state("queue_forecast", partial(QueueForecast, limiter, site.budget), limiter)
@@ -35,7 +35,7 @@ def limit_concurrency(site: Site) -> Service:
         return inner
     limiter = queue_forecast.limiter
     # Another upstream stands ready, which is better than a long wait for this one.
-    has_spare = site.route.upstream != site.stage.routes[-1].upstream and site.shard is None
+    has_fallback = site.route.upstream != site.stage.routes[-1].upstream and site.shard is None
 
     async def limited(call: Call) -> Reply:
         context, may_divert = call.context, call.branch.may_divert
@@ -47,7 +47,7 @@ def limit_concurrency(site: Site) -> Service:
         if queue_forecast.is_pressed(now()) and not may_divert and (shortfall := forecast.shortfall(call)):
             raise shed(call, "queue_timeout", f"{limiter.name} is overloaded. {shortfall}", 0)
         free = limiter.take(context.priority, now())
-        slot = free or await _QueuedCall(call, queue_forecast, give_up_at).for_slot(diverts=has_spare and may_divert)
+        slot = free or await _QueuedCall(call, queue_forecast, give_up_at).for_slot(diverts=has_fallback and may_divert)
         holder = _SlotHolder(call, live, loop_lag, slot, queue_forecast, forecast.wait_kind(call))
         holder.was_queued = free is None
         try:

@@ -8,7 +8,7 @@ _LAG_SHARE = 1 / 4  # of a call's time. Chosen: a call waits for about four turn
 
 
 class CpuShedder:
-    """The budget and entry layers call it, since every call would pay for a layer of its own."""
+    """Sheds by loop lag. The budget and entry layers call it, since a layer of its own would cost every call."""
 
     def __init__(self, site: Site) -> None:
         self._planned, self._calls = PRIORITIES[site.stage.planned.priority], site.pipeline.longest_chain

@@ -30,7 +30,7 @@ class Limiters:
         registry.on_commit(self._commit)
 
     def of(self, replica_set: ReplicaSet, *, batches: bool = False) -> ConcurrencyLimiter | None:
-        """An upstream with no limit of its own still has one for the stages that batch."""
+        """The replica set's limiter. One with no limit in the plan still has one for the stages that batch."""
         if replica_set.planned.has_limit:
             return self.by_name[replica_set.planned.pool or replica_set.name]
         return self.by_name.get(batch_limit(replica_set.name)) if batches else None

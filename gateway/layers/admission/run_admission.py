@@ -25,20 +25,16 @@ class Bottleneck:
         self, name: str, priority: Priority, time: StageTime, run_s: float, chain: Sequence[QueueForecast]
     ) -> None:
         self.name, (*self._earlier, self.queue_forecast) = name, chain
-        self._priority, self._depth, self._limiters = (
-            priority,
-            time.depth,
-            {queue_forecast.limiter for queue_forecast in chain},
-        )
+        self._priority, self._depth = priority, time.depth
+        self._limiters = {queue_forecast.limiter for queue_forecast in chain}
         self._rates = {each: RunRate(time.before_ms / 1000, run_s) for each in Priority}
 
     def would_shed(self, asked: Priority) -> bool:
         priority = max(asked, self._priority)
         self._rates[priority].saw_run()
         rank = Rank.of(priority, self._depth)
-        if self.queue_forecast.is_crowded(rank, now()) and not any(
-            each.would_take(rank, now()) for each in self._earlier
-        ):
+        earlier_upstreams = (each.would_take(rank, now()) for each in self._earlier)
+        if self.queue_forecast.is_crowded(rank, now()) and not any(earlier_upstreams):
             self.queue_forecast.saw_turned_away(priority, now())
             return True
         return self._rates[priority].is_shut(now())
@@ -62,9 +58,8 @@ def _bottleneck(site: Site, stage: StageSpec) -> Bottleneck | None:
         return None
     name, priority, run_s = stage.planned.name, PRIORITIES[stage.planned.priority], site.pipeline.budget_s
     settings = priority, stage.time, run_s, tuple(filter(None, chain))
-    return site.shared.registry.get(
-        "bottleneck", Owner(stage.pipeline, name), partial(Bottleneck, name, *settings), settings
-    )
+    make = partial(Bottleneck, name, *settings)
+    return site.shared.registry.get("bottleneck", Owner(stage.pipeline, name), make, settings)
 
 
 def admit_runs(site: Site) -> Service:

@@ -16,7 +16,6 @@ from gateway.core.failures import DeadlineExceeded, Failure, Fault, InternalErro
 from gateway.core.http import headers as h
 from gateway.core.timers import PRECISION_S, wait_until
 from gateway.forecast.forecast import Forecast, WaitKind
-from gateway.forecast.latency import with_headroom
 from gateway.layers.admission.concurrency_limit import limit_concurrency, shed
 from gateway.layers.admission.limiter import ConcurrencyLimiter
 from gateway.layers.batching.batch_concurrency import BatchConcurrency, Sent
@@ -57,13 +56,9 @@ def batch(site: Site) -> Service:
         inputs = is_parsed and request.repeatable and call.context.has_time(now()) and protocol.batchable(request)
         if not inputs:
             return await alone(call)
-        head = (
-            request.path,
-            request.query,
-            call.context.priority,
-            repr((request.key_digest, h.identity(request.headers))),
-        )
-        key = hashlib.blake2b(dump([*head, inputs.options])).digest()
+        caller = repr((request.key_digest, h.identity(request.headers)))
+        kind = [request.path, request.query, call.context.priority, caller, inputs.options]
+        key = hashlib.blake2b(dump(kind)).digest()
         if (queue := queues.get(key)) is None:
             policy = BatchPolicy(settings.window_ms / 1000, settings.max_size)
             queue = queues[key] = _BatchQueue(inner, policy, concurrency, limiter, forecast)
@@ -110,18 +105,14 @@ class _BatchQueue:
         raise DeadlineExceeded(Fault.GATEWAY)
 
     def _join(self, member: _Member) -> None:
-        deadline_at = member.call.context.deadline_at
         self._policy.saw_arrival(now(), is_filling=bool(self._filling))
         if self._filling and not self._fits([*self._filling, member]):
             self._send_filling()
         if not self._filling:
             self._window_ends_at, self._urgent_at = now() + self._policy.wait_s, math.inf
         self._filling.append(member)
-        if (slow_s := self._forecast.of(WaitKind.PLAIN).slow_s()) is None:
-            needs_s = (deadline_at - now()) / 2
-        else:
-            needs_s = with_headroom(slow_s)
-        self._urgent_at = min(self._urgent_at, deadline_at - needs_s)
+        can_wait_s = self._forecast.of(WaitKind.PLAIN).latest_start_s(member.call.context.deadline_at - now())
+        self._urgent_at = min(self._urgent_at, now() + can_wait_s)
         self._review()
 
     def _leave(self, member: _Member) -> None:
@@ -145,13 +136,12 @@ class _BatchQueue:
             self._timer = None
         if not self._filling:
             return
-        policy, concurrency, first = self._policy, self._concurrency, self._filling[0].call.context
+        policy, concurrency = self._policy, self._concurrency
+        has_no_slot = self._limiter and not self._limiter.has_room(self._filling[0].call.context.priority)
         # A batch of its own must be under way, whose end brings the next review.
         if policy.in_flight and concurrency.in_flight >= concurrency.value:
             due_at = math.inf  # in a backlog every call is urgent, and if each went alone it would never end
-        elif policy.in_flight and (
-            concurrency.is_reached or (self._limiter and not self._limiter.has_room(first.priority))
-        ):
+        elif policy.in_flight and (concurrency.is_reached or has_no_slot):
             due_at = self._urgent_at
         else:
             due_at = min(self._window_ends_at, self._urgent_at)
@@ -182,7 +172,7 @@ class _BatchQueue:
         self._review()
 
     async def _answer(self, members: list[_Member]) -> bool:
-        """True if the server took them as they were."""
+        """Sends the batch and answers each member. Returns whether the server took it unsplit."""
         if not (members := [member for member in members if not member.answer.done()]):
             return False
         result = await self._send(members)

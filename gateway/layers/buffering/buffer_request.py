@@ -15,18 +15,13 @@ from gateway.protocols import paths
 from gateway.protocols.http import forms
 
 # With no time left, a fallback still needs the body to answer in the shape that was asked for.
-_NO_TIME_S = 0.002
-_WAIT_WITH_NO_TIME_S = 0.025
-_QUICK_BYTES = 64 << 10  # a body that is here and no larger is not worth a timer
+_NO_TIME_S, _WAIT_WITH_NO_TIME_S = 0.002, 0.025  # chosen: long enough for a body that follows its headers at once
+_QUICK_BYTES = 64 << 10  # chosen: a body that is here and no larger is not worth a timer
 
 
 def buffer_request(site: Site) -> Service:
-    inner, protocol, observed, is_work = (
-        site.inner(),
-        site.protocol,
-        site.stage.observed,
-        site.traffic is not Traffic.SIDE,
-    )
+    inner, protocol, observed = site.inner(), site.protocol, site.stage.observed
+    is_work = site.traffic is not Traffic.SIDE
     idempotent = site.stage.planned.idempotent if is_work else []
     names_model = is_work and site.stage.planned.names_model  # then the body is needed, whatever the protocol
 
@@ -56,10 +51,9 @@ def buffer_request(site: Site) -> Service:
 
     async def read_in_time(call: Call) -> Body | None:
         context, upload = call.context, call.request.upload
+        give_up_at = now() + _WAIT_WITH_NO_TIME_S if context.allowance_s < _NO_TIME_S else context.deadline_at
         try:
-            async with Timeout(
-                now() + _WAIT_WITH_NO_TIME_S if context.allowance_s < _NO_TIME_S else context.deadline_at
-            ):
+            async with Timeout(give_up_at):
                 return await read(call)
         except TimeoutError:
             if not upload.complete:
@@ -72,16 +66,12 @@ def buffer_request(site: Site) -> Service:
         body = call.request.body or await (read if is_quick or observed else read_in_time)(call)
         call.trace.read_at = now()
         request = call.request.with_headers(headers)  # a copy, which nobody else has seen yet
-        request.body, request.operation, request.sequence = (
-            body,
-            None,
-            protocol.sequence(headers, body) if body else None,
-        )
+        request.body, request.operation = body, None
+        request.sequence = protocol.sequence(headers, body) if body else None
         # A chunked upload that flows through may be live, such as speech, and have no end in sight.
         if body is not None or upload.declared_size is not None:
-            request.repeatable = protocol.is_repeatable(request) or paths.matches(
-                request.method, request.route, idempotent
-            )
+            is_listed = paths.matches(request.method, request.route, idempotent)
+            request.repeatable = is_listed or protocol.is_repeatable(request)
             request.stored_id = protocol.stored_id(request, is_side_call=not is_work)
         return await inner(call.with_request(request))
 
@@ -89,7 +79,7 @@ def buffer_request(site: Site) -> Service:
 
 
 async def _decompressed(call: Call, raw: Data) -> Data:
-    """Empty if it is neither gzip nor deflate. Raises Failure past the limits on bodies."""
+    """The decompressed body; empty if it is neither gzip nor deflate. Raises Failure past the limits on bodies."""
     if bytes(raw[:64]).lstrip().startswith(b"{"):  # some clients put their charset in Content-Encoding
         return raw
     parts = []

@@ -7,14 +7,8 @@ from gateway.core.http import headers as h
 from gateway.core.reply import EVENT_STREAM, MAX_HELD_BYTES
 from gateway.layers.site import Site
 
-_STREAM_TYPES = (
-    EVENT_STREAM,
-    b"audio/",
-    b"video/",
-    b"multipart/x-mixed",
-    b"application/x-ndjson",
-    b"application/jsonl",
-)
+_MEDIA_STREAMS = b"audio/", b"video/", b"multipart/x-mixed"
+_STREAM_TYPES = EVENT_STREAM, b"application/x-ndjson", b"application/jsonl", *_MEDIA_STREAMS
 
 
 def buffer_response(site: Site) -> Service:
@@ -63,7 +57,7 @@ async def _hold(call: Call, reply: Reply) -> None:
         return
     flows = not reply.is_error and _is_a_stream(call, reply)
     if flows and call.context.observed and reply.stream is not None:  # even its head is not held back
-        reply.stream = _Timed(reply.stream, call)
+        reply.stream = _FirstByteWatch(reply.stream, call)
         return
     call.context.buffer_usage.grow(len(reply.body))
     if reply.stream is not None:
@@ -94,7 +88,7 @@ def _is_a_stream(call: Call, reply: Reply) -> bool:
     )
 
 
-class _Timed(Stream):
+class _FirstByteWatch(Stream):
     """Notes when a stream's first byte comes."""
 
     def __init__(self, stream: Stream, call: Call) -> None:

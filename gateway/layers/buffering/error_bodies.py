@@ -8,7 +8,7 @@ from gateway.core.http import headers as h
 from gateway.layers.site import Site
 from gateway.protocols import errors
 
-_LARGEST_ERROR_BYTES, _LARGEST_COMPRESSED_BYTES = 64 << 10, 2 << 10
+_LARGEST_ERROR_BYTES, _LARGEST_COMPRESSED_BYTES = 64 << 10, 2 << 10  # chosen: errors are short, so no more is parsed
 
 
 def reject_error_bodies(site: Site) -> Service:
@@ -31,7 +31,7 @@ def reject_error_bodies(site: Site) -> Service:
 
 
 def _error_in(reply: Reply) -> Document | None:
-    """Empty for a body that says nothing; None for one that may be a result."""
+    """The error in a body: empty if the body says nothing, and None if it may be a result."""
     body = reply.body
     if len(body) <= _LARGEST_COMPRESSED_BYTES and h.is_compressed(reply.headers):
         body = decompressed_start(body) or body
@@ -43,7 +43,7 @@ def _error_in(reply: Reply) -> Document | None:
 
 
 def with_true_status(reply: Reply, status: int | None) -> Reply:
-    """For a 200 whose body is an error. A 4xx is the upstream's answer; for anything else it raises Failure."""
+    """Gives a 200 the status of the error in its body. A 4xx is returned, and anything else raised as a Failure."""
     reply.set_status(status or 502)
     reply.outcome, reply.headers = Outcome.OK, h.replaced(reply.headers, h.CONTENT_TYPE, b"application/json")
     if reply.status < 500:

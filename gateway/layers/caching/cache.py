@@ -28,7 +28,7 @@ class StageCache:
         self._stage = repr((site.stage.name, stage.model, sorted(site.upstream.all_urls), site.upstream.headers))
 
     async def key_of(self, request: Request) -> bytes | None:
-        """None for a request whose answer must not be reused."""
+        """The cache key, or None for a request whose answer must not be reused."""
         if request.body is None or not request.repeatable or not self._protocol.is_cacheable(request):
             return None
         if request.method == "HEAD" or b"no-store" in h.cache_directives(request.headers):
@@ -43,8 +43,8 @@ class StageCache:
             digest.update(piece)
         return digest.digest()
 
-    async def ask_others(self, call: Call, *, wants_fresh: bool) -> None:
-        """Only a fresh answer is waited for. A stale one will have come by the time that the upstream fails."""
+    async def fetch_shared(self, call: Call, *, wants_fresh: bool) -> None:
+        """Asks the shared store. Only a fresh answer is awaited: a stale one comes before the upstream fails."""
         if self._shared is None or call.context.cache_key is None:
             return
         known = self._store.get(call.context.cache_key)
@@ -69,7 +69,7 @@ class StageCache:
         return reply
 
     def keep(self, context: Context, reply: Reply, events: EventStream | None = None) -> None:
-        """Stores it if it is the upstream's own, whole answer to the request as the caller made it."""
+        """Stores the reply if it is the upstream's own, whole answer to the request as the caller made it."""
         is_own = reply.outcome is Outcome.OK and not reply.is_fallback and not context.is_last_call
         is_final = not reply.is_error and reply.status < 300 and (reply.output is None or reply.output.is_storable)
         if context.cache_key is None or not (is_own and is_final and is_shareable(reply)):
@@ -96,18 +96,16 @@ def cache(site: Site) -> Service:
         context.cache_key = await stage_cache.key_of(call.request)
         wants_new = not h.cache_directives(call.request.headers).isdisjoint((b"no-cache", b"max-age=0"))
         wants_fresh = bool(stage_cache.ttl_s) and not wants_new
-        await stage_cache.ask_others(call, wants_fresh=wants_fresh)
-        if wants_fresh and (reply := stage_cache.answer(call, fresh=True)):
+        await stage_cache.fetch_shared(call, wants_fresh=wants_fresh)
+        if wants_fresh and (stored := stage_cache.answer(call, fresh=True)):
             call.trace.decide("cache_hit", "the stored answer is fresh")
-            return reply
-        answer = await inner(call)
-        if answer.stream is None:
-            stage_cache.keep(context, answer)
-        elif isinstance(events := answer.stream, EventStream):
-            answer.on_close(
-                lambda outcome: stage_cache.keep(context, answer, events) if outcome is Outcome.OK else None
-            )
-        return answer
+            return stored
+        reply = await inner(call)
+        if reply.stream is None:
+            stage_cache.keep(context, reply)
+        elif isinstance(events := reply.stream, EventStream):
+            reply.on_close(lambda outcome: stage_cache.keep(context, reply, events) if outcome is Outcome.OK else None)
+        return reply
 
     return cached
 

@@ -28,7 +28,7 @@ class _Flight(Branch):
         return bool(self._waiters) and not self.task.done()
 
     def has_time_for(self, context: Context) -> bool:
-        """A call that follows a more hurried or a queued lesser one would share a fate that it need not have had."""
+        """Whether a call may join: the leader has about as much time, and is not queued at a lower priority."""
         is_outranked = self.leader.priority > context.priority and not self.leader.attempts
         had_s = self.leader.deadline_at - self.started_at
         return not is_outranked and had_s >= _SIMILAR_TIME * (context.deadline_at - now())
@@ -75,7 +75,7 @@ def coalesce(site: Site) -> Service:
         return unwrap(await flight.wait(call))
 
     async def follow(call: Call, flight: _Flight) -> Reply | None:
-        """None if the shared call gave nothing that this one can use, and it has time to do better."""
+        """Waits for the shared reply. Returns None if this call cannot use it, and has time for its own."""
         call.trace.decide("coalesce", "an identical call was already under way")
         shared = await flight.wait(call)
         left_s, took_s = call.context.deadline_at - now(), now() - flight.started_at

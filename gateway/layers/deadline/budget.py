@@ -64,7 +64,7 @@ def budget(site: Site) -> Service:
 
 
 def deadline_of(context: Context) -> float:
-    """Timers fire late, and the answer must have left by the allowance's end. A short stage can spare less."""
+    """The allowance's end, less a margin for late timers and for sending the answer. Chosen: 1 to 4 ms."""
     allowance_s = context.allowance_s
     return context.started_at + allowance_s - min(0.004, 0.001 + allowance_s / 100, allowance_s / 10)
 
@@ -97,7 +97,7 @@ def _set_allowance(call: Call, time: StageTime, lag_s: float, *, knows_remaining
 
 
 def _allowance_with_lag_ms(time: StageTime, remaining_s: float, lag_s: float) -> float:
-    """This call and each after it may end `lag_s` late, so that is kept back from what the run has left."""
+    """The allowance after reserving `lag_s` for this call and each later one, since each may end that late."""
     late_calls = time.later_calls + (time.optional or not time.is_last)  # a last stage is better late than lost
     left_ms = (remaining_s - min(lag_s * late_calls, _MOST_FOR_LAG * max(remaining_s, 0))) * 1000
     allowance_ms = time.allowance_ms(left_ms)
@@ -106,7 +106,7 @@ def _allowance_with_lag_ms(time: StageTime, remaining_s: float, lag_s: float) ->
 
 
 def _explain_old_id(call: Call, clock: RunClock, left_s: float, correlated_by: bytes | None) -> None:
-    """An application whose id names a conversation, and not a request, would otherwise see only timeouts."""
+    """Adds advice for an application whose id names a conversation, which would otherwise see only timeouts."""
     if not (age_s := call.context.started_at - clock.started_at):
         return
     own = "X-Budget-Id" if h.first(call.request.headers, h.BUDGET_ID) else "baggage member budget.id"

@@ -1,4 +1,4 @@
-"""What a request says of its own time, run and priority."""
+"""Parses the headers and baggage that state a call's remaining time, run and priority."""
 
 import hashlib
 import math
@@ -20,12 +20,12 @@ _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{
 
 
 def says_only_its_id(headers: h.Headers) -> bool:
-    """As most calls do, which saves looking for each of the other things."""
+    """Whether no header states a time or a priority. This is the usual case, and saves parsing each."""
     return _OTHER_HEADERS.isdisjoint(map(_NAME, headers))
 
 
 def time_left_s(call: Call, pauses: Pauses | None = None) -> float | None:
-    """The least of what it states. A header may be repeated, or joined with commas by a proxy.
+    """The least time that the request states. A header may be repeated, or joined with commas by a proxy.
 
     A deadline that was fixed before a pause of the run's clock is moved by that pause.
     """
@@ -77,13 +77,13 @@ def correlated_id(headers: h.Headers, name: bytes | None) -> str:
 
 
 def _as_id(text: str) -> str:
-    """Text that was not written to be an id still names its run, and must fit in a header."""
+    """Returns the text, or its hash if it would not fit in a header."""
     fits = len(text.encode()) <= MAX_ID_BYTES and text.isprintable()
     return text if fits else hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 def priority(headers: h.Headers) -> Priority:
-    """The lowest that it asks for."""
+    """The lowest priority that the request asks for. Raises Rejected for an unknown one."""
     words = [
         h.as_text(word).strip().lower() for name, value in headers if name == h.PRIORITY for word in value.split(b",")
     ]
@@ -96,7 +96,7 @@ def priority(headers: h.Headers) -> Priority:
 
 
 def named_priority(headers: h.Headers) -> Priority | None:
-    """For the log alone, where nothing acts on priorities, so nothing is refused."""
+    """The priority to log. It refuses nothing, since the pipeline may not act on priorities."""
     try:
         asked = priority(headers)
     except Rejected:

@@ -22,7 +22,7 @@ def entry(site: Site) -> Service:
     shedder, until_first_token = CpuShedder(site), site.stage.timeouts.until_first_token
 
     async def start_run(call: Call, margin_s: float) -> h.Headers:
-        """An application may pass on nothing but the `correlate` header, so that too must name this run alone."""
+        """Starts the run, and makes the `correlate` header name it alone: the application may pass on no other."""
         context, headers = call.context, call.request.headers
         named = budget_headers.correlated_id(headers, correlate)
         if named and await runs.enter_as(named, call.trace, margin_s):

@@ -8,6 +8,8 @@ from gateway.core.timers import PRECISION_S, Timeout, Timer
 from gateway.layers.site import Site, Traffic
 from gateway.plan.compile import Timeouts
 
+_NO_TIME_LEFT = "No time was left, so the upstream was not called."
+
 
 def timeout(site: Site) -> Service:
     inner, timeouts = site.inner(), site.stage.timeouts if site.traffic is Traffic.ENFORCED else Timeouts()
@@ -15,9 +17,7 @@ def timeout(site: Site) -> Service:
     async def timed(call: Call) -> Reply:
         sent_at = now()
         if not call.context.has_time(sent_at):
-            raise TimedOut(
-                "no_time_left", "No time was left, so the upstream was not called.", Fault.CALLER, sent=False
-            )
+            raise TimedOut("no_time_left", _NO_TIME_LEFT, Fault.CALLER, sent=False)
         watchdog = _Watchdog(call, timeouts, sent_at)
         try:
             async with Timeout(watchdog.due_at(), watchdog.due_at if call.context.paused_between else None):
@@ -37,8 +37,7 @@ class _Watchdog(Stream):
     def __init__(self, call: Call, timeouts: Timeouts, sent_at: float) -> None:
         self._context, self._upload = call.context, call.request.upload
         self._hides_first_token = call.attempt.output.is_whole_text
-        self._timeouts = timeouts
-        self._sent_at = sent_at
+        self._timeouts, self._sent_at = timeouts, sent_at
         self._begun_at: float | None = None
         self._quiet_since = sent_at
         self._unread_since: float | None = None  # a caller that reads slowly is not an idle upstream

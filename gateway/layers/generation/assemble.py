@@ -79,7 +79,7 @@ async def _hold(reply: Reply, events: EventStream, until: Callable[[], bool], *,
     if answer.error is not None:  # nothing has been sent yet, so it can have the status that it deserves
         reply.stream, reply.body = None, dump(answer.error)
         with_true_status(reply, answer.error_status).close(Outcome.ERROR)
-    elif answer.has_tool_call and attempt.is_last_call:
+    elif attempt.breaks_last_call(answer):
         raise CalledATool
 
 
@@ -90,9 +90,7 @@ async def _collect(reply: Reply, events: EventStream) -> NotUnderstood | None:
         await _hold(reply, events, until=lambda: not (attempt.spec.holds_streams or attempt.output.is_thinking))
         return None
     try:
-        await _hold(
-            reply, events, lambda: answer.garbled or (answer.has_tool_call and attempt.is_last_call), keeps=False
-        )
+        await _hold(reply, events, lambda: answer.garbled or attempt.breaks_last_call(answer), keeps=False)
     except Unexplained:  # a stream that has only broken off is worth asking for again, unstreamed
         if answer.error is not None or not attempt.streams:
             raise

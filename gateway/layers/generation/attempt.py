@@ -18,14 +18,13 @@ _ANSWER_ROOM = 64  # chosen: tokens for a few sentences after a thinking budget 
 
 
 class GenerationAttempt(Attempt):
-    """It outlives a request that the server refuses: the same attempt is then sent again with fewer edits."""
+    """An attempt and the gateway's edits to it. If the server refuses it, it is sent again with fewer edits."""
 
     def __init__(
         self, call: Call, generation: Generation, spec: GenerationSpec, paces: Mapping[Replica, Paces]
     ) -> None:
-        super().__init__(
-            call.attempt.replica, call.attempt.url, call.attempt.tls, call.attempt.output, reads_tokens=True
-        )
+        chosen = call.attempt
+        super().__init__(chosen.replica, chosen.url, chosen.tls, chosen.output, reads_tokens=True)
         self.context, self.trace, self.spec = call.context, call.trace, spec
         self.generation = generation.for_server(self.replica.traits)
         self.output.token_limit = limit if 0 < (limit := self.generation.own_limit or 0) < _MOST_TOKENS else None
@@ -53,10 +52,9 @@ class GenerationAttempt(Attempt):
         saves_cpu = self.context.saves_cpu and self.pace.cautious_cap(now(), left_s, self.work, guess) is not None
         return assembles(self.spec, self.generation, saves_cpu=saves_cpu) and self.quirks.assembling.is_over(now())
 
-    @property
-    def is_last_call(self) -> bool:
-        """Whether the request still offers tools, although `last_call_ms` has told the model to call none."""
-        return self.generation.has_tools and self.context.is_last_call
+    def breaks_last_call(self, answer: Answer) -> bool:
+        """Whether the model has called a tool, although `last_call_ms` has told it to call none."""
+        return answer.has_tool_call and self.generation.has_tools and self.context.is_last_call
 
     @property
     def has_time_to_repeat(self) -> bool:
@@ -86,7 +84,7 @@ class GenerationAttempt(Attempt):
         return own_limit is None or own_limit > cap or answer.longest > own_limit
 
     def has_finished(self, answer: Answer) -> bool:
-        """Some servers put a finish reason on every chunk, and then it says nothing."""
+        """Whether a finish reason has come that can be trusted. Some servers put one on every chunk."""
         return answer.finished and not (answer.resumed or self.quirks.finishes_early)
 
     def may_end(self, answer: Answer) -> bool:
@@ -114,7 +112,7 @@ class GenerationAttempt(Attempt):
         self._learn_quirks(answer)
 
     def learn_from_whole(self, reply: Reply) -> Answer | None:
-        """None if the reply is not an answer that can be read."""
+        """Reads an unstreamed answer and learns from it. Returns None if it cannot be read."""
         readable = reply.stream is None and len(reply.body) <= MAX_PARSED_BYTES and not h.is_compressed(reply.headers)
         if not readable or reply.status != 200:
             return None
@@ -136,7 +134,7 @@ class GenerationAttempt(Attempt):
         limit = min(cap or _MOST_TOKENS, self.output.token_limit or _MOST_TOKENS)
         if answer.choices == 1 and (answer.counted_tokens or 0) > limit:
             traits.ignored_limits |= self.generation.ignored_limits(answer.longest, cap)
-        traits.ignores_tool_choice |= answer.has_tool_call and self.is_last_call
+        traits.ignores_tool_choice |= self.breaks_last_call(answer)
         self._learn_default(answer)
 
     def _learn_default(self, answer: Answer) -> None:

@@ -30,9 +30,8 @@ def cap(site: Site) -> Service:
             try:
                 reply = await inner(_edited(call, attempt))
             except Failure as failure:
-                if not (call.request.repeatable or isinstance(failure, NotUnderstood)) or not take_back_after(
-                    attempt, failure
-                ):
+                may_resend = call.request.repeatable or isinstance(failure, NotUnderstood)
+                if not (may_resend and take_back_after(attempt, failure)):
                     _learn(attempt, failure)
                     raise
             else:
@@ -54,9 +53,7 @@ def _edited(call: Call, attempt: GenerationAttempt) -> Call:
     if attempt.cap is not None:
         left_ms = (call.context.deadline_at - now()) * 1000
         call.trace.decide("cap", f"a limit of {attempt.cap} tokens, with {left_ms:.0f} ms left")
-    return Call(
-        request if document is None else request.with_document(document), call.context, call.trace, call.branch, attempt
-    )
+    return call.with_request(request if document is None else request.with_document(document)).with_attempt(attempt)
 
 
 def start_again(attempt: GenerationAttempt, branch: Branch) -> None:
@@ -68,7 +65,7 @@ def start_again(attempt: GenerationAttempt, branch: Branch) -> None:
 
 
 def take_back_if_refused(attempt: GenerationAttempt, reply: Reply) -> bool:
-    """True if an edit has been taken back, and the request should be sent again."""
+    """Takes an edit back if the server refused the request. Returns whether to send it again."""
     if is_refused := reply.status in _REFUSALS and attempt.is_edited:
         reply.close(Outcome.ERROR)
         _take_one_back(attempt, f"The upstream answered {reply.status}.")
@@ -76,7 +73,7 @@ def take_back_if_refused(attempt: GenerationAttempt, reply: Reply) -> bool:
 
 
 def take_back_after(attempt: GenerationAttempt, failure: Failure) -> bool:
-    """The same after a failure. False if no edit can be to blame."""
+    """Takes edits back if they may have caused the failure. Returns whether to send the request again."""
     if not (attempt.is_edited and isinstance(failure, UpstreamFailed) and failure.fault is Fault.UPSTREAM):
         return False
     if isinstance(failure, NotUnderstood):
@@ -100,7 +97,7 @@ def take_back_after(attempt: GenerationAttempt, failure: Failure) -> bool:
 
 
 def _take_one_back(attempt: GenerationAttempt, cause: str) -> None:
-    """The cap goes first: usually prompt plus cap exceeds the context, in words that differ with every release."""
+    """Takes the cap back first: usually prompt plus cap exceeds the context, and servers word that differently."""
     if attempt.cap is not None:
         attempt.trace.decide("uncap", cause)
         attempt.cap, attempt.is_near_context_end = None, True

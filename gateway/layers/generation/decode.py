@@ -87,7 +87,7 @@ class _DecodedStream(EventStream):
         return None
 
     async def _next_chunk(self) -> bytes:
-        """Only time spent waiting for the upstream is its silence, not time spent waiting for the caller."""
+        """Reads a chunk, and counts the wait as the upstream's silence. Waiting for the caller does not count."""
         if self._first_chunk:
             chunk, self._first_chunk = self._first_chunk, b""
             return chunk
@@ -107,26 +107,22 @@ class _DecodedStream(EventStream):
                 attempt.output.longest_gap_s = max(attempt.output.longest_gap_s, self._silent_s)
 
     def _fail(self) -> None:
-        """The server has reported an error inside its stream."""
+        """Ends the stream after the server has reported an error inside it."""
         answer, status = self.answer, self.answer.error_status or 502
         self._reply.outcome = Outcome.ERROR
         self._reply.classification = Classification.of(status) if status < 500 else Classification.FAILED
         self.stop(Outcome.ERROR)
         if answer.is_error_hidden:
-            self.ready.append(
-                Event(answer.error_event(status, "upstream_error", answer.error_message), EventKind.OTHER)
-            )
+            self.ready.append(Event(answer.error_event(status, "upstream_error", answer.error_message)))
 
     def _complete(self, *, was_closed: bool) -> None:
-        quirks = self.attempt.quirks
-        may_have_more = not was_closed and (
-            quirks.is_known_to_close(now()) or not self.attempt.has_finished(self.answer)
-        )
+        quirks, has_finished = self.attempt.quirks, self.attempt.has_finished(self.answer)
+        may_have_more = not was_closed and (quirks.is_known_to_close(now()) or not has_finished)
         self.attempt.output.is_storable = not (may_have_more or self.answer.is_filtered)
         if was_closed:
             quirks.saw_close(now())
         elif self.answer.closing:
-            self.ready.append(Event(self.answer.closing, EventKind.OTHER, is_final=True))
+            self.ready.append(Event(self.answer.closing, is_final=True))
         self.stop(Outcome.OK if was_closed else Outcome.CANCELLED)
 
     def stop(self, outcome: Outcome) -> None:
@@ -157,7 +153,7 @@ def _checked(attempt: GenerationAttempt, reply: Reply) -> Reply:
         raise Unexplained("upstream_error", "The upstream gave up on its answer.")
     if attempt.streams:  # this server ignores `stream`
         attempt.quirks.assembling.saw_failure(now())
-    if answer is not None and answer.has_tool_call and attempt.is_last_call:
+    if answer is not None and attempt.breaks_last_call(answer):
         raise CalledATool
     if attempt.cap is not None and is_capped:
         if answer is not None and not answer.has_text:
@@ -169,7 +165,7 @@ def _checked(attempt: GenerationAttempt, reply: Reply) -> Reply:
 
 
 def _check_unread(attempt: GenerationAttempt, reply: Reply) -> None:
-    """An answer of unknown shape passes only if the gateway's edits cannot have changed it unseen."""
+    """Raises NotUnderstood if the gateway's edits may have changed an answer that it cannot read."""
     generation, is_compressed = attempt.generation, h.is_compressed(reply.headers)
     if attempt.cap is not None and is_compressed:
         attempt.quirks.capping.saw_failure(now())

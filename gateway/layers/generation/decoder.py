@@ -34,6 +34,7 @@ class Decoder:
         return True
 
     def catch_up(self) -> None:
+        """Reads the tokens that have passed unread."""
         unread, self._unread, self._room = self._unread, [], 0
         for chunk, arrived_at, load in unread:
             self.answer.read(chunk.removesuffix(self.answer.framing.separator))
@@ -50,9 +51,8 @@ class Decoder:
             is_data = answer.read(raw)
             kind = EventKind.TOKENS if answer.pieces > pieces else EventKind.OTHER if is_data else EventKind.PING
             # A hidden error is replaced with one that clients raise, and nothing is sent before there is an answer.
-            if kind is EventKind.TOKENS or (
-                not answer.is_error_hidden and (is_data or (answer.pieces and raw.strip()))
-            ):
+            has_content = is_data or (answer.pieces and raw.strip())
+            if kind is EventKind.TOKENS or (has_content and not answer.is_error_hidden):
                 events.append(Event(raw + answer.framing.separator, kind, answer.finished))
             if answer.ended or answer.error is not None:
                 break
@@ -81,6 +81,6 @@ class Decoder:
             raise Unexplained("upstream_broke_off", "The upstream's stream ended before its answer did.")
 
     def learn(self, _: Outcome) -> None:
-        """Call it when the upstream's reply closes."""
+        """Records what the stream showed. Call it when the upstream's reply closes."""
         self.catch_up()
         self._attempt.learn_from_stream(self.answer, self._meter)

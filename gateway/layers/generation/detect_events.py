@@ -25,7 +25,7 @@ def detect_events(site: Site) -> Service:
 
 
 async def _peek(reply: Reply, framing: Framing) -> bool:
-    """What it reads stays in the reply's body."""
+    """Whether the body begins like a token stream. What it reads stays in the reply's body."""
     try:
         while (found := framing.begins(reply.body[:_MOST_PEEKED_BYTES])) is None:
             if reply.stream is None or len(reply.body) >= _MOST_PEEKED_BYTES:

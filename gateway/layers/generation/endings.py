@@ -35,7 +35,7 @@ class _MarkCapped(Step):
             self.ready += passed
             raise no_text_within_cap(self.attempt)
         self.reply.outcome = Outcome.PARTIAL
-        return [*passed, Event(answer.mark_capped(last_events, self.attempt.output.tokens or 0), EventKind.OTHER, True)]
+        return [*passed, Event(answer.mark_capped(last_events, self.attempt.output.tokens or 0), is_final=True)]
 
     def _release(self) -> list[Event]:
         held, self._held = self._held, ()
@@ -55,7 +55,7 @@ class _Cut(Step):
 
     def __init__(self, call: Call, reply: Reply, source: EventStream) -> None:
         super().__init__(call, reply, source)
-        call.branch.offer_cut(self._give_way)
+        call.branch.offer_cut(self._preempt)
 
     async def advance(self) -> None:
         try:
@@ -66,15 +66,13 @@ class _Cut(Step):
             self.stop(Outcome.TIMEOUT)  # first, so that the ending is not taken for the server's
             self.reply.outcome = Outcome.PARTIAL
             self.call.trace.decide("cut", failure.cause)
-            self.ready.append(
-                Event(self.answer.cut(failure.code, self.attempt.output.tokens or 0), EventKind.OTHER, True)
-            )
+            self.ready.append(Event(self.answer.cut(failure.code, self.attempt.output.tokens or 0), is_final=True))
         else:
             self.is_over = self.source.is_over
             self.ready += self.source.take()
 
-    def _give_way(self) -> bool:
-        """Never with tools, since the text so far may only lead up to a call of one."""
+    def _preempt(self) -> bool:
+        """Cuts the answer now if it is of use. Never with tools: its text may only lead up to a tool call."""
         self.catch_up()
         attempt, answer = self.attempt, self.answer
         is_useful = attempt.can_cut(answer) and answer.pieces >= attempt.spec.fewest_tokens and not answer.garbled

@@ -19,7 +19,7 @@ class EventKind(Enum):
 
 class Event(NamedTuple):
     raw: bytes  # as the server sent it, with its separator
-    kind: EventKind
+    kind: EventKind = EventKind.OTHER
     is_final: bool = False  # a finish reason has come with it or before it, and no output since
 
 

@@ -13,7 +13,7 @@ def last_call(site: Site) -> Service:
     if last_call_ms is None:
         return inner
 
-    async def hurried(call: Call) -> Reply:
+    async def edited(call: Call) -> Reply:
         left_ms = (call.context.started_at + call.context.remaining_s - now()) * 1000
         generation = protocol.generation(call.request) if left_ms < last_call_ms else None
         if generation is not None and (document := generation.without_tool_calls()) is not None:
@@ -22,7 +22,7 @@ def last_call(site: Site) -> Service:
             call = call.with_request(call.request.with_document(document))
         return await inner(call)
 
-    return hurried
+    return edited
 
 
 def drop_tools(site: Site) -> Service:

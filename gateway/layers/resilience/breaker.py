@@ -31,7 +31,7 @@ def breaker(site: Site) -> Service:
     inner, live, loop_lag = site.inner(), site.budget, site.shared.dependencies.loop_lag
     upstream, members, queues = site.replica_set.name, site.replica_set.members, site.limiter is not None
 
-    def finding() -> str:
+    def describe() -> str:
         key = "budget_ms" if live.thresholds.slow_s == live.budget_s else "slow_ms"
         budget = f", against a {key} of {live.thresholds.slow_s * 1000:g}" * (state.open_for is not Cause.FAILING)
         return f"upstream {upstream} is {state.open_for} ({state.evidence}{budget})"
@@ -40,9 +40,8 @@ def breaker(site: Site) -> Service:
         before = state.open_for
         state.report(ticket, signal, now())
         if state.open_for is not before:
-            change, reason = (
-                ("opened", finding()) if state.open_for else ("closed", f"upstream {upstream} has recovered")
-            )
+            change = "opened" if state.open_for else "closed"
+            reason = describe() if state.open_for else f"upstream {upstream} has recovered"
             call.trace.decide("breaker_opened" if state.open_for else "breaker_closed", reason)
             _notices.warning("The breaker of %s/%s %s: %s.", call.context.pipeline, call.context.stage, change, reason)
 
@@ -54,7 +53,7 @@ def breaker(site: Site) -> Service:
         ticket = state.admit(now()) if state.open_for is None or may_probe or state.is_overdue(now()) else None
         is_useless = state.open_for is Cause.FAILING or (is_fallback and state.open_for is Cause.STALLED)
         if ticket is None and (is_useless or call.branch.may_divert):
-            call.trace.decide("breaker_open", cause := f"The breaker is open: {finding()}.")
+            call.trace.decide("breaker_open", cause := f"The breaker is open: {describe()}.")
             raise BreakerOpen(state.open_for, cause, state.retry_after_s(now()))
         ticket = ticket or state.let_through()  # slow answers beat none
         if ticket.is_probe:
@@ -89,9 +88,8 @@ class _GuardedCall(MonitoredCall):
 
     def began(self, is_answer: bool) -> None:
         if self._ticket.is_probe:  # other calls wait for its result, and a stream may last minutes
-            self.report(
-                HealthSignal.SLOW if now() - self.sent_at > self.thresholds.first_token_s else HealthSignal.GOOD
-            )
+            is_slow = now() - self.sent_at > self.thresholds.first_token_s
+            self.report(HealthSignal.SLOW if is_slow else HealthSignal.GOOD)
         super().began(is_answer)
 
     def learn(self, signal: HealthSignal) -> None:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from gateway.core import Call, Output, Reply, Service, now
 from gateway.core.failures import DeadlineExceeded, Failure, Fault, Rejected, TimedOut
 from gateway.forecast.forecast import Forecast, WaitKind
-from gateway.forecast.latency import with_headroom
 from gateway.layers.resilience.breaker import BreakerOpen
 from gateway.layers.resilience.breaker_state import Cause
 from gateway.layers.resilience.local_fallbacks import LocalFallback, local_fallback
@@ -47,7 +46,7 @@ class _Chain:
         self._call, self._race, self._primary, self._chain = call, race, primary, chain
         self._diversion: Failure | None = None
         self._own: Contender | None = None
-        self._spares: dict[Contender, UpstreamRoute] = {}
+        self._fallbacks: dict[Contender, UpstreamRoute] = {}
 
     async def reply(self) -> Reply:
         call, race = self._call, self._race
@@ -79,7 +78,7 @@ class _Chain:
         return self._call.request.repeatable or not was_sent
 
     def _deserves_a_try(self) -> bool:
-        """The primary was passed over, and the chain has nothing better than an apology or an error."""
+        """Whether the primary was passed over, and the chain has nothing better than an apology or an error."""
         if not (self._may_send and self._call.context.has_time(now())):
             return False
         open_for = failure.open_for if isinstance(failure := self._failure, BreakerOpen) else None
@@ -89,7 +88,7 @@ class _Chain:
         return (self._own is None or open_for is Cause.STALLED) and not any(answers)
 
     async def _walk(self, *, apologises: bool) -> Reply | None:
-        """Without `apologises` it stops at an apology, so that the primary may first be given another chance."""
+        """Tries each step in turn. Without `apologises` it stops at a fixed text, so the primary can go first."""
         for position, step in enumerate(self._chain):
             if apologises and isinstance(step, UpstreamRoute):
                 continue
@@ -118,14 +117,14 @@ class _Chain:
             raise self._own.failure.copy()  # a fallback would hide the caller's mistake
         if reply is not None and winner is not None and winner.role == "fallback":
             reply.is_fallback, self._call.trace.error = True, self._failure.code
-        if reply is None and not self._race.running and self._review_spares():
+        if reply is None and not self._race.running and self._restart_fallbacks():
             return await self._until(at)
         return reply
 
-    def _review_spares(self) -> bool:
-        """True if one was started again: it had given way to an answer that began and then broke."""
-        spares, self._spares = self._spares, {}
-        for contender, route in spares.items():
+    def _restart_fallbacks(self) -> bool:
+        """Restarts each fallback that gave way to an answer which then broke. Returns whether any is running."""
+        fallbacks, self._fallbacks = self._fallbacks, {}
+        for contender, route in fallbacks.items():
             if contender.failure is None:
                 self._start(route)
             elif isinstance(contender.failure, DeadlineExceeded):
@@ -143,22 +142,18 @@ class _Chain:
             call.trace.decide("pass_over", f"{route.upstream}: {shortfall}")
         else:
             call.trace.decide("fallback", f"{route.upstream}: {self._failure.cause}")
-            self._spares[self._race.start(route.service, call, "fallback")] = route
+            self._fallbacks[self._race.start(route.service, call, "fallback")] = route
 
     def _start_at(self, route: UpstreamRoute) -> float:
-        """When to start it beside what is still running. The primary still wins if it arrives first."""
+        """When to start the route beside what is still running. The primary still wins if it arrives first."""
         call, forecast = self._call, self._primary.forecast
         if not (call.request.repeatable and self._race.running):
             return math.inf
         wait, began_at = forecast.wait_kind(call), self._race.contenders[-1].started_at
         if wait is WaitKind.SIZED_TO_FIT:  # the primary is meant to be silent until nearly the end
             return math.inf
-        span_s, usual_s, spare_s = (
-            call.context.deadline_at - began_at,
-            forecast.of(wait).slow_s(),
-            route.forecast.of(wait).slow_s(),
-        )
-        after_s = span_s / 2 if spare_s is None else span_s - with_headroom(spare_s)
+        span_s, usual_s = call.context.deadline_at - began_at, forecast.of(wait).slow_s()
+        after_s = route.forecast.of(wait).latest_start_s(span_s)
         if wait is WaitKind.FIRST_TOKEN and not call.context.is_charged_to_first_token:
             after_s = min(after_s, span_s / 2)  # the last moment would leave it time for one word
         # However slow or unknown the fallback is, it must not double the load of calls that are going well.
@@ -166,8 +161,7 @@ class _Chain:
         return began_at + max(after_s, soonest_s)
 
     def _last_chance_of(self, route: UpstreamRoute) -> float:
-        """A model that is thinking is at work, so it may go on for as long as this route could still answer whole."""
-        began_at, needs_s = self._race.contenders[-1].started_at, route.forecast.whole_answer.slow_s()
+        """The last moment at which the route could answer whole. A model that is thinking may go on until then."""
+        began_at = self._race.contenders[-1].started_at
         span_s = self._call.context.deadline_at - began_at
-        after_s = span_s / 2 if needs_s is None else span_s - with_headroom(needs_s)
-        return began_at + min(after_s, _LATEST_SHARE * span_s)
+        return began_at + min(route.forecast.whole_answer.latest_start_s(span_s), _LATEST_SHARE * span_s)

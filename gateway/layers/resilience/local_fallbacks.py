@@ -21,7 +21,7 @@ class LocalFallback(NamedTuple):
 
 
 def local_fallback(site: Site, step: Step) -> LocalFallback | None:
-    """None for a step that calls another upstream."""
+    """Builds a step of the chain, or returns None for one that calls another upstream."""
     protocol, traits = site.protocol, site.replica_set.resolved.traits
     if step == "cache":
         return LocalFallback("cache", Outcome.CACHED, partial(StageCache(site).answer, fresh=False))

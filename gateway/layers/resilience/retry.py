@@ -22,9 +22,8 @@ def retry(site: Site) -> Service:
     inner, forecast, rng, replica_set = site.inner(), site.forecast, site.shared.dependencies.rng, site.replica_set
     if (planned := site.stage.planned.retry) is None:
         return inner
-    budget = site.shared.registry.get(
-        "retry_budget", Owner(upstream=replica_set.name), RetryBudget, replica_set.members
-    )
+    owner = Owner(upstream=replica_set.name)
+    budget = site.shared.registry.get("retry_budget", owner, RetryBudget, replica_set.members)
 
     def refusal(call: Call, pause_s: float) -> str | None:
         if call.context.deadline_at - now() - pause_s < max(forecast.need_s(call) or 0, LEAST_USEFUL_S):
@@ -40,9 +39,7 @@ def retry(site: Site) -> Service:
             if not _is_transient(result):
                 break
             longest_s = min(_FIRST_PAUSE_S * 2**retries, _LONGEST_PAUSE_S, _PAUSE_SHARE * call.context.allowance_s)
-            pause_s = max(
-                rng.uniform(0, longest_s), _retry_after_s(result if isinstance(result, Reply) else result.answer)
-            )
+            pause_s = max(rng.uniform(0, longest_s), _retry_after_s(result))
             if why := refusal(call, pause_s):
                 call.trace.decide("no_retry", why)
                 break
@@ -63,8 +60,9 @@ def _is_transient(result: Reply | Failure) -> bool:
     return result.fault is Fault.UPSTREAM and (is_error or isinstance(result, Stalled))
 
 
-def _retry_after_s(reply: Reply | None) -> float:
-    """`Retry-After`, in seconds or as a date."""
+def _retry_after_s(result: Reply | Failure) -> float:
+    """The wait that the upstream's `Retry-After` asks for, in seconds or as a date."""
+    reply = result if isinstance(result, Reply) else result.answer
     if value := reply and h.first(reply.headers, b"retry-after"):
         with contextlib.suppress(ValueError):
             return seconds if math.isfinite(seconds := float(value)) else 0.0

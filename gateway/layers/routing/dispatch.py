@@ -30,10 +30,8 @@ def dispatch(site: Site) -> Service:
     async def dispatched(call: Call) -> Reply:
         request, context = call.request, call.context
         role = checked_role(request.method, request.route)
-        if (
-            request.path != request.route
-            and checked_role(request.method, paths.literal_route_of(request.path)) is not role
-        ):
+        is_plain_path = request.path == request.route  # otherwise servers may read it in either way
+        if not is_plain_path and checked_role(request.method, paths.literal_route_of(request.path)) is not role:
             role = Role.SIDE
         if role is Role.STAGE and not h.is_preflight(request.method, request.headers):
             return await work(call)
@@ -53,9 +51,8 @@ def keep_models_loaded(site: Site) -> Service:
         if paths.matches(request.method, request.route, allow):
             return await inner(call)
         if protocol.only_manages_models(request):
-            raise _refusal(
-                "operator_route", request.method, request.route, "has no prompt, so it loads or unloads the model"
-            )
+            why = "has no prompt, so it loads or unloads the model"
+            raise _refusal("operator_route", request.method, request.route, why)
         if not call.context.observed and (edited := protocol.without_unloading(request)) is not None:
             call.trace.decide("keep_loaded", "its keep_alive would unload the model for every caller")
             call = call.with_request(edited)

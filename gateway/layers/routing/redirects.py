@@ -21,7 +21,7 @@ def redirects(site: Site) -> Service:
     planned_hosts = [value for each in upstreams for name, value in each.headers.items() if name.lower() == "host"]
 
     def on_gateway(call: Call, location: str) -> str | None:
-        """None if it points elsewhere."""
+        """The location as a path on the gateway, or None if it points elsewhere."""
         urls = [*(each.replica for each in reversed(call.context.attempts)), *planned_urls]
         target = _TARGET.fullmatch(location)
         own_hosts = map(_host, [*planned_hosts, *(urlsplit(url).netloc for url in urls)])

@@ -38,7 +38,7 @@ class CollectionMetadata:
         return self._known[path][1] if path in self._known else None
 
     def refresh(self, shard: str, call: Call, path: str) -> None:
-        """If that is due. Meanwhile calls go on with what is known."""
+        """Refreshes old metadata in the background. Meanwhile calls go on with what is known."""
         at, about = self._known[path]
         if now() - at > _METADATA_FRESH_S:
             self._known[path] = now(), about
@@ -47,7 +47,7 @@ class CollectionMetadata:
             task.add_done_callback(self._refreshing.discard)
 
     async def ask(self, shard: str, call: Call, path: str) -> None:
-        """With the caller's credentials, and within its time."""
+        """Fetches the metadata, with the caller's credentials and within its time."""
         headers = h.without(call.request.headers, (h.CONTENT_TYPE,))
         request = Request("GET", path, path, "", headers, call.request.upload, body=Body(b""), repeatable=True)
         reply = await settled(self._sides[shard], Call.of_gateway(request, call.context.deadline_at))

@@ -24,7 +24,7 @@ async def ask_replicas_until_found(inner: Service, call: Call, members: Membersh
 
 
 async def _ask_until_found(tries: Iterable[tuple[Service, Call]], *, first_has_it: bool = False) -> Reply:
-    """If none knows the id, one that was busy or failed may be the one, and what it said is the answer."""
+    """Tries each in turn. If none knows the id, the answer is that of one which was busy or failed, if any."""
     denials, setbacks = list[Reply](), list[Reply | Failure]()
     for position, (service, call) in enumerate(tries):
         result, is_home = await settled(service, call), first_has_it and not position
@@ -38,7 +38,7 @@ async def _ask_until_found(tries: Iterable[tuple[Service, Call]], *, first_has_i
 
 
 def _may_ask_the_next(call: Call, result: Reply | Failure) -> bool:
-    """A write that failed may have been done, and replicas may share a store. One refused as too much was not begun."""
+    """Whether resending is safe. A failed write may have been done, but one refused for overload was not."""
     is_refused = result.classification is Classification.OVERLOADED
     if isinstance(result, Reply):
         return is_refused and result.stream is None
@@ -46,7 +46,7 @@ def _may_ask_the_next(call: Call, result: Reply | Failure) -> bool:
 
 
 def _does_not_know(reply: Reply, stored_id: str) -> bool:
-    """vLLM and SGLang say 404, and OpenAI's own API 400."""
+    """Whether the server does not know the id. vLLM and SGLang say 404, and OpenAI's own API 400."""
     return reply.stream is None and (reply.status == 404 or (reply.status == 400 and stored_id.encode() in reply.body))
 
 
@@ -57,7 +57,7 @@ def _storing_routes(site: Site) -> list[RouteSpec]:
 
 
 def find_stored_response(site: Site) -> Service:
-    """For side calls, which otherwise go only to the stage's own upstream.
+    """Lets a side call about a stored response reach the fallback upstreams too.
 
     A response is all that a fallback upstream can have stored for a caller. Its files, say, are not theirs to reach.
     """
@@ -84,7 +84,7 @@ def follow_stored_response(site: Site) -> Service:
 
 
 def _if_it_has_it(site: Site) -> Service:
-    """It is asked first, since a server that stores nothing may answer a follow-up as if it were a new conversation."""
+    """Looks the response up first: a server that stores nothing may take a follow-up for a new conversation."""
     inner, side = site.inner(), site.direct(site.replica_set)
 
     async def checked(call: Call) -> Reply:

@@ -9,7 +9,7 @@ from gateway.core.bodies.upload import Upload
 from gateway.core.failures import Failure
 from gateway.server.http1.asgi import ON_LEAVE, Message, Receive
 
-_LINGER_S = 2.0
+_LINGER_S = 2.0  # chosen: for a refused caller to read its answer
 
 
 class CallerLeft(Exception):
@@ -70,7 +70,7 @@ class Caller:
         self._upload.add(message.get("body", b""), last=not message.get("more_body", False))
 
     async def discard_upload(self) -> None:
-        """Closing with unread bytes resets the connection, and the caller might never read the answer."""
+        """Reads the rest of the upload. Closing with unread bytes would reset the connection, and lose the answer."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LINGER_S):
                 while (await self._receive()).get("more_body"):

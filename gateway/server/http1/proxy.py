@@ -44,7 +44,7 @@ class Proxy:
         self.buffers.limit_bytes = max(stacks.plan.limits.buffer_mb * (1 << 20), 2 * self.max_body_bytes)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send, port: int | None = None) -> None:
-        """`port` is set if it is a stage's own."""
+        """Serves one call. `port` is set if it came to a stage's own port."""
         # Before keys and routes: a browser sends no key with it, and would hide a 404 for the call itself.
         if self.cors is not None and h.is_preflight(scope["method"], scope["headers"]):
             reply = self.cors.preflight(scope["headers"])
@@ -77,13 +77,9 @@ class Proxy:
 
 class _Handler:
     def __init__(self, proxy: Proxy, scope: Message, receive: Receive, send: Send, port: int | None) -> None:
-        self._proxy, self._port = proxy, port
-        self._scope = scope
-        self._send = send
-        self._request_bytes, self._answer_bytes = (
-            BufferUsage(proxy.buffers),
-            BufferUsage(proxy.buffers, is_for_answers=True),
-        )
+        self._proxy, self._scope, self._send, self._port = proxy, scope, send, port
+        self._request_bytes = BufferUsage(proxy.buffers)
+        self._answer_bytes = BufferUsage(proxy.buffers, is_for_answers=True)
         self._context = Context(now(), unix_time(), self._answer_bytes)
         self._trace = Trace(self._context)
         self._upload = Upload(declared_size(scope["headers"]), proxy.max_body_bytes, self._request_bytes)
