@@ -105,3 +105,20 @@ async def test_a_file_that_is_gone_just_as_the_gateway_starts_is_still_watched(t
     await until(lambda: errors or watching.done())
     watching.cancel()
     assert "No such" in errors[0]
+
+
+async def test_a_plan_that_fails_at_its_last_step_changes_no_budget_limit_or_replica(tmp_path):
+    async def state():
+        upstreams = (await admin(rig, "/status")).json()["upstreams"]
+        limits = [line for line in (await admin(rig, "/metrics")).text.splitlines() if "pool_limit{" in line]
+        return await budget_ms(rig), len(upstreams["u"]["replicas"]), limits
+
+    plan = one_stage("http", 30_000, upstream={"max_concurrency": 2})
+    async with running(plan, answers(), path=tmp_path / "plan.yaml") as rig:
+        before = await state()
+        with listen("127.0.0.1", port := free_port()):
+            wider = {"max_concurrency": 9, "urls": ["http://u", "http://v"]}
+            async with a_reading(rig):
+                rig.write(one_stage("http", 40_000, upstream=wider, port=port))
+            assert "another `port`" in rig.log.of("plan")[0]["error"]
+            assert await state() == before and before[2][0].endswith(" 2.0")
