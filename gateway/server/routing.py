@@ -52,7 +52,7 @@ def route(
         headers = with_origin(headers, scope, f"/{spec.name}", tuple(stacks.plan.trusted_proxies))
     path = f"/{rest}"
     prefix = f"/{spec.name}" if port is None else ""
-    query = h.as_text(scope["query_string"])
+    query = h.as_text(scope["query_string"])  # forwarded unchanged, since the parser accepts only ASCII
     key = b"" if keys is None else digest_of(scope["headers"])
     return endpoint, Request(scope["method"], path, route_of(path), query, headers, upload, prefix, key)
 

@@ -78,10 +78,8 @@ def is_preflight(method: str, headers: Headers) -> bool:
 
 
 def as_text(value: bytes) -> str:
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value.decode("latin-1")
+    """Decode a header value as UTF-8. Any other byte becomes an escape, so that ids which differ in one stay apart."""
+    return value.decode(errors="backslashreplace")
 
 
 def identity(headers: Headers) -> Headers:

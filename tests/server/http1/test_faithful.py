@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import re
 from random import Random
 
 import pytest
@@ -37,6 +38,25 @@ async def test_method_target_headers_and_bytes_survive_and_nothing_is_added():
     assert 0 < int(first.header("x-remaining-budget-ms")) <= 50_000
     assert (got.status, got.body, got.header("keep-alive")) == (201, payload[::-1], None)
     assert [value for name, value in got.fields if name == b"set-cookie"] == [b"a=1", b"b=2"]
+
+
+async def test_ids_that_are_not_utf8_are_forwarded_unchanged_and_stay_distinct():
+    ids, echoed = [b"caf\xe9", b"caf\xe8", "café".encode()], []
+    async with running(PLAN, echo) as rig:
+        client = await rig.connect()
+        for run_id in ids:
+            client.writer.write(b"GET /p/s/x HTTP/1.1\r\nHost: h\r\nX-Budget-Id: %b\r\n\r\n" % run_id)
+            echoed += re.findall(rb"x-budget-id: (.*)\r", await client.reader.readuntil(b"\r\n\r\n"))
+    assert [dict(seen.fields)[b"x-budget-id"] for seen in rig.seen] == ids
+    assert echoed == [rb"caf\xe9", rb"caf\xe8", "café".encode()]
+
+
+@pytest.mark.parametrize("query", [b"caf\xe9", "café".encode()])
+async def test_a_query_that_is_not_ascii_is_refused_rather_than_changed(query):
+    async with running(PLAN, echo) as rig:
+        client = await rig.connect()
+        client.writer.write(b"GET /p/s/x?q=%b HTTP/1.1\r\nHost: h\r\n\r\n" % query)
+        assert (await client.reader.readline()).startswith(b"HTTP/1.1 400") and not rig.seen
 
 
 async def test_compressed_bodies_and_redirects_pass_as_they_are():
