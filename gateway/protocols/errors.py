@@ -1,4 +1,4 @@
-"""Errors that a server reports after it has said 200, and the status that each would have had."""
+"""Writes error bodies in each API's format, and recognises the errors that a server reports after it has said 200."""
 
 import re
 
@@ -21,6 +21,22 @@ _STATUS_OF_KIND = {
     "overloaded_error": 503,
 }
 _FAILED_ENDING = re.compile("abort|error|cancel|fail", re.IGNORECASE)
+_ANTHROPIC_TYPES = {403: "permission_error", 404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
+
+
+def openai_error(status: int, code: str, message: str) -> Document:
+    kind = "timeout_error" if status == 504 else "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def anthropic_error(status: int, code: str, message: str) -> Document:
+    kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message, "code": code}}
+
+
+def plain_error(status: int, code: str, message: str) -> Document:
+    """Return an error in Ollama's and Triton's format."""
+    return {"error": message}
 
 
 def is_error(document: Document) -> bool:

@@ -96,7 +96,8 @@ class Splitter:
             completes = separator in chunk or (self._rest.endswith(b"\n") and chunk.startswith(b"\n"))
             self._rest += chunk
             if not completes:
-                self._check_size()
+                if len(self._rest) > MAX_EVENT_BYTES:
+                    raise UpstreamFailed("upstream_event_too_large", "The upstream sent an event larger than 8 MB.")
                 return []
             chunk = bytes(self._rest)
             self._rest.clear()
@@ -119,10 +120,6 @@ class Splitter:
         if chunk:
             self._after_cr = chunk.endswith(b"\r")
         return chunk[second_half_of_crlf:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-
-    def _check_size(self) -> None:
-        if len(self._rest) > MAX_EVENT_BYTES:
-            raise UpstreamFailed("upstream_event_too_large", "The upstream sent an event larger than 8 MB.")
 
 
 def token_pattern(*marks: str, framing: Framing = SSE) -> re.Pattern[bytes]:

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from typing import ClassVar
 
 from gateway.core import Request
-from gateway.core.bodies.body import MAX_PARSED_BYTES, Document
+from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, present
 from gateway.protocols.framing import JSON_LINES, token_pattern
-from gateway.protocols.generation.answer import Answer, lacks, merge, present, token_count, whole_number
+from gateway.protocols.generation.answer import Answer, lacks, merge, token_count, whole_number
 from gateway.protocols.generation.request import Generation
 from gateway.protocols.notes import NOTE_KEY
 
@@ -31,10 +31,6 @@ def without_unloading(request: Request) -> Request | None:
     document = request.document or {}
     keys = [key for key in document if key.casefold() == "keep_alive" and _NO_TIME.fullmatch(str(document[key])[:20])]
     return request.with_document({key: value for key, value in document.items() if key not in keys}) if keys else None
-
-
-def error_document(status: int, code: str, message: str) -> Document:
-    return {"error": message}
 
 
 def _saying(text: str, *, chat: bool) -> Document:
@@ -96,9 +92,6 @@ class OllamaAnswer(Answer):
         whole = self._head | _saying(self.text, chat=self._chat)
         more = present({"thinking": "".join(self._thoughts) or None, "tool_calls": self._tool_calls or None})
         return whole | ({"message": whole["message"] | more} if self._chat else more)
-
-    def error_event(self, status: int, code: str, message: str) -> bytes:
-        return self.encode([error_document(status, code, message)])
 
 
 class OllamaChat(Generation):

@@ -13,9 +13,8 @@ _PRIORITY = re.compile(rb'"%b"\s*:\s*[^\s\[{]' % _KEY)
 
 def pass_unedited(request: Request, json_part: Data, trace: Trace, *, guards_priority: bool) -> Request:
     """`json_part` is empty if even that cannot be read."""
-    is_searchable = (
-        isinstance(json_part, bytes) and (json_part or not request.upload.size) and b"\0" not in json_part[:4]
-    )
+    is_known = bool(json_part) or not request.upload.size
+    is_searchable = is_known and isinstance(json_part, bytes) and b"\0" not in json_part[:4]  # a NUL means UTF-16 or 32
     if guards_priority and (not is_searchable or _PRIORITY.search(bytes(json_part))):
         cause = "The plan sets this call's priority, but the request may state its own and cannot be edited."
         fix = "Send valid JSON, uncompressed or as gzip."

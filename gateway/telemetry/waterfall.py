@@ -6,6 +6,7 @@ from typing import Any
 
 from gateway.core import Trace, to_ms, unix_time
 from gateway.core.attempt import AttemptRecord
+from gateway.core.bodies.body import present
 from gateway.runs.run import Run
 
 FORMAT_VERSION = 1
@@ -53,7 +54,7 @@ def call_line(trace: Trace) -> Line:
         "attempts": [_attempt(attempt, context.started_at, trace.ended_at) for attempt in context.attempts],
         "decisions": [decision._asdict() for decision in trace.decisions],
     }
-    return line | _known(details)
+    return line | present(details)
 
 
 def run_line(run: Run) -> Line:
@@ -87,7 +88,7 @@ def run_line(run: Run) -> Line:
 
 def plan_line(error: str | None) -> Line:
     line = {"v": FORMAT_VERSION, "event": "plan", "ts": _timestamp(unix_time()), "applied": error is None}
-    return line | _known({"error": error})
+    return line | present({"error": error})
 
 
 def _event(trace: Trace) -> str:
@@ -97,11 +98,7 @@ def _event(trace: Trace) -> str:
 def _attempt(attempt: AttemptRecord, started_at: float, ended_at: float) -> Line:
     times = {"start_ms": to_ms(attempt.started_at - started_at), "elapsed_ms": to_ms(attempt.duration_s(ended_at))}
     where = {"upstream": attempt.upstream, "replica": attempt.replica, "role": attempt.role}
-    return where | times | _known({"status": attempt.status, "error": attempt.error})
-
-
-def _known(fields: Line) -> Line:
-    return {key: value for key, value in fields.items() if value is not None}
+    return where | times | present({"status": attempt.status, "error": attempt.error})
 
 
 def _timestamp(unix_time: float) -> str:

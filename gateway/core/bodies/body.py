@@ -58,6 +58,11 @@ def dump(value: object) -> bytes:
         return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
 
 
+def present(fields: Document) -> Document:
+    """Return the fields whose value is not None."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
 def has_unparsed(document: Document) -> bool:
     return Unparsed in map(type, document.values())
 

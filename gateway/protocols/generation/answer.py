@@ -26,6 +26,7 @@ class Answer(ABC):
     names_events: ClassVar[bool] = False
     plain_token: ClassVar[re.Pattern[bytes] | None] = None  # one whole event that adds text and ends nothing
     usual_error_status: ClassVar[int | None] = None  # of an error that states none
+    error_document = staticmethod(errors.plain_error)
 
     def __init__(self, choices: int, prompt_tokens_guess: int) -> None:
         self.choices = choices
@@ -200,6 +201,9 @@ class Answer(ABC):
     def encode(self, events: list[Document]) -> bytes:
         return b"".join(self.framing.encode(each, each.get("type") if self.names_events else None) for each in events)
 
+    def error_event(self, status: int, code: str, message: str) -> bytes:
+        return self.encode([self.error_document(status, code, message)])
+
     @property
     @abstractmethod
     def text(self) -> str:
@@ -213,13 +217,6 @@ class Answer(ABC):
 
     @abstractmethod
     def _whole(self) -> Document: ...
-
-    @abstractmethod
-    def error_event(self, status: int, code: str, message: str) -> bytes: ...
-
-
-def present(fields: Document) -> Document:
-    return {key: value for key, value in fields.items() if value is not None}
 
 
 def merge(known: Document, fields: Document) -> None:

@@ -9,11 +9,11 @@ from typing import Any, ClassVar, Self
 from pydantic import TypeAdapter, ValidationError
 
 from gateway.core import Reply, Request, Traits, json_reply, unix_time
-from gateway.core.bodies.body import Document, Unparsed, dump, short_name
+from gateway.core.bodies.body import Document, Unparsed, dump, present, short_name
 from gateway.core.http import headers as h
 from gateway.protocols import errors
 from gateway.protocols.framing import SSE, Framing
-from gateway.protocols.generation.answer import MALFORMED, Answer, present, whole_number
+from gateway.protocols.generation.answer import MALFORMED, Answer, whole_number
 from gateway.protocols.notes import CAPPED, with_note
 
 IMPLIED = "implied"  # in place of a field's name: the limit that the API sets when the request states none
@@ -72,6 +72,7 @@ class Generation(ABC):
         self.readable = document is not None and streamed is not None
         self.document: Document = document if document is not None and self.readable else {}
         self.prompt_bytes = request.upload.content_size
+        self._prompt_tokens_guess = self.prompt_bytes // _BYTES_PER_TOKEN
         self.created = int(unix_time())
         self.model = short_name(self.document.get("model"))
         self.streamed = self.readable and bool(streamed)
@@ -179,9 +180,7 @@ class Generation(ABC):
         if not stated:
             fits = self._implied_limit is not None and self._implied_limit <= cap
             return None if fits else self._with_limits(self._ignored_above(cap) | {self.limit_keys[-1]: cap})
-        lowered = {
-            key: cap for key, value in stated.items() if value is not None and (value > cap or value == _UNLIMITED)
-        }
+        lowered = {key: cap for key, own in stated.items() if own is not None and (own > cap or own == _UNLIMITED)}
         return self._with_limits(lowered) if lowered else None
 
     def streaming(self, document: Document) -> Document:
@@ -193,9 +192,6 @@ class Generation(ABC):
 
     def without_tools(self) -> Document:
         return {key: value for key, value in self.document.items() if key not in _TOOL_KEYS}
-
-    def reply_saying(self, text: str, note: Document) -> Reply | None:
-        return self.reply_with(self.compose(text) | note)
 
     def reply_with(self, whole: Any) -> Reply | None:
         """A ready-made answer, streamed if that is what the caller asked for."""
@@ -269,10 +265,6 @@ class Generation(ABC):
     @staticmethod
     def _asks_for_json(answer_format: object) -> bool:
         return bool(answer_format) and not (isinstance(answer_format, dict) and answer_format.get("type") == "text")
-
-    @property
-    def _prompt_tokens_guess(self) -> int:
-        return self.prompt_bytes // _BYTES_PER_TOKEN
 
     @staticmethod
     def _new_id(prefix: str) -> str:

@@ -7,7 +7,7 @@ from itertools import starmap
 from urllib.parse import urlsplit
 
 from gateway.core import Classification, Priority, Reply, Request, Trace, Traits, json_reply
-from gateway.core.bodies.body import Body, short_name
+from gateway.core.bodies.body import Body, Document, short_name
 from gateway.core.bodies.chunks import Data
 from gateway.core.http import headers as h
 from gateway.protocols.batchable import Batchable
@@ -15,6 +15,7 @@ from gateway.protocols.framing import SSE, Framing
 from gateway.protocols.generation.request import Generation
 from gateway.protocols.http import forms, paging
 from gateway.protocols.http.listed import Fields, Listed
+from gateway.protocols.notes import SKIPPED, STATIC
 from gateway.protocols.search import Search
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
@@ -159,12 +160,20 @@ class HttpProtocol:
 
     def neutral_answer(self, request: Request, traits: Traits) -> Reply | None:
         """What `skip` sends, if the client library can read such a thing."""
+        if self.generates:
+            return self._generated_reply(request, "", SKIPPED)
         # To a write, 204 would mean success, and to a reader of pages the end.
         is_a_page = any(starmap(paging.asks_for_later_page, paging.parameters_of(request).items()))
         return None if is_a_page or request.method in ("PUT", "PATCH", "DELETE") else Reply(204, [])
 
     def text_answer(self, request: Request, text: str) -> Reply | None:
+        if self.generates:
+            return self._generated_reply(request, text, STATIC)
         return Reply(200, [(h.CONTENT_TYPE, b"text/plain; charset=utf-8")], text.encode())
+
+    def _generated_reply(self, request: Request, text: str, note: Document) -> Reply | None:
+        generation = self.generation(request)
+        return generation.reply_with(generation.compose(text) | note) if generation else None
 
     def error(self, route: str, status: int, code: str, message: str) -> Reply:
         """In the shape that this protocol's client library reads; here, RFC 9457."""

@@ -17,9 +17,7 @@ def input_order(request: Document, *, as_bare_list: bool) -> Reply | None:
     kept = enumerate(documents[: top_n if isinstance(top_n, int) and top_n > 0 else None])
     if as_bare_list:  # as SGLang
         echoes = request.get("return_documents") is not False
-        ranks = [
-            {"score": 0.0, "index": index} | ({"document": each} if echoes and each else {}) for index, each in kept
-        ]
+        ranks = [{"score": 0.0, "index": at} | ({"document": each} if echoes and each else {}) for at, each in kept]
         return json_reply(ranks)
     results = [
         {"index": index, "document": {"text": each} if isinstance(each, str) else each, "relevance_score": 0.0}

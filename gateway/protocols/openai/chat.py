@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from gateway.core.bodies.body import Document, Unparsed, parse
-from gateway.protocols.framing import SSE, token_pattern
-from gateway.protocols.generation.answer import Answer, merge, present, token_count, whole_number
+from gateway.core.bodies.body import Document, Unparsed, parse, present
+from gateway.protocols.errors import openai_error
+from gateway.protocols.framing import token_pattern
+from gateway.protocols.generation.answer import Answer, merge, token_count, whole_number
 from gateway.protocols.generation.request import IMPLIED, Generation
 from gateway.protocols.notes import NOTE_KEY
 
@@ -16,11 +17,6 @@ _CONTENT, _REASONING = ("content", "refusal"), ("reasoning", "reasoning_content"
 _LIST_OF_PROMPTS = re.compile(rb'\s*\[\s*["\[]')
 _IDENTITY = ("id", "created", "model")
 _ONLY_IN_CHUNKS = ("choices", "usage", "obfuscation")
-
-
-def error_document(status: int, code: str, message: str) -> Document:
-    kind = "timeout_error" if status == 504 else "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 @dataclass(slots=True)
@@ -45,6 +41,7 @@ class _Choice:
 
 class ChoicesAnswer(Answer):
     requires_last_event = False
+    error_document = staticmethod(openai_error)
     closing = b"data: [DONE]\n\n"
     plain_token = token_pattern('"finish_reason":null', '"(?:content|text|reasoning|reasoning_content)":"[^"]')
 
@@ -225,9 +222,6 @@ class ChoicesAnswer(Answer):
             usage = self._usage_so_far(self.pieces)[0]
             whole[NOTE_KEY] = whole.get(NOTE_KEY, {}) | {"usage": "estimated"}
         return whole | {"usage": usage}
-
-    def error_event(self, status: int, code: str, message: str) -> bytes:
-        return SSE.encode(error_document(status, code, message))
 
 
 def _has_whole_arguments(call: Document) -> bool:

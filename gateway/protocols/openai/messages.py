@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from gateway.core.bodies.body import Document, dump, parse
+from gateway.core.bodies.body import Document, dump, parse, present
+from gateway.protocols.errors import anthropic_error
 from gateway.protocols.framing import SSE, token_pattern
-from gateway.protocols.generation.answer import Answer, merge, present, token_count
+from gateway.protocols.generation.answer import Answer, merge, token_count
 from gateway.protocols.generation.request import Generation
 from gateway.protocols.notes import NOTE_KEY
 
 _PROSE = ("text", "thinking")
-_ERROR_TYPES = {403: "permission_error", 404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 
 
 @dataclass(slots=True)
@@ -28,6 +28,7 @@ class _Block:
 class MessagesAnswer(Answer):
     closing = SSE.encode({"type": "message_stop"}, "message_stop")
     names_events = True
+    error_document = staticmethod(anthropic_error)
     plain_token = token_pattern('"type":"content_block_delta"', '"(?:text|thinking)":"[^"]')
 
     def __init__(self, prompt_tokens_guess: int) -> None:
@@ -113,18 +114,10 @@ class MessagesAnswer(Answer):
         content = [block.whole() for block in self._blocks.values()] or [{"type": "text", "text": ""}]
         return {"type": "message", "role": "assistant", **self._message, "content": content, "usage": self._usage}
 
-    def error_event(self, status: int, code: str, message: str) -> bytes:
-        return self.encode([Messages.error_document(status, code, message)])
-
 
 class Messages(Generation):
     limit_keys = ("max_tokens",)
     no_tools: ClassVar[object] = {"type": "none"}
-
-    @staticmethod
-    def error_document(status: int, code: str, message: str) -> Document:
-        kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message, "code": code}}
 
     def _is_structured(self) -> bool:
         formats = (self.document.get("output_format"), self._format_in("output_config"))

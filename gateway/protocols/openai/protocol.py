@@ -5,13 +5,12 @@ import re
 from gateway.core import Priority, Reply, Request, Trace, Traits, json_reply
 from gateway.core.bodies.body import MAX_PARSED_BYTES, short_name
 from gateway.core.http import headers as h
-from gateway.protocols import ollama
+from gateway.protocols import errors, ollama
 from gateway.protocols.framing import Framing
 from gateway.protocols.generation.request import IMPLIED, Generation
 from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol, Role
 from gateway.protocols.http.rerank import input_order
-from gateway.protocols.notes import SKIPPED, STATIC
-from gateway.protocols.openai.chat import Chat, Completions, error_document
+from gateway.protocols.openai.chat import Chat, Completions
 from gateway.protocols.openai.embeddings import Embeddings
 from gateway.protocols.openai.messages import Messages
 from gateway.protocols.openai.responses import Responses
@@ -186,14 +185,9 @@ class OpenAI(HttpProtocol):
     def neutral_answer(self, request: Request, traits: Traits) -> Reply | None:
         if request.route.endswith(_RERANKING) and request.document is not None:
             return input_order(request.document, as_bare_list=traits.ranks_in_bare_list)
-        generation = self.generation(request)
-        return generation.reply_saying("", SKIPPED) if generation else None
-
-    def text_answer(self, request: Request, text: str) -> Reply | None:
-        generation = self.generation(request)
-        return generation.reply_saying(text, STATIC) if generation else None
+        return super().neutral_answer(request, traits)
 
     def error(self, route: str, status: int, code: str, message: str) -> Reply:
-        shape = Messages.error_document if _MESSAGES_ROUTE.search(route) else error_document
-        shape = ollama.error_document if _OLLAMA_ROUTE.search(route) else shape
+        shape = errors.anthropic_error if _MESSAGES_ROUTE.search(route) else errors.openai_error
+        shape = errors.plain_error if _OLLAMA_ROUTE.search(route) else shape
         return json_reply(shape(status, code, message), status)

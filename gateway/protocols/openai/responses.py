@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from gateway.core.bodies.body import Document, dump, parse, short_name
+from gateway.protocols.errors import openai_error
 from gateway.protocols.framing import token_pattern
 from gateway.protocols.generation.answer import Answer, lacks, merge, token_count
 from gateway.protocols.generation.request import Generation
 from gateway.protocols.notes import CAPPED, NOTE_KEY
-from gateway.protocols.openai.chat import error_document
 
 # vLLM up to 0.32 ends a capped answer with `response.completed`, so the status decides, not the event.
 _TERMINAL = frozenset({"response.completed", "response.incomplete"})
@@ -133,10 +133,9 @@ class ResponsesAnswer(Answer):
         output = response.get("output") or []
         texts = [_text_of(each.get("content")) for each in output if each["type"] in ("message", "reasoning")]
         said = "".join(each.text for each in self._items)
-        lacks_output = _visible_length("".join(texts)) < _visible_length(said) or len(output) < max(
-            len(self._items), bool(self.pieces)
-        )
-        self.garbled |= lacks_output or lacks(response, self._response) or not response.get("status")
+        lacks_text = _visible_length("".join(texts)) < _visible_length(said)
+        lacks_items = len(output) < max(len(self._items), bool(self.pieces))
+        self.garbled |= lacks_text or lacks_items or lacks(response, self._response) or not response.get("status")
         if not self.has_text:
             for text in filter(None, (_text_of(each.get("content")) for each in output if each["type"] == "message")):
                 self._count_content(text)
@@ -175,7 +174,7 @@ class ResponsesAnswer(Answer):
                 parts, text = list(each.parts), "".join(each.open_text)
                 if text and item["type"] == "message":
                     parts.append(_text_part(text))
-                    events += _part_endings(item, index, len(each.parts), parts[-1])
+                    events += _part_endings(_place(item, index, len(each.parts)), parts[-1])
                 elif text:
                     parts.append({"type": "reasoning_text", "text": text})
                 item = item | {"content": parts, "status": "incomplete"}
@@ -199,22 +198,15 @@ class ResponsesAnswer(Answer):
 
     def error_event(self, status: int, code: str, message: str) -> bytes:
         # The API's error event is flat, but the OpenAI SDK raises only on a nested `error`.
-        event = {
-            "type": "error",
-            "code": code,
-            "message": message,
-            "param": None,
-            **error_document(status, code, message),
-        }
-        return self.encode(_numbered([event], self._next_number))
+        flat = {"type": "error", "code": code, "message": message, "param": None}
+        return self.encode(_numbered([flat | openai_error(status, code, message)], self._next_number))
 
 
 def _place(item: Document, index: int, part_index: int) -> Document:
     return {"item_id": item.get("id"), "output_index": index, "content_index": part_index}
 
 
-def _part_endings(item: Document, index: int, part_index: int, part: Document) -> list[Document]:
-    place = _place(item, index, part_index)
+def _part_endings(place: Document, part: Document) -> list[Document]:
     return [
         {"type": "response.output_text.done", **place, "text": part["text"], "logprobs": []},
         {"type": "response.content_part.done", **place, "part": part},
@@ -274,21 +266,17 @@ class Responses(Generation):
 
     def events_of(self, whole: Document) -> list[Document]:
         opening: Document = whole | {"status": "in_progress", "output": [], "usage": None}
-        events: list[Document] = [
-            {"type": kind, "response": opening} for kind in ("response.created", "response.in_progress")
-        ]
+        events: list[Document] = [{"type": f"response.{at}", "response": opening} for at in ("created", "in_progress")]
         for index, item in enumerate(whole["output"]):
             is_message = item["type"] == "message"
             begun = item | {"content": [], "status": "in_progress"} if is_message else item
             events.append({"type": "response.output_item.added", "output_index": index, "item": begun})
             for part_index, part in enumerate(item["content"] if is_message else []):
                 if "text" in part:
-                    place = _place(item, index, part_index)
+                    place, text = _place(item, index, part_index), part["text"]
                     events.append({"type": "response.content_part.added", **place, "part": part | {"text": ""}})
-                    events.append(
-                        {"type": "response.output_text.delta", **place, "delta": part["text"], "logprobs": []}
-                    )
-                    events += _part_endings(item, index, part_index, part)
+                    events.append({"type": "response.output_text.delta", **place, "delta": text, "logprobs": []})
+                    events += _part_endings(place, part)
             events.append({"type": "response.output_item.done", "output_index": index, "item": item})
         terminal = "response.incomplete" if whole.get("status") == "incomplete" else "response.completed"
         return _numbered([*events, {"type": terminal, "response": whole}], 0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from gateway.core import Request
-from gateway.core.bodies.body import Document
+from gateway.core.bodies.body import Document, present
 from gateway.core.failures import Rejected, UpstreamFailed
 from gateway.protocols.generation.answer import MALFORMED
 from gateway.protocols.search import Search, best_first, cannot_merge, checked_score
@@ -102,9 +102,8 @@ def _identity(point: Document) -> object:
 
 
 def _query_of(asked: Document, *, is_legacy: bool) -> _Query:
-    offset, limit = (
-        default if asked.get(key) is None else asked[key] for key, default in (("offset", 0), ("limit", _DEFAULT_LIMIT))
-    )
+    stated = present(asked)
+    offset, limit = stated.get("offset", 0), stated.get("limit", _DEFAULT_LIMIT)
     if not (type(offset) is type(limit) is int and offset >= 0 and limit >= 1):
         raise Rejected(400, "invalid_query", "`limit` must be a whole number from 1, and `offset` one from 0.")
     if is_legacy:

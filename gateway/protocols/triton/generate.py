@@ -4,8 +4,7 @@ import math
 import re
 
 from gateway.core import Request
-from gateway.core.bodies.body import Document, dump, parse, short_name
-from gateway.protocols.framing import SSE
+from gateway.core.bodies.body import Document, dump, parse, present, short_name
 from gateway.protocols.generation.answer import Answer, token_count, whole_number
 from gateway.protocols.generation.request import Generation
 from gateway.protocols.notes import NOTE_KEY
@@ -86,13 +85,13 @@ class GenerateAnswer(Answer):
     def _whole(self) -> Document:
         return self._last | {"text_output": self.text}
 
-    def error_event(self, status: int, code: str, message: str) -> bytes:
-        return SSE.encode({"error": message})
-
 
 class Generate(Generation):
     limit_keys = ("sampling_param_max_tokens", "max_tokens")
     default_limit = 16  # the vLLM back end's
+    knows_shape = True  # the route says whether it streams
+    # Back ends answer differently when they stream (vLLM's drops the prompt), and some cannot.
+    can_assemble = can_store_stream = False
 
     def __init__(self, request: Request, model: str) -> None:
         super().__init__(request)
@@ -108,33 +107,22 @@ class Generate(Generation):
         self.readable &= isinstance(parameters, dict | None)
 
     @property
-    def knows_shape(self) -> bool:
-        return True
-
-    @property
     def streams_each_token(self) -> bool:
         # Without `stream`, generate_stream sends the whole answer as one event.
-        return self.streamed and any(
-            place.get(key) for place in self._places.values() for key in ("stream", "streaming")
-        )
-
-    @property
-    def can_assemble(self) -> bool:
-        # Back ends answer differently when they stream (vLLM's drops the prompt), and some cannot.
-        return False
+        return self.streamed and any(self._stated("stream", "streaming"))
 
     @property
     def lowest_cap(self) -> int:
-        keys = ("min_tokens", "min_length", "sampling_param_min_tokens")
-        return max(whole_number(place.get(key)) or 1 for place in self._places.values() for key in keys)
+        stated = self._stated("min_tokens", "min_length", "sampling_param_min_tokens")
+        return max(whole_number(each) or 1 for each in stated)
 
     @property
     def thinking_budget(self) -> int:
-        return max(whole_number(place.get("thinking_token_budget")) or 0 for place in self._places.values())
+        return max(whole_number(each) or 0 for each in self._stated("thinking_token_budget"))
 
-    @property
-    def can_store_stream(self) -> bool:
-        return False
+    def _stated(self, *keys: str) -> list[object]:
+        """Return the values of these keys from every place where a back end may read them."""
+        return [place.get(key) for place in self._places.values() for key in keys]
 
     def without_tool_calls(self) -> Document | None:
         return None
@@ -147,8 +135,7 @@ class Generate(Generation):
     def _limits(self) -> Document:
         # With `sampling_parameters` present, a limit anywhere else is not read.
         names = [_SAMPLING] if self._sampling_place else list(self._places)
-        found = ((f"{name}.{key}", self._places[name].get(key)) for name in names for key in self.limit_keys)
-        return {path: value for path, value in found if value is not None}
+        return present({f"{name}.{key}": self._places[name].get(key) for name in names for key in self.limit_keys})
 
     def _with_limits(self, limits: Document) -> Document:
         places = {name: dict(place) for name, place in self._places.items()}

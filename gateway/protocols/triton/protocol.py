@@ -4,13 +4,12 @@ import re
 from dataclasses import replace
 from urllib.parse import quote
 
-from gateway.core import Priority, Reply, Request, Trace, Traits, json_reply
+from gateway.core import Priority, Reply, Request, Trace, json_reply
 from gateway.core.bodies.body import Body, Unparsed, dump
 from gateway.core.bodies.chunks import Data
 from gateway.core.http import headers as h
 from gateway.protocols.generation.request import Generation
 from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol, Role
-from gateway.protocols.notes import SKIPPED, STATIC
 from gateway.protocols.triton.batching import Inference
 from gateway.protocols.triton.generate import Generate
 from gateway.protocols.triton.tensors import json_part, unpack
@@ -73,9 +72,8 @@ class Triton(HttpProtocol):
             return request
         frame = unpack(request.headers, request.body)
         if frame is None or not isinstance(parameters := frame.head.get("parameters", {}), dict):
-            return pass_unedited(
-                request, json_part(request.headers, request.body.content), trace, guards_priority=priority is not None
-            )
+            text = json_part(request.headers, request.body.content)
+            return pass_unedited(request, text, trace, guards_priority=priority is not None)
         ours = {} if priority is None else {"priority": priority + 1}
         if left_s is not None and request.sequence is None:  # a timeout would end the whole sequence
             own_us, left_us = parameters.get("timeout"), max(int(left_s * 1e6), 1)
@@ -95,19 +93,9 @@ class Triton(HttpProtocol):
 
     def _parse_generation(self, request: Request) -> Generation | None:
         found = _INFERENCE.fullmatch(request.route)
-        return (
-            Generate(request, found["model"])
-            if found and found["verb"] != "infer" and request.method == "POST"
-            else None
-        )
-
-    def neutral_answer(self, request: Request, traits: Traits) -> Reply | None:
-        generation = self.generation(request)
-        return generation.reply_saying("", SKIPPED) if generation else None
-
-    def text_answer(self, request: Request, text: str) -> Reply | None:
-        generation = self.generation(request)
-        return generation.reply_saying(text, STATIC) if generation else None
+        if found is None or found["verb"] == "infer" or request.method != "POST":
+            return None
+        return Generate(request, found["model"])
 
     def error(self, route: str, status: int, code: str, message: str) -> Reply:
         # tritonclient raises TypeError while printing anything but a string here.

@@ -5,9 +5,9 @@ from urllib.parse import urlsplit
 
 from gateway.core import Call, to_ms
 from gateway.core.attempt import AttemptRecord
+from gateway.core.bodies.body import present
 from gateway.plan.schema.plan import Plan
 from gateway.protocols import PROTOCOLS
-from gateway.protocols.generation.answer import present
 from gateway.runs.run import Run
 
 Attributes = dict[str, Any]
