@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gateway.layers.generation import decoder
-from gateway.protocols.openai.chat import ChoicesAnswer
+from gateway.protocols.openai.chat_answer import ChoicesAnswer
 from gateway.protocols.openai.messages import MessagesAnswer
 from gateway.protocols.openai.responses import ResponsesAnswer
 from tests.support.rig import GENERATE, Rig, one_stage
