@@ -22,7 +22,7 @@ class CorsPolicy:
             return Reply(403, [vary, *about, (h.OUTCOME, Outcome.REJECTED.encode())], cause)
         asked = {
             b"access-control-allow-methods": h.first(request, b"access-control-request-method"),
-            b"access-control-allow-headers": b", ".join(_all(request, b"access-control-request-headers")),
+            b"access-control-allow-headers": b", ".join(h.every(request, b"access-control-request-headers")),
             b"access-control-max-age": _MAX_AGE_S,
         }
         return Reply(204, [vary, *allowing, *((name, value) for name, value in asked.items() if value)])
@@ -34,16 +34,12 @@ class CorsPolicy:
     def applied(self, response: h.Headers, request: h.Headers) -> h.Headers:
         """With the plan's CORS headers in place of the upstream's. What that one exposes stays exposed."""
         headers = [(name, value) for name, value in response if not name.startswith(b"access-control-")]
-        if not any(b"origin" in value.lower() for value in _all(headers, b"vary")):
+        if not any(b"origin" in value.lower() for value in h.every(headers, b"vary")):
             headers.append((b"vary", b"origin"))
         if allowing := self._allowing(request):
-            headers += [*allowing, (_EXPOSE, b", ".join([*_EXPOSED, *_all(response, _EXPOSE)]))]
+            headers += [*allowing, (_EXPOSE, b", ".join([*_EXPOSED, *h.every(response, _EXPOSE)]))]
         return headers
 
     def _allowing(self, request: h.Headers) -> h.Headers:
         origin = b"*" if b"*" in self._origins else h.first(request, b"origin") or b""
         return [(b"access-control-allow-origin", origin), *self._credentials] if origin in self._origins else []
-
-
-def _all(headers: h.Headers, name: bytes) -> list[bytes]:
-    return [value for key, value in headers if key == name]

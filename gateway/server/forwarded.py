@@ -21,8 +21,8 @@ def with_origin(headers: h.Headers, scope: Message, prefix: str, trusted_proxies
         h.FORWARDED_PREFIX: prefix.encode(),
     }
     added = [(name, value) for name, value in own.items() if value and h.first(headers, name) is None]
-    earlier = [value for name, value in headers if name == _FORWARDED_FOR]
-    return h.replaced(headers, _FORWARDED_FOR, b", ".join([*earlier, address.encode()])) + added
+    hops = b", ".join([*h.every(headers, _FORWARDED_FOR), address.encode()])
+    return h.replaced(headers, _FORWARDED_FOR, hops) + added
 
 
 @lru_cache(1024)

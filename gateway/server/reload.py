@@ -45,7 +45,7 @@ class PlanFile:
 
     def read(self) -> Loaded:
         # Before it is read, so that a change in between is seen.
-        self._stamps = self._stamps_of([self._path, *self._stamps])
+        self._stamps = _stamps_of([self._path, *self._stamps])
         loaded = load(self._path)
         self._stamps = {file: self._stamps.get(file) or _stamp(file) for file in (self._path, *loaded.files)}
         return loaded
@@ -62,7 +62,7 @@ class PlanFile:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._was_asked.wait(), _POLL_S)
             # In a thread, since a network mount may hang.
-            stamps = await asyncio.to_thread(self._stamps_of, list(self._stamps))
+            stamps = await asyncio.to_thread(_stamps_of, list(self._stamps))
             is_settled, before = stamps == before, stamps  # half of a plan may well be a valid one
             is_new = self._was_asked.is_set() or (is_settled and stamps != self._stamps)
             if is_new or (is_settled and self.state.error and now() - tried_at >= _TRY_AGAIN_S):
@@ -93,9 +93,9 @@ class PlanFile:
             _notices.warning("The edited plan was not applied, so the last good one stays.\n%s", why)
             tell(why)
 
-    @staticmethod
-    def _stamps_of(files: list[Path]) -> dict[Path, _Stamp]:
-        return {file: _stamp(file) for file in files}
+
+def _stamps_of(files: list[Path]) -> dict[Path, _Stamp]:
+    return {file: _stamp(file) for file in files}
 
 
 def _stamp(file: Path) -> _Stamp:

@@ -3,6 +3,7 @@
 from collections import OrderedDict, deque
 from dataclasses import dataclass
 from itertools import chain, islice
+from operator import attrgetter
 
 from gateway.core import Trace, now, to_ms
 from gateway.runs.result import Result, result_of
@@ -11,6 +12,8 @@ from gateway.runs.run import MAX_LISTED_CALLS, Run
 MAX_CALLS = 5000
 SLOWEST_FOR_MINUTES = 15
 SHOWN = 15
+
+_elapsed_s = attrgetter("elapsed_s")
 
 
 @dataclass(slots=True, eq=False)
@@ -98,7 +101,3 @@ class History:
     def _forget(self, run_id: str) -> None:
         if (waterfall := self._latest.pop(run_id, None)) is not None:
             self._call_count -= len(waterfall.calls)
-
-
-def _elapsed_s(waterfall: Waterfall) -> float:
-    return waterfall.elapsed_s

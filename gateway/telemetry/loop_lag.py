@@ -9,13 +9,14 @@ from prometheus_client import Histogram
 from gateway.core import now
 from gateway.forecast.loop_lag import TICK_S, LoopLag
 
-_IDLE_TURN_S = 0.001  # of CPU
+_IDLE_TURN_S = 0.001  # of CPU; chosen: far more than an empty turn of the loop takes
+_MOST_MISSED_TICKS = 600  # chosen: bounds the work of recording one stall
 
 
 async def watch_loop_lag(
     histogram: Histogram, loop_lag: LoopLag, cpu_time: Callable[[], float] = time.thread_time
 ) -> None:
-    """Until it is cancelled."""
+    """Measure the event loop's lag until cancelled."""
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(_watch_for_idle(loop_lag, cpu_time))
         await _watch_timer(histogram, loop_lag)
@@ -39,5 +40,5 @@ async def _watch_timer(histogram: Histogram, loop_lag: LoopLag) -> None:
         loop_lag.saw_tick(now(), lag_s)
         histogram.observe(lag_s)
         # The timers that a long stall swallowed count too, or ten stalled seconds would be one sample.
-        for swallowed in range(1, min(int(lag_s / TICK_S), 600) + 1):
+        for swallowed in range(1, min(int(lag_s / TICK_S), _MOST_MISSED_TICKS) + 1):
             histogram.observe(max(lag_s - swallowed * TICK_S, 0))

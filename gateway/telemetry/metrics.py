@@ -45,29 +45,27 @@ class Metrics:
             "pipeline_duration_seconds", "From a linked run's start to its last answer.", ("pipeline",)
         )
         self._batch_size = self._histogram("batch_size", "Inputs in the request that a call went in.", _BATCH_EDGES)
-        self._by_priority = self._counter(
-            "priority_calls", "Calls that had a priority.", (*_STAGE, "priority", "result")
-        )
-        self._calls = self._counter("calls", "Calls to a stage.", (*_STAGE, "outcome"))
-        self._answers = self._counter("answers", "Calls whose caller waited for the answer.", (*_STAGE, "result"))
-        self._linked = self._counter("linked_calls", "Calls that carried a run's id.", _STAGE)
-        self._side_calls = self._counter("side_calls", "Model lists, health checks and writes.", (*_STAGE, "outcome"))
-        self._decisions = self._counter("decisions", "What the gateway did to calls.", (*_STAGE, "action"))
+        self._by_priority = self._counter("priority_calls", "Calls that had a priority.", *_STAGE, "priority", "result")
+        self._calls = self._counter("calls", "Calls to a stage.", *_STAGE, "outcome")
+        self._answers = self._counter("answers", "Calls whose caller waited for the answer.", *_STAGE, "result")
+        self._linked = self._counter("linked_calls", "Calls that carried a run's id.", *_STAGE)
+        self._side_calls = self._counter("side_calls", "Model lists, health checks and writes.", *_STAGE, "outcome")
+        self._decisions = self._counter("decisions", "What the gateway did to calls.", *_STAGE, "action")
         self._by_action = {
-            "hedge": self._counter("hedges", "Second copies sent.", _STAGE),
-            "hedge_won": self._counter("hedges_won", "Second copies that answered first.", _STAGE),
-            "retry": self._counter("retries", "Attempts after a failure.", _STAGE),
+            "hedge": self._counter("hedges", "Second copies sent.", *_STAGE),
+            "hedge_won": self._counter("hedges_won", "Second copies that answered first.", *_STAGE),
+            "retry": self._counter("retries", "Attempts after a failure.", *_STAGE),
         }
-        self._tokens = self._counter("tokens", "Generated tokens.", _STAGE)
-        self._runs = self._counter("runs", "Linked runs.", ("pipeline", "result", "on_time"))
-        self._missed = self._counter("runs_missed", "Linked runs that were late or lost an answer.", ("pipeline",))
-        self._stage_time = self._counter("run_stage_seconds", "Time that linked runs waited for a stage.", _STAGE)
+        self._tokens = self._counter("tokens", "Generated tokens.", *_STAGE)
+        self._runs = self._counter("runs", "Linked runs.", "pipeline", "result", "on_time")
+        self._missed = self._counter("runs_missed", "Linked runs that were late or lost an answer.", "pipeline")
+        self._stage_time = self._counter("run_stage_seconds", "Time that linked runs waited for a stage.", *_STAGE)
         self._application_time = self._counter(
-            "run_application_seconds", "Time in linked runs with no call under way.", ("pipeline",)
+            "run_application_seconds", "Time in linked runs with no call under way.", "pipeline"
         )
-        self._unrouted = self._counter("unrouted_calls", "Calls that named no stage of the plan.", ())
-        self._unauthorized = self._counter("unauthorized_calls", "Calls that had no known key.", ())
-        self._refused = self._counter("refused_connections", "Connections ended before a call began.", ("reason",))
+        self._unrouted = self._counter("unrouted_calls", "Calls that named no stage of the plan.")
+        self._unauthorized = self._counter("unauthorized_calls", "Calls that had no known key.")
+        self._refused = self._counter("refused_connections", "Connections ended before a call began.", "reason")
         self._refused.labels("too_many_connections")  # an alert cannot see a series' first rise unless it began at 0
         self._in_flight = Gauge("in_flight", "Calls under way.", _STAGE, namespace="gateway", registry=self.registry)
 
@@ -175,7 +173,7 @@ class Metrics:
         self.registry.register(histogram := MovableHistogram(name, about, labels))
         return histogram
 
-    def _counter(self, name: str, about: str, labels: Iterable[str]) -> Counter:
+    def _counter(self, name: str, about: str, *labels: str) -> Counter:
         return Counter(name, about, labels, namespace="gateway", registry=self.registry)
 
 

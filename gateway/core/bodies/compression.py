@@ -1,6 +1,5 @@
 """gzip and deflate, in steps small enough to bound both time and memory."""
 
-import contextlib
 import zlib
 from collections.abc import Iterator
 
@@ -25,6 +24,7 @@ def decompress(raw: Data) -> Iterator[bytes]:
 
 def decompressed_start(raw: bytes) -> bytes:
     """Enough to see what it is; empty if it is neither."""
-    with contextlib.suppress(zlib.error):
+    try:
         return next(decompress(raw), b"")
-    return b""
+    except zlib.error:
+        return b""

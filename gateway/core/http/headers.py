@@ -44,6 +44,10 @@ def first(headers: Headers, name: bytes) -> bytes | None:
     return None
 
 
+def every(headers: Headers, name: bytes) -> list[bytes]:
+    return [value for key, value in headers if key == name]
+
+
 def without(headers: Headers, names: Container[bytes]) -> Headers:
     return [pair for pair in headers if pair[0] not in names]
 
@@ -68,8 +72,7 @@ def is_compressed(headers: Headers) -> bool:
 
 def cache_directives(headers: Headers) -> set[bytes]:
     """From every Cache-Control line. Only a number is kept of a value: `private="x"` reads as `private`."""
-    lines = b",".join(value for name, value in headers if name == CACHE_CONTROL)
-    return set(_DIRECTIVE.findall(lines.lower()))
+    return set(_DIRECTIVE.findall(b",".join(every(headers, CACHE_CONTROL)).lower()))
 
 
 def is_preflight(method: str, headers: Headers) -> bool:

@@ -40,8 +40,7 @@ def admin_app(
 
     @app.get("/status")
     async def status() -> dict[str, Any]:
-        return {"version": VERSION, "uptime_s": round(now() - started_at, 1), "ready": is_ready()} | describe(
-            stacks(), plan
-        )
+        process = {"version": VERSION, "uptime_s": round(now() - started_at, 1), "ready": is_ready()}
+        return process | describe(stacks(), plan)
 
     return app

@@ -8,7 +8,6 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
 from gateway.telemetry.figures import MAX_SAMPLES, WINDOW_S
-from gateway.telemetry.history import Waterfall
 from gateway.telemetry.recorder import Recorder
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
@@ -25,15 +24,10 @@ def live_page(recorder: Recorder) -> APIRouter:
     router = APIRouter()
     contents = {file.name: file.read_bytes() for file in (files("gateway.server.admin") / "page").iterdir()}
 
-    def file(name: str) -> Response:
-        if name not in contents:
-            raise HTTPException(404)
-        return Response(contents[name], headers=_HEADERS, media_type=_MEDIA_TYPES.get(name.rpartition(".")[2]))
-
     @router.get("/")
     async def index(request: Request) -> Response:
         if "text/html" in request.headers.get("accept", ""):
-            return file("index.html")
+            return await asset("index.html")
         return JSONResponse(["/healthz", "/readyz", "/metrics", "/status"], headers=_HEADERS)
 
     @router.get("/page/data")
@@ -46,31 +40,22 @@ def live_page(recorder: Recorder) -> APIRouter:
         if search:  # whoever holds an id may not know its pipeline
             waterfalls = [waterfall for each in recorder.history.values() for waterfall in each.latest(search)]
         else:
-            waterfalls = (
-                history.latest()
-                if order == "latest"
-                else history.slowest()
-                if order == "slowest"
-                else history.degraded()
-            )
+            waterfalls = getattr(history, order)()
+        in_trouble = [name for name, each in recorder.figures.items() if name != pipeline and each.is_in_trouble()]
         document = {
             "window_s": WINDOW_S,
             "most_samples": MAX_SAMPLES,
-            "in_trouble": [
-                name for name, each in recorder.figures.items() if name != pipeline and each.is_in_trouble()
-            ],
+            "in_trouble": in_trouble,
             "runs": figures.of_runs(),
             "stages": figures.of_stages(),
-            "waterfalls": list(map(_lines, waterfalls)),
+            "waterfalls": [{"run": each.run, "calls": list(map(orjson.Fragment, each.calls))} for each in waterfalls],
         }
         return Response(orjson.dumps(document), headers=_HEADERS, media_type="application/json")
 
     @router.get("/page/{name}")
     async def asset(name: str) -> Response:
-        return file(name)
+        if name not in contents:
+            raise HTTPException(404)
+        return Response(contents[name], headers=_HEADERS, media_type=_MEDIA_TYPES.get(name.rpartition(".")[2]))
 
     return router
-
-
-def _lines(waterfall: Waterfall) -> dict[str, object]:
-    return {"run": waterfall.run, "calls": list(map(orjson.Fragment, waterfall.calls))}

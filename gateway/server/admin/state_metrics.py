@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -32,39 +33,36 @@ class StateMetrics(Collector):
         yield _gauge("buffered_bytes", "Memory taken by calls' bodies.", [], [((), self._proxy.buffers.held_bytes)])
         yield _gauge("tasks", "The event loop's tasks.", [], [((), len(asyncio.all_tasks(self._loop)))])
         yield from _planned(stacks.plan)
-        yield from self._current(stacks)
+        yield from _current(stacks)
         yield from _slots(stacks.limiters.by_name)
         yield from _reloads(self._plan)
         yield from _store(stacks.sharing)
 
-    def _current(self, stacks: Stacks) -> Iterator[Metric]:
-        breakers = [(owner[:3], state) for owner, state in stacks.registry.all("breaker")]
-        hedged = [(owner[:2], policies.values()) for owner, policies in stacks.registry.all("hedge")]
-        replicas = [
-            ((name, replica.url), replica, replica_set.members.states[replica])
-            for name, replica_set in stacks.upstreams.replica_sets.items()
-            for replica in replica_set.members.replicas
-        ]
-        is_open = ((key, state.open_for is not None) for key, state in breakers)
-        yield _gauge("breaker_open", "1 while an upstream is held to be failing or slow.", _UPSTREAM, is_open)
-        yield _counter(
-            "breaker_trips", "Times that it opened.", _UPSTREAM, ((key, each.trips) for key, each in breakers)
-        )
-        is_idle = ((key, state.open_for is not None and state.is_overdue(now())) for key, state in breakers)
-        yield _gauge(
-            "breaker_idle", "1 while it is open only because no call has come to probe it.", _UPSTREAM, is_idle
-        )
-        stood_down = ((key, any(policy.has_stood_down for policy in policies)) for key, policies in hedged)
-        yield _gauge("hedging_stood_down", "1 while hedges have stopped winning.", _STAGE, stood_down)
-        ready = ((key, replica_state.state == "ready") for key, _, replica_state in replicas)
-        yield _gauge("replica_ready", "1 unless it is down, ejected or warming up.", _REPLICA, ready)
-        busy = ((key, replica.in_flight) for key, replica, _ in replicas)
-        yield _gauge("replica_in_flight", "Requests under way.", _REPLICA, busy)
-        ejections = ((key, replica_state.ejections) for key, _, replica_state in replicas)
-        yield _counter("replica_ejections", "Times that it was taken out for failing.", _REPLICA, ejections)
-        yield _gauge("cache_bytes", "Memory taken by stored answers.", [], [((), stacks.cache.size_bytes)])
-        evicted = (((name,), runs.evicted) for name, runs in stacks.runs.items())
-        yield _counter("runs_evicted", "Runs forgotten early because the table was full.", ["pipeline"], evicted)
+
+def _current(stacks: Stacks) -> Iterator[Metric]:
+    breakers = [(owner[:3], state) for owner, state in stacks.registry.all("breaker")]
+    hedged = [(owner[:2], policies.values()) for owner, policies in stacks.registry.all("hedge")]
+    replicas = [
+        ((name, replica.url), replica, replica_set.members.states[replica])
+        for name, replica_set in stacks.upstreams.replica_sets.items()
+        for replica in replica_set.members.replicas
+    ]
+    is_open = ((key, state.open_for is not None) for key, state in breakers)
+    yield _gauge("breaker_open", "1 while an upstream is held to be failing or slow.", _UPSTREAM, is_open)
+    yield _counter("breaker_trips", "Times that it opened.", _UPSTREAM, ((key, each.trips) for key, each in breakers))
+    is_idle = ((key, state.open_for is not None and state.is_overdue(now())) for key, state in breakers)
+    yield _gauge("breaker_idle", "1 while it is open only because no call has come to probe it.", _UPSTREAM, is_idle)
+    stood_down = ((key, any(policy.has_stood_down for policy in policies)) for key, policies in hedged)
+    yield _gauge("hedging_stood_down", "1 while hedges have stopped winning.", _STAGE, stood_down)
+    ready = ((key, replica_state.state == "ready") for key, _, replica_state in replicas)
+    yield _gauge("replica_ready", "1 unless it is down, ejected or warming up.", _REPLICA, ready)
+    busy = ((key, replica.in_flight) for key, replica, _ in replicas)
+    yield _gauge("replica_in_flight", "Requests under way.", _REPLICA, busy)
+    ejections = ((key, replica_state.ejections) for key, _, replica_state in replicas)
+    yield _counter("replica_ejections", "Times that it was taken out for failing.", _REPLICA, ejections)
+    yield _gauge("cache_bytes", "Memory taken by stored answers.", [], [((), stacks.cache.size_bytes)])
+    evicted = (((name,), runs.evicted) for name, runs in stacks.runs.items())
+    yield _counter("runs_evicted", "Runs forgotten early because the table was full.", ["pipeline"], evicted)
 
 
 def _planned(plan: Plan) -> Iterator[Metric]:
@@ -97,21 +95,18 @@ def _planned(plan: Plan) -> Iterator[Metric]:
 
 
 def _slots(limiters: Mapping[str, ConcurrencyLimiter]) -> Iterator[Metric]:
-    limits = (((name,), limiter.limit.value) for name, limiter in limiters.items())
+    pools = limiters.items()
+    limits = (((name,), limiter.limit.value) for name, limiter in pools)
     yield _gauge("pool_limit", "The most calls at once, for a pool or an upstream with a limit.", ["pool"], limits)
-    held = (
-        ((name, holder), count) for name, limiter in limiters.items() for holder, count in limiter.holders().items()
-    )
+    held = (((name, holder), count) for name, limiter in pools for holder, count in limiter.holders().items())
     yield _gauge("pool_slots_in_use", "By priority, or by abandoned work.", ["pool", "holder"], held)
-    waiting = (((name, word), count) for name, limiter in limiters.items() for word, count in limiter.waiting().items())
+    waiting = (((name, word), count) for name, limiter in pools for word, count in limiter.waiting().items())
     yield _gauge("pool_queued", "Calls that wait for a slot.", ["pool", "priority"], waiting)
 
 
 def _reloads(plan: PlanState) -> Iterator[Metric]:
-    is_broken = [((), plan.error is not None)]
-    yield _gauge(
-        "plan_broken", "1 while the plan's file cannot be applied, and an older one is in force.", [], is_broken
-    )
+    broken = [((), plan.error is not None)]
+    yield _gauge("plan_broken", "1 while the plan's file cannot be applied, and an older one is in force.", [], broken)
     yield _gauge("plan_applied_timestamp_seconds", "When the plan in force was applied.", [], [((), plan.applied_at)])
     reloads = [(("applied",), plan.applied), (("refused",), plan.refused)]
     yield _counter("plan_reloads", "Times that the plan was read again.", ["result"], reloads)
@@ -126,15 +121,10 @@ def _store(sharing: Sharing | None) -> Iterator[Metric]:
     yield _counter("store_misses", "Times that a call went on without its answer.", [], rows(lambda s: s.link.misses))
 
 
-def _gauge(name: str, about: str, labels: list[str], rows: Rows) -> Metric:
-    return _filled(GaugeMetricFamily(f"gateway_{name}", about, labels=labels), rows)
-
-
-def _counter(name: str, about: str, labels: list[str], rows: Rows) -> Metric:
-    return _filled(CounterMetricFamily(f"gateway_{name}", about, labels=labels), rows)
-
-
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metric:
+def _family(
+    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, about: str, labels: list[str], rows: Rows
+) -> Metric:
+    family = kind(f"gateway_{name}", about, labels=labels)
     # A stage may reach one upstream twice, for two models, and a series must appear only once.
     highest: dict[tuple[str, ...], float] = {}
     for key, value in rows:
@@ -142,3 +132,6 @@ def _filled(family: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metr
     for key, value in highest.items():
         family.add_metric(key, float(value))
     return family
+
+
+_gauge, _counter = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)

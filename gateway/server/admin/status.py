@@ -17,13 +17,8 @@ def describe(stacks: Stacks, state: PlanState) -> dict[str, Any]:
     return {
         "plan": {"applied_at": applied_at, "reloads": state.applied, "error": state.error},
         "store": stacks.sharing and _store(stacks.sharing),
-        "pipelines": {
-            name: _pipeline(stacks, name, pipeline) | {"runs_remembered": len(stacks.runs[name])}
-            for name, pipeline in plan.pipelines.items()
-        },
-        "upstreams": {
-            name: _replica_set(stacks, replica_set) for name, replica_set in stacks.upstreams.replica_sets.items()
-        },
+        "pipelines": {name: _pipeline(stacks, name, pipeline) for name, pipeline in plan.pipelines.items()},
+        "upstreams": {name: _replica_set(stacks, each) for name, each in stacks.upstreams.replica_sets.items()},
         "pools": {
             name: {"limit": limiter.limit.value, "in_use": limiter.holders(), "queued": limiter.waiting()}
             for name, limiter in stacks.limiters.by_name.items()
@@ -79,6 +74,7 @@ def _pipeline(stacks: Stacks, pipeline_name: str, pipeline: Pipeline) -> dict[st
         "correlate": pipeline.correlate,
         "targets": pipeline.targets.model_dump(),
         "stages": stages,
+        "runs_remembered": len(stacks.runs[pipeline_name]),
     }
 
 

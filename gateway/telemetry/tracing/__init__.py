@@ -48,12 +48,8 @@ def destination(environment: Mapping[str, str]) -> Destination | None:
 def drop_unknown_propagators(environment: MutableMapping[str, str]) -> list[str]:
     """Returns their names. With one in OTEL_PROPAGATORS, even importing FastAPI fails."""
     asked = [name.strip() for name in environment.get("OTEL_PROPAGATORS", "").lower().split(",") if name.strip()]
-    known = {
-        "none",
-        "tracecontext",
-        "baggage",
-        *(entry_points(group="opentelemetry_propagator").names if asked else ()),
-    }
+    installed = entry_points(group="opentelemetry_propagator").names if asked else ()
+    known = {"none", "tracecontext", "baggage", *installed}
     if kept := [name for name in asked if name in known]:
         environment["OTEL_PROPAGATORS"] = ",".join(kept)
     else:

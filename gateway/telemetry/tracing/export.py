@@ -67,11 +67,10 @@ class _Notices(logging.Handler):
         if record.created - self._said_at.get(record.name, -math.inf) < _REPEAT_NOTICE_S:
             return
         self._said_at[record.name] = record.created
+        mentions_export = "export" in str(record.msg).lower().replace("exporter", "")
         if record.name == "opentelemetry.util.re":
             message = "OTEL_EXPORTER_OTLP_HEADERS has an entry that is not name=value; it is left out."
-        elif record.name.startswith("opentelemetry.exporter") and "export" in str(record.msg).lower().replace(
-            "exporter", ""
-        ):
+        elif record.name.startswith("opentelemetry.exporter") and mentions_export:
             message = f"spans cannot be delivered, and may be dropped. Calls are not affected. {record.getMessage()}"
         else:
             message = record.getMessage()

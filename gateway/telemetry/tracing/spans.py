@@ -74,9 +74,8 @@ class Spans:
             carrier: dict[str, str] = {}
             propagate.inject(carrier, set_span_in_context(span, Context()))
             ours = [(key.lower().encode(), value.encode()) for key, value in carrier.items()]
-            return await transport(
-                call.with_request(call.request.with_headers(h.without(call.request.headers, self._fields) + ours))
-            )
+            headers = h.without(call.request.headers, self._fields) + ours
+            return await transport(call.with_request(call.request.with_headers(headers)))
 
         return traced
 
@@ -90,10 +89,8 @@ class Spans:
         assert trace.ended_at is not None
         self._end_children(opened, trace.ended_at)
         span.set_attributes(attributes.of_call(opened.call))
-        answered = next(
-            (sent for attempt, sent, _ in reversed(opened.attempts) if attempt is trace.output.record), None
-        )
-        span.set_attributes(attributes.of_inference(opened.plan, answered or opened.call))
+        answered = (sent for attempt, sent, _ in reversed(opened.attempts) if attempt is trace.output.record)
+        span.set_attributes(attributes.of_inference(opened.plan, next(answered, opened.call)))
         if trace.outcome in _FAILED:
             span.set_status(StatusCode.ERROR, trace.error)
             span.set_attribute("error.type", trace.error or trace.outcome.value)
