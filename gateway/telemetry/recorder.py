@@ -9,10 +9,10 @@ from prometheus_client.registry import Collector
 from gateway.core import Call, Trace
 from gateway.plan.schema.plan import Plan
 from gateway.runs.run import Run
-from gateway.telemetry.figures import Figures
 from gateway.telemetry.history import History
 from gateway.telemetry.log import rendered
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.rolling_stats import RollingStats
 from gateway.telemetry.waterfall import call_line, plan_line, run_line
 
 if TYPE_CHECKING:  # OpenTelemetry is an extra
@@ -29,7 +29,7 @@ class LineSink(Protocol):
 class Recorder:
     def __init__(self, plan: Plan, sink: LineSink, spans: "Spans | None" = None) -> None:
         self.metrics = Metrics(plan)
-        self.figures: dict[str, Figures] = {}
+        self.stats: dict[str, RollingStats] = {}
         self.history: dict[str, History] = {}
         self._sink, self._spans = sink, spans
         self.metrics.registry.register(_DroppedLines(sink))
@@ -37,7 +37,7 @@ class Recorder:
 
     def follow(self, plan: Plan) -> None:
         self.metrics.follow(plan)
-        self.figures = {name: Figures(pipeline, self.figures.get(name)) for name, pipeline in plan.pipelines.items()}
+        self.stats = {name: RollingStats(pipeline, self.stats.get(name)) for name, pipeline in plan.pipelines.items()}
         self.history = {name: self.history.get(name) or History() for name in plan.pipelines}
         if self._spans is not None:
             self._spans.plan = plan
@@ -55,10 +55,10 @@ class Recorder:
             self._spans.call_ended(trace)  # first, since the others name its trace
         self.metrics.call_ended(trace)
         self._sink.info(line := rendered(call_line(trace)))
-        if trace.context.pipeline not in self.figures:  # it may have left the plan since
+        if trace.context.pipeline not in self.stats:  # it may have left the plan since
             return
         if trace.is_timed:
-            self.figures[trace.context.pipeline].call_ended(trace)
+            self.stats[trace.context.pipeline].call_ended(trace)
         if trace.context.budget_id:
             self.history[trace.context.pipeline].call_ended(trace, line)
 
@@ -69,8 +69,8 @@ class Recorder:
         if self._spans is not None:
             self._spans.run_ended(run)
         self.metrics.run_ended(run)
-        if run.pipeline in self.figures:
-            self.figures[run.pipeline].run_ended(run)
+        if run.pipeline in self.stats:
+            self.stats[run.pipeline].run_ended(run)
             for call in (call for call in run.calls if call.is_from_peer):
                 self.history[run.pipeline].call_ended(call, rendered(call_line(call)))
             self.history[run.pipeline].run_ended(run)

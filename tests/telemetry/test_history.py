@@ -79,7 +79,7 @@ async def test_an_exact_id_comes_before_the_many_that_hold_it():
 
 async def test_figures_are_exact_and_cover_five_minutes():
     rig = Rig(one_stage("http", 100, breaker=False), as_asked)
-    figures = rig.recorder.figures["p"]
+    figures = rig.recorder.stats["p"]
     for number, took_ms in enumerate([*range(1, 20), 500]):
         await rig.call("/p/s/x", {"ms": took_ms}, run=f"run-{number}")
     await pause(2000)

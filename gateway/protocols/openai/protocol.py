@@ -14,7 +14,7 @@ from gateway.protocols.openai.chat import Chat, Completions
 from gateway.protocols.openai.embeddings import Embeddings
 from gateway.protocols.openai.messages import Messages
 from gateway.protocols.openai.responses import Responses
-from gateway.protocols.unedited import pass_unedited
+from gateway.protocols.priority_check import pass_unedited
 
 _GENERATION: dict[str, type[Generation]] = {
     "/chat/completions": Chat,

@@ -10,10 +10,10 @@ from gateway.core.bodies.chunks import Data
 from gateway.core.http import headers as h
 from gateway.protocols.generation.request import Generation
 from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol, Role
+from gateway.protocols.priority_check import pass_unedited
 from gateway.protocols.triton.batching import Inference
 from gateway.protocols.triton.generate import Generate
 from gateway.protocols.triton.tensors import json_part, unpack
-from gateway.protocols.unedited import pass_unedited
 
 _MODEL = r"/v2/models/(?P<model>[^/]+)(/versions/[^/]+)?"
 _MODEL_PREFIX = re.compile(rf"{_MODEL}(?=/|$)")

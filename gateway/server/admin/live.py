@@ -7,8 +7,8 @@ import orjson
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 
-from gateway.telemetry.figures import MAX_SAMPLES, WINDOW_S
 from gateway.telemetry.recorder import Recorder
+from gateway.telemetry.rolling_stats import MAX_SAMPLES, WINDOW_S
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
@@ -34,20 +34,20 @@ def live_page(recorder: Recorder) -> APIRouter:
     async def data(
         pipeline: str, order: Literal["latest", "slowest", "degraded"] = "latest", search: str = ""
     ) -> Response:
-        if pipeline not in recorder.figures:
+        if pipeline not in recorder.stats:
             raise HTTPException(404, "There is no such pipeline.")
-        figures, history = recorder.figures[pipeline], recorder.history[pipeline]
+        stats, history = recorder.stats[pipeline], recorder.history[pipeline]
         if search:  # whoever holds an id may not know its pipeline
             waterfalls = [waterfall for each in recorder.history.values() for waterfall in each.latest(search)]
         else:
             waterfalls = getattr(history, order)()
-        in_trouble = [name for name, each in recorder.figures.items() if name != pipeline and each.is_in_trouble()]
+        in_trouble = [name for name, each in recorder.stats.items() if name != pipeline and each.is_in_trouble()]
         document = {
             "window_s": WINDOW_S,
             "most_samples": MAX_SAMPLES,
             "in_trouble": in_trouble,
-            "runs": figures.of_runs(),
-            "stages": figures.of_stages(),
+            "runs": stats.of_runs(),
+            "stages": stats.of_stages(),
             "waterfalls": [{"run": each.run, "calls": list(map(orjson.Fragment, each.calls))} for each in waterfalls],
         }
         return Response(orjson.dumps(document), headers=_HEADERS, media_type="application/json")

@@ -87,10 +87,12 @@ def ask(gateway, run, tokens=30):
 
 
 def test_it_fills_by_itself_and_names_the_stage_that_eats_its_budget(page, gateway):
-    expect(page.locator("#verdict")).to_have_text("No calls in the last few minutes.")
+    expect(page.locator("#diagnosis")).to_have_text("No calls in the last few minutes.")
     expect(page.locator("#stages")).to_contain_text("Reserved for the application")
     ask(gateway, "first")
-    expect(page.locator("#verdict")).to_contain_text(re.compile(r"generation is the tightest stage, using [\d,]{3,}%"))
+    expect(page.locator("#diagnosis")).to_contain_text(
+        re.compile(r"generation is the tightest stage, using [\d,]{3,}%")
+    )
     expect(page.locator("#tiles")).to_contain_text("Answered on time100%")
     expect(page.locator("#time")).to_contain_text("the application")
     widths = [
@@ -131,10 +133,10 @@ def test_ids_and_names_stay_text(page, gateway):
 def test_an_open_breaker_in_another_pipeline_and_calls_with_no_run_show(page, gateway):
     with httpx.Client(base_url=gateway.url, trust_env=False, timeout=60) as client:
         *_, last = (client.get("/tools/search/x") for _ in range(50))
-    page.locator("#verdict").get_by_role("link", name="tools").click()
+    page.locator("#diagnosis").get_by_role("link", name="tools").click()
     expect(page.get_by_label("Pipeline")).to_have_value("tools")
     expect(page.locator("#upstreams")).to_contain_text("not checked")
-    expect(page.locator("#verdict")).to_contain_text("search fails 100% of its calls")
+    expect(page.locator("#diagnosis")).to_contain_text("search fails 100% of its calls")
     expect(page.locator("#upstreams")).to_contain_text("open for search")
     expect(page.locator("#tiles")).to_contain_text("No runs yet")
     page.goto(f"{gateway.admin_url}/#id={last.headers['x-budget-id']}")
@@ -150,7 +152,7 @@ def test_it_blames_the_application_for_the_time_between_calls(page, gateway):
         )
         time.sleep(0.5)
     page.get_by_label("Pipeline").select_option("brief")
-    expect(page.locator("#verdict")).to_contain_text(
+    expect(page.locator("#diagnosis")).to_contain_text(
         re.compile("The application spends.*0% of runs are answered on time")
     )
     page.get_by_label("Late or not whole").check()

@@ -1,7 +1,7 @@
 // The figures of one pipeline: the tiles, budget use, where the time goes, and its upstreams.
 
 import { counted, el, hue, ms, number, percent, placed, table, titled } from "./dom.js";
-import { AT_RISK, HEALTHY, causes, level, pace } from "./verdict.js";
+import { AT_RISK, HEALTHY, causes, level, pace } from "./diagnosis.js";
 
 const FULL_TRACK = 1.5;
 

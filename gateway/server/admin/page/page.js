@@ -2,7 +2,7 @@
 
 import { el, show } from "./dom.js";
 import * as overview from "./overview.js";
-import { verdict } from "./verdict.js";
+import { diagnosis } from "./diagnosis.js";
 import { waterfall } from "./waterfall.js";
 
 const EVERY_MS = 2000;
@@ -51,7 +51,7 @@ function showAll(status, name, data, query) {
   picker.value = name;
   const pipeline = status.pipelines[name];
   show("notices", notices(status));
-  show("verdict", verdict(pipeline, status.upstreams, data));
+  show("diagnosis", diagnosis(pipeline, status.upstreams, data));
   show("tiles", overview.tiles(pipeline, data));
   show("window", `the last ${data.window_s / 60} minutes, or ${data.most_samples.toLocaleString("en-US")} calls`);
   show("stages", overview.stages(pipeline, data));

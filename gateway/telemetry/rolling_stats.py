@@ -22,8 +22,8 @@ _CallSample = tuple[
 _RunSample = tuple[float, float, str, bool, float, tuple[float, ...]]
 
 
-class Figures:
-    def __init__(self, pipeline: Pipeline, earlier: "Figures | None") -> None:
+class RollingStats:
+    def __init__(self, pipeline: Pipeline, earlier: "RollingStats | None") -> None:
         """`earlier` is of the same pipeline in the plan before."""
         known: dict[str, deque[_CallSample]] = {} if earlier is None else earlier._calls
         self._calls: dict[str, deque[_CallSample]] = {

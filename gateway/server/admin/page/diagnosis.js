@@ -74,12 +74,12 @@ function finding(pipeline, called, runs) {
     return [level(unplanned / pipeline.budget_ms), "The application", words, []];
   }
   // The first stage only carries the message.
-  const door = worstBy((stage) => stage.figures.actions.refuse_run ?? 0);
-  const refused = (door.figures.actions.refuse_run ?? 0) / door.figures.count;
+  const firstStage = worstBy((stage) => stage.figures.actions.refuse_run ?? 0);
+  const refused = (firstStage.figures.actions.refuse_run ?? 0) / firstStage.figures.count;
   if (refused >= 0.05) {
-    const later = called.filter((stage) => stage !== door);
+    const later = called.filter((stage) => stage !== firstStage);
     const queued = (stage) => ((stage.figures.actions.queued ?? 0) + (stage.figures.actions.shed ?? 0)) / stage.figures.count;
-    const full = later.toSorted((one, other) => queued(other) - queued(one))[0] ?? door;
+    const full = later.toSorted((one, other) => queued(other) - queued(one))[0] ?? firstStage;
     return ["bad", full.name, `is full, so ${percent(refused)} of new runs are refused`, slowness(full)];
   }
   const refusing = worstBy((stage) => share(stage, "refused"));
@@ -107,7 +107,7 @@ function finding(pipeline, called, runs) {
   return ["idle", longest.name, `takes the most time, about ${ms(spent(longest))} a run`, slowness(longest)];
 }
 
-export function verdict(pipeline, upstreams, data) {
+export function diagnosis(pipeline, upstreams, data) {
   const called = pipeline.stages
     .filter((stage) => data.stages[stage.name]?.count)
     .map((stage) => ({ ...stage, figures: data.stages[stage.name], outages: outages(stage, upstreams) }));
