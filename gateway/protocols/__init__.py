@@ -1,4 +1,4 @@
-"""What each protocol means: bytes in, bytes out, no I/O."""
+"""The upstream protocols. They parse and build requests and answers, and do no I/O."""
 
 from gateway.protocols.http.protocol import HttpProtocol
 from gateway.protocols.openai.protocol import OpenAI
@@ -16,5 +16,5 @@ _TELLING_PARTS = {"/v2/models/": "triton", "/collections/": "qdrant", "/v1/": "o
 
 
 def likely_protocol(path: str) -> HttpProtocol:
-    """For a call that names no known stage, so that its client can still read the refusal."""
+    """Guess the protocol of a call that names no known stage, so that its client can still read the refusal."""
     return PROTOCOLS[next((kind for part, kind in _TELLING_PARTS.items() if part in path), "http")]

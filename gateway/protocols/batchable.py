@@ -16,9 +16,9 @@ class Batchable(ABC):
     @classmethod
     @abstractmethod
     def joined(cls, members: Sequence[Self]) -> Request:
-        """The first one's request, with all of their inputs."""
+        """Return the first member's request, with the inputs of all members."""
 
     @classmethod
     @abstractmethod
     def split(cls, members: Sequence[Self], reply: Reply) -> list[Reply]:
-        """Raises one of MALFORMED unless the answer has exactly one result for each input."""
+        """Split a batch's reply into one for each member. Raises one of MALFORMED unless each input has one result."""

@@ -51,7 +51,7 @@ def is_failed_ending(reason: object) -> bool:
 
 
 def status_of(error: Document) -> int | None:
-    """None if the error does not show whose fault it was."""
+    """Return the status that an error would have had, or None if it does not show whose fault it was."""
     places = [place for place in (error.get("error"), error) if isinstance(place, dict)]
     for stated in (str(place.get(key)) for place in places for key in _STATUS_KEYS):
         if re.fullmatch("[45][0-9][0-9]", stated):

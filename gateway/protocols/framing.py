@@ -10,7 +10,7 @@ from gateway.core.failures import UpstreamFailed
 from gateway.core.reply import EVENT_STREAM
 from gateway.protocols import errors
 
-MAX_EVENT_BYTES = 8 << 20
+MAX_EVENT_BYTES = 8 << 20  # memory bound
 DONE = b"[DONE]"
 
 _BOM = b"\xef\xbb\xbf"
@@ -20,7 +20,7 @@ _UNFINISHED_LINE = re.compile(rb'\{.*"done": ?false.*\}')
 
 
 class Framing:
-    """Server-sent events. It is also the base of the other framing."""
+    """The framing of server-sent events, and the base class of JSON Lines."""
 
     media_type = EVENT_STREAM
     separator = b"\n\n"
@@ -31,14 +31,14 @@ class Framing:
         return None if len(start) < len(b"event:") else _SSE_START.match(start) is not None
 
     def data_of(self, event: bytes) -> bytes | None:
-        """None for a comment, or any other event that a client would not dispatch."""
+        """Return an event's data, or None for a comment or any other event that a client would not dispatch."""
         if event.startswith(b"data: ") and b"\n" not in event:
             return event[6:] or None
         fields = (line.partition(b":") for line in event.split(b"\n"))
         return b"\n".join(value.removeprefix(b" ") for name, _, value in fields if name == b"data") or None
 
     def error_of(self, event: bytes) -> bytes | None:
-        """What an event says if only its framing marks it as an error, as llama-server's do."""
+        """Return what an event says if only its framing marks it as an error, as llama-server's do."""
         if event.startswith(b"{") and errors.is_error(parse(event) or {}):  # a plain body, under the wrong content type
             return event
         found = None if event.startswith(b"data") else _ERROR_FIELD.search(event)
@@ -71,7 +71,7 @@ SSE, JSON_LINES = Framing(), _JsonLines()
 
 
 class Splitter:
-    """Gives back only whole events, so that the gateway can always append one of its own."""
+    """Splits a stream into whole events, so that the gateway can always append one of its own."""
 
     def __init__(self, framing: Framing) -> None:
         self._framing = framing
@@ -88,7 +88,7 @@ class Splitter:
         return not (self._rest or self._after_cr)
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        """The events that `chunk` completes, with LF line ends and without their separator."""
+        """Return the events that `chunk` completes, with LF line ends and without their separator."""
         separator = self._framing.separator
         if self._after_cr or b"\r" in chunk:
             chunk = self._with_lf_line_ends(chunk)
@@ -108,7 +108,7 @@ class Splitter:
         return events
 
     def finish(self) -> list[bytes] | None:
-        """At the stream's end: a last event that lacks only its separator. None if it ended in half of one."""
+        """Return any last event that lacks only its separator, or None if the stream ended in half of one."""
         rest = bytes(self._rest).rstrip(b"\n")
         data = self._framing.data_of(rest)
         if data is not None and data != DONE and parse(data) is None:
@@ -123,7 +123,7 @@ class Splitter:
 
 
 def token_pattern(*marks: str, framing: Framing = SSE) -> re.Pattern[bytes]:
-    """For one whole event whose JSON has every mark. No text can pass for one, since its quotes would be escaped."""
+    """Match one whole event whose JSON has every mark. No text can pass for a mark, since its quotes are escaped."""
     has_marks = "".join(f"(?=.*{mark})" for mark in marks).replace('":', '": ?')
     start = r"(?:event: \S+delta\n)?data: " if framing is SSE else ""
     return re.compile(rf'{start}(?!.*"error"){has_marks}.*\}}'.encode() + framing.separator)

@@ -1,4 +1,4 @@
-"""`x_budget`: the field in which an answer's body says what the gateway did to it."""
+"""The `x_budget` field, in which an answer's body says what the gateway did to it."""
 
 from gateway.core.bodies.body import Document, dump
 
@@ -10,7 +10,7 @@ STATIC: Document = {NOTE_KEY: {"fallback": "static"}}
 
 
 def with_note(raw: bytes, note: Document) -> bytes:
-    """Adds it to a JSON object without parsing that. Any other body has no place for it, and stays as it is."""
+    """Add a note to a JSON object without parsing it. Any other body has no place for one, and stays as it is."""
     text = raw.strip()
     if not (text.startswith(b"{") and text.endswith(b"}")):
         return raw

@@ -18,7 +18,7 @@ _KEEP_ALIVE = re.compile(rb"keep_alive", re.IGNORECASE)
 
 
 def has_no_prompt(request: Request) -> bool:
-    """Then it only loads the model, or unloads it. Go matches keys in any case."""
+    """Return whether a request has no prompt, and so only loads or unloads its model. Go matches keys in any case."""
     if request.route not in _PROMPT_KEYS or request.body is None:
         return False
     if request.document is None:  # Go reads the first JSON value, whatever follows it

@@ -10,7 +10,7 @@ _DECODING_ROUNDS = 3  # a proxy in front of the server may decode once more
 
 
 def route_of(path: str) -> str:
-    """Decoded, with no empty or `.` segments and no `;parameters`. `..` stays, to be refused."""
+    """Normalise a path: decoded, with no empty or `.` segments and no `;parameters`. `..` stays, to be refused."""
     if _PLAIN.fullmatch(path):
         return path
     for _ in range(_DECODING_ROUNDS if "%" in path else 0):
@@ -20,7 +20,7 @@ def route_of(path: str) -> str:
 
 
 def literal_route_of(path: str) -> str:
-    """With each segment kept, whatever it holds: to Qdrant, `;c` and `a%2Fb` are names like any other."""
+    """Decode a path and keep each segment whole: to Qdrant, `;c` and `a%2Fb` are names like any other."""
     return "/" + "/".join(unquote(segment).replace("/", "%2F") for segment in path.split("/") if segment)
 
 
@@ -29,7 +29,10 @@ def climbs(route: str) -> bool:
 
 
 def matches(method: str, route: str, patterns: Iterable[str]) -> bool:
-    """A pattern may begin with a method. Only one that climbs matches a route that does: `/v1/*` is not `/v1/../x`."""
+    """Match a route against glob patterns, which may begin with a method.
+
+    A route with `..` matches only a pattern that has it too: `/v1/*` is not `/v1/../x`.
+    """
     return any(
         fnmatch.fnmatchcase(route if pattern.startswith(("/", "*")) else f"{method} {route}", _untrailed(pattern))
         and (climbs(pattern) or not climbs(route))

@@ -1,4 +1,4 @@
-"""For a request whose JSON is malformed, or too strange to edit, although its priority must be the gateway's."""
+"""Keeps a caller from setting its own priority in a request whose JSON the gateway cannot edit."""
 
 import re
 
@@ -12,7 +12,7 @@ _PRIORITY = re.compile(rb'"%b"\s*:\s*[^\s\[{]' % _KEY)
 
 
 def pass_unedited(request: Request, json_part: Data, trace: Trace, *, guards_priority: bool) -> Request:
-    """`json_part` is empty if even that cannot be read."""
+    """Return the request as it is, or raise Rejected if it may state a priority. `json_part` is empty if unreadable."""
     is_known = bool(json_part) or not request.upload.size
     is_searchable = is_known and isinstance(json_part, bytes) and b"\0" not in json_part[:4]  # a NUL means UTF-16 or 32
     if guards_priority and (not is_searchable or _PRIORITY.search(bytes(json_part))):

@@ -1,4 +1,4 @@
-"""Searches that can be asked of every shard, and whose answers can be merged into the one that was asked for."""
+"""Scatter-gather searches: each shard is asked, and their answers are merged into one."""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ class Search(ABC):
 
     @abstractmethod
     def read(self, answer: Any) -> Any:
-        """One shard's part. Raises one of MALFORMED if it cannot be merged."""
+        """Check and return one shard's part of the answer. Raises one of MALFORMED if it cannot be merged."""
 
     @abstractmethod
     def merged(self, parts: list[Any], about: Document | None) -> Any: ...
@@ -35,8 +35,9 @@ def checked_score(score: object) -> float:
 def best_first(
     results: Iterable[Any], score: Callable[[Any], float], name: Callable[[Any], object] | None, *, ascending: bool
 ) -> list[Any]:
-    """A result may be on two shards while it is being moved, and is then kept once. But shards may also each number
-    their own from 1, so the same `name` with another score is another result.
+    """Sort results by score, and keep once a result that is on two shards while it is being moved.
+
+    Shards may also each number their own from 1, so the same `name` with another score is another result.
     """
     ordered = sorted(results, key=score, reverse=not ascending)
     if name is None:

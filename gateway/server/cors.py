@@ -1,4 +1,4 @@
-"""Speaks CORS for every upstream, so that a page can also read fallbacks and the gateway's own errors."""
+"""Handles CORS for every upstream, so that a page can also read fallbacks and the gateway's own errors."""
 
 from gateway.core import Outcome, Reply
 from gateway.core.http import headers as h
@@ -6,7 +6,7 @@ from gateway.plan.schema.access import Cors
 
 _EXPOSE = b"access-control-expose-headers"
 _EXPOSED = (h.OUTCOME, h.DECISIONS, h.REMAINING, h.BUDGET_ID, b"server-timing, age, retry-after, x-should-retry")
-_MAX_AGE_S = b"600"
+_MAX_AGE_S = b"600"  # chosen: few preflights, and yet an edit of the origins soon takes effect
 
 
 class CorsPolicy:
@@ -28,11 +28,11 @@ class CorsPolicy:
         return Reply(204, [vary, *allowing, *((name, value) for name, value in asked.items() if value)])
 
     def without_allowed_origin(self, request: h.Headers) -> h.Headers:
-        """For an upstream that would judge the origin again, by its own list."""
+        """Remove an allowed `Origin`, for an upstream that would check it again by its own list."""
         return h.without(request, (b"origin",)) if self._allowing(request) else request
 
     def applied(self, response: h.Headers, request: h.Headers) -> h.Headers:
-        """With the plan's CORS headers in place of the upstream's. What that one exposes stays exposed."""
+        """Replace the upstream's CORS headers with the plan's. Headers that the upstream exposes stay exposed."""
         headers = [(name, value) for name, value in response if not name.startswith(b"access-control-")]
         if not any(b"origin" in value.lower() for value in h.every(headers, b"vary")):
             headers.append((b"vary", b"origin"))

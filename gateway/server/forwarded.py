@@ -1,4 +1,4 @@
-"""What an application would know of its user, but for the gateway. A trusted proxy in front of it knows better."""
+"""Sets the X-Forwarded headers on calls to the application. Those from a trusted proxy are kept."""
 
 from functools import lru_cache
 from ipaddress import ip_address, ip_network

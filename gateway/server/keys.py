@@ -1,4 +1,4 @@
-"""Lets in only callers that have one of the plan's keys."""
+"""Authenticates callers by the plan's keys."""
 
 import hashlib
 import hmac
@@ -28,7 +28,7 @@ def digest_of(headers: h.Headers) -> bytes:
 
 
 def exposure(plan: Plan, host: str) -> str | None:
-    """A warning, if other machines can call without a key."""
+    """Return a warning if other machines can call the gateway without a key."""
     if plan.auth is not None or ip_address(host).is_loopback:
         return None
     return f"Warning: anyone who can reach {host} can call every stage, since the plan has no `auth.keys`."

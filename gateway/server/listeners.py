@@ -29,7 +29,7 @@ class Listeners:
         connection.context = self._tls
 
     def follow(self, plan: Plan) -> None:
-        """Raises CannotListen, and then changes nothing. New ports wait for `serve`."""
+        """Match the open ports to a plan, or raise CannotListen and change nothing. New ports wait for `serve`."""
         if (plan.tls is None) != (self._tls is None):
             raise CannotListen("Turning `tls` on or off takes a restart.")
         stages = {s.port: f"{name}/{s.name}" for name, each in plan.pipelines.items() for s in each.called if s.port}

@@ -14,9 +14,9 @@ from gateway.plan.loading.load import Loaded, load
 from gateway.plan.problems import PlanError
 from gateway.plan.schema.plan import Plan
 
-_POLL_S = 0.3
+_POLL_S = 0.3  # chosen: an edit, which must be seen twice, applies within a second
 _TRY_AGAIN_S = 1.0  # a missing secret may appear, or a port come free, with no change to any file that is watched
-_MOST_PROBLEMS = 5
+_MOST_PROBLEMS = 5  # chosen: keeps the notice short
 
 _notices = logging.getLogger("gateway")
 
@@ -28,7 +28,7 @@ class CannotApply(Exception):
 
 
 class PlanState:
-    """For /status and the metrics."""
+    """The history of reloads, for /status and the metrics."""
 
     def __init__(self) -> None:
         self.applied_at = unix_time()
@@ -54,7 +54,7 @@ class PlanFile:
         self._was_asked.set()
 
     async def watch(self, apply: Callable[[Plan], None], tell: Callable[[str | None], None]) -> None:
-        """Until it is cancelled. `apply` may raise CannotApply, and `tell` hears of each outcome."""
+        """Reload the plan on each change, until cancelled. `apply` may raise CannotApply; `tell` gets each outcome."""
         if not self._can_change:
             return
         before, tried_at = self._stamps, now()

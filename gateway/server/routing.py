@@ -1,4 +1,4 @@
-"""From a request's head to its stage and its Request."""
+"""Routes an incoming request to its stage, and builds its Request."""
 
 from urllib.parse import unquote
 
@@ -19,7 +19,7 @@ _NOT_FORWARDED_WITH_KEYS = (*_NOT_FORWARDED, h.GATEWAY_KEY)
 
 
 def declared_size(headers: h.Headers) -> int | None:
-    """None for a chunked body."""
+    """Return the size that a request declares for its body, or None if the body is chunked."""
     if h.first(headers, b"transfer-encoding") is not None:
         return None
     return int(h.first(headers, h.CONTENT_LENGTH) or 0)
@@ -28,7 +28,7 @@ def declared_size(headers: h.Headers) -> int | None:
 def route(
     stacks: Stacks, keys: Keys | None, scope: Message, port: int | None, upload: Upload, trace: Trace
 ) -> tuple[Endpoint, Request]:
-    """`port` is set if it is a stage's own."""
+    """Return a request's endpoint and its Request, or raise Rejected. `port` is set if it is a stage's own."""
     target = scope["raw_path"].decode("latin-1")
     if port is None:
         _, pipeline, stage, rest = [*target.split("/", 3), "", "", ""][:4]

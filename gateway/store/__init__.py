@@ -1,1 +1,1 @@
-"""Valkey, and the cache of answers."""
+"""The client of the shared store (Valkey), and the response cache."""

@@ -1,4 +1,4 @@
-"""Stored answers, bounded in bytes. The least recently used go first."""
+"""The in-memory response cache: bounded in bytes, with expiry and LRU eviction."""
 
 from typing import NamedTuple
 

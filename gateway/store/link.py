@@ -1,4 +1,4 @@
-"""The way to the shared store. No call depends on it: an answer may be missing, and nobody waits long for one."""
+"""A pipelined connection to the shared store. No call depends on it: an answer may be missing, and waits are short."""
 
 import asyncio
 import logging
@@ -11,11 +11,11 @@ from gateway.core import now
 Command = tuple[bytes | str | int, ...]
 Send = Callable[[list[Command]], Awaitable[list[Any]]]
 
-MAX_WAITING_BYTES = 16 << 20
+MAX_WAITING_BYTES = 16 << 20  # memory bound
 _COMMAND_BYTES = 1024  # about what one takes, without its values
-_GIVE_UP_S = 1.0
-_SLOW_ANSWERS = 3
-_BUDGET_SHARE = 0.1
+_GIVE_UP_S = 1.0  # chosen: far longer than a working store takes to answer
+_SLOW_ANSWERS = 3  # in a row; chosen: one or two may be chance
+_BUDGET_SHARE = 0.1  # chosen: a wait for the store leaves a call most of its budget
 
 _notices = logging.getLogger("gateway")
 
@@ -31,7 +31,7 @@ class _Asked(NamedTuple):
 
 
 class Link:
-    """What is asked while one batch travels goes in the next, so one connection serves any rate, in order."""
+    """Pipelines commands: those asked during one batch go in the next, so one connection serves any rate, in order."""
 
     def __init__(self, send: Send, address: str, prefix: str, timeout_s: float) -> None:
         self.address, self.prefix, self.timeout_s = address, prefix, timeout_s
@@ -50,7 +50,7 @@ class Link:
         return "down" if self.error else "slow" if self._slow_answers >= _SLOW_ANSWERS else "up"
 
     def ask(self, *command: bytes | str | int, is_heartbeat: bool = False) -> asyncio.Future[Any]:
-        """Its result is None if the store did not answer, or refused. A heartbeat decides whether it can be used."""
+        """Queue a command. Its result is None if the store fails or refuses. Heartbeats decide whether it is up."""
         answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         size = _COMMAND_BYTES + sum(len(part) for part in command if isinstance(part, bytes))
         if not is_heartbeat and (self.error or self._waiting_bytes + size > MAX_WAITING_BYTES):
@@ -62,14 +62,14 @@ class Link:
         return answer
 
     async def wait_for(self, answer: asyncio.Future[Any], budget_s: float) -> None:
-        """Briefly, and not at all if it is unlikely to come. It is not cancelled, since it is of use even when late."""
+        """Wait briefly for an answer, unless it is unlikely to come. It is never cancelled: a late one is of use."""
         is_stalled = self._sent_at is not None and now() - self._sent_at > self.timeout_s
         if self.state == "up" and not (answer.done() or is_stalled):
             await asyncio.wait([answer], timeout=min(self.timeout_s, _BUDGET_SHARE * budget_s))
         self.misses += bool(self.error) or not answer.done()
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Send the queued commands until cancelled."""
         try:
             while True:
                 await self._has_work.wait()

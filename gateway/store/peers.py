@@ -1,4 +1,4 @@
-"""Which other gateways are alive, so that each can take its share of a limit."""
+"""Tracks by heartbeats which other gateways are alive, so that each can take its share of a limit."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,8 @@ from typing import Any
 from gateway.core import now
 from gateway.store.link import Link
 
-_BEAT_S = 0.25
-_LISTED_MS = 2000
+_BEAT_S = 0.25  # chosen: shares of a limit follow a new gateway within a second
+_LISTED_MS = 2000  # chosen: eight heartbeats, so that a few late ones do not drop a gateway
 _REMEMBERED_S = 2.0  # after that. A store that has restarted lists only those that have been back since.
 
 # Each gateway's field is when it expires, by the store's clock, and then the names of its limits.
@@ -47,14 +47,14 @@ class Peers:
         return self.place(_HERE)[1]
 
     def place(self, limit: str) -> tuple[int, int]:
-        """This gateway's position among those that have the limit, and how many they are."""
+        """Return this gateway's position among those that have the limit, and how many they are."""
         if self._others is None:
             return self._assumed - 1, self._assumed
         sharing = [other for other, limits in self._others.items() if limit in limits]
         return sum(other < self._id for other in sharing), len(sharing) + 1
 
     async def run(self) -> None:
-        """Until it is cancelled. While the store is gone the others are taken to be there still, so limits hold."""
+        """Send heartbeats until cancelled. While the store is down the peers are assumed alive, so limits hold."""
         while True:
             if (alive := await self._beat(_HERE, *self.limits)) is None:
                 self._seen_at = dict.fromkeys(self._seen_at, math.inf)
@@ -64,7 +64,7 @@ class Peers:
             await asyncio.sleep(_BEAT_S)
 
     async def leave(self) -> None:
-        """So that the others take its share at once."""
+        """Deregister this gateway, so that the others take its share at once."""
         if not self._link.error:
             await self._beat()
 

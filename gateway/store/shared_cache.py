@@ -1,4 +1,4 @@
-"""Stored answers in the shared store, behind each gateway's own memory."""
+"""The second level of the response cache, in the shared store, behind each gateway's own memory."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ class SharedCache:
             self.link.ask("SET", self._key(key), raw, "PX", life_ms)
 
     def fetch(self, key: bytes) -> asyncio.Future[Any]:
-        """Into this gateway's own memory, unless that has a newer one by then."""
+        """Copy an entry from the store into this gateway's own cache, unless that has a newer one by then."""
         answer = self.link.ask("EVAL", _GET, 1, self._key(key))
         answer.add_done_callback(lambda _: self._keep(key, *answer.result()) if answer.result() else None)
         return answer

@@ -1,4 +1,4 @@
-"""One gateway's membership of a store, from its first heartbeat to its goodbye."""
+"""One gateway's session with the shared store: its connection and its heartbeats."""
 
 import asyncio
 from importlib.util import find_spec
@@ -27,7 +27,7 @@ class Sharing:
         self._is_leaving = asyncio.Event()
 
     def follow(self, planned: Store) -> None:
-        """The other gateways stay known, so that limits hold across the edit."""
+        """Apply an edited plan's store settings. The other gateways stay known, so that limits hold across the edit."""
         self._client.follow(planned)
         link = self.link
         link.address, link.prefix, link.timeout_s = planned.address, planned.prefix, planned.timeout_ms / 1000
@@ -36,7 +36,7 @@ class Sharing:
         self._is_leaving.set()
 
     async def run(self) -> None:
-        """Until `leave`."""
+        """Run the connection and the heartbeats until `leave` is called."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 sending, beating = tasks.create_task(self.link.run()), tasks.create_task(self.peers.run())

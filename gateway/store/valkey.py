@@ -1,4 +1,4 @@
-"""The only place that knows the store's client, which is an extra."""
+"""The adapter for the Valkey client library, which is an optional dependency."""
 
 import contextlib
 from pathlib import Path
@@ -17,11 +17,11 @@ class Valkey:
         self.follow(planned)
 
     def follow(self, planned: Store) -> None:
-        """It connects again before its next commands, if the address or a credential has changed."""
+        """Apply new settings. The client reconnects before its next commands if the address or a credential changed."""
         self._planned, self._wanted = planned, (planned.url, planned.password, _certificates(planned))
 
     async def __call__(self, commands: list[Command]) -> list[Any]:
-        """A command that the server refuses has a StoreFailed for its result."""
+        """Send the commands as one pipeline. One that the server refuses has a StoreFailed for its result."""
         try:
             if self._client is None or self._made_for != self._wanted:
                 await self.aclose()

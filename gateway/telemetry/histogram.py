@@ -7,7 +7,7 @@ from prometheus_client import Histogram, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-_MOST_RETIRED_EDGES = 50
+_MOST_RETIRED_EDGES = 50  # memory bound
 
 _Series = tuple[str, tuple[tuple[str, str], ...]]  # a sample's name, and its labels but for the edge
 

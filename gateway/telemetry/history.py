@@ -9,9 +9,9 @@ from gateway.core import Trace, now, to_ms
 from gateway.runs.result import Result, result_of
 from gateway.runs.run import MAX_LISTED_CALLS, Run
 
-MAX_CALLS = 5000
-SLOWEST_FOR_MINUTES = 15
-SHOWN = 15
+MAX_CALLS = 5000  # memory bound
+SLOWEST_FOR_MINUTES = 15  # chosen: long enough to open the page after an alert
+SHOWN = 15  # chosen: about a screen of runs
 
 _elapsed_s = attrgetter("elapsed_s")
 
@@ -71,7 +71,7 @@ class History:
                 return
 
     def latest(self, text: str = "") -> list[Waterfall]:
-        """Those whose id or trace id holds `text`, an exact match first."""
+        """Return the latest runs whose id or trace id holds `text`, an exact match first."""
         exact = filter(None, [self._latest.get(text)])
         everything = dict.fromkeys(chain(exact, reversed(self._latest.values()), self._slow_ones()))
         text = text.lower()

@@ -12,14 +12,14 @@ import structlog
 
 from gateway.core.bodies.body import dump
 
-MAX_WAITING_BYTES = 32 << 20
-_WRITE_EVERY_S = 0.05
-_LAST_WRITE_S = 5.0
+MAX_WAITING_BYTES = 32 << 20  # memory bound
+_WRITE_EVERY_S = 0.05  # chosen: many lines to a write, and yet `tail -f` looks live
+_LAST_WRITE_S = 5.0  # chosen: a blocked log delays shutdown only briefly
 _RENDERER = structlog.processors.JSONRenderer(lambda line, **_: dump(line))
 
 
 class LogWriter:
-    """Lines that cannot be written are dropped and counted. A file that has been renamed is started anew."""
+    """Writes lines in the background, and drops and counts those that it cannot. It reopens a rotated file."""
 
     def __init__(self, target: Path | TextIO) -> None:
         self._descriptor = _open_for_appending(target) if isinstance(target, Path) else os.dup(target.fileno())
@@ -45,7 +45,7 @@ class LogWriter:
             self._lines.append(line)
 
     def reopen(self) -> None:
-        """Without waiting for the next line."""
+        """Check for a rotated file now, without waiting for the next line."""
         self._wants_reopening = True
 
     def close(self) -> None:
@@ -92,7 +92,7 @@ class LogWriter:
 
 
 def rendered(line: dict[str, Any]) -> bytes:
-    """By structlog's renderer alone: a logger around it would copy each line three times."""
+    """Render a line as JSON with structlog's renderer alone: a logger around it would copy each line three times."""
     return bytes(memoryview(cast(bytes, _RENDERER(None, "info", line))))  # orjson's own is padded to kilobytes
 
 
@@ -102,7 +102,7 @@ def _open_for_appending(path: Path) -> int:
 
 
 def _ends_mid_line(path: Path) -> bool:
-    """A crash may have torn the last line. Writing straight after it would spoil the next one too."""
+    """Return whether a crash left the file's last line torn, which would spoil the next one too."""
     if not (path.is_file() and path.stat().st_size and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:

@@ -23,7 +23,7 @@ async def watch_loop_lag(
 
 
 async def _watch_for_idle(loop_lag: LoopLag, cpu_time: Callable[[], float]) -> None:
-    """A turn of the loop with next to nothing to do shows that it has caught up, whatever share of a core it gets."""
+    """Report each nearly idle turn of the loop, which shows that it has caught up, whatever its share of a core."""
     while True:
         used_s = cpu_time()
         await asyncio.sleep(0)

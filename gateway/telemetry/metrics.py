@@ -73,7 +73,7 @@ class Metrics:
         self.follow(plan)
 
     def follow(self, plan: Plan) -> None:
-        """The series of a stage that has gone stay, since calls under way may still add to them."""
+        """Declare a plan's series and buckets. A removed stage's series stay, as calls under way may add to them."""
         pipelines = plan.pipelines.values()
         stages = [stage for pipeline in pipelines for stage in pipeline.stages if stage.upstream]
         self._duration.move_to(_edges(stage.budget_ms for stage in stages))
@@ -182,5 +182,5 @@ def _exemplar(trace_id: str | None) -> dict[str, str] | None:
 
 
 def _edges(budgets_ms: Iterable[float | None]) -> list[float]:
-    """With an edge at each budget, the share of calls within it is exact. All series share them, so they add up."""
+    """Put a bucket edge at each budget, so the share within it is exact. Series share edges, so they add up."""
     return sorted({*DURATION_EDGES_S, *(round(budget_ms / 1000, 9) for budget_ms in budgets_ms if budget_ms)})

@@ -24,6 +24,6 @@ class _Lines(io.TextIOBase):
 
 @contextlib.contextmanager
 def unblocking_stderr() -> Iterator[None]:
-    """It replaces the stream, since uvicorn, asyncio and `warnings` each write there in their own way."""
+    """Replace sys.stderr with a non-blocking stream, since uvicorn, asyncio and `warnings` all write there."""
     with contextlib.closing(LogWriter(sys.stderr)) as writer, contextlib.redirect_stderr(_Lines(writer)):
         yield

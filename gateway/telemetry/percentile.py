@@ -5,6 +5,6 @@ from collections.abc import Iterable
 
 
 def percentile(values: Iterable[float], share: float) -> float:
-    """By nearest rank, so that it is a value that occurred."""
+    """Return a percentile by nearest rank, so that it is a value that occurred."""
     ordered = sorted(values)
     return ordered[math.ceil(share * len(ordered)) - 1]

@@ -1,4 +1,4 @@
-"""One pipeline's last few minutes in exact figures, for the live page."""
+"""Exact statistics of one pipeline's last few minutes, for the live page."""
 
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -11,8 +11,8 @@ from gateway.runs.result import REFUSED, Result, service_of
 from gateway.runs.run import Run
 from gateway.telemetry.percentile import percentile
 
-WINDOW_S = 300
-MAX_SAMPLES = 1000
+WINDOW_S = 300  # chosen: recent enough to show the present state
+MAX_SAMPLES = 1000  # memory bound
 
 Fields = TypeVarTuple("Fields")
 # Samples are plain tuples of plain values, the only container that the garbage collector learns to skip.
@@ -24,7 +24,7 @@ _RunSample = tuple[float, float, str, bool, float, tuple[float, ...]]
 
 class RollingStats:
     def __init__(self, pipeline: Pipeline, earlier: "RollingStats | None") -> None:
-        """`earlier` is of the same pipeline in the plan before."""
+        """Keep the samples of `earlier`, which belongs to the same pipeline in the previous plan."""
         known: dict[str, deque[_CallSample]] = {} if earlier is None else earlier._calls
         self._calls: dict[str, deque[_CallSample]] = {
             stage.name: known.get(stage.name, deque(maxlen=MAX_SAMPLES)) for stage in pipeline.stages if stage.upstream
@@ -48,7 +48,7 @@ class RollingStats:
         self._runs.append((now(), run.elapsed_s, run.result.value, run.missed, run.path.application_s, stages_s))
 
     def is_in_trouble(self) -> bool:
-        """A quick look, for the pipelines that the page is not showing."""
+        """Return whether over 5% of the latest runs, or of a stage's calls, failed. It is cheap enough to poll."""
         calls = (_recent(islice(reversed(samples), 100)) for samples in self._calls.values())
         failures = [[sample[2] in (Result.FAILED, REFUSED) for sample in samples] for samples in calls]
         failures.append([sample[3] for sample in _recent(islice(reversed(self._runs), 100))])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.exposition import choose_encoder
 
-_SAMPLES_AT_A_TIME = 100
+_SAMPLES_AT_A_TIME = 100  # chosen: keeps each turn of the event loop short
 _END = b"# EOF\n"
 
 
@@ -19,7 +19,7 @@ class _Slice(NamedTuple):
 
 
 async def scrape(registry: CollectorRegistry, accept: str) -> tuple[bytes, str]:
-    """The page, and its media type."""
+    """Return the metrics page and its media type."""
     encode, media_type = choose_encoder(accept)
     parts, ending = [], b""
     for family in registry.collect():

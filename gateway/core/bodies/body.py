@@ -29,11 +29,11 @@ class Unparsed:
 
 
 class _Float(float):
-    """It may be NaN or infinite. orjson would write those as null, but refuses a subclass."""
+    """A float that may be NaN or infinite. orjson would write those as null, but refuses a subclass."""
 
 
 def parse(raw: bytes, *, strictly: bool = False) -> Document | None:
-    """The JSON object in `raw`, or None if it holds anything else.
+    """Return the JSON object in `raw`, or None if it holds anything else.
 
     Unless `strictly`, it also takes what a Python model server does and orjson does not: NaN, a BOM, UTF-16 and half a
     surrogate pair. That is several times slower.
@@ -68,7 +68,7 @@ def has_unparsed(document: Document) -> bool:
 
 
 def dump_request(document: Document) -> Data:
-    """Like `dump`, for a document that may have Unparsed values."""
+    """Serialise a request's document, which may have Unparsed values."""
     if not has_unparsed(document):
         return dump(document)
     pieces: list[Data] = []
@@ -78,7 +78,7 @@ def dump_request(document: Document) -> Data:
 
 
 def short_name(value: object) -> str:
-    """A caller's name for something, made safe to keep and to show: bounded, and valid Unicode. Empty if it is none."""
+    """Make a caller's name for something safe to keep and show: bounded, and valid Unicode. A non-string is empty."""
     return value[:200].encode(errors="replace").decode() if isinstance(value, str) else ""
 
 
@@ -95,7 +95,7 @@ class Body:
 
     @property
     def is_malformed(self) -> bool:
-        """Whether it is known not to be JSON in the strict sense, which is all that llama-server and Triton take."""
+        """Whether the body is known not to be strict JSON, which is all that llama-server and Triton take."""
         try:
             if self.content and isinstance(self.content, bytes):
                 orjson.loads(self.content)

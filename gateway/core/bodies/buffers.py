@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gateway.core.failures import Shed
 
 # A request and its answer may each always have this much, so that large bodies cannot starve the usual ones.
-FREE_BYTES = 64 << 10
+FREE_BYTES = 64 << 10  # chosen: more than a usual prompt or answer
 
 
 @dataclass(slots=True, eq=False)
@@ -17,7 +17,7 @@ class Buffers:
 
 
 class BufferUsage:
-    """The part of one call's request, or of its answers."""
+    """The share of the buffer limit that one call's request, or its answers, hold."""
 
     __slots__ = ("_buffers", "_is_for_answers", "_size")
 
@@ -25,7 +25,7 @@ class BufferUsage:
         self._buffers, self._is_for_answers, self._size = buffers, is_for_answers, 0
 
     def check(self, size: int) -> None:
-        """Raises Shed unless there is room for so much more."""
+        """Raise Shed unless there is room for `size` more bytes."""
         buffers = self._buffers
         if buffers is not None and self._size + size > FREE_BYTES and buffers.held_bytes + size > buffers.limit_bytes:
             held = f"{buffers.held_bytes / (1 << 20):.0f} MB of requests and answers"
@@ -36,14 +36,14 @@ class BufferUsage:
             raise Shed("buffers_full", cause, None if self._is_for_answers else 1, sent=self._is_for_answers)
 
     def grow(self, size: int) -> None:
-        """Raises Shed."""
+        """Count `size` more bytes, or raise Shed if there is no room for them."""
         if self._buffers is not None:
             self.check(size)
             self._buffers.held_bytes += size
             self._size += size
 
     def release(self, *, met_failure: bool = False) -> None:
-        """For good: a request that others share may outlive its first caller."""
+        """Free these bytes and stop counting, since a request that others share may outlive its first caller."""
         if self._buffers is not None:
             self._give_back(self._buffers, met_failure=met_failure)
             self._buffers = None

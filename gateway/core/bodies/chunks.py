@@ -11,11 +11,11 @@ from gateway.core.clock import now
 T = TypeVar("T")
 
 _SLICE_BYTES = 16 << 10  # the slowest work on one, scanning nothing but brackets, takes about 5 ms
-_TURN_S = 0.001
+_TURN_S = 0.001  # chosen: the resolution of the event loop's timers
 
 
 class Chunks:
-    """Like `bytes`, it has a length and can be sliced; but a slice copies nothing."""
+    """A list of byte strings that has a length and slices like `bytes`, but without copying."""
 
     def __init__(self, parts: Iterable[bytes | memoryview]) -> None:
         self.parts = [part for part in parts if part]
@@ -42,21 +42,21 @@ Data = bytes | Chunks
 
 
 def chained(*pieces: Data) -> Data:
-    """Plain bytes if all of the pieces are."""
+    """Concatenate the pieces, into plain bytes if all of them are plain bytes."""
     if all(isinstance(piece, bytes) for piece in pieces):
         return b"".join(map(bytes, pieces))
     return Chunks(part for piece in pieces for part in _parts(piece))
 
 
 def slices(data: Data) -> Iterator[bytes]:
-    """All of `data`, in slices that are each quick to work on."""
+    """Yield all of `data`, in slices that are each quick to work on."""
     for part in _parts(data):
         for start in range(0, len(part), _SLICE_BYTES):
             yield bytes(part[start : start + _SLICE_BYTES])
 
 
 async def paced(steps: Iterable[T]) -> AsyncIterator[T]:
-    """For long work in short steps: it lets other calls have the event loop about once a millisecond."""
+    """Iterate over the steps of long work, and yield to the event loop about once a millisecond."""
     turn_began = now()
     for step in steps:
         yield step

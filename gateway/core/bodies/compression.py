@@ -1,4 +1,4 @@
-"""gzip and deflate, in steps small enough to bound both time and memory."""
+"""Decompresses gzip and deflate, in steps small enough to bound both time and memory."""
 
 import zlib
 from collections.abc import Iterator
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from gateway.core.bodies.chunks import Data, slices
 
 _GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
-_STEP_BYTES = 256 << 10
+_STEP_BYTES = 256 << 10  # memory bound
 
 
 def decompress(raw: Data) -> Iterator[bytes]:
-    """Raises zlib.error unless all of it is one or the other."""
+    """Yield the decompressed data. Raises zlib.error unless all of `raw` is gzip or deflate."""
     stream = zlib.decompressobj(_GZIP_OR_DEFLATE)
     for rest in slices(raw):
         while rest:
@@ -23,7 +23,7 @@ def decompress(raw: Data) -> Iterator[bytes]:
 
 
 def decompressed_start(raw: bytes) -> bytes:
-    """Enough to see what it is; empty if it is neither."""
+    """Decompress enough of a body to see what it is. The result is empty unless it is gzip or deflate."""
     try:
         return next(decompress(raw), b"")
     except zlib.error:

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from gateway.core.bodies.body import Document, Unparsed, parse, parse_editable
 from gateway.core.bodies.chunks import Data, paced, slices
 
-_MOST_MEMBERS = 1024
+_MOST_MEMBERS = 1024  # memory bound
 _MOST_PARSED_BYTES = 256 << 10  # of all members together, the smallest first
-_LONGEST_KEY_BYTES = 1024
+_LONGEST_KEY_BYTES = 1024  # memory bound
 
 # What matters outside the object (a BOM or a C string's NUL does not), among its members, and inside one of them.
 _OUTSIDE, _AMONG, _INSIDE = re.compile(rb"[^\s\xef\xbb\xbf\0]"), re.compile(rb"[][{},:]"), re.compile(rb"[][{}]")
 
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_MOST_LEVELS_SKIPPED = 16
+_MOST_LEVELS_SKIPPED = 16  # chosen: deeper than a usual tensor, and each level costs one pass
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class _Member:
 
 
 async def read_members(data: Data) -> Document | None:
-    """None if it is not an object. What is left Unparsed is not checked: the server will do that."""
+    """Return the members of a JSON object, or None for other data. Unparsed values are left for the server to check."""
     scanner = _Scanner()
     try:
         async for piece in paced(slices(data)):
@@ -83,7 +83,7 @@ class _Scanner:
         return self._members
 
     def _skip(self, text: bytes) -> bool:
-        """Passes over a piece deep inside one member, such as a tensor's rows, with no step for each bracket."""
+        """Pass over a piece deep inside one member, such as a tensor's rows, with no step for each bracket."""
         unmatched = text.translate(_AS_SQUARE, _NOT_BRACKETS)
         for _ in range(_MOST_LEVELS_SKIPPED):
             unmatched = unmatched.replace(b"[]", b"")
@@ -94,7 +94,7 @@ class _Scanner:
         return True
 
     def _without_strings(self, piece: bytes) -> bytes:
-        """With the text of its strings blanked, so that it keeps its length; empty if it is all such text."""
+        """Blank the text of a piece's strings, keeping its length. The result is empty if it is all such text."""
         if self._is_escaped:
             piece = b" " + piece[1:]
         if b"\\" in piece:

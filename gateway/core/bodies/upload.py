@@ -24,11 +24,11 @@ class Upload:
 
     @property
     def content_size(self) -> int:
-        """Decompressed, if it has been; as declared, while it is still arriving."""
+        """The body's size: decompressed if it has been, and as declared while it is still arriving."""
         return self.decompressed_size or self.declared_size or self.size
 
     def add(self, chunk: bytes, *, last: bool) -> None:
-        """Raises Failure if it is past a limit."""
+        """Append a chunk. Raises Failure if the body is then past a limit."""
         if self.size + len(chunk) > self._max_bytes:
             raise too_large(self._max_bytes)
         if chunk:
@@ -40,14 +40,14 @@ class Upload:
             self._grew.set()
 
     def count_decompressed(self, size: int) -> None:
-        """The same limits hold for what it decompresses to. Raises Failure."""
+        """Count decompressed bytes against the same limits as the body. Raises Failure past one."""
         if self.decompressed_size + size > self._max_bytes:
             raise too_large(self._max_bytes, when_decompressed=True)
         self._buffer_usage.grow(size)
         self.decompressed_size += size
 
     async def whole(self, limit: int) -> bytes | None:
-        """Wait for all of it; None as soon as it is known to be larger than `limit`."""
+        """Wait for the whole body, or return None as soon as it is known to be larger than `limit`."""
         while max(self.size, self.declared_size or 0) <= limit:
             if self.complete:
                 return b"".join(self._chunks)
@@ -60,7 +60,7 @@ class Upload:
         return Chunks(self._chunks)
 
     async def flow(self) -> AsyncIterator[bytes]:
-        """Every chunk from the start, each as soon as it is here."""
+        """Yield every chunk from the start, each as soon as it has arrived."""
         chunks, sent = self._chunks, 0
         while sent < len(chunks) or not self.complete:
             if sent < len(chunks):
@@ -70,7 +70,7 @@ class Upload:
                 await self._growth()
 
     def forget(self) -> None:
-        """Once its call has ended. A flow under way keeps its own list, so it cannot pass a part off as the whole."""
+        """Drop the body after its call. A running `flow` keeps its own list, so it never ends short."""
         self._chunks = []
 
     async def _growth(self) -> None:

@@ -7,7 +7,7 @@ from gateway.core.http import headers as h
 
 ID, DEADLINE, PRIORITY = "budget.id", "budget.deadline", "budget.priority"
 
-# OpenTelemetry drops the members past the one, and all of a header past the other.
+# OpenTelemetry's limits: it drops the members past this count, and all of a header past this size.
 _MOST_MEMBERS, _MOST_BYTES = 180, 8192
 
 
@@ -17,7 +17,7 @@ def values(headers: h.Headers, key: str) -> list[str]:
 
 
 def with_own(headers: h.Headers, own: Mapping[str, str]) -> h.Headers:
-    """In place of any that the caller sent, and first, so that no amount of other members can push them out."""
+    """Put the gateway's members first in `baggage`, so that others cannot push them out, and drop the caller's own."""
     members = [f"{key}={quote(value, safe='')}".encode() for key, value in own.items()]
     size = sum(len(member) + 1 for member in members)
     for member in _members(headers):

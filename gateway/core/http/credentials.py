@@ -1,4 +1,4 @@
-"""Which headers prove who is calling. Every vendor names its own, so they are known by the words in the name."""
+"""Recognises credentials. Every vendor names its own header, so they are known by the words in the name."""
 
 import re
 from functools import lru_cache
@@ -13,10 +13,10 @@ _PARAMETER = re.compile(r"(api[-_]?key|access[-_]?token|subscription-key)=", re.
 
 @lru_cache(1024)
 def is_credential(header_name: bytes) -> bool:
-    """The name is in lower case."""
+    """Return whether a header, named in lower case, carries a credential."""
     return _SECRET.search(header_name) is not None and _NO_SECRET.search(header_name) is None
 
 
 def without_credentials(query: str) -> str:
-    """Only by the names that mean nothing else: a `key` or a `token` there is as likely to be data."""
+    """Remove credentials from a query. A parameter named `key` or `token` stays, as it is as likely to be data."""
     return "&".join(pair for pair in query.split("&") if not _PARAMETER.match(pair))

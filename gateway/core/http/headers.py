@@ -57,7 +57,7 @@ def replaced(headers: Headers, name: bytes, value: bytes) -> Headers:
 
 
 def end_to_end(headers: Headers) -> Headers:
-    """Drop what concerns only one connection, including whatever `Connection` names."""
+    """Drop the hop-by-hop headers, including those that `Connection` names."""
     named = [token.strip().lower() for key, value in headers if key == b"connection" for token in value.split(b",")]
     return without(headers, HOP_BY_HOP.union(named) if named else HOP_BY_HOP)
 
@@ -71,12 +71,12 @@ def is_compressed(headers: Headers) -> bool:
 
 
 def cache_directives(headers: Headers) -> set[bytes]:
-    """From every Cache-Control line. Only a number is kept of a value: `private="x"` reads as `private`."""
+    """Return the directives of every Cache-Control line. Only numeric values are kept: `private="x"` is `private`."""
     return set(_DIRECTIVE.findall(b",".join(every(headers, CACHE_CONTROL)).lower()))
 
 
 def is_preflight(method: str, headers: Headers) -> bool:
-    """A browser's question, before a call from another origin, whether it may make it."""
+    """Return whether a request is a CORS preflight."""
     return method == "OPTIONS" and all(first(headers, name) for name in (b"origin", b"access-control-request-method"))
 
 
@@ -86,7 +86,7 @@ def as_text(value: bytes) -> str:
 
 
 def identity(headers: Headers) -> Headers:
-    """Calls may share an answer or a request only if this is equal."""
+    """Return the headers that must be equal for calls to share an answer or a request."""
     kept = (_without_own_baggage(name, value) for name, value in headers if not _PER_CALL.fullmatch(name))
     return sorted((pair for pair in kept if pair != (BAGGAGE, b"")), key=lambda pair: pair[0])
 

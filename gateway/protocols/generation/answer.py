@@ -1,4 +1,4 @@
-"""An answer under way: what its events have said so far, and how to end it validly."""
+"""Accumulates a generated answer from its stream's events, and ends it validly when it is cut."""
 
 import re
 from abc import ABC, abstractmethod
@@ -13,8 +13,8 @@ from gateway.protocols.notes import CAPPED, NOTE_KEY
 # What reading an event of an unexpected shape raises.
 MALFORMED = (TypeError, KeyError, IndexError, AttributeError, ValueError)
 
-_BYTES_FOR_A_PIECE = 60
-_MOST_TOKENS = 100_000_000
+_BYTES_FOR_A_PIECE = 60  # about the overhead of one short string in a list, in CPython
+_MOST_TOKENS = 100_000_000  # chosen: far more than any model's context
 _QUOTED_NUMBER = re.compile(r"\s*[-+]?[0-9]{1,18}(\.0*)?\s*")
 
 
@@ -51,7 +51,7 @@ class Answer(ABC):
         self.is_error_hidden = False  # it came in a form on which client libraries would not raise
 
     def read(self, raw_event: bytes) -> bool:
-        """False for a ping."""
+        """Take in one raw event. Return False if it has no data, as a ping has none."""
         data = self.framing.data_of(raw_event)
         if data == DONE:
             self._close()
@@ -78,7 +78,7 @@ class Answer(ABC):
             self.garbled = True
 
     def _close(self) -> None:
-        """At the API's closing event."""
+        """End the answer at the API's closing event."""
         if not (self.finished or self.pieces or self.garbled):
             self._fail({"message": "The upstream ended its stream before its answer had begun."})
         self.garbled |= not self.finished  # nothing says why it stopped
@@ -97,14 +97,14 @@ class Answer(ABC):
         self._characters += len(text)
 
     def _count_content(self, text: str, choice: int = 0) -> None:
-        """For the text that the user is meant to read, as opposed to a field for reasoning or a tool's arguments."""
+        """Count text that the user is meant to read, as opposed to reasoning or a tool's arguments."""
         self._count(text)
         if choice not in self._filters:
             self._filters[choice] = ReasoningFilter(starts_inside=self.starts_in_thought)
         self._filters[choice].feed(text)
 
     def tokens(self, cap: int | None) -> int:
-        """The server's count, or else an estimate that errs low, since a pace is learned from it."""
+        """Return the server's token count, or else an estimate that errs low, since a pace is learned from it."""
         return self.pieces if self.counted_tokens is None else self.counted_tokens
 
     @property
@@ -119,7 +119,7 @@ class Answer(ABC):
 
     @property
     def kept_bytes(self) -> int:
-        """Roughly."""
+        """Roughly how much memory the answer holds."""
         return self._characters + self._other_bytes + _BYTES_FOR_A_PIECE * self.pieces
 
     @property
@@ -144,7 +144,7 @@ class Answer(ABC):
 
     @property
     def has_text(self) -> bool:
-        """Reasoning is not an answer, also where the server leaves it in the text."""
+        """Whether any of the answer's text has come. Reasoning does not count, even if it is left in the text."""
         return any(each.has_answer for each in self._filters.values())
 
     @property
@@ -178,7 +178,7 @@ class Answer(ABC):
         return self._end_with({"cut": reason}, tokens) + self.closing
 
     def mark_capped(self, last_events: list[bytes], tokens: int) -> bytes:
-        """`last_events` begin with the one that finished the answer, if any did. They come back with the note."""
+        """Add the cap's note to `last_events`, which begin with the one that finished the answer, if any did."""
         self._note, separator = CAPPED[NOTE_KEY], self.framing.separator
         finishing = parse(self.framing.data_of(last_events[0]) or b"") if last_events else None
         ending = self._end_with(self._note, tokens) if finishing is None else self.encode([self._as_capped(finishing)])
@@ -194,7 +194,7 @@ class Answer(ABC):
         return self.encode(events)
 
     def whole(self) -> Document:
-        """The unstreamed form of a finished or cut answer."""
+        """Return the unstreamed form of a finished or cut answer."""
         whole = self._whole()
         return whole | {NOTE_KEY: whole.get(NOTE_KEY, {}) | self._note} if self._note else whole
 
@@ -207,7 +207,7 @@ class Answer(ABC):
     @property
     @abstractmethod
     def text(self) -> str:
-        """Of the first choice."""
+        """The text of the first choice."""
 
     @abstractmethod
     def _feed(self, event: Document) -> None: ...
@@ -220,7 +220,7 @@ class Answer(ABC):
 
 
 def merge(known: Document, fields: Document) -> None:
-    """Side notes, such as a content filter's, come with blank fields. Those never replace real ones."""
+    """Copy fields into `known`. A blank one, as in a content filter's event, never replaces a real one."""
     for key, value in fields.items():
         if value or (value is not None and key not in known):
             known[key] = value
@@ -232,13 +232,13 @@ def lacks(last: Document, earlier: Document) -> bool:
 
 
 def whole_number(value: Any) -> int | None:
-    """As vLLM and SGLang read one, which take 900.0 and "900" for 900."""
+    """Read an integer as vLLM and SGLang do, which take 900.0 and "900" for 900."""
     if isinstance(value, str) and _QUOTED_NUMBER.fullmatch(value):
         return int(value.partition(".")[0])
     return int(value) if type(value) is int or (isinstance(value, float) and value.is_integer()) else None
 
 
 def token_count(value: Any) -> int | None:
-    """None unless a server could mean it, since paces and metrics are made of it."""
+    """Read a token count. An implausible one is None, since paces and metrics are made of it."""
     count = whole_number(value)
     return count if count is not None and 0 <= count <= _MOST_TOKENS else None

@@ -43,7 +43,7 @@ class Quirks:
         self._thought_sightings: LRUCache[str, tuple[int, float]] = LRUCache(_MAX_SETTINGS)  # count, and last time
 
     def closing_wait_s(self, now: float, room_s: float) -> float:
-        """How long to wait for the stream to close. A call with more `room_s` than any before gets the full wait."""
+        """Return how long to wait for a stream to close. A call with more `room_s` than any before waits in full."""
         has_been_tried = min(room_s, CLOSING_WAIT_S) <= _LONGER_WAIT * self._longest_vain_wait_s
         never_closes = now < self._stays_open_until and has_been_tried and not self.finishes_early
         return _USAGE_WAIT_S if never_closes else CLOSING_WAIT_S

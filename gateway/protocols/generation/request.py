@@ -20,7 +20,7 @@ IMPLIED = "implied"  # in place of a field's name: the limit that the API sets w
 
 _UNLIMITED = -1  # llama-server and Ollama
 _RANDOM_SEED = 0xFFFF_FFFF  # llama-server's -1, as an unsigned number
-_BYTES_PER_TOKEN = 4
+_BYTES_PER_TOKEN = 4  # the usual rule of thumb for English
 # Constrained decoding, as vLLM (old and new), llama-server and SGLang spell it.
 _CONSTRAINTS = (
     *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"),
@@ -32,6 +32,7 @@ _NOT_IN_STREAMS = frozenset(
     | {"use_beam_search", "kv_transfer_params", "ec_transfer_params", "verbose", "response_fields", "stream_options"}
 )
 _PROMPT_KEYS = ("model", "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt", "text_input")
+# Chosen: a shorter prompt gains little from a prefix cache, and the longest bounds what is copied.
 _SHORTEST_CACHED_PREFIX_BYTES, _LONGEST_PREFIX_BYTES = 1024, 64 << 10
 _FINISH_REASON = re.compile(rb'"(?:finish|done)_reason": ?"(\w+)"')
 _STOPPED_AT_A_LIMIT = re.compile(rb'reason": ?"(length|max_tokens|max_output_tokens)"')
@@ -46,7 +47,7 @@ _FLAG = TypeAdapter(bool)
 
 
 def _flag(value: object) -> bool | None:
-    """As vLLM and SGLang read one, which take "true" and 1 for true. None if they would refuse it."""
+    """Read a boolean as vLLM and SGLang do, which take "true" and 1 for true. None if they would refuse it."""
     try:
         return value if isinstance(value, bool) else _FLAG.validate_python(value)
     except ValidationError:
@@ -79,7 +80,7 @@ class Generation(ABC):
         self._ignored = frozenset[str]()
 
     def for_server(self, traits: Traits) -> Self:
-        """The same request as that server reads it, without the limits that it ignores."""
+        """Return the request as that server reads it, without the limits that it ignores."""
         if not traits.ignored_limits:
             return self
         view = copy.copy(self)
@@ -93,7 +94,7 @@ class Generation(ABC):
 
     @property
     def is_plain_text(self) -> bool:
-        """False if the answer is of no use unless whole: JSON, a forced tool call, or unknown."""
+        """Whether part of the answer is of use: not if it is JSON, a forced tool call, or unknown."""
         return self.readable and not self._is_structured()
 
     @property
@@ -115,7 +116,7 @@ class Generation(ABC):
 
     @property
     def _streams_faithfully(self) -> bool:
-        """A server's streamed and unstreamed answers come from different code, and agree only for plain text."""
+        """Whether the streamed and unstreamed answers agree. They come from different code, so only plain text does."""
         return self.is_plain_text and (not self.has_tools or self._tool_mode == "none")
 
     @property
@@ -137,11 +138,11 @@ class Generation(ABC):
         return self.document
 
     def without_streaming(self) -> Document | None:
-        """What it asks, whichever way the answer comes; None if the two ways would give different answers."""
+        """Return the request without its streaming fields, or None if streaming would change the answer."""
         return self._question if self._streams_faithfully and self.can_store_stream else None
 
     def prompt_start(self) -> bytes:
-        """In about the order that a model reads it, which is what a prefix cache goes by."""
+        """Return the start of the prompt in about the order that a model reads it, as a prefix cache does."""
         if self.prompt_bytes < _SHORTEST_CACHED_PREFIX_BYTES:
             return b""
         values = filter(None, map(self.document.get, _PROMPT_KEYS))
@@ -157,7 +158,7 @@ class Generation(ABC):
 
     @property
     def lowest_cap(self) -> int:
-        """The server refuses anything lower."""
+        """The lowest token limit that the server accepts for this request."""
         return whole_number(self.document.get("min_tokens")) or 1
 
     @property
@@ -167,15 +168,15 @@ class Generation(ABC):
 
     @property
     def thinking_switches(self) -> str:
-        """All that may decide whether the prompt's template opens a thought."""
+        """The settings that may decide whether the prompt's template opens a thought."""
         return repr((type(self).__name__, self.is_plain_text, *map(self.document.get, _THINKING_SWITCHES)))[:400]
 
     def ignored_limits(self, tokens: int, cap: int | None) -> set[str]:
-        """The limits that the server cannot have read, given that it wrote so many tokens."""
+        """Return the limits that the server cannot have read, given that it wrote so many tokens."""
         return set()
 
     def capped(self, cap: int) -> Document | None:
-        """With every limit above `cap` lowered to it; None if that changes nothing."""
+        """Return the document with every limit above `cap` lowered to it, or None if that changes nothing."""
         stated = {key: whole_number(value) for key, value in self._limits().items()}
         if not stated:
             fits = self._implied_limit is not None and self._implied_limit <= cap
@@ -187,14 +188,14 @@ class Generation(ABC):
         return document | {"stream": True}
 
     def without_tool_calls(self) -> Document | None:
-        """None if it offers none."""
+        """Return the document with tool calls turned off, or None if it offers no tools."""
         return self.document | {"tool_choice": self.no_tools} if self.document.get("tools") else None
 
     def without_tools(self) -> Document:
         return {key: value for key, value in self.document.items() if key not in _TOOL_KEYS}
 
     def reply_with(self, whole: Any) -> Reply | None:
-        """A ready-made answer, streamed if that is what the caller asked for."""
+        """Return a ready-made answer as a reply, streamed if that is what the caller asked for."""
         if not self.knows_shape:  # a client that expects events reads plain JSON as an empty answer
             return None
         if not self.streamed:
@@ -207,7 +208,7 @@ class Generation(ABC):
         return Reply(200, [(h.CONTENT_TYPE, self.framing.media_type + b"; charset=utf-8")], body)
 
     def answer_in(self, whole: Document | None, *, starts_in_thought: bool = False) -> Answer | None:
-        """Reads an unstreamed answer; None if it has some other shape."""
+        """Read an unstreamed answer, or return None if it has some other shape."""
         answer = self.new_answer()
         answer.starts_in_thought = starts_in_thought
         try:
@@ -233,7 +234,7 @@ class Generation(ABC):
         return value
 
     def _format_in(self, key: str) -> object:
-        """A block too large to have been parsed can only be holding a schema."""
+        """Return a block's `format`. A block too large to have been parsed can only be holding a schema."""
         return isinstance(self.document.get(key), Unparsed) or self._at(key, "format")
 
     @property
@@ -241,7 +242,7 @@ class Generation(ABC):
         return None if IMPLIED in self._ignored else self.default_limit
 
     def _ignored_above(self, cap: int) -> Document:
-        """Lowered all the same, in case another replica does read them."""
+        """Lower the limits that this server ignores too, in case another replica does read them."""
         return {key: cap for key in self._ignored if (whole_number(self.document.get(key)) or 0) > cap}
 
     def _limits(self) -> Document:
@@ -275,8 +276,8 @@ class Generation(ABC):
 
     @abstractmethod
     def compose(self, text: str) -> Document:
-        """An unstreamed answer that says `text`."""
+        """Return an unstreamed answer that says `text`."""
 
     @abstractmethod
     def events_of(self, whole: Document) -> list[Document]:
-        """The stream that would have carried an unstreamed answer."""
+        """Return the events of the stream that would have carried an unstreamed answer."""

@@ -1,4 +1,4 @@
-"""For kind http: a list and a score field that the plan names."""
+"""Merges the shards' answers to a plain HTTP search, by the list and the score field that the plan names."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,11 +10,11 @@ from gateway.protocols.http.paging import Path, asks_for_later_page, count, form
 from gateway.protocols.notes import NOTE_KEY
 from gateway.protocols.search import Search, best_first, cannot_merge, checked_score
 
-_MOST_NOTED = 64
+_MOST_NOTED = 64  # chosen: keeps the note small
 
 
 class Fields(NamedTuple):
-    """Each is a path of keys, empty if the plan names none. The list's is empty if the answer is the list itself."""
+    """The plan's `merge` fields, as paths of keys. An empty path is unset; for `results` it is the answer itself."""
 
     results: Path
     score: Path
@@ -86,10 +86,10 @@ class Listed(Search):
         results = (result for answer in parts for result in _at(answer, fields.results))
         best = best_first(results, lambda result: _at(result, fields.score), name, ascending=self._ascending)
         answer = _with(parts[0], fields.results, best[self._offset : self._end])
-        return self._with_figures(answer, parts) if fields.results else answer
+        return self._with_totals(answer, parts) if fields.results else answer
 
-    def _with_figures(self, answer: Document, parts: list[Document]) -> Document:
-        """Equal numbers may still be each shard's own, so any that is not added up is noted."""
+    def _with_totals(self, answer: Document, parts: list[Document]) -> Document:
+        """Add up the shards' totals, and note every other number, since even equal ones may be each shard's own."""
         shards, noted = [dict(leaves(part)) for part in parts], []
         for path, own in shards[0].items():
             values = [shard.get(path) for shard in shards]

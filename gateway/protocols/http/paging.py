@@ -19,11 +19,11 @@ _FILLERS = frozenset(
     | {"search", "starting", "ending", "params", "options", "paging", "pagination", "query", "request", "variables"}
 )
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
-_DEEPEST = 8
+_DEEPEST = 8  # chosen: bounds the recursion, and is deeper than usual paging fields
 
 
 def is_form(request: Request) -> bool:
-    """curl gives that type to JSON too."""
+    """Return whether a body is a URL-encoded form, and not JSON, to which curl gives that type too."""
     return h.media_type(request.headers) == b"application/x-www-form-urlencoded" and request.document is None
 
 

@@ -50,18 +50,18 @@ class HttpProtocol:
         return False
 
     def without_unloading(self, request: Request) -> Request | None:
-        """None unless it asks for its model to be unloaded once it has been answered."""
+        """Remove a request's demand that its model be unloaded afterwards, or return None if it makes none."""
         return None
 
     def locate(self, base_url: str, path: str) -> str:
-        """The upstream's URL for `path`. A version that both of them name is not doubled."""
+        """Return the upstream's URL for `path`. A version that both of them name is not doubled."""
         version = _VERSION_SUFFIX.search(base_url)
         if version and f"{path}/".startswith(f"{version[1]}/"):
             return base_url.removesuffix(version[1]) + path
         return base_url + path
 
     def path_below(self, base_url: str, own_path: str) -> str | None:
-        """The inverse of `locate`, for a path on the upstream; None if no call can reach it."""
+        """Invert `locate` for a path on the upstream, or return None if no call can reach that path."""
         base = urlsplit(base_url)
         for root in (_VERSION.sub("", base.path), base.path):
             path = own_path.removeprefix(root)
@@ -74,7 +74,7 @@ class HttpProtocol:
         return h.media_type(request.headers).endswith(b"json")
 
     def json_part(self, headers: h.Headers, content: Data) -> Data:
-        """Of a request's body."""
+        """Return the part of a request's body that is JSON."""
         return content
 
     def is_repeatable(self, request: Request) -> bool:
@@ -86,26 +86,26 @@ class HttpProtocol:
         return False
 
     def learn(self, traits: Traits, request: Request, body: bytes) -> None:
-        """From any whole 200, what kind of server gave it."""
+        """Update what is known of the server's software from the whole body of a 200."""
 
     def is_cacheable(self, request: Request) -> bool:
         """Whether a repeatable call would get the same answer again."""
         return True
 
     def sequence(self, headers: h.Headers, body: Body) -> bytes | None:
-        """Calls with the same one share state on a server."""
+        """Return the call's sequence id, if it has one. Calls with the same one share state on a server."""
         return None
 
     def stored_id(self, request: Request, *, is_side_call: bool) -> str | None:
-        """Of what the call needs from the one server that has stored it."""
+        """Return the id of any stored object that the call needs, which only one server has."""
         return None
 
     def stored_as(self, request: Request, answer: bytes) -> str | None:
-        """The id under which a server has stored its answer, from as much of that as has come."""
+        """Return the id under which a server has stored its answer, from as much of that as has come."""
         return None
 
     def with_model(self, request: Request, model: str) -> Request | None:
-        """None if the call names no model that can be replaced."""
+        """Return the request for another model, or None if it names no model that can be replaced."""
         if request.body is not None and forms.is_form(request.headers):
             form = forms.with_model(request.body.content, model)
             return None if form is None else request.with_body(Body(form))
@@ -117,18 +117,18 @@ class HttpProtocol:
         return False
 
     def forwarded(self, request: Request, priority: Priority | None, left_s: float | None, trace: Trace) -> Request:
-        """With the server's own fields for whichever of the two is given, where it has them."""
+        """Write the priority and the time left, where given, into the server's own fields for them."""
         return request
 
     def batchable(self, request: Request) -> Batchable | None:
         return None
 
     def search(self, request: Request, fields: Fields, ascending: bool | None) -> Search:
-        """For an upstream with shards. Raises Rejected unless their answers can be merged correctly."""
+        """Prepare a search over shards. Raises Rejected unless their answers can be merged correctly."""
         return Listed(request, fields, ascending=bool(ascending))
 
     def description(self, request: Request) -> Search | None:
-        """For a side call that reads figures which add up over shards."""
+        """Prepare a side call whose counts add up over shards, or return None for any other."""
         return None
 
     def model(self, request: Request) -> str | None:
@@ -136,11 +136,11 @@ class HttpProtocol:
         return short_name(name) if isinstance(name, str) else None
 
     def operation_name(self, request: Request) -> str | None:
-        """Its name in OpenTelemetry's GenAI conventions, if it has one."""
+        """Return the request's name in OpenTelemetry's GenAI conventions, if it has one."""
         return None
 
     def generation(self, request: Request) -> Generation | None:
-        """The request as a text generation, parsed once; None unless its route generates text."""
+        """Return the request as a text generation, parsed once, or None unless its route generates text."""
         if request.operation is None:
             request.operation = self._parse_generation(request) or False
         return request.operation or None
@@ -149,17 +149,17 @@ class HttpProtocol:
         return None
 
     def classify(self, request: Request, reply: Reply) -> Classification:
-        """What a reply says about the upstream, once its body has been buffered."""
+        """Classify what a reply says about the upstream, once its body has been buffered."""
         if reply.status >= 500 and _is_broken_json(request, reply):  # llama-server and Triton answer that with a 500
             return Classification.CALLER_ERROR
         return Classification.of(reply.status)
 
     def framing(self, route: str) -> Framing:
-        """Of the token stream on a route that generates text."""
+        """Return the framing of the token stream on a route that generates text."""
         return SSE
 
     def neutral_answer(self, request: Request, traits: Traits) -> Reply | None:
-        """What `skip` sends, if the client library can read such a thing."""
+        """Return the empty answer that `skip` sends, or None if the client library could not read one."""
         if self.generates:
             return self._generated_reply(request, "", SKIPPED)
         # To a write, 204 would mean success, and to a reader of pages the end.
@@ -176,7 +176,7 @@ class HttpProtocol:
         return generation.reply_with(generation.compose(text) | note) if generation else None
 
     def error(self, route: str, status: int, code: str, message: str) -> Reply:
-        """In the shape that this protocol's client library reads; here, RFC 9457."""
+        """Return an error in the format that this protocol's client library reads; here, RFC 9457."""
         problem = {"title": _TITLES.get(status, "Error"), "status": status, "detail": message, "code": code}
         return json_reply({"type": "about:blank", **problem}, status, b"application/problem+json")
 

@@ -8,7 +8,7 @@ _MOST_DOCUMENTS = 10_000  # the answer is built on the event loop
 
 
 def input_order(request: Document, *, as_bare_list: bool) -> Reply | None:
-    """Every score is 0, so a stable sort keeps the order and nothing pretends to be relevant."""
+    """Rank documents as they came. Every score is 0, so a stable sort keeps the order and none seems relevant."""
     if (texts := _listed(request.get("texts"))) is not None:  # only TEI takes these
         return json_reply([{"index": index, "score": 0.0} for index in range(len(texts))])
     documents, top_n = _listed(request.get("documents")), request.get("top_n")
@@ -28,7 +28,7 @@ def input_order(request: Document, *, as_bare_list: bool) -> Reply | None:
 
 
 def _listed(value: object) -> list[object] | None:
-    """Of a list that was too large to parse, only the length is known."""
+    """Return a value if it is a list. One that was too large to parse becomes a list of as many Nones."""
     if isinstance(value, Unparsed) and 0 < value.items <= _MOST_DOCUMENTS:
         return [None] * value.items
     return value if isinstance(value, list) else None

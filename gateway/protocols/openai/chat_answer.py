@@ -111,7 +111,7 @@ class ChoicesAnswer(Answer):
         self.finished = not self._unfinished()
 
     def _feed_message(self, choice: _Choice, message: Document) -> None:
-        """Some servers put all that has been written so far in a chunk, in place of the delta or beside it."""
+        """Take in a chunk's `message`, in which some servers repeat all text so far, with or without a delta."""
         new = {}
         for key, value in message.items():
             if key in _CONTENT or key in _REASONING:
@@ -197,7 +197,7 @@ class ChoicesAnswer(Answer):
         return [*events, {**head, "choices": [], "usage": usage}] if self._wants_usage else events
 
     def _usage_so_far(self, tokens: int) -> tuple[Document, bool]:
-        """vLLM keeps running counts for each choice when asked; other servers count only at the end."""
+        """Return the usage, and whether the server counted it: vLLM can as it goes, but others only at the end."""
         running = [choice.usage for choice in self._choices.values() if choice.usage]
         counted = len(running) == len(self._choices) > 0
         prompt = self.prompt_tokens_guess

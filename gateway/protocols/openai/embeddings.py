@@ -1,4 +1,4 @@
-"""OpenAI's /v1/embeddings."""
+"""Batches requests to OpenAI's /v1/embeddings."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -55,7 +55,7 @@ def _are_tokens(value: object) -> bool:
 
 
 def _share_of_usage(usage: object, share: float) -> Document:
-    """The server counts only the whole batch."""
+    """Estimate one member's usage, since the server counts only the whole batch."""
     if not isinstance(usage, dict):
         return {}
     own = {key: round(count * share) if type(count) is int else count for key, count in usage.items()}

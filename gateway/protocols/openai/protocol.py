@@ -69,7 +69,7 @@ _MANAGEMENT_WORD = re.compile(
 
 
 def _bare(route: str) -> str:
-    """Without the version, or the prefix that Azure's clients add."""
+    """Strip a route of its version, and of the prefix that Azure's clients add."""
     return (_AZURE_PREFIX.sub("", route) if route.startswith("/openai/") else route).removeprefix("/v1")
 
 

@@ -34,7 +34,7 @@ def _text_of(parts: list[Document] | None) -> str:
 
 
 def _visible_length(text: str) -> int:
-    """Reasoning parsers trim the white space around a whole text, and not around a streamed one."""
+    """Count characters other than white space, which reasoning parsers trim from whole texts but not from streams."""
     return sum(map(len, text.split()))
 
 
@@ -88,7 +88,7 @@ class ResponsesAnswer(Answer):
             merge(self._response, event["response"])
 
     def _item_of(self, event: Document, item_type: str) -> _Item:
-        """Some vLLM releases give an item another id in later events, and some servers announce no item."""
+        """Find or add an event's item. Some vLLM releases change an item's id, and some servers announce no item."""
         item_id = event.get("item_id") or event.get("item", {}).get("id")
         same = [each for each in self._items if item_id and each.item.get("id") == item_id]
         if not (same or event["type"] == "response.output_item.added"):
@@ -104,7 +104,7 @@ class ResponsesAnswer(Answer):
             item.open_text.append(text)
 
     def _catch_up(self, item: _Item, known: str, restated: str) -> None:
-        """Text need not come in deltas: any event that restates a part or an item may be the first to have it."""
+        """Add the text that no delta has brought: an event that restates a part or an item may be the first with it."""
         if restated.startswith(known):
             self._add(item, restated[len(known) :])
 
@@ -192,7 +192,7 @@ class ResponsesAnswer(Answer):
         return self._named()
 
     def _named(self) -> Document:
-        """llama-server's opening event has little more than the id."""
+        """Return the response with its identity filled in: llama-server's opening event has little more than the id."""
         request = self._request
         return {"object": "response", "created_at": request.created, "model": request.model} | self._response
 
@@ -218,7 +218,10 @@ class Responses(Generation):
 
     @staticmethod
     def keeps_state(document: Document) -> bool:
-        """`store` defaults to true. But only a caller that states it would rather have no answer than a cut one."""
+        """Whether a request relies on stored state.
+
+        `store` defaults to true, but only a caller that states it would rather have no answer than a cut one.
+        """
         return any(document.get(key) for key in ("background", "store", "previous_response_id", "conversation"))
 
     @staticmethod

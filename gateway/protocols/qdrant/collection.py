@@ -29,7 +29,7 @@ class Collection(Search):
 
 
 def _counts(result: Document) -> dict[tuple[str | None, str], int]:
-    """By the payload field that each is about, if any, and its key."""
+    """Return a collection's counts, keyed by the payload field that each is about, if any, and by its name."""
     own = {(None, key): value for key, value in result.items() if key.endswith("_count")}
     indexed = {(name, "points"): index.get("points") for name, index in (result.get("payload_schema") or {}).items()}
     return {place: count for each in (own, indexed) for place, count in each.items() if type(count) is int}

@@ -1,4 +1,4 @@
-"""Qdrant's query and search routes, one at a time or in a batch."""
+"""Merges the shards' answers to Qdrant's query and search routes, one at a time or in a batch."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ from gateway.protocols.search import Search, best_first, cannot_merge, checked_s
 
 _ROUTE = re.compile(r"(?P<collection>/collections/[^/]+)/points/(?P<verb>query|search)(?P<batch>/batch)?")
 _IS_ASCENDING = {"cosine": False, "dot": False, "euclid": True, "manhattan": True}
-_DEFAULT_LIMIT = 10
+_DEFAULT_LIMIT = 10  # Qdrant's own default
 # The keys of a query whose scores are known to be comparable: its kinds, and the ways to write a vector.
 _MERGEABLE = {
     *("nearest", "recommend", "discover", "context"),
@@ -40,7 +40,7 @@ class _Query(NamedTuple):
 
 class Points(Search):
     def __init__(self, request: Request, *, ascending: bool | None) -> None:
-        """`ascending` is None if the collection is to say."""
+        """Prepare the query for each shard. If `ascending` is None, the collection's metric decides the order."""
         route, document = _ROUTE.fullmatch(request.route), request.document
         if route is None:
             raise cannot_merge("only /points/query and /points/search, and their batches, are merged")
@@ -145,7 +145,7 @@ def _names_a_point(asked: Document) -> bool:
 
 
 def _examples(query: Any) -> list[Any]:
-    """What it searches near or away from. Each is a vector, or the id of a point."""
+    """Return what a query searches near or away from. Each is a vector, or the id of a point."""
     if not isinstance(query, dict):
         return [query]
     recommend, discover = query.get("recommend") or {}, query.get("discover") or {}

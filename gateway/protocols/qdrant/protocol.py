@@ -99,7 +99,7 @@ def _role_of(request_line: str) -> Role:
 
 
 def _no_points(request: Request) -> object | None:
-    """Only for a search. To a scroll, a fetch or a count, "nothing" would be a wrong answer, not a neutral one."""
+    """Return an empty result for a search. For a scroll, a fetch or a count it would be wrong, so return None."""
     found, document = _SEARCH.fullmatch(request.route), request.document or {}
     if found is None:
         return None
@@ -113,7 +113,7 @@ def _no_points(request: Request) -> object | None:
 
 
 def _is_a_page(search: object, verb: str) -> bool:
-    """An empty one would end its reader's loop. A query with nothing to score by lists points as a scroll does."""
+    """Whether a search pages, so that an empty answer would end its reader's loop. A query with no scores does."""
     if not isinstance(search, dict) or search.get("offset"):
         return True
     query = search.get("query")

@@ -1,4 +1,4 @@
-"""Triton's infer, along the first dimension of every tensor, as JSON or binary."""
+"""Batches Triton's infer requests along the first dimension of every tensor, as JSON or binary."""
 
 import math
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class Inference(Batchable):
 
     @classmethod
     def of(cls, request: Request) -> Self | None:
-        """None unless every tensor has just what its shape says, or it would shift the other callers' rows."""
+        """Parse a request, or return None if a tensor does not fit its shape and would shift other callers' rows."""
         frame = None if request.body is None else unpack(request.headers, request.body)
         try:
             return cls(request, frame) if frame and isinstance(frame.head.get("id", ""), str) else None
@@ -90,7 +90,7 @@ def _tensors_of(frame: Frame, key: str) -> list[_Tensor]:
 
 
 def _pieces(tensor: Document) -> int:
-    """Its rows, or its binary strings."""
+    """Count a tensor's rows, or its binary strings."""
     shape: list[int] = tensor["shape"]
     if not (0 < len(shape) <= _MOST_DIMENSIONS and all(type(size) is int and size > 0 for size in shape)):
         raise ValueError("It has no rows to batch along.")

@@ -13,11 +13,11 @@ _SAMPLING = "sampling_parameters"  # the vLLM back end's: a JSON string that rep
 _CONSTRAINED = re.compile("guided|structured_outputs|response_format|json_schema")
 # More of these than there are tokens, for any usual tokeniser. Outside ASCII, a token may be one byte.
 _SMALLER_THAN_TOKENS = re.compile(rb"[A-Za-z]{1,4}|\S|\n")
-_USUAL_BYTES_PER_TOKEN, _MOST_BYTES_PER_TOKEN = 4, 6
+_USUAL_BYTES_PER_TOKEN, _MOST_BYTES_PER_TOKEN = 4, 6  # chosen: the rule of thumb for English, and a margin above it
 
 
 def _listed(value: object) -> list[object]:
-    """An output holds one value, or one for each choice."""
+    """Return an output as a list, since it holds one value, or one for each choice."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
@@ -68,7 +68,7 @@ class GenerateAnswer(Answer):
         return cap if fills_the_cap else min(max(self.pieces, math.ceil(size / _MOST_BYTES_PER_TOKEN)), cap)
 
     def reached(self, cap: int) -> bool:
-        """Unless asked, Triton does not say why it stopped. In doubt, the answer counts as shortened."""
+        """Whether the answer stopped at this cap. Triton says why only if asked, so in doubt it did."""
         if self._said_why:
             return self.hit_limit
         if self.counted_tokens is not None:

@@ -103,7 +103,7 @@ class Triton(HttpProtocol):
 
 
 def _settings(headers: h.Headers, body: Body) -> bytes:
-    """A request's JSON; of a large one, all but its bulk. Empty if it cannot be read."""
+    """Return a request's JSON, without the bulk of a large one. The result is empty if it cannot be read."""
     if isinstance(text := json_part(headers, body.content), bytes):
         return text
     if body.document is None:

@@ -22,7 +22,7 @@ class Frame(NamedTuple):
 
 
 def json_part(headers: h.Headers, raw: Data) -> Data:
-    """Empty if its stated length is not one, or is more than there is."""
+    """Return a body's JSON head. The result is empty if its stated length is invalid or longer than the body."""
     if (length := h.first(headers, JSON_LENGTH)) is None:
         return raw
     return raw[: int(length)] if length.isdigit() and len(length) < 12 and int(length) <= len(raw) else b""

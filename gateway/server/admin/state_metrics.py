@@ -66,7 +66,7 @@ def _current(stacks: Stacks) -> Iterator[Metric]:
 
 
 def _planned(plan: Plan) -> Iterator[Metric]:
-    """So that dashboards and alerts need to know nothing of the plan."""
+    """Export the plan's budgets and targets, so that dashboards and alerts need no copy of the plan."""
     pipelines = plan.pipelines.items()
     stages = [(name, stage) for name, pipeline in pipelines for stage in pipeline.stages]
     budgets = (((name,), pipeline.budget_ms / 1000) for name, pipeline in pipelines)

@@ -16,7 +16,7 @@ class Destination(NamedTuple):
 
 
 def destination(environment: Mapping[str, str]) -> Destination | None:
-    """None if traces are off. The exporter reads the variables again, with those for headers and TLS."""
+    """Return where traces go, or None if they are off. The exporter reads the variables for headers and TLS itself."""
 
     def setting(name: str) -> str:
         values = (environment.get(f"OTEL_EXPORTER_OTLP_{signal}{name}", "").strip() for signal in ("TRACES_", ""))
@@ -46,7 +46,7 @@ def destination(environment: Mapping[str, str]) -> Destination | None:
 
 
 def drop_unknown_propagators(environment: MutableMapping[str, str]) -> list[str]:
-    """Returns their names. With one in OTEL_PROPAGATORS, even importing FastAPI fails."""
+    """Remove unknown names from OTEL_PROPAGATORS and return them. With one there, even importing FastAPI fails."""
     asked = [name.strip() for name in environment.get("OTEL_PROPAGATORS", "").lower().split(",") if name.strip()]
     installed = entry_points(group="opentelemetry_propagator").names if asked else ()
     known = {"none", "tracecontext", "baggage", *installed}

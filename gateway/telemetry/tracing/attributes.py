@@ -1,4 +1,4 @@
-"""What spans say. Like the log, they hold no prompt, answer, path or credential."""
+"""The attributes of spans. Like the log, they hold no prompt, answer, path or credential."""
 
 from typing import Any
 from urllib.parse import urlsplit
@@ -55,7 +55,7 @@ def of_call(call: Call) -> Attributes:
 
 
 def of_inference(plan: Plan, sent: Call) -> Attributes:
-    """By the GenAI conventions. `sent` is the request that was answered, or the caller's if none was."""
+    """Return the GenAI conventions' attributes. `sent` is the request that was answered, or else the caller's."""
     trace, context, output = sent.trace, sent.context, sent.trace.output
     stage = next(stage for stage in plan.pipelines[context.pipeline].called if stage.name == context.stage)
     kind = plan.upstreams[stage.upstreams[0]].kind
@@ -95,12 +95,12 @@ def of_attempt(attempt: AttemptRecord, sent: Call) -> Attributes:
 
 
 def error_of(attempt: AttemptRecord) -> str | None:
-    """A copy that lost its race did not fail."""
+    """Return an attempt's error type. A hedge that lost its race has none."""
     if attempt.status is not None and attempt.status >= 400:
         return str(attempt.status)
     return None if attempt.error == "cancelled" else attempt.error
 
 
 def _count(number: int | None) -> int | None:
-    """One number that OTLP cannot hold would lose its whole batch."""
+    """Return a number only if OTLP can hold it, since one that it cannot would lose its whole batch."""
     return number if number is not None and number in _INT64 else None

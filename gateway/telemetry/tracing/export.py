@@ -19,8 +19,8 @@ from gateway.version import NAME, VERSION
 
 # A batch is encoded in Python, under the lock that the event loop needs too. The SDK's own size is 512.
 _BATCH_SIZE = 32
-_LAST_EXPORT_S = 3.0
-_REPEAT_NOTICE_S = 600
+_LAST_EXPORT_S = 3.0  # chosen: a dead collector delays shutdown only briefly
+_REPEAT_NOTICE_S = 600  # chosen: a lasting fault stays visible without filling the log
 
 
 @contextlib.contextmanager
@@ -56,7 +56,7 @@ def _quieten_the_sdk(destination: Destination) -> None:
 
 
 class _Notices(logging.Handler):
-    """The SDK complains of every batch and every dropped span, and quotes a malformed header with its secret."""
+    """Throttles and rewords the SDK's log, which reports every dropped span and quotes a bad header's secret."""
 
     def __init__(self, destination: Destination) -> None:
         super().__init__(logging.WARNING)

@@ -39,7 +39,7 @@ class _Open:
 
 
 class _Ids(RandomIdGenerator):
-    """The SDK's only way to give a span chosen ids."""
+    """An id generator that can be told its next ids, which is the SDK's only way to choose a span's."""
 
     chosen: tuple[int, int] | None = None
 
@@ -61,7 +61,7 @@ class Spans:
         self._fields = {name.lower().encode() for name in propagate.get_global_textmap().fields} - {b"baggage"}
 
     def around(self, transport: Service) -> Service:
-        """Gives each attempt a span, and the upstream that span as its parent."""
+        """Wrap a transport so that each attempt has a span, which the upstream gets as its parent."""
 
         async def traced(call: Call) -> Reply:
             trace = call.trace
@@ -142,7 +142,7 @@ class Spans:
         return opened.span
 
     def _parent(self, call: Call) -> Context:
-        """The caller's span. Without one, the calls of a run still share a trace, under a span for the run."""
+        """Return the caller's span. Without one, the calls of a run still share a trace, under a span for the run."""
         carrier: dict[str, list[str]] = {}
         for name, value in call.request.headers:
             if name in self._fields:
@@ -157,7 +157,7 @@ class Spans:
 
 
 def _ids_of(pipeline: str, run_id: str, started_at: float) -> tuple[int, int]:
-    """Derived, so that nothing has to be kept for a run between its calls."""
+    """Derive a run's trace and span ids, so that nothing has to be kept for it between its calls."""
     digest = hashlib.blake2b(f"{pipeline}/{started_at}/{run_id}".encode(), digest_size=24).digest()
     return int.from_bytes(digest[:16]), int.from_bytes(digest[16:])
 
