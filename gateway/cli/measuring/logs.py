@@ -16,10 +16,11 @@ from gateway.cli.common import fail
 
 @contextlib.contextmanager
 def calls_in(paths: list[Path], tally: reading.Tally) -> Iterator[Iterator[Logged]]:
+    size = sum(path.stat().st_size for path in paths) if all(path.is_file() for path in paths) else None
     gc.disable()  # nothing here makes cycles, and collections would take a third of the time
     try:
         with new_progress() as progress:
-            bar = progress.add_task("Reading", total=reading.size_of(paths))
+            bar = progress.add_task("Reading", total=size)
             yield reading.read(paths, tally, lambda count: progress.advance(bar, count))
     except reading.BadLog as error:
         fail(error)

@@ -62,7 +62,7 @@ def read(path: Path, variables: Variables, text: str | None = None) -> Node:
 
 
 def text_of(path: Path) -> tuple[str, str]:
-    """And its encoding."""
+    """Return the file's text and its encoding."""
 
     def refuse(cause: str, fix: str, line: int | None = None) -> PlanError:
         return PlanError(Problem(str(path), line, cause, fix))
