@@ -3,10 +3,10 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from gateway.analysis.blame import phases, slow_runs
+from gateway.analysis.critical_path import phases, slow_runs
+from gateway.analysis.release_gate import Check, overall
 from gateway.analysis.runs import LoggedRun
 from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
-from gateway.analysis.verdicts import Check, overall
 from gateway.plan.schema.plan import Pipeline, Plan, Stage
 from gateway.runs.result import Result
 

@@ -9,9 +9,9 @@ from random import Random
 from cachetools import LRUCache
 
 from gateway.analysis.calls import Logged
+from gateway.analysis.distribution import Spread
 from gateway.analysis.reading import BadLog
 from gateway.analysis.runs import LoggedRun, assemble
-from gateway.analysis.spread import Spread
 from gateway.runs.result import Result
 
 MAX_NAMES = 1000  # pipelines, stages and upstreams together

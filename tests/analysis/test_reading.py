@@ -7,7 +7,7 @@ from pytest import approx
 
 from gateway.analysis import reading, runs
 from gateway.analysis.calls import logged
-from gateway.analysis.spread import Spread
+from gateway.analysis.distribution import Spread
 from gateway.telemetry.percentile import percentile
 from tests.support import logs
 from tests.support.logs import call

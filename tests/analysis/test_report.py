@@ -5,9 +5,9 @@ import pytest
 from pytest import approx
 
 from gateway.analysis import report
-from gateway.analysis.blame import critical_path
 from gateway.analysis.calls import logged
 from gateway.analysis.capacity import capacity
+from gateway.analysis.critical_path import critical_path
 from gateway.analysis.runs import LoggedRun
 from gateway.plan.schema.plan import Plan
 from tests.support import logs

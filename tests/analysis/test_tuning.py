@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 
 from gateway.analysis.calls import logged
-from gateway.analysis.tuning.needs import needs_of
+from gateway.analysis.tuning.censored_times import needs_of
 from gateway.analysis.tuning.proposal import CannotTune, propose
 from gateway.analysis.tuning.replay import allowances_ms
 from gateway.plan.schedule import schedule

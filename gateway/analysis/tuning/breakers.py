@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy
 
-from gateway.analysis.tuning.needs import Times, was_lost
+from gateway.analysis.tuning.censored_times import Times, was_lost
 from gateway.analysis.tuning.replay import Replay
 from gateway.analysis.tuning.split import rounded
 from gateway.layers.resilience.breaker_state import Breaker

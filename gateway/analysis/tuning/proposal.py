@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from gateway.analysis.distribution import PERCENTILES
 from gateway.analysis.runs import LoggedRun
-from gateway.analysis.spread import PERCENTILES
 from gateway.analysis.tuning.breakers import settings_for, stated_settings
-from gateway.analysis.tuning.floors import Floors
+from gateway.analysis.tuning.min_budgets import Floors
 from gateway.analysis.tuning.replay import FEWEST, Outcomes, Replay
 from gateway.analysis.tuning.search import Search
 from gateway.analysis.tuning.split import KEYS, Split, applied, around_budgets, chain_ms, highest, rounded

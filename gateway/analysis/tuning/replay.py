@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gateway.analysis.calls import Logged
 from gateway.analysis.runs import LoggedRun, is_let_down
-from gateway.analysis.tuning.needs import Needs, Times, needs_of, was_lost
+from gateway.analysis.tuning.censored_times import Needs, Times, needs_of, was_lost
 from gateway.plan.schedule import StageTime, schedule
 from gateway.plan.schema.plan import Pipeline, Stage
 from gateway.runs.result import Result

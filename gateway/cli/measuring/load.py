@@ -18,9 +18,9 @@ from rich.progress import Progress
 from gateway.analysis.reading import Tally
 from gateway.analysis.report import Figures
 from gateway.analysis.runs import assemble
-from gateway.cli.blocks import new_progress, show, show_json
 from gateway.cli.common import fail, load_or_fail, run_async, say, url_or_fail
-from gateway.cli.measuring import load_blocks, logs
+from gateway.cli.measuring import load_output, logs
+from gateway.cli.output import new_progress, show, show_json
 from gateway.lab.load import results, scenario
 from gateway.lab.load.arrivals import MAX_RUNS, Shape, TooManyRuns, lasting, offsets_s
 from gateway.lab.load.bodies import Bodies
@@ -88,9 +88,9 @@ def run(plan_file: Path, scenario_file: Path, options: Options) -> None:
     if options.as_json:
         show_json(document)
     elif options.finds_capacity:
-        show(load_blocks.of_search(document))
+        show(load_output.of_search(document))
     else:
-        show(load_blocks.of_load(document, by_period=options.shape.ramp_to is not None or bool(options.shape.spikes)))
+        show(load_output.of_load(document, by_period=options.shape.ramp_to is not None or bool(options.shape.spikes)))
     if driver.should_stop:
         raise typer.Exit(_INTERRUPTED)
 

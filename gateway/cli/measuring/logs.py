@@ -10,8 +10,8 @@ from gateway.analysis import reading
 from gateway.analysis.calls import Logged
 from gateway.analysis.report import Figures, timestamp
 from gateway.analysis.summary import Summary
-from gateway.cli.blocks import new_progress
 from gateway.cli.common import fail
+from gateway.cli.output import new_progress
 
 
 @contextlib.contextmanager

@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import typer
 
-from gateway.analysis import report, verdicts
+from gateway.analysis import release_gate, report
 from gateway.analysis.capacity import capacity
 from gateway.analysis.reading import STANDARD_INPUT, Tally
 from gateway.analysis.report import Figures
 from gateway.analysis.runs import assemble
 from gateway.analysis.summary import Summary
-from gateway.cli.blocks import Block, Words, show, show_json
 from gateway.cli.common import fail, load_or_fail, say
-from gateway.cli.measuring import logs, report_blocks
+from gateway.cli.measuring import logs, report_output
 from gateway.cli.measuring.report_page import Drawing, page
+from gateway.cli.output import Block, Words, show, show_json
 from gateway.plan.loading.load import load
 
-_EXIT_CODES = {verdicts.Verdict.PASSED: 0, verdicts.Verdict.FAILED: 1, verdicts.Verdict.TOO_FEW: 3}
+_EXIT_CODES = {release_gate.Verdict.PASSED: 0, release_gate.Verdict.FAILED: 1, release_gate.Verdict.TOO_FEW: 3}
 _MOST_RUNS_SHOWN = 20
 
 
@@ -46,9 +46,9 @@ def run(paths: list[Path], options: Options) -> None:
     for each, names, figures in ((summary, paths, read), (baseline, options.baselines, read_before)):
         if each is not None and figures is not None and not each.pipelines:
             say(logs.why_empty(names, figures))
-            raise typer.Exit(_EXIT_CODES[verdicts.Verdict.TOO_FEW] if options.check else 2)
-    checks = verdicts.against_targets(summary, plan) if plan else []
-    checks += verdicts.against_baseline(summary, baseline, options.material) if baseline else []
+            raise typer.Exit(_EXIT_CODES[release_gate.Verdict.TOO_FEW] if options.check else 2)
+    checks = release_gate.against_targets(summary, plan) if plan else []
+    checks += release_gate.against_baseline(summary, baseline, options.material) if baseline else []
     document = {
         "read": read,
         "baseline_read": read_before,
@@ -67,7 +67,7 @@ def run(paths: list[Path], options: Options) -> None:
     else:
         show(block for block in _blocks(document, notes, None, None) if not isinstance(block, Drawing))
     if options.check:
-        raise typer.Exit(_EXIT_CODES[verdicts.overall(checks)])
+        raise typer.Exit(_EXIT_CODES[release_gate.overall(checks)])
 
 
 def _check_options(paths: list[Path], options: Options) -> None:
@@ -85,26 +85,26 @@ def _check_options(paths: list[Path], options: Options) -> None:
 def _blocks(
     document: Figures, notes: list[str], drawn: Summary | None, baseline: Summary | None
 ) -> Iterator[Block | Drawing]:
-    yield from report_blocks.of_reading(document["read"])
+    yield from report_output.of_reading(document["read"])
     if document["baseline_read"]:
-        yield from report_blocks.of_reading(document["baseline_read"], "Baseline: ")
+        yield from report_output.of_reading(document["baseline_read"], "Baseline: ")
     yield from map(Words, notes)
     if drawn is not None:
         from gateway.cli.measuring import report_plots
     for name, figures in document["pipelines"].items():
-        yield from report_blocks.of_pipeline(name, figures)
+        yield from report_output.of_pipeline(name, figures)
         if drawn is not None:
             yield report_plots.tails(
                 drawn.pipelines[name], baseline.pipelines.get(name) if baseline else None, figures["budget_ms"]
             )
-        yield from report_blocks.of_slow_runs(figures["slow_runs"])
+        yield from report_output.of_slow_runs(figures["slow_runs"])
         if drawn is not None and figures["slow_runs"]:
             yield report_plots.critical_path(figures["slow_runs"])
             yield report_plots.waterfall(report.of_run(max(drawn.pipelines[name].slowest)[2]))
-        yield from report_blocks.of_observing(figures)
+        yield from report_output.of_observing(figures)
     if document["capacity"]:
-        yield from report_blocks.of_capacity(document["capacity"], document["growth"])
-    yield from report_blocks.of_checks(document)
+        yield from report_output.of_capacity(document["capacity"], document["growth"])
+    yield from report_output.of_checks(document)
 
 
 def _show_run(paths: list[Path], run_id: str, options: Options) -> None:
@@ -116,10 +116,10 @@ def _show_run(paths: list[Path], run_id: str, options: Options) -> None:
     if options.html is not None:
         from gateway.cli.measuring.report_plots import waterfall
 
-        blocks = (block for each in runs for block in (next(report_blocks.of_run(each)), waterfall(each)))
+        blocks = (block for each in runs for block in (next(report_output.of_run(each)), waterfall(each)))
         logs.write(options.html, page(blocks).encode())
         say(f"Wrote {options.html}.")
     if options.as_json:
         show_json({"runs": runs})
     else:
-        show(block for each in runs for block in report_blocks.of_run(each))
+        show(block for each in runs for block in report_output.of_run(each))

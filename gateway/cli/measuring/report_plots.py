@@ -9,12 +9,12 @@ import numpy
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gateway.analysis.blame import PARTS
+from gateway.analysis.critical_path import PARTS
+from gateway.analysis.distribution import Spread
 from gateway.analysis.report import Figures
-from gateway.analysis.spread import Spread
 from gateway.analysis.summary import PipelineSummary
-from gateway.cli.blocks import printable
 from gateway.cli.measuring.report_page import Drawing
+from gateway.cli.output import printable
 
 # Text stays text, in the reader's own fonts; and a $ in a name is not mathematics.
 matplotlib.rcParams.update({"svg.fonttype": "none", "text.parse_math": False, "font.size": 9})

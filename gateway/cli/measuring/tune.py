@@ -10,7 +10,9 @@ from gateway.analysis.report import Figures
 from gateway.analysis.summary import Summary
 from gateway.analysis.tuning.proposal import CannotTune, Changes, propose, shared_out
 from gateway.analysis.tuning.split import KEYS
-from gateway.cli.blocks import (
+from gateway.cli.common import fail, load_or_fail
+from gateway.cli.measuring import logs, report_output
+from gateway.cli.output import (
     Block,
     Heading,
     Table,
@@ -23,8 +25,6 @@ from gateway.cli.blocks import (
     show,
     show_json,
 )
-from gateway.cli.common import fail, load_or_fail
-from gateway.cli.measuring import logs, report_blocks
 from gateway.plan.checks.advice import WHEN_ENFORCED
 from gateway.plan.loading.editing import PlanText
 from gateway.plan.loading.load import load
@@ -65,7 +65,7 @@ def run(plan_file: Path, paths: list[Path], output: Path | None, *, as_json: boo
         files = {"diff": "\n".join(diff), "output": output and str(output), "warnings": list(map(str, warnings))}
         show_json({"read": read, "pipelines": pipelines, "skipped": skipped, **files})
         return
-    show(report_blocks.of_reading(read))
+    show(report_output.of_reading(read))
     for line in diff:
         new_console().print(Text(line, {"+": "green", "-": "red", "@": "dim"}.get(line[:1], "")))
     known = {warning.cause for warning in warned} | {each.cause for each in warnings if each.fix == WHEN_ENFORCED}

@@ -8,8 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from gateway.cli.blocks import new_console
 from gateway.cli.common import load_or_fail
+from gateway.cli.output import new_console
 from gateway.plan.loading.load import load
 from gateway.plan.problems import show_ms
 from gateway.plan.schedule import schedule

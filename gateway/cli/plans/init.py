@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import httpx
 
-from gateway.cli.blocks import show_json
 from gateway.cli.common import fail, run_async, say, url_or_fail
 from gateway.cli.measuring import logs
+from gateway.cli.output import show_json
 from gateway.core import ENTRY
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, parse
 from gateway.plan.loading.load import load

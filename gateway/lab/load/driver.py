@@ -12,8 +12,8 @@ from typing import Any
 import aiohttp
 
 from gateway.analysis.calls import Logged
+from gateway.analysis.distribution import Spread
 from gateway.analysis.runs import LoggedRun
-from gateway.analysis.spread import Spread
 from gateway.analysis.summary import Summary
 from gateway.core import now, unix_time
 from gateway.lab.load.bodies import Bodies, filled_text

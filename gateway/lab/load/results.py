@@ -4,9 +4,9 @@ import math
 from collections.abc import Awaitable, Callable
 
 from gateway.analysis import report
+from gateway.analysis.release_gate import Check, of_pipeline
 from gateway.analysis.report import Figures
 from gateway.analysis.summary import PipelineSummary
-from gateway.analysis.verdicts import Check, of_pipeline
 from gateway.lab.load.driver import PERIODS, Driven, Group
 from gateway.plan.schema.plan import Pipeline
 

@@ -3,8 +3,8 @@
 import numpy
 import pytest
 
+from gateway.analysis.release_gate import against_baseline, against_targets, overall
 from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
-from gateway.analysis.verdicts import against_baseline, against_targets, overall
 from gateway.plan.schema.plan import Plan
 from gateway.runs.result import Result
 from tests.support import logs

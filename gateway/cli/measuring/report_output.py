@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from gateway.analysis.blame import APPLICATION, PARTS
+from gateway.analysis.critical_path import APPLICATION, PARTS
+from gateway.analysis.distribution import PERCENTILES
 from gateway.analysis.report import Figures
-from gateway.analysis.spread import PERCENTILES
-from gateway.cli.blocks import Block, Heading, Table, Tone, Words, counted, ms, share
+from gateway.cli.output import Block, Heading, Table, Tone, Words, counted, ms, share
 
 HEALTHY, AT_RISK = 0.4, 0.85
 

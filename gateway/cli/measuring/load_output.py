@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from gateway.analysis.report import Figures
-from gateway.cli.blocks import Block, Heading, Table, Words, counted, ms, share
-from gateway.cli.measuring import report_blocks
+from gateway.cli.measuring import report_output
+from gateway.cli.output import Block, Heading, Table, Words, counted, ms, share
 
 _MOST_PROBLEMS = 5
 _COLUMNS = ["runs", "on time", "whole", "p50", "p99"]
@@ -19,7 +19,7 @@ def of_load(figures: Figures, *, by_period: bool) -> Iterator[Block]:
     rate = f"{_number(figures['rate_per_s'])} runs a second{' on average' * by_period}"
     yield Words(f"{rate} for {_number(figures['seconds'])} s, {way}.")
     yield from _doubts(figures)
-    yield from report_blocks.of_pipeline(figures["pipeline"], figures)
+    yield from report_output.of_pipeline(figures["pipeline"], figures)
     if len(figures["by_priority"]) > 1:
         yield Table(["priority", *_COLUMNS], [[word, *_cells(each)] for word, each in figures["by_priority"].items()])
     if by_period:
@@ -33,7 +33,7 @@ def of_load(figures: Figures, *, by_period: bool) -> Iterator[Block]:
     if figures["tokens"]:
         yield Words(f"Tokens delivered: {figures['tokens']:,}, of which {figures['tokens_on_time']:,} in runs on time.")
     yield from _problems(figures)
-    yield from report_blocks.of_checks(figures)
+    yield from report_output.of_checks(figures)
 
 
 def _cells(figures: Figures) -> list[str]:

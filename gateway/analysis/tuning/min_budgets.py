@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 
 import numpy
 
-from gateway.analysis.tuning.needs import was_lost
+from gateway.analysis.tuning.censored_times import was_lost
 from gateway.analysis.tuning.replay import FEWEST, Replay
 from gateway.analysis.tuning.split import chain_ms, highest, rounded
 from gateway.plan.problems import show_ms

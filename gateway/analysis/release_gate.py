@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
-from gateway.analysis.spread import PERCENTILES, Spread
+from gateway.analysis.distribution import PERCENTILES, Spread
 from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
 from gateway.plan.schema.plan import Pipeline, Plan
 from gateway.plan.schema.targets import Percentiles
