@@ -62,18 +62,12 @@ def logged(line: dict[str, Any]) -> Logged:
     """Raises KeyError, TypeError or ValueError if it is not a call line that can be used."""
     pipeline, stage, run_id, outcome = line["pipeline"], line["stage"], line["budget_id"], line["outcome"]
     elapsed_ms, budget_ms, status, get = line["elapsed_ms"], line["budget_ms"], line["status"], line.get
-    remaining_ms, allowance_ms, began = (
-        line["remaining_in_ms"],
-        line["allowance_ms"],
-        datetime.fromisoformat(line["ts"]),
-    )
+    remaining_ms, allowance_ms = line["remaining_in_ms"], line["allowance_ms"]
+    began = datetime.fromisoformat(line["ts"])
     if not (type(pipeline) is type(stage) is type(run_id) is type(outcome) is str):
         raise TypeError("A name is not text.")
-    if not (
-        0 <= elapsed_ms < _LONGEST_MS
-        and 0 < budget_ms < _LONGEST_MS
-        and abs(remaining_ms) + abs(allowance_ms) < _LONGEST_MS
-    ):
+    left_ms = abs(remaining_ms) + abs(allowance_ms)
+    if not (0 <= elapsed_ms < _LONGEST_MS and 0 < budget_ms < _LONGEST_MS and left_ms < _LONGEST_MS):
         raise ValueError("A time is out of range.")
     error, would, owner, priority, attempts = map(get, ("error", "would", "owner", "priority", "attempts"))
     amounts = tuple(map(get, _AMOUNTS))

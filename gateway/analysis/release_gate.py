@@ -21,6 +21,8 @@ _SUSPICIOUS = 4  # times the material change: with too few samples to prove that
 _CHANCE = 0.001  # of a false alarm, for each end-to-end figure. All of a pipeline's other figures share twice that.
 _LEAST_MS, _LEAST_SHARE_OF_BUDGET, _LEAST_POINTS = 1.0, 0.005, 0.01
 
+_Measured = PipelineSummary | StageSummary
+
 
 class Verdict(StrEnum):
     """From best to worst."""
@@ -65,12 +67,12 @@ def of_pipeline(name: str, planned: Pipeline, measured: PipelineSummary) -> Iter
     share, is_required = on_time / runs if runs else None, is_stated or bool(runs)
     yield Check(name, None, "on_time", "target", verdict, share, targets.on_time, runs, needed, is_required)
     yield from _of_answers(name, None, measured.results)
-    yield from _of_percentiles(name, None, targets, measured.elapsed, measured.first_token)
-    for stage in (stage for stage in planned.stages if stage.targets):
-        own = measured.stages.get(stage.name)
-        yield from _of_answers(name, stage.name, own.results if own else Counter())
-        spreads = (own.elapsed, own.first_token) if own else (Spread(), Spread())
-        yield from _of_percentiles(name, stage.name, stage.targets or Percentiles(), *spreads)
+    yield from _of_percentiles(name, None, targets, measured)
+    for stage in planned.stages:
+        if stage.targets:
+            own = measured.stages.get(stage.name) or StageSummary()
+            yield from _of_answers(name, stage.name, own.results)
+            yield from _of_percentiles(name, stage.name, stage.targets, own)
 
 
 def _of_answers(name: str, stage: str | None, results: Counter[Result]) -> Iterator[Check]:
@@ -81,13 +83,9 @@ def _of_answers(name: str, stage: str | None, results: Counter[Result]) -> Itera
         yield Check(name, stage, "answered", "target", Verdict.FAILED, share, _LEAST_ANSWERED, count, _FEWEST)
 
 
-def _of_percentiles(
-    name: str, stage: str | None, targets: Percentiles, whole: Spread, first: Spread
-) -> Iterator[Check]:
-    for prefix, spread, stated in (
-        ("", whole, targets.percentiles_ms),
-        (_FIRST, first, targets.first_token_ms),
-    ):
+def _of_percentiles(name: str, stage: str | None, targets: Percentiles, measured: _Measured) -> Iterator[Check]:
+    kinds = ("", measured.elapsed, targets.percentiles_ms), (_FIRST, measured.first_token, targets.first_token_ms)
+    for prefix, spread, stated in kinds:
         for percentile, target_ms in stated.items():
             share, figure = PERCENTILES[percentile], f"{prefix}{percentile}_ms"
             verdict, needed = _judged(spread.count_above(target_ms), len(spread), share)
@@ -147,11 +145,8 @@ class _Comparison:
             samples, needed = min(len(now), len(before)), _needed(share, _BEYOND_TO_COMPARE)
             now_ms, before_ms = (round(each.percentile(share), 3) if each else None for each in (now, before))
             verdict = Verdict.PASSED if samples >= needed else Verdict.TOO_FEW
-            if (
-                now_ms
-                and before_ms is not None
-                and now_ms - before_ms > max(self._material * before_ms, self._least_ms)
-            ):
+            material_ms = max(self._material * (before_ms or 0), self._least_ms)
+            if now_ms and before_ms is not None and now_ms - before_ms > material_ms:
                 edge_ms = now.percentile(share, before)
                 edge_ms = edge_ms if edge_ms < now_ms - 0.001 else before_ms  # many calls may end at one deadline
                 if _chance_of(now.count_above(edge_ms), len(now), before.count_above(edge_ms), len(before)) < chance:

@@ -42,6 +42,7 @@ def of_pipeline(measured: PipelineSummary, planned: Pipeline | None) -> Figures:
 
 def _of_stage(measured: StageSummary, planned: Stage | None, owner: str | None) -> Figures:
     budget_ms, times = planned.budget_ms if planned else None, measured.elapsed.figures()
+    would = {outcome: count for outcome, count in measured.would.most_common() if outcome}
     return {
         "calls": measured.outcomes.total(),
         "owner": owner,
@@ -54,9 +55,7 @@ def _of_stage(measured: StageSummary, planned: Stage | None, owner: str | None) 
         "kept_off_by_breaker": measured.kept_off_by_breaker,
         **{str(result): measured.results[result] for result in Result},
         "outcomes": dict(measured.outcomes.most_common()),
-        "would": {outcome: count for outcome, count in measured.would.most_common() if outcome}
-        if measured.would
-        else None,
+        "would": would if measured.would else None,
     }
 
 

@@ -51,6 +51,11 @@ class LoggedRun:
         return self.first.remaining_ms
 
     @property
+    def spent_ms(self) -> float:
+        """How much of its budget was gone before its first call."""
+        return max(self.first.budget_ms - self.had_ms, 0) if self.first.is_linked else 0
+
+    @property
     def is_answered_on_time(self) -> bool:
         """As the gateway counts it: what the caller did wrong, or its leaving, is no miss."""
         if self.entry is not None and self.had_ms < FAIR_SHARE * self.entry.budget_ms:

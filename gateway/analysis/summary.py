@@ -25,9 +25,8 @@ class StageSummary:
     elapsed: Spread = field(default_factory=Spread)
     first_token: Spread = field(default_factory=Spread)
     queue: Spread = field(default_factory=Spread)
-    endings: defaultdict[tuple[str, Result], int] = field(
-        default_factory=lambda: defaultdict(int)
-    )  # quicker than a Counter
+    # A defaultdict is quicker than a Counter.
+    endings: defaultdict[tuple[str, Result], int] = field(default_factory=lambda: defaultdict(int))
     would: Counter[str] = field(default_factory=Counter)  # in observe mode
     tokens: float = 0
     kept_off_by_breaker: int = 0

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from rich import box
@@ -14,6 +14,7 @@ from rich.text import Text
 
 Tone = Literal["good", "warn", "bad", ""]
 
+_HEALTHY_USE, _AT_RISK_USE = 0.4, 0.85  # of a budget; the same levels as on the dashboards
 _STYLES = {"good": "green", "warn": "yellow", "bad": "red", "": ""}
 
 
@@ -28,7 +29,7 @@ class Heading(NamedTuple):
 
 class Table(NamedTuple):
     headings: list[str]
-    rows: list[list[str | Words]]
+    rows: Sequence[Sequence[str | Words]]
     left: tuple[int, ...] = (0,)  # the other columns hold numbers
 
 
@@ -36,15 +37,10 @@ Block = Heading | Words | Table
 
 
 def ms(time_ms: float | None) -> str:
-    return (
-        "-"
-        if time_ms is None
-        else f"{time_ms:,.0f} ms"
-        if abs(time_ms) >= 20
-        else f"{time_ms:.2g} ms"
-        if abs(time_ms) < 1
-        else f"{time_ms:.1f} ms"
-    )
+    if time_ms is None:
+        return "-"
+    precision = ",.0f" if abs(time_ms) >= 20 else ".2g" if abs(time_ms) < 1 else ".1f"
+    return f"{time_ms:{precision}} ms"
 
 
 def share(part: float | None, whole: float = 1) -> str:
@@ -53,6 +49,10 @@ def share(part: float | None, whole: float = 1) -> str:
         return "-"
     value = part / whole
     return f"{value:.3%}" if 0 < value < 0.0005 or 0.9995 <= value < 1 else f"{value:.1%}"
+
+
+def budget_use(use: float) -> Words:
+    return Words(f"{use:.0%}", "good" if use <= _HEALTHY_USE else "warn" if use < _AT_RISK_USE else "bad")
 
 
 def counted(count: int, noun: str) -> str:
@@ -82,7 +82,7 @@ def show(blocks: Iterable[Block]) -> None:
         if isinstance(block, Heading):
             console.print("\n" * bool(position) + printable(block.text), style="bold")
         elif isinstance(block, Words):
-            console.print(_text(block))
+            console.print(styled(block))
         else:
             table = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
             for column, heading in enumerate(block.headings):
@@ -91,11 +91,11 @@ def show(blocks: Iterable[Block]) -> None:
                     Text(heading), justify="left" if is_left else "right", overflow="fold", no_wrap=not is_left
                 )
             for row in block.rows:
-                table.add_row(*map(_text, row))
+                table.add_row(*map(styled, row))
             console.print(table, soft_wrap=False)
 
 
-def _text(cell: str | Words) -> Text:
+def styled(cell: str | Words) -> Text:
     words = Words(cell) if isinstance(cell, str) else cell
     return Text(printable(words.text), _STYLES[words.tone])
 

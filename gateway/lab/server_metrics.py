@@ -1,5 +1,7 @@
 """The simulated servers' /metrics, under the real servers' names, so that the dashboards fill without a GPU."""
 
+from collections.abc import Iterator
+
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import UnknownMetricFamily
@@ -49,7 +51,7 @@ class TritonMetrics:
         self._queue_s += queue_s
         self._compute_s += compute_s
 
-    def collect(self) -> list[UnknownMetricFamily]:
+    def collect(self) -> Iterator[UnknownMetricFamily]:
         values = {
             **dict.fromkeys(("request_success", "count", "exec_count"), self._answered),
             "pending_request_count": self.pending,
@@ -57,12 +59,10 @@ class TritonMetrics:
             "compute_infer_duration_us": self._compute_s * 1e6,
             "request_duration_us": (self._queue_s + self._compute_s) * 1e6,
         }
-        families = [
-            UnknownMetricFamily(f"nv_inference_{name}", "Simulated.", labels=["model", "version"]) for name in values
-        ]
-        for family, value in zip(families, values.values(), strict=True):
+        for name, value in values.items():
+            family = UnknownMetricFamily(f"nv_inference_{name}", "Simulated.", labels=["model", "version"])
             family.add_metric([self._model, "1"], value)
-        return families
+            yield family
 
 
 def expose(app: FastAPI, registry: CollectorRegistry) -> None:

@@ -81,14 +81,11 @@ def _rows(inputs: list[object]) -> int:
 
 def _wants_binary(asked: Document) -> bool:
     outputs = asked.get("outputs")
-    places = [
-        place.get("parameters")
-        for place in [asked, *(outputs if isinstance(outputs, list) else [])]
-        if isinstance(place, dict)
-    ]
-    return any(
-        isinstance(each, dict) and (each.get("binary_data_output") or each.get("binary_data")) for each in places
-    )
+    for place in [asked, *(outputs if isinstance(outputs, list) else [])]:
+        match place:
+            case {"parameters": dict(given)} if given.get("binary_data_output") or given.get("binary_data"):
+                return True
+    return False
 
 
 def _answer(model: Model, values: Sequence[str | float], *, binary: bool) -> Response:

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+REMOVE = "Remove it."
+
 Location = tuple[str | int, ...]
+Ineffective = tuple[str, str, str]  # a key, which may have a dot; why it has no effect; and the fix
 
 
 class Finding(NamedTuple):
@@ -40,6 +43,13 @@ class Mistake(ValueError):
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(f"{cause} {fix}")
         self.cause, self.fix = cause, fix
+
+
+def no_effect(at: Location, subject: str, keys: Iterable[Ineffective]) -> list[Finding]:
+    """Return a warning for each key of the block at `at` that has no effect."""
+    return [
+        Finding((*at, *key.split(".")), f"`{key}` has no effect on {subject}: {why}.", fix) for key, why, fix in keys
+    ]
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from pytest import approx
 from gateway.analysis.calls import logged
 from gateway.analysis.tuning.censored_times import needs_of
 from gateway.analysis.tuning.proposal import CannotTune, propose
-from gateway.analysis.tuning.replay import allowances_ms
+from gateway.analysis.tuning.replay import StageTimes
 from gateway.plan.schedule import schedule
 from gateway.plan.schema.plan import Plan
 from tests.support import logs
@@ -46,7 +46,9 @@ def test_the_replay_uses_the_gateways_own_allowances(seed):
         [(rng.randrange(5), rng.uniform(-100, 1500)) for _ in range(200)],
     )
     stage, remaining_ms = map(numpy.array, zip(*cases, strict=True))
-    assert allowances_ms(times, stage, remaining_ms) == approx([times[n].allowance_ms(ms) for n, ms in cases])
+    assert StageTimes(times).allowances_ms(stage, remaining_ms) == approx(
+        [times[n].allowance_ms(ms) for n, ms in cases]
+    )
 
 
 def test_a_call_that_was_stopped_is_a_lower_bound():

@@ -81,7 +81,8 @@ class Floors:
             time_ms = 1.05 * time_ms + 1 if is_roomy else time_ms
         else:
             time_ms = self._percentile(name, 1) * (_RARE_HEADROOM if is_roomy else 1) or _LEAST_MS
-        return rounded(max(time_ms + (stage.batch.window_ms if stage.batch else 0), 1.05 * _longest_wait_ms(stage)))
+        wait_ms = max(stage.waits_ms.values(), default=0)  # a wait that the budget ends first would have no effect
+        return rounded(max(time_ms + (stage.batch.window_ms if stage.batch else 0), 1.05 * wait_ms))
 
     def _percentile(self, stage: str, share: float) -> float:
         """Unlinked calls may be slower than the rest, as an application's first ones are."""
@@ -95,9 +96,3 @@ class Floors:
             if (time_ms := self._percentile(stage.name, share)) > (stage.budget_ms or 0):
                 given, needed = show_ms(stage.budget_ms or 0), show_ms(rounded(time_ms))
                 yield f"{stage.name} gets {given} for a p{share * 100:g} of {needed}"
-
-
-def _longest_wait_ms(stage: Stage) -> float:
-    """Of those that the plan states. One that the budget ends first would have no effect."""
-    idle_ms, hedge_ms = stage.idle_ms if stage.until == "end" else None, stage.hedge.after_ms if stage.hedge else None
-    return max(stage.first_token_ms or 0, idle_ms or 0, hedge_ms or 0)

@@ -17,7 +17,6 @@ from gateway.plan.checks.advice import warnings_about_times
 from gateway.plan.problems import show_ms
 from gateway.plan.schedule import schedule
 from gateway.plan.schema.plan import Pipeline, Plan, Stage
-from gateway.plan.schema.targets import Percentiles
 from gateway.telemetry.percentile import percentile
 
 ENOUGH_RUNS = 500
@@ -173,10 +172,8 @@ def _hedges(plan: Plan, pipeline: Pipeline, replay: Replay) -> Iterator[tuple[st
             continue
         needs = replay.needs[stage.name]
         copies_ms = needs.percentile(0.95) + numpy.random.default_rng(1).permutation(needs.usable_ms)
-        before_ms, after_ms = (
-            needs.percentile(0.99),
-            float(numpy.quantile(numpy.minimum(needs.usable_ms, copies_ms), 0.99)),
-        )
+        before_ms = needs.percentile(0.99)
+        after_ms = float(numpy.quantile(numpy.minimum(needs.usable_ms, copies_ms), 0.99))
         if before_ms - after_ms >= max(_HEDGE_GAIN * before_ms, _HEDGE_GAIN_OF_BUDGET * pipeline.budget_ms):
             yield stage.name, {"p99_ms": round(before_ms, 3), "hedged_p99_ms": round(after_ms, 3)}
 
@@ -192,15 +189,13 @@ def _unmet(pipeline: Pipeline, replay: Replay, after: Outcomes, sample: list[Log
         )
         yield f"No split answers {targets.on_time * 100:g}% on time: the best gives {on_time:.1%}. {cause}"
     yield from _beyond("the ", targets.percentiles_ms, after.elapsed_ms.tolist())
-    for stage in (stage for stage in pipeline.stages if stage.targets and stage.name in replay.measured):
-        stated, calls = stage.targets or Percentiles(), replay.calls[stage.name]
-        yield from _beyond(f"{stage.name}'s ", stated.percentiles_ms, replay.needs[stage.name].usable_ms.tolist())
-        yield from _beyond(
-            f"{stage.name}'s first-token ", stated.first_token_ms, [each.first_token_ms for each in calls]
-        )
-    yield from _beyond(
-        "the first-token ", targets.first_token_ms, [run.first_token_ms for run in sample if run.is_linked]
-    )
+    for stage in pipeline.stages:
+        if stage.targets and (name := stage.name) in replay.measured:
+            first_tokens_ms = [call.first_token_ms for call in replay.calls[name]]
+            yield from _beyond(f"{name}'s ", stage.targets.percentiles_ms, replay.needs[name].usable_ms.tolist())
+            yield from _beyond(f"{name}'s first-token ", stage.targets.first_token_ms, first_tokens_ms)
+    first_tokens_ms = [run.first_token_ms for run in sample if run.is_linked]
+    yield from _beyond("the first-token ", targets.first_token_ms, first_tokens_ms)
 
 
 def _beyond(whose: str, targets_ms: dict[str, float], times_ms: Iterable[float | None]) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Replays logged runs under other budgets, all at once."""
 
-from dataclasses import dataclass
 from random import Random
 from statistics import median
 from typing import NamedTuple
@@ -46,35 +45,22 @@ class Outcomes(NamedTuple):
     degraded_calls: int
 
 
-@dataclass
-class _Stages:
-    """Each field has a value for each stage."""
+class StageTimes:
+    """The `StageTime`s of a pipeline as arrays, each with a value for each stage."""
 
-    budget_ms: Times
-    min_ms: Times
-    max_ms: Times
-    later_ms: Times
-    need_ms: Times
-    optional: Flags
+    def __init__(self, times: list[StageTime]) -> None:
+        rows = [(t.budget_ms or numpy.nan, t.min_ms, t.max_ms, t.later_ms, t.need_ms, t.optional) for t in times]
+        self.budget_ms, min_ms, self._max_ms, self._later_ms, self._need_ms, optional = numpy.array(rows, float).T
+        self._fair_share = numpy.where(optional, 0, min_ms / numpy.maximum(min_ms + self._need_ms, 1e-9))
 
-    @classmethod
-    def of(cls, times: list[StageTime]) -> "_Stages":
-        rows = [(t.budget_ms or numpy.nan, t.min_ms, t.max_ms, t.later_ms, t.need_ms) for t in times]
-        budget_ms, min_ms, max_ms, later_ms, need_ms = numpy.array(rows, float).T
-        return cls(budget_ms, min_ms, max_ms, later_ms, need_ms, numpy.array([time.optional for time in times]))
-
-
-def allowances_ms(times: list[StageTime], stage: NDArray[numpy.int64], remaining_ms: Times) -> Times:
-    """`StageTime.allowance_ms` for many calls. A test holds the two equal."""
-    return _allowances_ms(_Stages.of(times), stage, remaining_ms)
-
-
-def _allowances_ms(stages: _Stages, stage: NDArray[numpy.int64], remaining_ms: Times) -> Times:
-    budget_ms, need_ms, spare_ms = stages.budget_ms[stage], stages.need_ms[stage], remaining_ms - stages.later_ms[stage]
-    fair_share = numpy.where(stages.optional, 0, stages.min_ms / numpy.maximum(stages.min_ms + stages.need_ms, 1e-9))
-    late_ms = numpy.minimum(budget_ms, numpy.maximum(remaining_ms - need_ms, remaining_ms * fair_share[stage]))
-    allowance_ms = numpy.where(spare_ms >= budget_ms, numpy.minimum(stages.max_ms[stage], spare_ms), late_ms)
-    return numpy.maximum(numpy.where(numpy.isnan(budget_ms), spare_ms, allowance_ms), 0)
+    def allowances_ms(self, stage: NDArray[numpy.int64], remaining_ms: Times) -> Times:
+        """Compute `StageTime.allowance_ms` for many calls at once. A test holds the two equal."""
+        budget_ms, spare_ms = self.budget_ms[stage], remaining_ms - self._later_ms[stage]
+        fair_ms = remaining_ms * self._fair_share[stage]
+        late_ms = numpy.minimum(budget_ms, numpy.maximum(remaining_ms - self._need_ms[stage], fair_ms))
+        allowance_ms = numpy.where(spare_ms >= budget_ms, numpy.minimum(self._max_ms[stage], spare_ms), late_ms)
+        allowed_ms: Times = numpy.maximum(numpy.where(numpy.isnan(budget_ms), spare_ms, allowance_ms), 0)
+        return allowed_ms
 
 
 class Replay:
@@ -94,7 +80,7 @@ class Replay:
         rng = numpy.random.default_rng(1)
         self.needs: dict[str, Needs] = {name: needs_of(calls, rng) for name, calls in self.calls.items() if calls}
         # The times of errors say nothing of what a stage needs.
-        self.measured = {name for name, calls in self.calls.items() if _are_enough(calls)}
+        self.measured = {name for name, calls in self.calls.items() if sum(not was_lost(c) for c in calls) >= FEWEST}
         unlinked = [call for run in sample for call in run.calls if not (call.is_linked or was_lost(call))]
         by_stage = {name: [call for call in unlinked if call.stage == name] for name in self._stages}
         self.unlinked = {name: needs_of(calls, rng) for name, calls in by_stage.items() if calls}
@@ -140,7 +126,7 @@ class Replay:
                 later = order[order.index(last.stage) + 1 :]
                 steps = [*steps, *(step for step in rng.choice(donors) if step.call.stage in later)][:MOST_CALLS]
             after_ms = max(run.start_ms + run.elapsed_ms - max(call.end_ms for call in run.calls), 0)
-            completed.append((steps, max(run.first.budget_ms - run.had_ms, 0) if run.first.is_linked else 0, after_ms))
+            completed.append((steps, run.spent_ms, after_ms))
         return completed
 
     def _made_up(self, sample: list[LoggedRun]) -> list[tuple[list[_Step], float, float]]:
@@ -151,25 +137,24 @@ class Replay:
         return [([_Step(calls[n % len(calls)], True, 0) for calls in by_stage], 0, 0) for n in range(count)]
 
     def _tabled(self, runs: list[list[_Step]]) -> list[_Column]:
-        position, needs_ms = {name: n for n, name in enumerate(self._stages)}, self.needs
-        upcoming = {name: iter(needs.ms.tolist()) for name, needs in needs_ms.items()}
+        position = {name: n for n, name in enumerate(self._stages)}
+        upcoming = {name: iter(needs.ms.tolist()) for name, needs in self.needs.items()}
         rows: list[list[tuple[object, ...]]] = [[] for _ in runs[0]]
         for steps in runs:
             for column, (call, waits, gap_ms) in zip(rows, steps, strict=False):
                 stage = self._stages[call.stage]
                 is_silent = (call.first_token_ms or 0) - (call.queue_ms or 0) > (stage.first_token_ms or numpy.inf)
                 is_lost, useful_ms = is_silent or was_lost(call), _useful_ms(stage, call)
-                is_failed = not _has_stand_in(stage) if is_silent else is_lost and is_let_down(call)
-                column.append(
-                    (position[call.stage], waits, gap_ms, next(upcoming[call.stage]), useful_ms, is_lost, is_failed)
-                )
+                is_failed = not has_fallback(stage) if is_silent else is_lost and is_let_down(call)
+                need_ms = next(upcoming[call.stage])
+                column.append((position[call.stage], waits, gap_ms, need_ms, useful_ms, is_lost, is_failed))
         return [_Column(*map(numpy.array, zip(*column, strict=True))) for column in rows]
 
     def under(self, pipeline: Pipeline | None, *, only_application: bool = False) -> Outcomes:
         """As if every stage enforced; with no pipeline, as if none did."""
         times = None if pipeline is None else schedule(pipeline).stages
-        stages = None if times is None else _Stages.of([times[name] for name in self._stages])
-        has_stand_in = numpy.array(list(map(_has_stand_in, self._stages.values())))
+        stages = None if times is None else StageTimes([times[name] for name in self._stages])
+        can_fall_back = numpy.array(list(map(has_fallback, self._stages.values())))
         began_ms, ended_ms = numpy.zeros(self.runs), numpy.zeros(self.runs)
         is_degraded, is_failed, degraded_calls = numpy.zeros(self.runs, bool), numpy.zeros(self.runs, bool), 0
         for column in self._columns:
@@ -177,16 +162,15 @@ class Replay:
             began_ms[rows] = numpy.where(column.waits, ended_ms[rows], began_ms[rows])
             start_ms, took_ms = began_ms[rows] + column.gap_ms, column.need_ms * (not only_application)
             if stages is not None:
-                allowed_ms = _allowances_ms(stages, column.stage, self.had_ms[rows] - start_ms)
+                allowed_ms = stages.allowances_ms(column.stage, self.had_ms[rows] - start_ms)
                 if not self.is_linked:
-                    allowed_ms = numpy.where(
-                        numpy.isnan(budget_ms := stages.budget_ms[column.stage]), allowed_ms, budget_ms
-                    )
+                    budget_ms = stages.budget_ms[column.stage]
+                    allowed_ms = numpy.where(numpy.isnan(budget_ms), allowed_ms, budget_ms)
                 # The gateway stops a little early, so that the answer has left in time.
                 allowed_ms -= numpy.minimum(numpy.minimum(1 + allowed_ms / 100, allowed_ms / 10), 4)
                 is_stopped, took_ms = took_ms > allowed_ms, numpy.minimum(took_ms, allowed_ms)
                 is_degraded[rows] |= is_stopped
-                is_failed[rows] |= is_stopped & (allowed_ms < column.useful_ms) & ~has_stand_in[column.stage]
+                is_failed[rows] |= is_stopped & (allowed_ms < column.useful_ms) & ~can_fall_back[column.stage]
                 degraded_calls += int(is_stopped.sum())
             is_degraded[rows] |= column.is_lost
             is_failed[rows] |= column.is_failed
@@ -195,11 +179,7 @@ class Replay:
         return Outcomes(elapsed_ms, is_degraded | is_late, is_failed | is_late, degraded_calls)
 
 
-def _are_enough(calls: list[Logged]) -> bool:
-    return sum(not was_lost(call) for call in calls) >= FEWEST
-
-
-def _has_stand_in(stage: Stage) -> bool:
+def has_fallback(stage: Stage) -> bool:
     return stage.can_do_without or len(stage.upstreams) > 1
 
 

@@ -6,7 +6,7 @@ from operator import itemgetter
 
 import numpy
 
-from gateway.analysis.tuning.replay import Replay
+from gateway.analysis.tuning.replay import Replay, has_fallback
 from gateway.analysis.tuning.split import KEYS, Split, applied, around_budgets, chain_ms, highest, rounded
 from gateway.plan.checks.advice import warnings_about_times
 from gateway.plan.schedule import schedule
@@ -24,7 +24,7 @@ _FOR_A_MISS, _FOR_A_CALL, _PAST_THE_TARGET = 0.2, 0.05, 2.0
 
 def diverts_when_slow(stage: Stage, replay: Replay) -> bool:
     """As a breaker does once over 1% of the calls exceed the budget. Generation is judged by its first token."""
-    has_other_answer = stage.can_do_without or len(stage.upstreams) > 1 or "cache" in stage.fallback
+    has_other_answer = has_fallback(stage) or "cache" in stage.fallback
     return stage.breaker is not None and has_other_answer and not replay.generates(stage)
 
 
@@ -49,9 +49,8 @@ class Search:
             for stage in self._free:
                 share = generating if self._replay.generates(stage) else plain
                 share = diverting if diverts_when_slow(stage, self._replay) else share
-                times_ms[stage.name] = max(
-                    self._replay.needs[stage.name].percentile(share), self._floors_ms[stage.name]
-                )
+                needed_ms = self._replay.needs[stage.name].percentile(share)
+                times_ms[stage.name] = max(needed_ms, self._floors_ms[stage.name])
             if chain_ms(self._pipeline, times_ms) <= (1 - _BUFFER) * self._pipeline.budget_ms:
                 return times_ms
         return self._floors_ms
@@ -89,9 +88,8 @@ class Search:
         split = {key: ms for key, ms in split.items() if key not in self._pinned}
         for stage in self._free:  # between the times that stay as they are
             least_ms, most_ms = (None if (stage.name, key) in split else getattr(stage, key) for key in KEYS[1:])
-            split[stage.name, "budget_ms"] = min(
-                max(split[stage.name, "budget_ms"], least_ms or 0), most_ms or math.inf
-            )
+            budget_ms = split[stage.name, "budget_ms"]
+            split[stage.name, "budget_ms"] = min(max(budget_ms, least_ms or 0), most_ms or math.inf)
         return split
 
     def _mended(self, split: Split) -> Split:
@@ -145,10 +143,9 @@ class Search:
     def _eased(self, split: Split, cost: float, usual_ms: dict[str, float]) -> Split:
         """With each budget as far back towards the usual one as costs next to nothing."""
         for name in sorted(usual_ms, key=usual_ms.__getitem__):
-            gap_ms = max(usual_ms[name] - split[name, "budget_ms"], 0)
-            tries = (
-                split | {(name, "budget_ms"): rounded(split[name, "budget_ms"] + gap_ms * part)} for part in _PARTS
-            )
+            budget_ms = split[name, "budget_ms"]
+            gap_ms = max(usual_ms[name] - budget_ms, 0)
+            tries = (split | {(name, "budget_ms"): rounded(budget_ms + gap_ms * part)} for part in _PARTS)
             split = next((each for each in tries if self._cost(each) <= cost + self._least_gain / 2), split)
         return split
 

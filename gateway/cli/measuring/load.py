@@ -63,9 +63,8 @@ def run(plan_file: Path, scenario_file: Path, options: Options) -> None:
         fail(error)
     named = (each for request in asked.stages.values() for each in (request.file, request.samples))
     inputs = [plan_file, scenario_file, options.bodies, *options.replay]
-    logs.refuse_to_overwrite(
-        options.answers, "--save-answers", [*inputs, *(Path(n) for n in named if isinstance(n, str))]
-    )
+    inputs += [Path(each) for each in named if isinstance(each, str)]
+    logs.refuse_to_overwrite(options.answers, "--save-answers", inputs)
     if options.answers and options.answers.is_file() and options.answers.stat().st_size and not options.force:
         fail(f"{options.answers} exists already. Choose another with --save-answers, or add --force.")
     stages = [stage for stage in plan.pipelines[name].called if stage.name in asked.stages]

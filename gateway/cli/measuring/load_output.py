@@ -23,9 +23,8 @@ def of_load(figures: Figures, *, by_period: bool) -> Iterator[Block]:
     if len(figures["by_priority"]) > 1:
         yield Table(["priority", *_COLUMNS], [[word, *_cells(each)] for word, each in figures["by_priority"].items()])
     if by_period:
-        yield Table(
-            ["due from", *_COLUMNS], [[f"{each['from_s']:g} s", *_cells(each)] for each in figures["by_period"]]
-        )
+        periods = [[f"{each['from_s']:g} s", *_cells(each)] for each in figures["by_period"]]
+        yield Table(["due from", *_COLUMNS], periods)
     goodput, whole = figures["goodput_per_s"], figures["whole_goodput_per_s"]
     yield Words(
         f"Goodput over {_number(figures['duration_s'])} s: {goodput:,.2f} runs a second on time, {whole:,.2f} whole."

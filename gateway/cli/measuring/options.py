@@ -130,18 +130,18 @@ def load(
     shaping = {"--rate": rate, "--burstiness": burstiness, "--ramp-to": ramp_to, "--spike": spike or None}
     given = [name for name, value in shaping.items() if value is not None]
     moves = [name for name in given if name in ("--ramp-to", "--spike")]
-    refusals = {
-        f"With --replay, {[*given, '--find-capacity'][0]} has no effect: the log sets the pace. Use --speed.": replay
-        and (given or find_capacity),
-        "--rate 0 sends nothing without --ramp-to.": rate is not None and rate + (ramp_to or 0) < 0.001,
-        "--speed is for --replay.": speed is not None and not replay,
-        "Give --runs or --seconds, not both.": runs and seconds and not replay,
-        "--find-capacity tries steady rates, so leave out --ramp-to and --spike.": find_capacity and moves,
-        "--rate inf sends --runs at once. Give that, and no ramp, spike or search.": rate == math.inf
-        and (moves or find_capacity or not runs),
-    }
-    for message in (message for message, applies in refusals.items() if applies):
-        fail(message)
+    if replay and (given or find_capacity):
+        fail(f"With --replay, {[*given, '--find-capacity'][0]} has no effect: the log sets the pace. Use --speed.")
+    if rate is not None and rate + (ramp_to or 0) < 0.001:
+        fail("--rate 0 sends nothing without --ramp-to.")
+    if speed is not None and not replay:
+        fail("--speed is for --replay.")
+    if runs and seconds and not replay:
+        fail("Give --runs or --seconds, not both.")
+    if find_capacity and moves:
+        fail("--find-capacity tries steady rates, so leave out --ramp-to and --spike.")
+    if rate == math.inf and (moves or find_capacity or not runs):
+        fail("--rate inf sends --runs at once. Give that, and no ramp, spike or search.")
     spikes = []
     for text in spike or []:
         parts = re.fullmatch(r"([\d.]+)s?:([\d.]+)s?:([\d.]+)x?", text.strip())

@@ -94,9 +94,8 @@ def _blocks(
     for name, figures in document["pipelines"].items():
         yield from report_output.of_pipeline(name, figures)
         if drawn is not None:
-            yield report_plots.tails(
-                drawn.pipelines[name], baseline.pipelines.get(name) if baseline else None, figures["budget_ms"]
-            )
+            before = baseline.pipelines.get(name) if baseline else None
+            yield report_plots.tails(drawn.pipelines[name], before, figures["budget_ms"])
         yield from report_output.of_slow_runs(figures["slow_runs"])
         if drawn is not None and figures["slow_runs"]:
             yield report_plots.critical_path(figures["slow_runs"])

@@ -5,29 +5,23 @@ from collections.abc import Iterator
 from gateway.analysis.critical_path import APPLICATION, PARTS
 from gateway.analysis.distribution import PERCENTILES
 from gateway.analysis.report import Figures
-from gateway.cli.output import Block, Heading, Table, Tone, Words, counted, ms, share
-
-HEALTHY, AT_RISK = 0.4, 0.85
+from gateway.cli.output import Block, Heading, Table, Tone, Words, budget_use, counted, ms, share
 
 _BAR_CELLS = 40
 _PART_NAMES = {"queue": "the queue", "retries": "retries and fallbacks", "first_token": "the wait for a first token"}
 _PART_MARKS = {"queue": ".", "retries": "x", "first_token": "-", "generation": "=", "answer": "#"}
+_SKIPPED = {
+    "other_lines": ("line", "from other programs"),
+    "damaged_lines": ("line", "torn or damaged"),
+    "newer_lines": ("line", "in a newer format"),
+    "torn_files": ("compressed file", "cut short"),
+}
 _TONES: dict[str, Tone] = {"passed": "good", "too_few": "warn", "failed": "bad", "whole": "good", "shortened": "warn"}
 
 
 def of_reading(read: Figures, name: str = "") -> Iterator[Block]:
     yield Words(f"{name}{counted(read['calls'], 'call')}, from {read['from']} to {read['to']}.")
-    skipped = [
-        f"{counted(read[key], noun)} {what}"
-        for key, noun, what in (
-            ("other_lines", "line", "from other programs"),
-            ("damaged_lines", "line", "torn or damaged"),
-            ("newer_lines", "line", "in a newer format"),
-            ("torn_files", "compressed file", "cut short"),
-        )
-        if read[key]
-    ]
-    if skipped:
+    if skipped := [f"{counted(read[key], noun)} {why}" for key, (noun, why) in _SKIPPED.items() if read[key]]:
         yield Words(f"Passed over: {', '.join(skipped)}.", "warn")
 
 
@@ -45,9 +39,7 @@ def of_pipeline(name: str, figures: Figures) -> Iterator[Block]:
         [_times_row(stage, each) for stage, each in named],
     )
     if streamed := [(stage, each) for stage, each in named if each["first_token_p50_ms"] is not None]:
-        rows: list[list[str | Words]] = [
-            [stage, *(ms(each[f"first_token_{rank}_ms"]) for rank in PERCENTILES)] for stage, each in streamed
-        ]
+        rows = [[stage, *(ms(each[f"first_token_{rank}_ms"]) for rank in PERCENTILES)] for stage, each in streamed]
         yield Table(["first token", *PERCENTILES], rows)
     for stage, each in figures["stages"].items():
         if count := each["kept_off_by_breaker"]:
@@ -56,12 +48,7 @@ def of_pipeline(name: str, figures: Figures) -> Iterator[Block]:
 
 def _times_row(name: str, figures: Figures) -> list[str | Words]:
     calls, use = figures["calls" if "calls" in figures else "runs"], figures["budget_use"] or {}
-    uses: list[str | Words] = [
-        Words(f"{use[rank]:.0%}", "good" if use[rank] <= HEALTHY else "warn" if use[rank] < AT_RISK else "bad")
-        if use
-        else "-"
-        for rank in PERCENTILES
-    ]
+    uses: list[str | Words] = [budget_use(use[rank]) if use else "-" for rank in PERCENTILES]
     times = (ms(figures[f"{rank}_ms"]) for rank in PERCENTILES)
     return [name, f"{calls:,}", *times, ms(figures["budget_ms"]), *uses, share(calls - figures["whole"], calls)]
 
@@ -71,7 +58,7 @@ def of_slow_runs(slow: Figures | None) -> Iterator[Block]:
         return
     yield Heading(f"The mean critical path of the slowest {counted(slow['runs'], 'run')}, from {ms(slow['from_ms'])}")
     parts = [part for part in PARTS if any(row["parts_ms"][part] >= 0.5 for row in slow["critical_path"])]
-    rows: list[list[str | Words]] = [
+    rows = [
         [row["stage"], *(ms(row["parts_ms"][part] or None) for part in parts), ms(row["slow_ms"]), ms(row["usual_ms"])]
         for row in slow["critical_path"]
     ]
@@ -90,20 +77,14 @@ def of_observing(figures: Figures) -> Iterator[Block]:
     if figures["would_degrade"] is None:
         return
     yield Heading("What enforcing would have done")
-    rows: list[list[str | Words]] = [
-        [
-            name,
-            share(sum(would.values()), stage["calls"]),
-            ", ".join(f"{n:,} {outcome}" for outcome, n in would.items()),
-        ]
-        for name, stage in figures["stages"].items()
-        if (would := stage["would"]) is not None
-    ]
+    rows = []
+    for name, stage in figures["stages"].items():
+        if (would := stage["would"]) is not None:
+            outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in would.items())
+            rows.append([name, share(sum(would.values()), stage["calls"]), outcomes])
     yield Table(["stage", "calls that it changes", "their outcomes"], rows, (0, 2))
-    if figures["runs"]:
-        yield Words(
-            f"{share(figures['would_degrade'], figures['runs'])} of the runs would have had a call cut or replaced."
-        )
+    if runs := figures["runs"]:
+        yield Words(f"{share(figures['would_degrade'], runs)} of the runs would have had a call cut or replaced.")
 
 
 def of_capacity(rows: list[Figures], growth: float) -> Iterator[Block]:
@@ -112,17 +93,11 @@ def of_capacity(rows: list[Figures], growth: float) -> Iterator[Block]:
         return Words(f"{row[f'needed{when}']:,}{' (too many)' * (fits is False)}", "bad" if fits is False else "")
 
     yield Heading("Capacity: the calls at once that each upstream needs (rate x p99)")
-    cells: list[list[str | Words]] = [
-        [
-            row["name"] + f" ({', '.join(row['upstreams'])})" * (row["upstreams"] != [row["name"]]),
-            f"{row['rate_per_s']:,.1f}",
-            ms(row["p99_ms"]),
-            str(row["limit"] or "-"),
-            needed(row, ""),
-            needed(row, "_after_growth"),
-        ]
-        for row in rows
-    ]
+    cells: list[list[str | Words]] = []
+    for row in rows:
+        name = row["name"] + f" ({', '.join(row['upstreams'])})" * (row["upstreams"] != [row["name"]])
+        measured = f"{row['rate_per_s']:,.1f}", ms(row["p99_ms"])
+        cells.append([name, *measured, str(row["limit"] or "-"), needed(row, ""), needed(row, "_after_growth")])
     yield Table(["upstream or pool", "a second", "p99", "limit", "now", f"at {growth - 1:+.0%}"], cells)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.text import Text
 
+from gateway.analysis.distribution import PERCENTILES
 from gateway.analysis.report import Figures
 from gateway.analysis.summary import Summary
 from gateway.analysis.tuning.proposal import CannotTune, Changes, propose, shared_out
@@ -107,17 +108,11 @@ def _apply(edited: PlanText, pipeline: str, stages: list[str], changes: Changes)
 
 def _blocks(name: str, figures: Figures) -> Iterator[Block]:
     yield Heading(f"Pipeline {name}, predicted from {counted(figures['runs'], 'run')}, with every stage enforcing")
-    rows: list[list[str | Words]] = [
-        [
-            when,
-            share(each["on_time"]),
-            share(each["degraded"]),
-            *(ms(each[f"{rank}_ms"]) for rank in ("p50", "p95", "p99")),
-        ]
-        for when in ("before", "after")
-        for each in [figures[when]]
+    rows = [
+        [when, share(each["on_time"]), share(each["degraded"]), *(ms(each[f"{rank}_ms"]) for rank in PERCENTILES)]
+        for when, each in (("before", figures["before"]), ("after", figures["after"]))
     ]
-    yield Table(["", "on time", "degraded", "p50", "p95", "p99"], rows)
+    yield Table(["", "on time", "degraded", *PERCENTILES], rows)
     yield Words(f"{share(figures['unavoidably_degraded'])} of the runs would be degraded under any split.")
     if first := figures["enforce_first"]:
         p50, p99 = (ms(figures["stages"][first][f"needs_{rank}_ms"]) for rank in ("p50", "p99"))

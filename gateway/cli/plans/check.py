@@ -55,14 +55,8 @@ def _show(console: Console, name: str, pipeline: Pipeline) -> None:
             share = f"{stage.budget_ms / pipeline.budget_ms:.1%}"
             least_ms = 0 if stage.optional else time.min_ms
             figures = [show_ms(stage.budget_ms), share, show_ms(least_ms), show_ms(most_ms) if stage.upstream else "-"]
-        row = (
-            stage.name,
-            stage.upstream or "(application)",
-            *figures,
-            _on_failure(pipeline, stage),
-            _notes(pipeline, stage),
-        )
-        table.add_row(*row)
+        upstream = stage.upstream or "(application)"
+        table.add_row(stage.name, upstream, *figures, _on_failure(pipeline, stage), _notes(pipeline, stage))
     console.print(table, soft_wrap=False)
     if times.chain_ms:
         console.print(f"Longest chain: {' > '.join(times.longest_chain)} = {show_ms(times.chain_ms)}")
@@ -102,10 +96,8 @@ def _on_failure(pipeline: Pipeline, stage: Stage) -> str:
         return "-"
     if pipeline.observes(stage):
         return "passes it on"
-    return (
-        ", ".join(step if isinstance(step, str) else step.upstream or "static" for step in stage.chain)
-        or "fails closed"
-    )
+    steps = (step if isinstance(step, str) else step.upstream or "static" for step in stage.chain)
+    return ", ".join(steps) or "fails closed"
 
 
 def _notes(pipeline: Pipeline, stage: Stage) -> str:

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import json
 import re
+from functools import partial
 from ipaddress import ip_address
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,7 +52,7 @@ class Found(NamedTuple):
     urls: list[str]
     kind: str
     note: str
-    is_sure: bool
+    is_sure: bool = True
 
 
 def run(
@@ -93,7 +95,7 @@ async def _detect_all(given: list[tuple[str, list[str]]]) -> list[Found]:
 
 
 async def _detect_replicas(client: httpx.AsyncClient, name: str, urls: list[str]) -> Found:
-    replicas = await asyncio.gather(*(_detect(client, name, [url]) for url in urls))
+    replicas = await asyncio.gather(*(_detect(client, name, url) for url in urls))
     sure = [each for each in replicas if each.is_sure]
     if len({each.kind for each in sure}) > 1:
         kinds = ", ".join(f"{each.urls[0]} is {each.kind}" for each in sure)
@@ -103,33 +105,28 @@ async def _detect_replicas(client: httpx.AsyncClient, name: str, urls: list[str]
     return first._replace(urls=urls, note=first.note + f" Check {doubted}, which did not say so." * bool(doubted))
 
 
-async def _detect(client: httpx.AsyncClient, name: str, urls: list[str]) -> Found:
-    base = urls[0].removeprefix(DNS)
+async def _detect(client: httpx.AsyncClient, name: str, url: str) -> Found:
+    base, found = url.removeprefix(DNS), partial(Found, name, [url])
     routes = ("/", "/v2", "/v2/health/ready", "/v1/models", "/info")
     root, v2, ready, models, info = answers = await asyncio.gather(*(_get(client, base + route) for route in routes))
     if "qdrant" in str(root[1].get("title", "")).lower():
-        return Found(name, urls, "qdrant", "Qdrant answers there.", True)
+        return found("qdrant", "Qdrant answers there.")
     if isinstance(listed := models[1].get("data"), list):
         ids = [each["id"] for each in listed if isinstance(each, dict) and isinstance(each.get("id"), str)]
-        return Found(name, urls, "openai", f"It serves {json.dumps(ids[:5])[1:-1] or 'no model yet'}.", True)
+        return found("openai", f"It serves {json.dumps(ids[:5])[1:-1] or 'no model yet'}.")
     # A server that answers 200 to everything is not Triton for that.
     if "extensions" in v2[1] or (ready[0] == 200 and models[0] == 404 and info[0] == 404):
-        return Found(name, urls, "triton", "It speaks Triton's protocol.", True)
+        return found("triton", "It speaks Triton's protocol.")
     if "model_type" in info[1]:
-        return Found(name, urls, "openai", "It is a text-embeddings server.", True)
-    if models[0] in (401, 403) and root[0] not in (401, 403):
-        return Found(name, urls, "openai", "It wants a key: callers must send theirs, or set `headers`.", True)
+        return found("openai", "It is a text-embeddings server.")
+    if root[0] in (401, 403):
+        return found("http", "It wants a key, so its kind is a guess.", is_sure=False)
+    if models[0] in (401, 403):
+        return found("openai", "It wants a key: callers must send theirs, or set `headers`.")
     if any(status for status, _ in answers):
-        wants_key = root[0] in (401, 403)
-        note = (
-            "It wants a key, so its kind is a guess."
-            if wants_key
-            else "It is of no known kind. List its reads under `idempotent`."
-        )
-        return Found(name, urls, "http", note, not wants_key)
-    return Found(
-        name, urls, "http", "Nothing answered, so check the URL and set `kind`: openai, triton, qdrant or http.", False
-    )
+        return found("http", "It is of no known kind. List its reads under `idempotent`.")
+    note = "Nothing answered, so check the URL and set `kind`: openai, triton, qdrant or http."
+    return found("http", note, is_sure=False)
 
 
 async def _get(client: httpx.AsyncClient, url: str) -> tuple[int, Document]:
@@ -156,11 +153,9 @@ def _named(found: list[Found]) -> list[Found]:
     taken = {ENTRY, *(each.name for each in found)}
     named = []
     for each in found:
-        usual = name = each.name or _host_name(each.urls[0]) or _USUAL_NAMES[each.kind]
-        for number in range(2, len(found) + 3):
-            if each.name or name not in taken:
-                break
-            name = f"{usual}-{number}"
+        name = each.name or _host_name(each.urls[0]) or _USUAL_NAMES[each.kind]
+        if not each.name and name in taken:
+            name = next(f"{name}-{number}" for number in count(2) if f"{name}-{number}" not in taken)
         taken.add(name)
         named.append(each._replace(name=name))
     return named

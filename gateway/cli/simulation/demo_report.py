@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gateway.cli.output import budget_use, styled
 from gateway.lab.traffic import Asked
 from gateway.plan.schema.plan import Pipeline
 from gateway.runs.result import Result
@@ -19,7 +20,7 @@ _WIDEST_BARS, _BESIDE_THE_BARS = 40, 39
 
 def show(console: Console, pipeline: Pipeline, direct: list[Asked], fronted: list[Asked], log: list[Line]) -> None:
     console.print(_comparison(pipeline.budget_ms, direct, fronted))
-    console.print(_budget_use(pipeline, [line for line in log if line["event"] == "call"]))
+    console.print(_use_by_stage(pipeline, [line for line in log if line["event"] == "call"]))
     console.print(_rescues(log))
     if runs := [line for line in log if line["event"] == "run"]:
         width = max(min(console.width - _BESIDE_THE_BARS, _WIDEST_BARS), 10)
@@ -55,7 +56,7 @@ def _figures(budget_ms: float, runs: list[Asked]) -> dict[str, str]:
     }
 
 
-def _budget_use(pipeline: Pipeline, calls: list[Line]) -> Table:
+def _use_by_stage(pipeline: Pipeline, calls: list[Line]) -> Table:
     title = "Budget use by stage (over 100% is borrowed)"
     table = _table(title, "stage", "budget", "p50", "p95", "outcomes", left=(0, 4))
     for stage in pipeline.stages:
@@ -64,7 +65,7 @@ def _budget_use(pipeline: Pipeline, calls: list[Line]) -> Table:
             uses = [percentile((call["elapsed_ms"] for call in own), share) / stage.budget_ms for share in (0.5, 0.95)]
             outcomes = Counter(call["outcome"] for call in own).most_common()
             counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes)
-            table.add_row(stage.name, f"{stage.budget_ms:,.0f} ms", *map(_use, uses), counts)
+            table.add_row(stage.name, f"{stage.budget_ms:,.0f} ms", *map(styled, map(budget_use, uses)), counts)
     return table
 
 
@@ -74,10 +75,6 @@ def _rescues(log: list[Line]) -> str:
         f"Hedges: {actions['hedge']} sent, {actions['hedge_won']} won. Retries: {actions['retry']}.\n"
         f"Calls to the small model: {actions['fallback']}. Breaker trips: {actions['breaker_opened']}."
     )
-
-
-def _use(share: float) -> Text:
-    return Text(f"{share:.0%}", "green" if share <= 0.4 else "yellow" if share < 0.85 else "red")
 
 
 def _interest(run: Line) -> tuple[bool, int, float]:

@@ -1,7 +1,6 @@
 """`gateway mock`."""
 
 import asyncio
-import socket
 
 from gateway.cli.common import listen_or_fail, run_async, say
 from gateway.lab.servers import simulated_servers
@@ -10,10 +9,8 @@ from gateway.server.http1.hosting import Host, on_signal, url_of
 
 def run(host: str, first_port: int, seed: int) -> None:
     apps = simulated_servers(seed)
-    listeners: dict[str, socket.socket] = {
-        name: listen_or_fail(host, first_port and first_port + position, "--host or --port")
-        for position, name in enumerate(apps)
-    }
+    ports = {name: first_port and first_port + position for position, name in enumerate(apps)}
+    listeners = {name: listen_or_fail(host, port, "--host or --port") for name, port in ports.items()}
     say("Simulated servers, under the names that config/agent-chat.yaml reads. Ctrl-C stops them.")
     for name, listener in listeners.items():
         print(f"{name.upper()}_URL={url_of(listener)}", flush=True)

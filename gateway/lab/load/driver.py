@@ -161,11 +161,8 @@ class _Run:
         if (save := self._driver.on_answer) is not None:
             about = {"run": self._number, "budget_id": self._id, "stage": step.stage, "priority": step.priority}
             sent = {"path": path, "json": None if request.file else as_json(body)}
-            save(
-                about
-                | sent
-                | {"outcome": got.outcome, "status": got.status, "tokens": got.tokens, "answer": saved_form(got)}
-            )
+            answer = {"outcome": got.outcome, "status": got.status, "tokens": got.tokens, "answer": saved_form(got)}
+            save(about | sent | answer)
         let_go(got.result is not Result.FAILED or caller.stage.optional)
 
     def _headers(self, step: Step, *, has_json: bool) -> dict[str, str]:

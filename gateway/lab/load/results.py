@@ -3,8 +3,8 @@
 import math
 from collections.abc import Awaitable, Callable
 
-from gateway.analysis import report
-from gateway.analysis.release_gate import Check, of_pipeline
+from gateway.analysis import release_gate, report
+from gateway.analysis.release_gate import Check
 from gateway.analysis.report import Figures
 from gateway.analysis.summary import PipelineSummary
 from gateway.lab.load.driver import PERIODS, Driven, Group
@@ -17,7 +17,8 @@ _LEAST_RATE = 0.05
 
 def figures(name: str, pipeline: Pipeline, driven: Driven) -> Figures:
     measured = driven.summary.pipelines.get(name) or PipelineSummary()
-    of_runs, checks = report.of_pipeline(measured, pipeline), list(of_pipeline(name, pipeline, measured))
+    of_runs = report.of_pipeline(measured, pipeline)
+    checks = list(release_gate.of_pipeline(name, pipeline, measured))
     lag_ms, seconds = driven.lag.percentile(0.99) if driven.lag else 0.0, max(driven.seconds, 0.001)
     return {
         "pipeline": name,

@@ -42,15 +42,11 @@ class Scripts:
                 ends[stage] = (len(self._order) - 1,)
 
     def drawn(self, rng: Random) -> Script:
-        mix, stages = self._scenario.mix, self._scenario.stages
+        mix, stages, order = self._scenario.mix, self._scenario.stages, self._order
         (kind,) = rng.choices(mix, [each.weight for each in mix])
         sizes = rng.randint(*kind.prompt_tokens), rng.randint(*kind.answer_tokens)
-        return Script(
-            [
-                Step(stage, after, stages[stage].think_ms or 0, *sizes, None, kind.priority)
-                for stage, after in self._order
-            ]
-        )
+        steps = [Step(name, after, stages[name].think_ms or 0, *sizes, None, kind.priority) for name, after in order]
+        return Script(steps)
 
     def replaying(self, run: LoggedRun, rng: Random) -> Script | None:
         """None if it has no call that the scenario can make. The application's own time stays as it was."""
@@ -61,14 +57,10 @@ class Scripts:
             ended = [(other.end_ms, n) for n, other in enumerate(calls[:position]) if other.end_ms <= call.start_ms + 1]
             ended = sorted(ended)[-_MOST_AWAITED:]
             think_ms = max(call.start_ms - (ended[-1][0] if ended else run.start_ms), 0)
-            sizes = (
-                usual.prompt_tokens,
-                self._answer_tokens(call, usual.answer_tokens),
-                int(call.request_bytes or 0) or None,
-            )
+            answer_tokens = self._answer_tokens(call, usual.answer_tokens)
+            sizes = usual.prompt_tokens, answer_tokens, int(call.request_bytes or 0) or None
             steps.append(Step(call.stage, tuple(n for _, n in ended), think_ms, *sizes, call.priority))
-        spent_ms = max(run.first.budget_ms - run.had_ms, 0) if run.first.is_linked else 0
-        return Script(steps, run.is_linked, spent_ms) if steps else None
+        return Script(steps, run.is_linked, run.spent_ms) if steps else None
 
     def _answer_tokens(self, call: Logged, usual: int) -> int:
         """Asking only for what was left of a shortened answer would flatter any plan."""

@@ -8,10 +8,8 @@ from gateway.plan.schema.plan import Plan
 
 
 def certificates(plan: Plan) -> dict[Location, ClientTls | ListenerTls]:
-    blocks: dict[Location, ClientTls | ListenerTls | None] = {
-        ("tls",): plan.tls,
-        ("store", "tls"): plan.store.tls if plan.store else None,
-    }
+    blocks: dict[Location, ClientTls | ListenerTls | None] = {("tls",): plan.tls}
+    blocks["store", "tls"] = plan.store.tls if plan.store else None
     blocks |= {("upstreams", name, "tls"): upstream.tls for name, upstream in plan.upstreams.items()}
     return {at: block for at, block in blocks.items() if block is not None}
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from gateway.plan.checks.rules import overspending
-from gateway.plan.problems import Finding, Location, show_ms
+from gateway.plan.problems import REMOVE, Finding, Ineffective, Location, no_effect, show_ms
 from gateway.plan.schedule import Schedule, schedule
 from gateway.plan.schema.plan import Pipeline, Plan, Stage, Upstream
 from gateway.plan.schema.values import DNS
@@ -15,26 +15,12 @@ WHEN_ENFORCED = "It will act with `mode: enforce`."
 
 _GENERATION_KEYS = ("tokens", "partial")
 _STREAM_KEYS = (*_GENERATION_KEYS, "until", "first_token_ms", "idle_ms")
-_ENFORCING_KEYS = (
-    "model",
-    "last_call_ms",
-    "idle_ms",
-    "stream_ms",
-    "priority",
-    "hedge",
-    "retry",
-    "breaker",
-    "cache",
-    "batch",
-)
 _OFF_BY_DEFAULT = ("hedge", "retry", "cache", "batch")
+_ENFORCING_KEYS = (*_OFF_BY_DEFAULT, "model", "last_call_ms", "idle_ms", "stream_ms", "priority", "breaker")
 _RESERVATION_KEYS = ("name", "budget_ms", "min_ms", "after", "optional", "owner", "mode")
 _ROUTE_AT_END = re.compile(
     r"/v1/(chat/completions|completions|embeddings|responses|messages)$|/v2/models/.*|/collections.*"
 )
-_REMOVE = "Remove it."
-
-Note = tuple[str, str, str]  # the key, why it cannot act, the fix
 
 
 def warnings(plan: Plan) -> Iterator[Finding]:
@@ -49,10 +35,9 @@ def warnings(plan: Plan) -> Iterator[Finding]:
             if route := _ROUTE_AT_END.search(url, url.index("//") + 2):
                 cause = f"A URL of upstream {name!r} ends in the route {route[0]}, and callers add their own."
                 yield Finding((*at, "urls"), cause, f"Write {url.removesuffix(route[0])}.")
-        for key, why, fix in _for_replicas(upstream):
-            yield Finding((*at, key), f"`{key}` has no effect on upstream {name!r}: {why}.", fix)
+        yield from no_effect(at, f"upstream {name!r}", _for_replicas(upstream))
         if upstream.kind == "http" and any(".." not in pattern for pattern in upstream.allow):
-            yield Finding((*at, "allow"), "`allow` has no effect: kind http has no operator routes.", _REMOVE)
+            yield Finding((*at, "allow"), "`allow` has no effect: kind http has no operator routes.", REMOVE)
     for name, pipeline in plan.pipelines.items():
         yield from _pipeline(plan, name, pipeline)
 
@@ -71,14 +56,12 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
     yield from overspending(name, pipeline)
     yield from _targets(pipeline, ("pipelines", name, "targets"))
     if why := _why_not_borrowed(pipeline, times):
-        yield Finding(("pipelines", name, "borrow"), f"`borrow` has no effect: {why}.", _REMOVE)
+        yield Finding(("pipelines", name, "borrow"), f"`borrow` has no effect: {why}.", REMOVE)
     for position, stage in enumerate(pipeline.stages):
         at = ("pipelines", name, "stages", position)
         if stage.upstream is None:
-            why = "it has no upstream, so it is never called"
-            notes = [
-                (key, why, "Remove it, or add `upstream`.") for key in _set_keys(stage) if key not in _RESERVATION_KEYS
-            ]
+            why, fix = "it has no upstream, so it is never called", "Remove it, or add `upstream`."
+            notes = [(key, why, fix) for key in _set_keys(stage) if key not in _RESERVATION_KEYS]
         else:
             kind = plan.upstreams[stage.upstream].kind
             notes = [
@@ -92,9 +75,8 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
                 cause = f"With this last_call_ms, stage {stage.name!r} can never call a tool: no run has more time."
                 yield Finding((*at, "last_call_ms"), cause, "Lower it.")
         if stage.optional and stage.min_ms:
-            notes.append(("min_ms", "nothing is kept for an optional stage", _REMOVE))
-        for key, why, fix in notes:
-            yield Finding((*at, *key.split(".")), f"`{key}` has no effect on stage {stage.name!r}: {why}.", fix)
+            notes.append(("min_ms", "nothing is kept for an optional stage", REMOVE))
+        yield from no_effect(at, f"stage {stage.name!r}", notes)
 
 
 def warnings_about_times(pipeline: Pipeline) -> int:
@@ -126,29 +108,25 @@ def _set_keys(stage: Stage) -> list[str]:
     return [key for key in Stage.model_fields if key in stage.model_fields_set]
 
 
-def _for_kind(stage: Stage, kind: str, *, has_shards: bool) -> Iterator[Note]:
+def _for_kind(stage: Stage, kind: str, *, has_shards: bool) -> Iterator[Ineffective]:
     for key in _set_keys(stage):
         if key in _GENERATION_KEYS and kind in ("qdrant", "http") and not (key == "partial" and has_shards):
             yield key, f"kind {kind} has no text-generation routes", "Remove it, or check the upstream's kind."
         elif key == "last_call_ms" and kind != "openai":
-            yield key, f"kind {kind} has no tool calls", _REMOVE
+            yield key, f"kind {kind} has no tool calls", REMOVE
         elif key == "idempotent" and kind != "http":
-            yield key, f"kind {kind} knows which of its routes are safe to repeat", _REMOVE
+            yield key, f"kind {kind} knows which of its routes are safe to repeat", REMOVE
         elif key in ("model", "until", "idle_ms") and kind == "qdrant":
-            yield key, "Qdrant has neither models nor streams", _REMOVE
+            yield key, "Qdrant has neither models nor streams", REMOVE
 
 
-def _for_replicas(upstream: Upstream) -> Iterator[Note]:
+def _for_replicas(upstream: Upstream) -> Iterator[Ineffective]:
     if upstream.keep_warm_s and not upstream.warm_up:
         yield "keep_warm_s", "there are no warm_up requests to send", "Add `warm_up`."
     if "ramp_s" in upstream.model_fields_set and all(map(_is_one_replica, upstream.parts("").values())):
-        yield "ramp_s", "a single replica takes every call", _REMOVE
-    if (
-        upstream.kind == "http"
-        and upstream.health
-        and "health" in upstream.model_fields_set
-        and not upstream.health.path
-    ):
+        yield "ramp_s", "a single replica takes every call", REMOVE
+    has_no_path = upstream.health and not upstream.health.path
+    if upstream.kind == "http" and "health" in upstream.model_fields_set and has_no_path:
         yield "health", "kind http has no health route of its own", "Give it a `path`."
 
 
@@ -156,14 +134,14 @@ def _is_one_replica(urls: list[str]) -> bool:
     return len(urls) == 1 and not urls[0].startswith(DNS)
 
 
-def _for_repeats(stage: Stage, kind: str) -> Iterator[Note]:
+def _for_repeats(stage: Stage, kind: str) -> Iterator[Ineffective]:
     if kind == "http" and "idempotent" not in stage.model_fields_set:
         fix = "Set `idempotent` to true or to the safe paths; or to false if GETs are all that you need."
         for key, is_on in (("hedge", stage.hedge), ("retry", stage.retry), ("cache", stage.caching)):
             if is_on:
                 yield key, "on kind http it acts only on GET, since no POST is known to be safe to repeat", fix
     if stage.hedge and stage.hedge.after_ms and "quantile" in stage.hedge.model_fields_set:
-        yield "hedge.quantile", "after_ms fixes the delay", _REMOVE
+        yield "hedge.quantile", "after_ms fixes the delay", REMOVE
     if stage.retry and stage.retry.attempts == 1:
         yield "retry", "attempts counts the first one too", "Raise it to 2."
     if stage.cache and "stale_s" in stage.cache.model_fields_set and "cache" not in stage.fallback:
@@ -172,19 +150,19 @@ def _for_repeats(stage: Stage, kind: str) -> Iterator[Note]:
         yield "fallback", "with a stale_s of 0 the cache step never has an answer", "Raise stale_s."
 
 
-def _for_mode(stage: Stage, pipeline: Pipeline) -> Iterator[Note]:
+def _for_mode(stage: Stage, pipeline: Pipeline) -> Iterator[Ineffective]:
     if pipeline.observes(stage):
         for key in _set_keys(stage):
             if key in _ENFORCING_KEYS:
                 yield key, "observe mode changes nothing", WHEN_ENFORCED
     if stage.tokens and stage.tokens.model_fields_set:
         if stage.until == "first_token":
-            yield "tokens", "nothing is capped with `until: first_token`", _REMOVE
+            yield "tokens", "nothing is capped with `until: first_token`", REMOVE
         elif not stage.partial:
-            yield "tokens", "nothing is capped with `partial: false`", _REMOVE
+            yield "tokens", "nothing is capped with `partial: false`", REMOVE
 
 
-def _for_times(stage: Stage, times: Schedule) -> Iterator[Note]:
+def _for_times(stage: Stage, times: Schedule) -> Iterator[Ineffective]:
     time = times.stages[stage.name]
     if stage.stream_ms and stage.until != "first_token":
         yield "stream_ms", "the allowance already covers the whole stream", "Add `until: first_token`, or remove it."
@@ -193,15 +171,13 @@ def _for_times(stage: Stage, times: Schedule) -> Iterator[Note]:
     if stage.budget_ms is None:
         return
     reachable_ms = max(times.budget_ms - time.later_ms, stage.budget_ms)
-    most = f"the stage never gets more than {show_ms(min(time.max_ms, reachable_ms))}"
+    most_ms = min(time.max_ms, reachable_ms)
+    why = f"the stage never gets more than {show_ms(most_ms)}"
     if stage.max_ms and stage.max_ms > reachable_ms:
-        yield "max_ms", most, "Lower it."
-    if stage.first_token_ms and stage.first_token_ms >= min(time.max_ms, reachable_ms):
-        yield "first_token_ms", most, "Lower it."
-    if stage.hedge and stage.hedge.after_ms and stage.hedge.after_ms >= min(time.max_ms, reachable_ms):
-        yield "hedge.after_ms", most, "Lower it."
-    if stage.idle_ms and stage.until == "end" and stage.idle_ms >= min(time.max_ms, reachable_ms):
-        yield "idle_ms", most, "Lower it."
+        yield "max_ms", why, "Lower it."
+    for key, wait_ms in stage.waits_ms.items():
+        if wait_ms >= most_ms:
+            yield key, why, "Lower it."
 
 
 def _fallbacks(stage: Stage, kind: str, at: Location) -> Iterator[Finding]:
@@ -209,7 +185,7 @@ def _fallbacks(stage: Stage, kind: str, at: Location) -> Iterator[Finding]:
     for position, step in enumerate(stage.fallback):
         here = (*at, "fallback", position)
         if answered:
-            yield Finding(here, "This fallback step is never reached: an earlier one always answers.", _REMOVE)
+            yield Finding(here, "This fallback step is never reached: an earlier one always answers.", REMOVE)
         elif step == "cache" and "skip" in stage.fallback[:position] and kind != "triton":
             yield Finding(here, "`cache` is not reached wherever `skip` has an answer.", "Put `cache` first.")
         elif isinstance(step, str):

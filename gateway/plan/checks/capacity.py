@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from gateway.plan.problems import Finding, Location, suggest
+from gateway.plan.problems import REMOVE, Finding, Ineffective, Location, no_effect, suggest
 from gateway.plan.schema.plan import Plan, Stage, Upstream
 
 _FORWARDS = {"openai": ["priority"], "triton": ["priority", "timeout"], "qdrant": ["timeout"], "http": []}
-_REMOVE = "Remove it."
 
 
 def mistakes(plan: Plan) -> Iterator[Finding]:
@@ -21,9 +20,8 @@ def mistakes(plan: Plan) -> Iterator[Finding]:
             cause = f"Upstream {name!r} has both a pool and a max_concurrency of its own."
             yield Finding(at, cause, "Remove one. A pool's `reserve` keeps slots free for high priority.")
         if name in plan.pools and upstream.max_concurrency is not None:
-            yield Finding(
-                ("pools", name), f"Upstream {name!r} has a limit of its own under this name.", "Rename the pool."
-            )
+            cause = f"Upstream {name!r} has a limit of its own under this name."
+            yield Finding(("pools", name), cause, "Rename the pool.")
     for name, pool in plan.pools.items():
         if pool.max_concurrency != "auto" and pool.reserve >= pool.max_concurrency:
             cause = f"Pool {name!r} reserves all of its {pool.max_concurrency} slots for high priority."
@@ -52,15 +50,14 @@ def _addresses(name: str, upstream: Upstream, at: Location) -> Iterator[Finding]
 
 def warnings(plan: Plan) -> Iterator[Finding]:
     for name, upstream in plan.upstreams.items():
-        for key, why, fix in _for_upstream(upstream):
-            yield Finding(("upstreams", name, key), f"`{key}` has no effect on upstream {name!r}: {why}.", fix)
+        yield from no_effect(("upstreams", name), f"upstream {name!r}", _for_upstream(upstream))
     for name in plan.pools:
         yield from _for_pool(plan, name)
     for name, pipeline in plan.pipelines.items():
         for position, stage in enumerate(pipeline.stages):
             at = ("pipelines", name, "stages", position)
-            for key, why, fix in _for_stage(plan, stage) if stage.upstream else ():
-                yield Finding((*at, key), f"`{key}` has no effect on stage {stage.name!r}: {why}.", fix)
+            if stage.upstream:
+                yield from no_effect(at, f"stage {stage.name!r}", _for_stage(plan, stage))
             if stage.batch and stage.budget_ms and stage.batch.window_ms >= stage.budget_ms:
                 cause = f"Stage {stage.name!r} has a batch window as long as its budget, so calls may wait to the last."
                 yield Finding((*at, "batch"), cause, "Lower window_ms; a few milliseconds are usual.")
@@ -81,15 +78,15 @@ def _for_http_shards(stage: Stage, at: Location) -> Iterator[Finding]:
         yield Finding((*at, "idempotent"), cause, "List its search routes in place of true.")
 
 
-def _for_upstream(upstream: Upstream) -> Iterator[tuple[str, str, str]]:
+def _for_upstream(upstream: Upstream) -> Iterator[Ineffective]:
     for field in upstream.forward:
         if field not in _FORWARDS[upstream.kind]:
             yield "forward", f"kind {upstream.kind} has no field for a {field}", f"Remove {field}."
     for key in ("min_shards", "order", "merge"):
         if getattr(upstream, key) is not None and not upstream.shards:
-            yield key, "it has no shards", _REMOVE
+            yield key, "it has no shards", REMOVE
     if upstream.merge and upstream.shards and upstream.kind == "qdrant":
-        yield "merge", "Qdrant's answers are merged as they are", _REMOVE
+        yield "merge", "Qdrant's answers are merged as they are", REMOVE
 
 
 def _for_pool(plan: Plan, name: str) -> Iterator[Finding]:
@@ -106,14 +103,14 @@ def _for_pool(plan: Plan, name: str) -> Iterator[Finding]:
     generating = [stage for stage in stages if plan.upstreams[stage.upstreams[0]].kind in ("openai", "triton")]
     if pool.preempt and not (any(stage.partial for stage in generating) and any(s.priority != "low" for s in stages)):
         cause = f"`preempt` has no effect on pool {name!r}: it has no generation that may be cut, or nothing above low."
-        yield Finding(("pools", name, "preempt"), cause, _REMOVE)
+        yield Finding(("pools", name, "preempt"), cause, REMOVE)
 
 
-def _for_stage(plan: Plan, stage: Stage) -> Iterator[tuple[str, str, str]]:
+def _for_stage(plan: Plan, stage: Stage) -> Iterator[Ineffective]:
     upstreams = [plan.upstreams[name] for name in stage.upstreams]
     acts = any(each.has_limit or "priority" in {*each.forward} & {*_FORWARDS[each.kind]} for each in upstreams)
     if "priority" in stage.model_fields_set and not acts:
         fix = "Give its upstream `max_concurrency`, a `pool` or `forward: [priority]`."
         yield "priority", "it has neither a queue nor `forward` to act on", fix
     if stage.batch and upstreams[0].kind not in ("openai", "triton"):
-        yield "batch", "only OpenAI's embeddings and Triton's infer are batched", _REMOVE
+        yield "batch", "only OpenAI's embeddings and Triton's infer are batched", REMOVE

@@ -10,19 +10,8 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from gateway.plan.loading.variables import REFERENCE
 
 _MASK = "\U000f0000"
-_ORDER = (
-    "name",
-    "upstream",
-    "budget_ms",
-    "min_ms",
-    "max_ms",
-    "tokens",
-    "ms_per_token",
-    "ttft_ms",
-    "breaker",
-    "slow_ms",
-    "min_calls",
-)
+_NESTED = ("tokens", "ms_per_token", "ttft_ms", "breaker", "slow_ms", "min_calls")  # each block, then its own keys
+_ORDER = ("name", "upstream", "budget_ms", "min_ms", "max_ms", *_NESTED)  # in which added keys are written
 
 
 class PlanText:
@@ -68,9 +57,8 @@ class PlanText:
                 self._put(stage, block, f"{{{self._as_key(inner)}: {number}}}" if inner else number)
 
     def _stage(self, pipeline: str, position: int) -> Node | None:
-        stages = _value(
-            _value(_value(self._root, "pipelines", merged=True), pipeline, merged=True), "stages", merged=True
-        )
+        pipelines = _value(self._root, "pipelines", merged=True)
+        stages = _value(_value(pipelines, pipeline, merged=True), "stages", merged=True)
         return stages.value[position] if isinstance(stages, SequenceNode) else None
 
     def _as_key(self, key: str) -> str:

@@ -125,9 +125,11 @@ def _step(value: object, as_block: ValidatorFunctionWrapHandler) -> object:
         return as_block(value)
     if (word := str(any_case(value))) in ("skip", "cache"):
         return word
-    fixes = {"static": "Write {static: {text: ...}} or {static: {json: ...}}."}
     fix = suggest(word, ["skip", "cache", "static"])
-    fix = fixes.get(word, fix if fix.endswith("?") else "Use skip, cache, {static: ...} or {upstream: NAME}.")
+    if word == "static":
+        fix = "Write {static: {text: ...}} or {static: {json: ...}}."
+    elif not fix.endswith("?"):
+        fix = "Use skip, cache, {static: ...} or {upstream: NAME}."
     raise Mistake(f"has no step {word[:40]!r}.", fix)
 
 

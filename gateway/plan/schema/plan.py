@@ -181,6 +181,16 @@ class Stage(Block):
         return bool(self.model) or any(isinstance(step, BlockStep) and step.model for step in self.fallback)
 
     @property
+    def waits_ms(self) -> dict[str, float]:
+        """The stated waits that have no effect unless the stage's allowance is longer, by key."""
+        waits_ms = {
+            "first_token_ms": self.first_token_ms,
+            "hedge.after_ms": self.hedge.after_ms if self.hedge else None,
+            "idle_ms": self.idle_ms if self.until == "end" else None,
+        }
+        return {key: wait_ms for key, wait_ms in waits_ms.items() if wait_ms}
+
+    @property
     def caching(self) -> Cache | None:
         return self.cache or (Cache() if "cache" in self.fallback else None)
 
@@ -275,9 +285,9 @@ class Plan(Block):
     @classmethod
     def _guards_are_not_empty(cls, data: Any) -> Any:
         """Elsewhere an empty key is an absent one. Here that would leave the gateway open, with no word of it."""
-        return (
-            data | {key: {} for key in ("auth", "tls") if data.get(key, "") is None} if isinstance(data, dict) else data
-        )
+        if not isinstance(data, dict):
+            return data
+        return data | {key: {} for key in ("auth", "tls") if data.get(key, "") is None}
 
     @field_validator("version")
     @classmethod

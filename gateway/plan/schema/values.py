@@ -104,12 +104,8 @@ def _url(text: str) -> str:
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")
         host = parts.hostname or ""
-        valid = (
-            parts.scheme in ("http", "https")
-            and re.fullmatch(r"[\w.:%-]+", host)
-            and parts.port != 0
-            and text.count("://") < 2
-        )
+        is_http = parts.scheme in ("http", "https") and text.count("://") < 2
+        valid = is_http and re.fullmatch(r"[\w.:%-]+", host) and parts.port != 0
         host.encode("idna")
     except ValueError:
         valid = False
