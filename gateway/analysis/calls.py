@@ -1,4 +1,4 @@
-"""A call as the log tells it. Only the fields that every release writes are required."""
+"""Parses a call line of the waterfall log. Only the fields that every release writes are required."""
 
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from gateway.runs.result import Result
 
 _UNANSWERED = frozenset(map(str, UNANSWERED))
 _AMOUNTS = ("queue_ms", "first_token_ms", "tokens", "ms_per_token", "request_bytes", "token_limit")
-_LONGEST_MS, _LAST_DATE_MS = 1e10, 1e14
+_LONGEST_MS, _LAST_DATE_MS = 1e10, 1e14  # chosen: 115 days and the year 5138; more than that is a damaged line
 # This runs for every line of a log, and a named tuple's own constructor and an enum's members are slow.
 _new, _WHOLE = tuple.__new__, Result.WHOLE
 
@@ -59,7 +59,7 @@ class Logged(NamedTuple):
 
 
 def logged(line: dict[str, Any]) -> Logged:
-    """Raises KeyError, TypeError or ValueError if it is not a call line that can be used."""
+    """Parse a call line. Raises KeyError, TypeError or ValueError if it cannot be used."""
     pipeline, stage, run_id, outcome = line["pipeline"], line["stage"], line["budget_id"], line["outcome"]
     elapsed_ms, budget_ms, status, get = line["elapsed_ms"], line["budget_ms"], line["status"], line.get
     remaining_ms, allowance_ms = line["remaining_in_ms"], line["allowance_ms"]

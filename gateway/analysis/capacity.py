@@ -10,7 +10,7 @@ _PERIOD_S = PERIOD_MS / 1000
 
 
 def capacity(summary: Summary, plan: Plan | None, growth: float) -> list[dict[str, Any]]:
-    """Rate times p99: Little's law with room for the tail. The rate is that of the busiest ten seconds."""
+    """Return each upstream's needed concurrency by Little's law: the rate of its busiest ten seconds times its p99."""
     span_s = max((summary.end_ms - summary.start_ms) / 1000, 0.001)
     rows: dict[str, dict[str, Any]] = {}
     for key, demand in summary.demands.items():

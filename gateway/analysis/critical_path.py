@@ -1,4 +1,4 @@
-"""Where the time of the slow runs went, and how that differs from a usual run."""
+"""Critical-path analysis: where the slow runs' time went, and how that differs from a usual run."""
 
 import math
 from collections import defaultdict
@@ -12,13 +12,13 @@ from gateway.analysis.summary import PipelineSummary
 APPLICATION = "(application)"
 PARTS = ("queue", "retries", "first_token", "generation", "answer")
 
-_SLOW_SHARE = 0.05
+_SLOW_SHARE = 0.05  # chosen: the runs beyond the p95, which are enough to average
 
 Path = dict[tuple[str, str], float]  # ms by stage and part
 
 
 def critical_path(run: LoggedRun) -> Path:
-    """Each moment goes to the call under way that ends last, since that is the one that the run waits for."""
+    """Attribute each moment of a run to the call in flight that ends last, which is the one that the run waits for."""
     path: Path = defaultdict(float)
     cursor = run.start_ms + run.elapsed_ms
     for call in sorted(run.calls, key=lambda call: call.end_ms, reverse=True):
@@ -30,7 +30,10 @@ def critical_path(run: LoggedRun) -> Path:
 
 
 def phases(call: Logged) -> Iterator[tuple[str, float, float]]:
-    """In ms from its start. Time under `retries` went to attempts that failed, or that a fallback overtook."""
+    """Yield each phase of a call, with its start and end in ms from the call's start.
+
+    Time under `retries` went to attempts that failed, or that a fallback overtook.
+    """
     first, *others = call.attempts or [Sent("", 0, 0, False)]
     repeated_at = max((each.after_ms for each in others if each.is_repeat), default=0)
     # A fallback that was started beside the first attempt, and lost, cost the call nothing.
@@ -56,7 +59,7 @@ def _mean_path(runs: list[LoggedRun]) -> Path:
 
 
 def slow_runs(pipeline: PipelineSummary, owners: dict[str, str | None]) -> dict[str, Any] | None:
-    """The slowest 5%. A stage is blamed for the time that it took there beyond what it takes in the other runs."""
+    """Compare the slowest 5% of runs with the rest. A stage is blamed for the extra time that it took in them."""
     slow = [run for *_, run in sorted(pipeline.slowest, reverse=True)[: math.ceil(_SLOW_SHARE * pipeline.runs)]]
     if not slow:
         return None

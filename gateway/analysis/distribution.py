@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 
-_MOST_EXACT = 50_000
-_STEP = math.log(1.002)
-_LEAST_MS = 0.001
+_MOST_EXACT = 50_000  # chosen: 400 KB of values for each distribution
+_STEP = math.log(1.002)  # buckets 0.2% wide, so a value is within 0.1% of its bucket's middle
+_LEAST_MS = 0.001  # the log's resolution; a logarithm needs more than 0
 
 
-class Spread:
+class Distribution:
     __slots__ = ("_buckets", "_folded", "_values")
 
     def __init__(self) -> None:
@@ -38,8 +38,8 @@ class Spread:
         counts = numpy.concatenate([numpy.ones(len(self._values), int), numpy.array([*self._buckets.values()], int)])
         return values, counts
 
-    def percentile(self, share: float, *others: "Spread") -> float:
-        """By nearest rank, of these values together with those of `others`. There must be at least one."""
+    def percentile(self, share: float, *others: "Distribution") -> float:
+        """Return the nearest-rank percentile of these values and those of `others`. There must be at least one."""
         values, counts = map(numpy.concatenate, zip(*(each.weighted() for each in (self, *others)), strict=True))
         order = numpy.argsort(values)
         ranks = numpy.cumsum(counts[order])

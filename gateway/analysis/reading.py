@@ -1,4 +1,4 @@
-"""Reads waterfall logs as people come by them: compressed, from a container's output, among other lines, or torn."""
+"""Reads waterfall logs, which may be compressed, truncated, wrapped by a container or mixed with other lines."""
 
 import codecs
 import contextlib
@@ -19,8 +19,8 @@ import orjson
 from gateway.analysis.calls import Logged, logged
 from gateway.telemetry.waterfall import FORMAT_VERSION
 
-MAX_LINE_LENGTH = 4 << 20
-MAX_FILES = 500
+MAX_LINE_LENGTH = 4 << 20  # chosen: far above any call line, and bounds the memory for a file with no line ends
+MAX_FILES = 500  # chosen: all are open at once, and a usual limit is 1,024 descriptors
 STANDARD_INPUT = Path("-")
 
 _CHUNK_BYTES = 1 << 17

@@ -6,26 +6,31 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
-from gateway.analysis.distribution import PERCENTILES, Spread
+from gateway.analysis.distribution import PERCENTILES, Distribution
 from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
 from gateway.plan.schema.plan import Pipeline, Plan
 from gateway.plan.schema.targets import Percentiles
 from gateway.runs.result import Result
 
 # A percentile is only as good as the number of samples beyond it.
-_BEYOND_TO_JUDGE, _BEYOND_TO_COMPARE = 5, 20
-_FEWEST = 20
+_BEYOND_TO_JUDGE, _BEYOND_TO_COMPARE = 5, 20  # chosen: a comparison has noise on both sides, so it needs more
+_FEWEST = 20  # chosen: fewer samples say little even of a median
 _FIRST = "first_token_"
-_LEAST_ANSWERED = 0.5
-_SUSPICIOUS = 4  # times the material change: with too few samples to prove that, the check is undecided
-_CHANCE = 0.001  # of a false alarm, for each end-to-end figure. All of a pipeline's other figures share twice that.
-_LEAST_MS, _LEAST_SHARE_OF_BUDGET, _LEAST_POINTS = 1.0, 0.005, 0.01
+_LEAST_ANSWERED = 0.5  # chosen: below half, even the median is the time of an error
+_SUSPICIOUS = 4  # chosen: so many times the material change, with too few samples for proof, leaves a check undecided
+# The chance of a false alarm for each end-to-end figure. All of a pipeline's other figures share twice that.
+_CHANCE = 0.001  # chosen: a gate that runs on every release must almost never fail by chance
+_LEAST_MS, _LEAST_SHARE_OF_BUDGET, _LEAST_POINTS = (
+    1.0,
+    0.005,
+    0.01,
+)  # chosen: smaller changes are not worth failing a release
 
 _Measured = PipelineSummary | StageSummary
 
 
 class Verdict(StrEnum):
-    """From best to worst."""
+    """The result of a check, listed from best to worst."""
 
     PASSED = "passed"
     TOO_FEW = "too_few"
@@ -76,7 +81,7 @@ def of_pipeline(name: str, planned: Pipeline, measured: PipelineSummary) -> Iter
 
 
 def _of_answers(name: str, stage: str | None, results: Counter[Result]) -> Iterator[Check]:
-    """A 4xx or a caller that gives up is no miss, and an error is quick. But with many, the times say nothing."""
+    """Fail if most calls got no answer. Errors are quick, and a 4xx or a disconnect is no miss, so times hide it."""
     count = results.total()
     if _judged(results[Result.FAILED], count, _LEAST_ANSWERED)[0] is Verdict.FAILED:
         share = 1 - results[Result.FAILED] / count
@@ -85,16 +90,19 @@ def _of_answers(name: str, stage: str | None, results: Counter[Result]) -> Itera
 
 def _of_percentiles(name: str, stage: str | None, targets: Percentiles, measured: _Measured) -> Iterator[Check]:
     kinds = ("", measured.elapsed, targets.percentiles_ms), (_FIRST, measured.first_token, targets.first_token_ms)
-    for prefix, spread, stated in kinds:
+    for prefix, times, stated in kinds:
         for percentile, target_ms in stated.items():
             share, figure = PERCENTILES[percentile], f"{prefix}{percentile}_ms"
-            verdict, needed = _judged(spread.count_above(target_ms), len(spread), share)
-            measured_ms = round(spread.percentile(share), 3) if spread else None
-            yield Check(name, stage, figure, "target", verdict, measured_ms, target_ms, len(spread), needed)
+            verdict, needed = _judged(times.count_above(target_ms), len(times), share)
+            measured_ms = round(times.percentile(share), 3) if times else None
+            yield Check(name, stage, figure, "target", verdict, measured_ms, target_ms, len(times), needed)
 
 
 def _judged(misses: int, samples: int, share: float) -> tuple[Verdict, int]:
-    """A few samples can show that a target is missed, if nearly all miss it, but never that it is met."""
+    """Return a target's verdict, and the samples that it needs.
+
+    A few samples can show that a target is missed, if nearly all miss it, but never that it is met.
+    """
     needed, allowed = _needed(share, _BEYOND_TO_JUDGE), round((1 - share) * samples, 6)
     if samples >= needed:
         return Verdict.FAILED if misses > allowed else Verdict.PASSED, needed
@@ -121,7 +129,9 @@ class _Comparison:
     def checks(self) -> Iterator[Check]:
         now, before = self._now, self._before
         stages = {name: (now.stages.get(name) or StageSummary(), was) for name, was in before.stages.items()}
-        times: list[tuple[str | None, str, Spread, Spread]] = [(None, _FIRST, now.first_token, before.first_token)]
+        times: list[tuple[str | None, str, Distribution, Distribution]] = [
+            (None, _FIRST, now.first_token, before.first_token)
+        ]
         for name, (own, was) in stages.items():
             times += [(name, "", own.elapsed, was.elapsed), (name, _FIRST, own.first_token, was.first_token)]
         times = [each for each in times if each[3]]
@@ -130,17 +140,17 @@ class _Comparison:
             yield from self._of_times(None, "", now.elapsed, before.elapsed, _CHANCE, is_main=True)
             yield self._of_share(None, "on_time", (now.on_time, now.runs), (before.on_time, before.runs), _CHANCE)
             yield self._of_share(None, "whole", _whole(now.results), _whole(before.results), _CHANCE)
-        for stage, prefix, spread, was_spread in times:
-            has_gone = not spread and len(was_spread) >= _FEWEST
+        for stage, prefix, now_times, was_times in times:
+            has_gone = not now_times and len(was_times) >= _FEWEST
             is_main = has_gone or not (before.runs or prefix)  # with no linked calls, the stages are all that there is
-            yield from self._of_times(stage, prefix, spread, was_spread, chance, is_main=is_main)
+            yield from self._of_times(stage, prefix, now_times, was_times, chance, is_main=is_main)
         for name, (own, was) in stages.items():
             yield self._of_share(name, "whole", _whole(own.results), _whole(was.results), chance)
 
     def _of_times(
-        self, stage: str | None, prefix: str, now: Spread, before: Spread, chance: float, *, is_main: bool
+        self, stage: str | None, prefix: str, now: Distribution, before: Distribution, chance: float, *, is_main: bool
     ) -> Iterator[Check]:
-        """Each percentile is tested by itself, so a worse tail cannot hide behind a better median."""
+        """Compare each percentile separately, so that a worse tail cannot hide behind a better median."""
         for percentile, share in PERCENTILES.items():
             samples, needed = min(len(now), len(before)), _needed(share, _BEYOND_TO_COMPARE)
             now_ms, before_ms = (round(each.percentile(share), 3) if each else None for each in (now, before))
@@ -158,7 +168,7 @@ class _Comparison:
     def _of_share(
         self, stage: str | None, figure: str, now: tuple[int, int], before: tuple[int, int], chance: float
     ) -> Check:
-        """A release that cuts or sheds more is faster, and must not pass for that. Each pair is the good, and all."""
+        """Compare two shares, each given as (good, all). A release must not pass by cutting or shedding more."""
         share_now, share_before = (good / count if count else None for good, count in (now, before))
         samples, needed = min(now[1], before[1]), _needed(0.95, _BEYOND_TO_COMPARE)
         verdict = Verdict.PASSED if samples >= needed else Verdict.TOO_FEW
@@ -176,7 +186,7 @@ def _whole(results: Counter[Result]) -> tuple[int, int]:
 
 
 def _chance_of(bad: int, samples: int, bad_before: int, samples_before: int) -> float:
-    """Fisher's exact test, one-sided: that so many of all the bad ones would fall to this side by chance."""
+    """Return the one-sided p-value of Fisher's exact test: the chance of this many bad samples on this side."""
     all_bad, everything = bad + bad_before, samples + samples_before
     if bad * everything <= all_bad * samples:
         return 1.0

@@ -8,12 +8,12 @@ from gateway.core import ENTRY
 from gateway.runs.result import Result
 from gateway.runs.run import FAIR_SHARE
 
-MAX_OPEN_CALLS = 100_000
+MAX_OPEN_CALLS = 100_000  # chosen: bounds memory; beyond it the runs that have been silent longest are closed
 
 _SILENCE_MS = 10_000  # and three budgets, as the gateway itself waits for a late call
-_LOOK_EVERY = 256
-_FIRST_LOOK = 20_000  # a stream's line comes at its end, so first see how long those last
-_SAME_START_MS = 25  # gateways differ a little
+_LOOK_EVERY = 256  # calls; chosen: looking for ended runs then costs little for each call
+_FIRST_LOOK = 20_000  # calls; chosen: a stream's line comes at its end, so first see how long those last
+_SAME_START_MS = 25  # chosen: gateways differ a little on when a run began
 _START, _PAUSED = attrgetter("start_ms"), attrgetter("paused_ms")
 _SEVERITY = tuple(Result)
 
@@ -21,12 +21,12 @@ _Open = dict[tuple[str, str], list[Logged]]
 
 
 class LoggedRun:
-    """Or a call that belongs to none, if `is_linked` is false."""
+    """The logged calls of one run, or a single call that belongs to no run if `is_linked` is false."""
 
     __slots__ = ("calls", "elapsed_ms", "entry", "first", "is_linked", "result", "start_ms")
 
     def __init__(self, calls: list[Logged], start_ms: float | None = None) -> None:
-        """`start_ms` is when it was due, if that is known."""
+        """`start_ms` is when the run was due to start, if that is known."""
         calls.sort(key=_START)
         if any(map(_PAUSED, calls)):  # from here on, times are by the run's own clock
             calls = [call._replace(start_ms=call.start_ms - call.paused_ms) for call in calls]
@@ -57,7 +57,7 @@ class LoggedRun:
 
     @property
     def is_answered_on_time(self) -> bool:
-        """As the gateway counts it: what the caller did wrong, or its leaving, is no miss."""
+        """Whether the run was on time, as the gateway counts it: a caller's own error or disconnect is no miss."""
         if self.entry is not None and self.had_ms < FAIR_SHARE * self.entry.budget_ms:
             return True
         if self.result is Result.FAILED and any(map(is_let_down, filter(None, (*self.calls, self.entry)))):
@@ -66,7 +66,7 @@ class LoggedRun:
 
     @property
     def first_token_ms(self) -> float | None:
-        """Of the last call that streamed, since that is the one that the user sees or hears."""
+        """The time to the first token of the last call that streamed, which is the one that the user sees or hears."""
         for call in (self.entry, *reversed(self.calls)):
             if call is not None and call.first_token_ms is not None:
                 return call.start_ms + call.first_token_ms - self.start_ms
@@ -79,7 +79,7 @@ def is_let_down(call: Logged) -> bool:
 
 
 def assemble(calls: Iterable[Logged]) -> Iterator[LoggedRun]:
-    """The first call of a run may be marked unlinked: it was given the id that the later ones sent back."""
+    """Group calls into runs. A run's first call may be marked unlinked: it got the id that later ones sent back."""
     open_runs: _Open = {}
     held, stream_ms = 0, 0.0
     for count, call in enumerate(calls):
@@ -117,7 +117,10 @@ def _take_ended(open_runs: _Open, at_ms: float, silence_ms: float, calls_too_man
 
 
 def _starts_another(known: list[Logged], call: Logged) -> bool:
-    """A trace or a session spans many runs. If its lines do not say, each begins at one stage with a later deadline."""
+    """Return whether `call` begins a new run under the same id, as happens when the id is a trace's or a session's.
+
+    If the lines do not give the run's start, a new run begins at the first stage, with a later deadline.
+    """
     first, last = known[0], known[-1]
     if call.run_start_ms is not None and last.run_start_ms is not None:
         return abs(call.run_start_ms - last.run_start_ms) > _SAME_START_MS

@@ -1,4 +1,4 @@
-"""All that is kept of a log: counts, spreads, the slowest runs and a fair sample of the rest."""
+"""Summarises a log in bounded memory: counts, distributions, the slowest runs and a reservoir sample of all."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -9,22 +9,22 @@ from random import Random
 from cachetools import LRUCache
 
 from gateway.analysis.calls import Logged
-from gateway.analysis.distribution import Spread
+from gateway.analysis.distribution import Distribution
 from gateway.analysis.reading import BadLog
 from gateway.analysis.runs import LoggedRun, assemble
 from gateway.runs.result import Result
 
-MAX_NAMES = 1000  # pipelines, stages and upstreams together
-PERIOD_MS = 10_000
-MOST_SLOW_RUNS = 500
-LONGEST_KEPT_RUN = 256  # calls
+MAX_NAMES = 1000  # pipelines, stages and upstreams together; chosen: bounds memory, far above a real plan
+PERIOD_MS = 10_000  # over which the peak rate is taken; chosen: short enough to show a burst
+MOST_SLOW_RUNS = 500  # chosen: the slowest 5% of 10,000 runs
+LONGEST_KEPT_RUN = 256  # calls; chosen: bounds the memory of the sample
 
 
 @dataclass(slots=True)
 class StageSummary:
-    elapsed: Spread = field(default_factory=Spread)
-    first_token: Spread = field(default_factory=Spread)
-    queue: Spread = field(default_factory=Spread)
+    elapsed: Distribution = field(default_factory=Distribution)
+    first_token: Distribution = field(default_factory=Distribution)
+    queue: Distribution = field(default_factory=Distribution)
     # A defaultdict is quicker than a Counter.
     endings: defaultdict[tuple[str, Result], int] = field(default_factory=lambda: defaultdict(int))
     would: Counter[str] = field(default_factory=Counter)  # in observe mode
@@ -45,7 +45,7 @@ class StageSummary:
 class Demand:
     """The requests that one upstream got."""
 
-    elapsed: Spread = field(default_factory=Spread)
+    elapsed: Distribution = field(default_factory=Distribution)
     by_period: defaultdict[float, int] = field(default_factory=lambda: defaultdict(int))
 
 
@@ -53,8 +53,8 @@ class Demand:
 class PipelineSummary:
     budget_ms: float = 0
     stages: dict[str, StageSummary] = field(default_factory=dict)
-    elapsed: Spread = field(default_factory=Spread)
-    first_token: Spread = field(default_factory=Spread)
+    elapsed: Distribution = field(default_factory=Distribution)
+    first_token: Distribution = field(default_factory=Distribution)
     results: Counter[Result] = field(default_factory=Counter)
     on_time: int = 0
     whole_on_time: int = 0

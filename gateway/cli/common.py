@@ -21,7 +21,7 @@ _MOST_PROBLEMS_SHOWN = 30
 
 
 def say(message: object) -> None:
-    """To standard error, since standard output may be the waterfall log."""
+    """Print to standard error, since standard output may be the waterfall log."""
     print(message, file=sys.stderr, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""What a command has to say, apart from how it is shown. Names come from logs, so none of it is markup."""
+"""Headings, text and tables for a command's output. Names come from logs, so none of it is read as markup."""
 
 import json
 import os
@@ -44,7 +44,7 @@ def ms(time_ms: float | None) -> str:
 
 
 def share(part: float | None, whole: float = 1) -> str:
-    """Never 100% or 0% for what is only nearly so."""
+    """Format a share as a percentage, never as 100% or 0% if it is only nearly so."""
     if part is None or not whole:
         return "-"
     value = part / whole
@@ -71,7 +71,7 @@ def new_console() -> Console:
 
 
 def new_progress() -> Progress:
-    """On standard error, and only for a person."""
+    """Return a progress bar on standard error, shown only on a terminal."""
     console = Console(stderr=True)
     return Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
 

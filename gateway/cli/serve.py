@@ -1,4 +1,4 @@
-"""`gateway serve`."""
+"""`gateway serve`: runs the proxy until a signal stops it."""
 
 import asyncio
 import contextlib
@@ -79,7 +79,7 @@ def _announce(plan: Plan, data: socket.socket, admin: socket.socket) -> None:
 
 
 def _start_tracing(plan: Plan, cleanup: contextlib.ExitStack) -> "Spans | None":
-    """Only ever warns: a platform may set these variables for every program, and calls matter more than spans."""
+    """Start exporting spans, or only warn: a platform may set these variables for all, and calls matter more."""
     try:
         if (collector := destination(os.environ)) is None:
             return None

@@ -18,13 +18,13 @@ Opened = TypeVar("Opened", bound="Budget | None")
 
 
 class _Clock:
-    """It stands still for the rest of a stream of which only the first token counts. Nested budgets share one."""
+    """A clock that pauses during a stream of which only the first token counts. Nested budgets share one."""
 
     def __init__(self) -> None:
         self.streams: list[tuple[float, Callable[[], float | None]]] = []  # when each began, and when it ended, if so
 
     def read(self) -> tuple[float, float]:
-        """Its time, and when it last stood still."""
+        """Return the clock's time, and when it was last paused."""
         now, stopped_s, until = time.monotonic(), 0.0, -math.inf
         for began_at, ended_at in self.streams:
             end = ended_at() or now
@@ -39,7 +39,7 @@ class _Deadline(NamedTuple):
 
 
 class Budget:
-    """One run. `budget` makes it."""
+    """The id, deadline and priority of one run. Create it with `budget`."""
 
     def __init__(self, run_id: str, deadline: _Deadline, priority: Priority | None, *, has_started: bool) -> None:
         self.id, self.priority = run_id, priority
@@ -74,13 +74,13 @@ def budget(ms: float, *, run_id: str | None = None, priority: Priority | None = 
 
 
 def remaining_ms() -> float:
-    """What is left of the current budget: 0 once it is spent, and infinity outside any."""
+    """Return what is left of the current budget: 0 once it is spent, and infinity outside any."""
     current = _current.get()
     return math.inf if current is None else current.remaining_ms()
 
 
 def headers() -> dict[str, str]:
-    """For one request, sent now. Empty outside any budget."""
+    """Return the budget headers for one request that is sent now. Outside any budget there are none."""
     if (current := _current.get()) is None:
         return {}
     current._has_started = True
@@ -96,13 +96,13 @@ def headers() -> dict[str, str]:
 
 
 def stop_clock(until: Callable[[], float | None]) -> None:
-    """From now. `until` gives the time of a stream's end, once that has come."""
+    """Pause the current budget's clock for a stream. `until` returns the time of its end, or None before then."""
     if (current := _current.get()) is not None:
         current._deadline.clock.streams.append((time.monotonic(), until))
 
 
 def carry(function: Callable[P, T]) -> Callable[P, T]:
-    """Takes the current budget into a thread, which starts with none: `pool.submit(carry(search), query)`."""
+    """Wrap a function to take the current budget into a thread, which has none: `pool.submit(carry(search), q)`."""
     current = _current.get()
 
     @functools.wraps(function)
@@ -119,7 +119,7 @@ def is_usable_id(text: object) -> bool:
 
 
 class _Within(Generic[Opened]):
-    """Not a decorator, as contextlib would make it: around a coroutine function that would silently do nothing."""
+    """Makes a budget current. Unlike contextlib's, it is no decorator: on a coroutine that would do nothing."""
 
     def __init__(self, opened: Opened) -> None:
         self._opened = opened

@@ -13,7 +13,10 @@ _sent_at: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # by request
 
 
 def attach(client: Client) -> Client:
-    """Takes a client of httpx, httpx2, the OpenAI or Anthropic SDK, qdrant-client or tritonclient.http; returns it."""
+    """Make a client send the current budget with each request, and return the client.
+
+    It may be one of httpx, httpx2, the OpenAI or Anthropic SDK, qdrant-client or tritonclient.http.
+    """
     given: Any = client
     if hasattr(given, "event_hooks"):
         _attach_to_httpx(given)

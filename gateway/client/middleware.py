@@ -40,7 +40,7 @@ class BudgetMiddleware:
 
 
 def _number(text: str) -> float:
-    """A header that cannot be read must not fail the application's request."""
+    """Parse a header's number, or return infinity: a bad header must not fail the application's request."""
     try:
         return number if math.isfinite(number := float(text)) else math.inf
     except ValueError:

@@ -1,4 +1,4 @@
-"""The luck of a simulated server: how long a request takes, and which ones straggle."""
+"""Seeded randomness for the simulated servers: how long a request takes, and which ones straggle."""
 
 import math
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Delay(NamedTuple):
 
 
 class Chance:
-    """Requests with the same X-Request-Id meet the same luck, so that two set-ups can be compared."""
+    """Seeds a random generator from each request's X-Request-Id, so that two set-ups can be compared."""
 
     def __init__(self, seed: int, server: str) -> None:
         self._seed, self._server = seed, server
@@ -35,12 +35,12 @@ class Chance:
         self._times_seen: LRUCache[str, int] = LRUCache(10_000)
 
     def of_answer(self, request: Request) -> Random:
-        """The same on every server: a question needs as long an answer wherever it goes."""
+        """Return the generator for the answer's length, which is the same on every server."""
         request_id = request.headers.get("x-request-id")
         return self._shared if request_id is None else Random(f"{self._seed}/{request_id}")
 
     def of_timing(self, request: Request) -> Random:
-        """New each time that the request is sent again."""
+        """Return the generator for the request's timing, which is new each time that it is sent again."""
         if (request_id := request.headers.get("x-request-id")) is None:
             return self._shared
         times = self._times_seen[request_id] = self._times_seen.get(request_id, 0) + 1

@@ -16,8 +16,8 @@ _TEXT = (
     "so that you can watch a budget hold without a GPU."
 )
 _WORDS = _TEXT.split()
-_KV_CACHE_TOKENS = 2048
-_BLOCK_BYTES, _BYTES_PER_TOKEN = 64, 4
+_KV_CACHE_TOKENS = 2048  # chosen: small, so that the demo's load moves the gauge
+_BLOCK_BYTES, _BYTES_PER_TOKEN = 64, 4  # chosen: blocks of 16 tokens, at the usual rough size of a token
 
 
 class Speed(NamedTuple):
@@ -64,7 +64,7 @@ class Engine:
             self._held_tokens -= held
 
     def _look_up(self, prompt: bytes) -> None:
-        """Only for the metrics: a hit saves no time here."""
+        """Count the prompt's prefix-cache hits. They are only for the metrics, and save no time."""
         self._metrics.prefix_queries.inc(len(prompt) // _BYTES_PER_TOKEN)
         prefix = 0
         for start in range(0, len(prompt) - _BLOCK_BYTES + 1, _BLOCK_BYTES):

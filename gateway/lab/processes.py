@@ -38,12 +38,12 @@ class Child:
         raise DidNotStart(self.said.strip() or "It printed nothing.")
 
     def server_urls(self) -> dict[str, str]:
-        """What `gateway mock` printed, by name."""
+        """Return the URLs that `gateway mock` printed, by server name."""
         self.wait_for(r"SMALL_GENERATION_URL=\S+\n")
         return {name.lower(): url for name, url in re.findall(r"(\w+)_URL=(\S+)", self.said)}
 
     def gateway_urls(self) -> tuple[str, str]:
-        """What `gateway serve` printed: its own address and the admin one."""
+        """Return the gateway's URL and its admin URL, as `gateway serve` printed them."""
         found = self.wait_for(r"Gateway on (\S+), admin on (\S+)\n")
         return found[1], found[2]
 

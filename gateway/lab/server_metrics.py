@@ -37,7 +37,7 @@ class VllmMetrics:
 
 
 class TritonMetrics:
-    """Triton's counters have no _total, so prometheus-client's own cannot stand for them."""
+    """A collector for Triton's metrics, whose counters lack the _total that prometheus-client would add."""
 
     def __init__(self, model: str) -> None:
         self._model = model

@@ -18,7 +18,7 @@ EXTRACTION = Model("extraction", "ENTITIES", "BYTES", lambda rng: rng.sample(["o
 
 
 def simulated_servers(seed: int) -> dict[str, FastAPI]:
-    """By name, in the order of their ports."""
+    """Return the simulated servers by name, in the order of their ports."""
     large = Speed(Latency(140, 0.02, (600, 2400)), ms_per_token=16, slowdown_per_call=0.04)
     small = Speed(Latency(50, 0, (0, 0)), ms_per_token=6, slowdown_per_call=0.02)
     return {

@@ -30,7 +30,7 @@ class Asked(NamedTuple):
 
 
 def bursty_arrivals(rate: float, seconds: float, burstiness: float, rng: Random) -> list[float]:
-    """Offsets with gamma-distributed gaps: a burstiness of 1 is Poisson, and lower is burstier."""
+    """Return arrival offsets with gamma-distributed gaps. A burstiness of 1 is Poisson, and lower is burstier."""
     offsets = [0.0]
     for _ in range(max(round(rate * seconds), 1)):
         offsets.append(offsets[-1] + rng.gammavariate(burstiness, 1))
@@ -68,7 +68,7 @@ async def ask(
     due_at: float,
     outcome_of: Callable[[Mapping[str, str]], str] = _stated_outcome,
 ) -> Asked:
-    """The same code serves with and without the gateway: only `urls` differs."""
+    """Send one question through the five stages. With and without the gateway, only `urls` differs."""
     outcomes: dict[str, str] = {}
 
     async def call(stage: str, path: str, body: Document) -> Document:

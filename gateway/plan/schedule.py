@@ -95,7 +95,7 @@ def schedule(pipeline: Pipeline) -> Schedule:
 def _longest(
     order: Iterable[str], neighbours: Mapping[str, list[str]], weights: Mapping[str, float]
 ) -> dict[str, float]:
-    """For each stage, the heaviest chain among its neighbours and theirs, which come first in `order`."""
+    """Return each stage's heaviest chain of neighbours. A stage's neighbours must precede it in `order`."""
     longest: dict[str, float] = {}
     for name in order:
         longest[name] = max((weights[other] + longest[other] for other in neighbours[name]), default=0.0)

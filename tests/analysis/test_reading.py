@@ -7,7 +7,7 @@ from pytest import approx
 
 from gateway.analysis import reading, runs
 from gateway.analysis.calls import logged
-from gateway.analysis.distribution import Spread
+from gateway.analysis.distribution import Distribution
 from gateway.telemetry.percentile import percentile
 from tests.support import logs
 from tests.support.logs import call
@@ -44,6 +44,13 @@ def each_line(wrap):
 )
 def test_a_log_reads_the_same_however_it_was_saved(tmp_path, raw):
     assert read(tmp_path, raw) == (list(map(logged, LINES)), reading.Tally(calls=600))
+
+
+@pytest.mark.parametrize("bom", [b"", b"\xef\xbb\xbf"])
+def test_a_byte_that_is_not_utf8_loses_no_call(tmp_path, bom):
+    raw = logs.text([call("a", 0, 5, owner="Jos?")]).replace("?", "é").encode("cp1252")
+    calls, tally = read(tmp_path, bom + raw)
+    assert [each.owner for each in calls] == ["Jos\ufffd"] and tally == reading.Tally(calls=1)
 
 
 def test_what_cannot_be_used_is_counted(tmp_path):
@@ -94,7 +101,7 @@ def test_what_makes_a_run(lines, expected):
 
 @pytest.mark.parametrize(("count", "error"), [(1, 0), (1000, 0), (120_000, 0.001)])
 def test_percentiles_are_exact_for_few_and_close_for_many(count, error):
-    spread, rng = Spread(), Random(1)
+    spread, rng = Distribution(), Random(1)
     for value in (values := [rng.lognormvariate(4, 1) for _ in range(count)]):
         spread.add(value)
     assert len(spread) == count and all(

@@ -13,10 +13,10 @@ from gateway.plan.schedule import Schedule
 from gateway.plan.schema.plan import Stage
 from gateway.upstreams.health_signal import HealthSignal
 
-_MARGIN = 1.2  # for the same traffic on another day
+_MARGIN = 1.2  # chosen: allows for the same traffic on another day
 _NEVER_SLOW = 1.3  # times the allowance: with a mark that high, not even a timeout counts as slow
-_SHARES = (0.995, 0.999, 1)
-_MIN_CALLS = (50, 100, 200, 500)
+_SHARES = (0.995, 0.999, 1)  # quantiles to try as slow_ms; chosen: all leave under the 1% of slow calls that opens it
+_MIN_CALLS = (50, 100, 200, 500)  # values to try; chosen: round steps above the default of 20
 
 
 class Settings(NamedTuple):
@@ -30,7 +30,7 @@ def stated_settings(stage: Stage) -> Settings:
 
 
 def settings_for(stage: Stage, times: Schedule, replay: Replay) -> Settings | None:
-    """The nearest to the plan's own; None if it opens with any."""
+    """Return the settings nearest to the plan's that keep the breaker closed, or None if there are none."""
     assert stage.breaker is not None
     calls, time, own = replay.calls[stage.name], times.stages[stage.name], stated_settings(stage)
     order = [n for n in numpy.argsort([call.start_ms for call in calls]) if not was_lost(calls[n])]
@@ -41,7 +41,7 @@ def settings_for(stage: Stage, times: Schedule, replay: Replay) -> Settings | No
     is_stopped = numpy.array([(calls[n].first_token_ms or 0) > (stage.first_token_ms or numpy.inf) for n in order])
 
     def stays_closed(settings: Settings, window_s: float, open_s: float) -> bool:
-        """And is not on the verge. A few slow calls are enough if they come together."""
+        """Return whether the breaker stays closed, with a margin. A burst of a few slow calls can open it."""
         breaker, is_slow = Breaker(window_s, settings.min_calls, open_s, Random(1)), marks_ms > settings.slow_ms
         for n, slow, late, stopped in zip(order, is_slow, is_late, is_stopped, strict=True):
             timeout, answer = (
@@ -58,7 +58,7 @@ def settings_for(stage: Stage, times: Schedule, replay: Replay) -> Settings | No
 
 
 def _waits_ms(stage: Stage, replay: Replay) -> Times:
-    """For an answer, or for a first token. Where that was not seen, the pace gives a guess."""
+    """Return each call's wait for its answer or first token. A first token that was not logged is estimated."""
     if not replay.generates(stage):
         return replay.needs[stage.name].ms
     calls, (pace_ms, _) = replay.calls[stage.name], replay.pace_ms(stage) or (0, 0)

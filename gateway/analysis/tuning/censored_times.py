@@ -1,4 +1,4 @@
-"""How long each logged call would have taken, had nothing stopped it."""
+"""Estimates how long each logged call would have taken. The time of a call that was stopped is right-censored."""
 
 from dataclasses import dataclass
 
@@ -12,23 +12,23 @@ Times = NDArray[numpy.float64]
 
 # After these, more time would have given a whole answer. After any other it would not.
 _OUT_OF_TIME = (None, "deadline_exceeded", "no_time_left", "too_little_time", "overtaken", "no_answer_text")
-_TAIL_FROM = 0.8
-_UNKNOWN_TAIL, _HEAVIEST_TAIL = 0.7, 2.0
+_TAIL_FROM = 0.8  # the quantile at which the tail begins; chosen: leaves a fifth of the calls to fit it to
+_UNKNOWN_TAIL, _HEAVIEST_TAIL = 0.7, 2.0  # 1 / Pareto's alpha; chosen: a heavy default, and a cap for wild fits
 
 
 def was_stopped(call: Logged) -> bool:
-    """Its time is only a lower bound on what it needed."""
+    """Return whether the call ran out of time, so that its logged time is only a lower bound."""
     return call.result is not Result.WHOLE and call.outcome not in ("ok", "error") and call.error in _OUT_OF_TIME
 
 
 def was_lost(call: Logged) -> bool:
-    """No budget would have saved it."""
+    """Return whether the call failed or was degraded in a way that no budget would have prevented."""
     return call.result is not Result.WHOLE and not was_stopped(call)
 
 
 @dataclass
 class Needs:
-    """Of one stage's calls, in their order."""
+    """The times that one stage's calls needed, in the order of the calls."""
 
     ms: Times
     usable_ms: Times  # without the lost calls
@@ -39,7 +39,7 @@ class Needs:
 
 
 def needs_of(calls: list[Logged], rng: numpy.random.Generator) -> Needs:
-    """A stopped call gets a time beyond its bound, drawn from a Pareto tail fitted with those bounds counted."""
+    """Estimate the calls' needed times. Those of stopped calls are drawn from a Pareto tail fitted with censoring."""
     times_ms = numpy.array([max(call.elapsed_ms, 0.001) for call in calls], float)
     stopped, lost = (numpy.array([holds(call) for call in calls]) for holds in (was_stopped, was_lost))
     if stopped.any():

@@ -11,9 +11,10 @@ from gateway.analysis.tuning.split import chain_ms, highest, rounded
 from gateway.plan.problems import show_ms
 from gateway.plan.schema.plan import Pipeline, Stage
 
-_RARE_HEADROOM = 2  # times the longest of a few calls
-_UNKNOWN_SHARE, _ALL_UNKNOWN_SHARE = 0.05, 0.1  # of the total: for a stage that was never called, and for all such
-_LEAST_MS = 1.0
+_RARE_HEADROOM = 2  # times the longest of a few calls; chosen: so few say little of the tail
+# Of the total: for a stage that was never called, and for all such. Chosen: most stays with the measured stages.
+_UNKNOWN_SHARE, _ALL_UNKNOWN_SHARE = 0.05, 0.1
+_LEAST_MS = 1.0  # chosen: the step of the event loop's timers
 
 Budgets = dict[str, float]
 
@@ -22,10 +23,10 @@ class Floors:
     def __init__(self, pipeline: Pipeline, replay: Replay, pinned: Container[tuple[str, str]]) -> None:
         self._pipeline, self._replay = pipeline, replay
         self._stages = [stage for stage in pipeline.stages if (stage.name, "budget_ms") not in pinned]
-        self.ms = self._spec()
+        self.ms = self._minimums()
 
-    def _spec(self) -> Budgets:
-        """What was measured comes first, and what is guessed or only stated shares the rest."""
+    def _minimums(self) -> Budgets:
+        """Return each stage's minimum. Measured stages come first, and guessed or stated ones share the rest."""
         has_unlinked = bool(self._replay.unlinked)
         least_ms, *better = (
             {stage.name: self._needed_ms(stage, is_all_p99, is_roomy=is_roomy) for stage in self._stages}
@@ -44,13 +45,13 @@ class Floors:
         return least_ms | {name: shared_ms[name] for name in wanted_ms}
 
     def _raised_in_turn(self, times_ms: Budgets, wanted_ms: Budgets) -> Budgets:
-        """The shortest first, each if the total allows."""
+        """Raise the budgets to the wanted ones, shortest first, each only if the total allows."""
         for name in sorted(wanted_ms, key=wanted_ms.__getitem__):
             times_ms = raised if self._fits(raised := times_ms | {name: wanted_ms[name]}) else times_ms
         return times_ms
 
     def _raised(self, times_ms: Budgets, wanted_ms: Budgets) -> Budgets:
-        """All by the same share of what they want, as far as the total allows."""
+        """Raise all budgets to the same share of the wanted ones, as far as the total allows."""
 
         def at(share: float) -> Budgets:
             lowered = {name: ms if share == 1 else rounded(share * ms, math.floor) for name, ms in wanted_ms.items()}
@@ -59,7 +60,7 @@ class Floors:
         return at(1 if self._fits(at(1)) else highest(lambda share: self._fits(at(share)), 1))
 
     def _levelled(self, wanted_ms: Budgets) -> Budgets:
-        """The longest give way. Their floors leave time over, which the search gives where it does most."""
+        """Lower the longest budgets until all fit. That leaves time over, which the search then hands out."""
         total_ms = self._pipeline.budget_ms
         level_ms = highest(lambda ms: self._fits({name: min(each, ms) for name, each in wanted_ms.items()}), total_ms)
         return {
@@ -85,7 +86,7 @@ class Floors:
         return rounded(max(time_ms + (stage.batch.window_ms if stage.batch else 0), 1.05 * wait_ms))
 
     def _percentile(self, stage: str, share: float) -> float:
-        """Unlinked calls may be slower than the rest, as an application's first ones are."""
+        """Return a stage's percentile, or that of its unlinked calls if higher: first calls may be slower."""
         has_answers = not all(map(was_lost, self._replay.calls.get(stage, ())))  # errors' times say nothing
         known = self._replay.needs[stage] if has_answers else None, self._replay.unlinked.get(stage)
         return max((needs.percentile(share) for needs in known if needs is not None), default=0)

@@ -19,10 +19,10 @@ from gateway.plan.schedule import schedule
 from gateway.plan.schema.plan import Pipeline, Plan, Stage
 from gateway.telemetry.percentile import percentile
 
-ENOUGH_RUNS = 500
+ENOUGH_RUNS = 500  # five runs beyond the p99, as the release gate needs to judge it
 
-_ROUGH_FROM = 0.05  # of a stage's calls, stopped early
-_HEDGE_GAIN, _HEDGE_GAIN_OF_BUDGET = 0.3, 0.02
+_ROUGH_FROM = 0.05  # of a stage's calls, stopped early; chosen: with more, even its p95 is an estimate
+_HEDGE_GAIN, _HEDGE_GAIN_OF_BUDGET = 0.3, 0.02  # off the p99; chosen: a smaller gain is not worth the extra load
 
 Changes = dict[tuple[str, str], float]  # by stage, and key such as budget_ms or tokens.ttft_ms
 
@@ -80,7 +80,7 @@ def propose(plan: Plan, name: str, sample: list[LoggedRun], pinned: Container[tu
 
 
 def shared_out(pipeline: Pipeline, pinned: Container[tuple[str, str]]) -> Changes:
-    """For a pipeline that the logs say nothing of: the least change with which it can be enforced."""
+    """Return the least change with which a pipeline that is not in the logs can be enforced."""
     stated_ms = {
         stage.name: stage.budget_ms or 0 for stage in pipeline.stages if (stage.name, "budget_ms") not in pinned
     }
@@ -99,7 +99,7 @@ def _is_better(one: Outcomes, other: Outcomes) -> bool:
 
 
 def _stated(pipeline: Pipeline, split: Split) -> Changes:
-    """Without what the plan says already, by its own words or by default."""
+    """Return the split without the values that the plan already has, explicitly or by default."""
     tuned, changes = applied(pipeline, split), {}
     for (name, key), time_ms in split.items():
         was, now = (next(stage for stage in each.stages if stage.name == name) for each in (pipeline, tuned))
@@ -122,7 +122,7 @@ def _guesses(plan: Plan, pipeline: Pipeline, replay: Replay) -> Iterator[tuple[t
 
 
 def _breakers(tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]]) -> tuple[Changes, list[str]]:
-    """And a note for each that will open all the same."""
+    """Return the changes to breaker settings, and a note for each breaker that will open all the same."""
     changes: Changes = {}
     notes = []
     for stage in (each for each in tuned.stages if each.breaker and each.name in replay.measured):
@@ -137,7 +137,7 @@ def _breakers(tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]
 
 
 def _outlasting(pipeline: Pipeline, replay: Replay) -> Iterator[tuple[str, float]]:
-    """The stages whose usual answer is longer than the whole budget, with that median."""
+    """Yield each stage whose median answer takes longer than the whole budget, with that median."""
     for stage in (each for each in pipeline.stages if each.name in replay.measured):
         is_stream = stage.until == "end" and any(call.first_token_ms for call in replay.calls[stage.name])
         needs = replay.needs[stage.name]
@@ -164,7 +164,7 @@ def _variation_ms(replay: Replay, stage: str) -> float:
 
 
 def _hedges(plan: Plan, pipeline: Pipeline, replay: Replay) -> Iterator[tuple[str, dict[str, float]]]:
-    """If a copy sent at the p95 would take as long as any other call."""
+    """Yield the stages where a hedge at the p95 would pay, assuming that it takes as long as any other call."""
     for stage in pipeline.stages:
         if stage.name not in replay.measured or stage.hedge or replay.generates(stage):
             continue

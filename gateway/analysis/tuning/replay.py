@@ -1,4 +1,4 @@
-"""Replays logged runs under other budgets, all at once."""
+"""Replays logged runs under other budgets, vectorised over the runs."""
 
 from random import Random
 from statistics import median
@@ -14,8 +14,8 @@ from gateway.plan.schedule import StageTime, schedule
 from gateway.plan.schema.plan import Pipeline, Stage
 from gateway.runs.result import Result
 
-MOST_CALLS = 64  # of one run
-FEWEST = 20  # runs, or calls to one stage, to go by
+MOST_CALLS = 64  # of one run; chosen: bounds the time of a replay, which takes a step for each
+FEWEST = 20  # runs, or calls to one stage; chosen: the fewest in which a p95 is not the maximum
 
 Flags = NDArray[numpy.bool_]
 
@@ -65,7 +65,7 @@ class StageTimes:
 
 class Replay:
     def __init__(self, pipeline: Pipeline, sample: list[LoggedRun]) -> None:
-        """There must be a call to one of its stages in `sample`."""
+        """`sample` must hold at least one call to a stage of `pipeline`."""
         self._stages = {stage.name: stage for stage in pipeline.stages if stage.upstream}
         linked = [run for run in sample if run.is_linked and any(call.stage in self._stages for call in run.calls)]
         alone = [call for run in sample if not run.is_linked for call in run.calls if call.stage in self._stages]
@@ -89,11 +89,11 @@ class Replay:
         self.unhurried = self.under(None)
 
     def generates(self, stage: Stage) -> bool:
-        """Within its allowance, which then mostly depends on the answer's length."""
+        """Return whether the stage generates text within its allowance, so that its time depends on the length."""
         return stage.until == "end" and any(call.tokens for call in self.calls[stage.name][:200])
 
     def pace_ms(self, stage: Stage) -> tuple[float, float] | None:
-        """The time for each token, and for the first."""
+        """Return the stage's time per token and its time to the first token, if the logs show them."""
         own = [call for call in self.calls[stage.name] if call.tokens and call.outcome in ("ok", "partial")]
         paces_ms = [call.ms_per_token for call in own if call.ms_per_token]
         waits_ms = [call.first_token_ms - (call.queue_ms or 0) for call in own if call.first_token_ms]
@@ -116,7 +116,7 @@ class Replay:
         return steps
 
     def _completed(self, runs: list[LoggedRun]) -> list[tuple[list[_Step], float, float]]:
-        """A run that ended at a timeout would have gone on, so it borrows the rest of one that did."""
+        """Return the runs' steps. A run that a timeout ended is completed with the later steps of another run."""
         order, rng, completed = list(self._stages), Random(1), []
         stepped = [self._steps(run) for run in runs]
         donors = [steps for steps in stepped if steps[-1].call.result is not Result.FAILED]
@@ -130,7 +130,7 @@ class Replay:
         return completed
 
     def _made_up(self, sample: list[LoggedRun]) -> list[tuple[list[_Step], float, float]]:
-        """Calls that belong to no run are dealt into runs of one from each stage."""
+        """Combine unlinked calls into synthetic runs, with one call from each stage."""
         by_stage = [[call for run in sample for call in run.calls if call.stage == name] for name in self._stages]
         by_stage = list(filter(None, by_stage))
         count = max(map(len, by_stage))
@@ -151,7 +151,7 @@ class Replay:
         return [_Column(*map(numpy.array, zip(*column, strict=True))) for column in rows]
 
     def under(self, pipeline: Pipeline | None, *, only_application: bool = False) -> Outcomes:
-        """As if every stage enforced; with no pipeline, as if none did."""
+        """Replay the runs with every stage enforcing `pipeline`'s budgets, or with no limits if it is None."""
         times = None if pipeline is None else schedule(pipeline).stages
         stages = None if times is None else StageTimes([times[name] for name in self._stages])
         can_fall_back = numpy.array(list(map(has_fallback, self._stages.values())))

@@ -1,4 +1,4 @@
-"""Finds the split that degrades the fewest runs, starting from the usual one and leaving it only for a real gain."""
+"""Local search for the split that degrades the fewest runs. It leaves the proportional split only for a real gain."""
 
 import math
 from collections.abc import Container, Iterator
@@ -12,18 +12,18 @@ from gateway.plan.checks.advice import warnings_about_times
 from gateway.plan.schedule import schedule
 from gateway.plan.schema.plan import Pipeline, Stage
 
-_HEADROOM, _BUFFER = 1.5, 0.1
-# Percentiles for stages that divert when slow, for plain ones and for generation.
+_HEADROOM, _BUFFER = 1.5, 0.1  # chosen: a max_ms well clear of the p99.9, and a tenth of the total left unplanned
+# Percentiles for stages that divert when slow, for plain ones and for generation. Chosen: each row asks for less.
 _STARTS = ((0.995, 0.99, 0.99), (0.995, 0.9, 0.9), (0.995, 0.9, 0.5))
-_PARTS = (1, 0.7, 0.5, 0.3, 0.15, 0.07, 0.03)
-_FACTORS = (0.5, 0.7, 0.85, 0.93, 1.07, 1.2, 1.5, 2, 4)
-_MOST_ROUNDS = 12
-# Beside one for each degraded run. Between equals, a shorter answer beats none, and one degraded call beats two.
+_PARTS = (1, 0.7, 0.5, 0.3, 0.15, 0.07, 0.03)  # of the way back to the usual budget; chosen: roughly halving
+_FACTORS = (0.5, 0.7, 0.85, 0.93, 1.07, 1.2, 1.5, 2, 4)  # the moves to try; chosen: fine near 1, coarse beyond
+_MOST_ROUNDS = 12  # chosen: bounds the search, which also stops at the first round with no gain
+# Costs, beside 1 for a degraded run. Chosen: a shorter answer beats none, and one degraded call beats two.
 _FOR_A_MISS, _FOR_A_CALL, _PAST_THE_TARGET = 0.2, 0.05, 2.0
 
 
 def diverts_when_slow(stage: Stage, replay: Replay) -> bool:
-    """As a breaker does once over 1% of the calls exceed the budget. Generation is judged by its first token."""
+    """Return whether a breaker would divert calls once over 1% exceed the budget. Generation goes by first token."""
     has_other_answer = has_fallback(stage) or "cache" in stage.fallback
     return stage.breaker is not None and has_other_answer and not replay.generates(stage)
 
@@ -32,7 +32,7 @@ class Search:
     def __init__(
         self, pipeline: Pipeline, replay: Replay, pinned: Container[tuple[str, str]], floors_ms: dict[str, float]
     ) -> None:
-        """A stage with too few calls to go by gets its floor."""
+        """A stage with too few calls to measure is fixed at its value in `floors_ms`."""
         unmeasured_ms = {name: ms for name, ms in floors_ms.items() if name not in replay.measured}
         self._given = around_budgets(pipeline, unmeasured_ms, pinned)
         self._pipeline, self._replay, self._pinned = applied(pipeline, self._given), replay, pinned
@@ -40,10 +40,10 @@ class Search:
         self._free = [stage for stage in self._stages if (stage.name, "budget_ms") not in pinned]
         self._least_gain = max(1.5, replay.runs / 2000)  # less would only fit this log's luck
         self._floors_ms = {stage.name: floors_ms[stage.name] for stage in self._free}
-        self._wanted_ms = self._spec()
+        self._wanted_ms = self._starting_budgets()
 
-    def _spec(self) -> dict[str, float]:
-        """A budget also tells breakers and alerts what is slow, so it starts as near the p99 as leaves a buffer."""
+    def _starting_budgets(self) -> dict[str, float]:
+        """Return budgets as near the p99 as leaves a buffer: they also tell breakers and alerts what is slow."""
         for diverting, plain, generating in _STARTS:
             times_ms = {}
             for stage in self._free:
@@ -56,7 +56,7 @@ class Search:
         return self._floors_ms
 
     def _scaled(self, weights: dict[str, float], total_ms: float) -> dict[str, float]:
-        """In proportion, but not below what is wanted, so that the longest chain takes the total."""
+        """Scale the weights until the longest chain takes `total_ms`, keeping each at least at its wanted budget."""
 
         def times(factor: float) -> dict[str, float]:
             return {name: max(factor * weight, self._wanted_ms[name]) for name, weight in weights.items()}
@@ -65,7 +65,7 @@ class Search:
         return times(highest(lambda factor: chain_ms(self._pipeline, times(factor)) <= total_ms, most))
 
     def _usual_budgets(self) -> dict[str, float]:
-        """In proportion to p50 and p99, with headroom, and a buffer that covers the application's own time."""
+        """Return budgets in proportion to p50 plus p99, leaving a buffer that covers the application's own time."""
         total_ms = self._pipeline.budget_ms
         reserved_ms = sum(stage.budget_ms or 0 for stage in self._pipeline.stages if not stage.upstream)
         unplanned_ms = float(numpy.quantile(self._replay.application_ms, 0.95)) - reserved_ms
@@ -93,7 +93,7 @@ class Search:
         return split
 
     def _mended(self, split: Split) -> Split:
-        """With each min_ms and max_ms on its side of the budget, and no max_ms that the stage could never get."""
+        """Return the split with min_ms <= budget_ms <= max_ms, and no max_ms that the stage could never get."""
         times, mended = schedule(applied(self._pipeline, split)), self._given | split
         for (name, key), time_ms in mended.items():
             time = times.stages[name]
@@ -141,7 +141,7 @@ class Search:
         return cost, split
 
     def _eased(self, split: Split, cost: float, usual_ms: dict[str, float]) -> Split:
-        """With each budget as far back towards the usual one as costs next to nothing."""
+        """Move each budget back towards the usual one, as far as that costs next to nothing."""
         for name in sorted(usual_ms, key=usual_ms.__getitem__):
             budget_ms = split[name, "budget_ms"]
             gap_ms = max(usual_ms[name] - budget_ms, 0)
@@ -150,7 +150,7 @@ class Search:
         return split
 
     def best(self) -> Split | None:
-        """None if what cannot be changed leaves no room."""
+        """Return the best split found, or None if the times that cannot be changed leave no room."""
         usual_ms = self._usual_budgets()
         cost, split = self._descended(self._around(usual_ms))
         # Small budgets leave more to borrow, but no single step from the usual split may show that.

@@ -24,13 +24,13 @@ def chain_ms(pipeline: Pipeline, budgets_ms: dict[str, float]) -> float:
 
 
 def rounded(time_ms: float, way: Callable[[float], int] = math.ceil) -> float:
-    """To steps that a person would choose."""
+    """Round a time to a step that a person would choose, upwards by default."""
     step = next((step for below, step in ((5, 0.1), (100, 1), (500, 5), (5000, 10)) if time_ms < below), 100)
     return round(max(way(round(time_ms / step, 6)), 1) * step, 1)
 
 
 def highest(holds: Callable[[float], bool], most: float) -> float:
-    """The highest number from 0 for which it holds, by bisection."""
+    """Return the highest number from 0 to `most` for which `holds` is true, by bisection."""
     low, high = 0.0, most
     for _ in range(50):
         middle = (low + high) / 2
@@ -39,7 +39,7 @@ def highest(holds: Callable[[float], bool], most: float) -> float:
 
 
 def around_budgets(pipeline: Pipeline, budgets_ms: dict[str, float], pinned: Container[tuple[str, str]]) -> Split:
-    """With a stated min_ms or max_ms moved along where it has to be."""
+    """Return a split with these budgets, moving a stated min_ms or max_ms where a budget would cross it."""
     split: Split = {}
     for stage in (each for each in pipeline.stages if each.name in budgets_ms):
         budget_ms = budgets_ms[stage.name]

@@ -1,4 +1,4 @@
-"""`gateway load`."""
+"""`gateway load`: sends a scenario's runs or replays a log, and prints the results."""
 
 import asyncio
 import contextlib
@@ -31,9 +31,9 @@ from gateway.plan.problems import PlanError
 from gateway.plan.schema.plan import Plan
 from gateway.server.http1.hosting import on_signal
 
-_EJECTION_S = 2.0  # between the steps of a search, beside one budget
-_START_S = 15.0
-_MOST_REPLAYED = 200_000
+_EJECTION_S = 2.0  # plus one budget, between a search's steps; chosen: lets the servers recover from the last
+_START_S = 15.0  # chosen: time for a gateway that a script has only just started
+_MOST_REPLAYED = 200_000  # runs; chosen: bounds memory, since all are held to be sorted
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
@@ -106,7 +106,7 @@ def _plan(plan_file: Path, scenario_file: Path, *, needs_secrets: bool) -> Loade
 
 @contextlib.contextmanager
 def _saving(path: Path) -> Iterator[Callable[[Figures], None]]:
-    """What the file holds stays until there is an answer to replace it."""
+    """Yield a function that saves an answer. The file's old contents stay until the first answer comes."""
     is_first = path.is_file()
 
     def save(line: Figures) -> None:

@@ -1,4 +1,4 @@
-"""A load's figures in words and tables."""
+"""Formats the results of `gateway load` as text and tables."""
 
 from collections.abc import Iterator
 

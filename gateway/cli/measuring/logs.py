@@ -29,7 +29,7 @@ def calls_in(paths: list[Path], tally: reading.Tally) -> Iterator[Iterator[Logge
 
 
 def summarised(paths: list[Path], sample_size: int = 500) -> tuple[Summary, Figures]:
-    """And what was read."""
+    """Return a summary of the logs, and the line counts and time span of what was read."""
     tally = reading.Tally()
     with calls_in(paths, tally) as calls:
         summary = Summary(sample_size).read(calls)
@@ -52,7 +52,7 @@ def refuse_to_overwrite(output: Path | None, option: str, inputs: Iterable[Path 
 
 
 def write(path: Path, contents: bytes) -> None:
-    """Whole or not at all, since a running gateway may be watching it."""
+    """Write a file atomically, since a running gateway may be watching it."""
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(contents)

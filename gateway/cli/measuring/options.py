@@ -32,7 +32,7 @@ def _number(text: str, least: float, most: float, example: str) -> float:
 
 
 def _between(least: float, most: float, example: str, about: str, suffix: str = "", **more: Any) -> Any:
-    """Unlike the library's own range, it refuses nan."""
+    """Return an option for a number in a range. Unlike Typer's own range, it refuses nan."""
 
     def parsed(text: object) -> float:
         return _number(str(text).strip().lower().removesuffix(suffix), least, most, example)

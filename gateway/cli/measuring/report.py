@@ -1,4 +1,4 @@
-"""`gateway report`."""
+"""`gateway report`: prints a log's figures, and checks them against targets or a baseline."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""A report's figures in words and tables."""
+"""Formats the results of `gateway report` as text and tables."""
 
 from collections.abc import Iterator
 
@@ -102,7 +102,7 @@ def of_capacity(rows: list[Figures], growth: float) -> Iterator[Block]:
 
 
 def of_checks(document: Figures) -> Iterator[Block]:
-    """Every target; but of the many comparisons, only the end-to-end ones and those that fail."""
+    """Yield the table of checks: every target, and the baseline comparisons that are end to end or fail."""
     checks = [
         check
         for check in document["checks"]

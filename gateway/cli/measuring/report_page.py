@@ -1,4 +1,4 @@
-"""A report as one page that needs no other file and runs no script."""
+"""Renders a report as one HTML page that needs no other file and runs no script."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -20,7 +20,7 @@ svg { max-width: 100%; height: auto; }
 
 
 class Drawing(str):
-    """SVG of this program's own making."""
+    """SVG that this program drew, and that the page therefore does not escape."""
 
     __slots__ = ()
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gateway.analysis.critical_path import PARTS
-from gateway.analysis.distribution import Spread
+from gateway.analysis.distribution import Distribution
 from gateway.analysis.report import Figures
 from gateway.analysis.summary import PipelineSummary
 from gateway.cli.measuring.report_page import Drawing
@@ -41,10 +41,10 @@ def tails(measured: PipelineSummary, before: PipelineSummary | None, budget_ms: 
     return _drawn(axes)
 
 
-def _curve(axes: Axes, spread: Spread, label: str, **style: object) -> None:
-    if spread:
-        rarities = numpy.geomspace(1.1, min(max(len(spread), 2), 1000), 30)
-        times_ms = [max(spread.percentile(1 - 1 / rarity), 0.1) for rarity in rarities]
+def _curve(axes: Axes, times: Distribution, label: str, **style: object) -> None:
+    if times:
+        rarities = numpy.geomspace(1.1, min(max(len(times), 2), 1000), 30)
+        times_ms = [max(times.percentile(1 - 1 / rarity), 0.1) for rarity in rarities]
         axes.plot(rarities, times_ms, label=label, **style)  # type: ignore[arg-type]
 
 

@@ -1,4 +1,4 @@
-"""`gateway tune`."""
+"""`gateway tune`: proposes stage budgets from logs, and edits the plan's text."""
 
 import difflib
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ from gateway.plan.loading.source import text_of
 from gateway.plan.problems import PlanError
 from gateway.plan.schema.plan import Plan
 
-SAMPLED_RUNS = 10_000
+SAMPLED_RUNS = 10_000  # chosen: leaves ten beyond the p99.9, and keeps the search quick
 
 _EVEN_SHARES = " Its new budgets are only even shares."
 _EDITED_KEYS = (*KEYS, "tokens.ms_per_token", "tokens.ttft_ms", "breaker.slow_ms", "breaker.min_calls")

@@ -1,4 +1,4 @@
-"""`gateway init`: a first plan, which measures and changes nothing."""
+"""`gateway init`: detects each server's kind, and writes a first plan in observe mode."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from gateway.plan.loading.load import load
 from gateway.plan.problems import PlanError
 from gateway.plan.schema.values import DNS
 
-_PATIENCE_S = 10.0
+_PATIENCE_S = 10.0  # chosen: time for a server that a script has only just started
 _USUAL_NAMES = {"openai": "generation", "triton": "inference", "qdrant": "retrieval", "http": "service"}
 _NAMED = re.compile(r"([^=/:]+)=(.*)", re.DOTALL)
 _ROUTE = re.compile(r"/(v1/(chat/completions|completions|embeddings|models)|v2(/.*)?|v1|collections(/.*)?)$")
@@ -130,7 +130,7 @@ async def _detect(client: httpx.AsyncClient, name: str, url: str) -> Found:
 
 
 async def _get(client: httpx.AsyncClient, url: str) -> tuple[int, Document]:
-    """Status 0 with no answer."""
+    """Return a GET's status and JSON body. The status is 0 if nothing answered."""
     status, body = 0, b""
     with contextlib.suppress(httpx.HTTPError, httpx.InvalidURL, OSError):
         async with asyncio.timeout(_PATIENCE_S), contextlib.aclosing(await _connected(client, url)) as response:
@@ -142,7 +142,7 @@ async def _get(client: httpx.AsyncClient, url: str) -> tuple[int, Document]:
 
 
 async def _connected(client: httpx.AsyncClient, url: str) -> httpx.Response:
-    """A script may have started the server only just now."""
+    """Send a GET, retrying until it connects: a script may have only just started the server."""
     while True:
         with contextlib.suppress(httpx.ConnectError):
             return await client.send(client.build_request("GET", url), stream=True)

@@ -19,7 +19,7 @@ from gateway.store.sharing import NoStoreClient, check_client
 from gateway.upstreams.discovery import ResolvedUrls, resolve
 from gateway.upstreams.health import shows_health
 
-_PATIENCE_S = 5.0
+_PATIENCE_S = 5.0  # chosen: far longer than a healthy server takes over these routes
 # For each kind's own route, a key that its answer must have. TEI lists no models, and describes itself at /info.
 _TELLING_KEYS = {"openai": {"/v1/models": "data", "/info": "model_id"}, "qdrant": {"/": "version"}}
 

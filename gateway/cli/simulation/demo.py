@@ -25,8 +25,8 @@ from gateway.server.http1.hosting import CannotListen, listen
 from gateway.telemetry.waterfall import Line
 
 _RUNS_A_SECOND = 6
-_BURSTINESS = 0.3
-_LOG_WAIT_S = 5
+_BURSTINESS = 0.3  # chosen: well below Poisson's 1, so that a short demo has bursts
+_LOG_WAIT_S = 5  # chosen: several times the second by which a run's line may lag
 
 
 def run(seconds: float, seed: int, *, keep: bool) -> None:
@@ -93,7 +93,7 @@ async def _drive(arms: list[dict[str, str]], offsets: list[float], tick: Callabl
 
 
 def _read_log(log_file: Path, runs: int) -> list[Line]:
-    """A run is logged up to a second after its last answer."""
+    """Read the log, waiting for all run lines: a run is logged up to a second after its last answer."""
     for _ in range(_LOG_WAIT_S * 10):
         lines = [json.loads(line) for line in log_file.read_bytes().split(b"\n")[:-1]]
         if sum(line["event"] == "run" for line in lines) >= runs:

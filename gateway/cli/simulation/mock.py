@@ -1,4 +1,4 @@
-"""`gateway mock`."""
+"""`gateway mock`: serves the simulated model servers."""
 
 import asyncio
 

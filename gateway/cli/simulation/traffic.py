@@ -1,4 +1,4 @@
-"""`gateway traffic`: the demo's application, asking a running gateway for as long as you like."""
+"""`gateway traffic`: sends the demo's runs to a running gateway."""
 
 import asyncio
 import contextlib

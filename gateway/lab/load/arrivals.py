@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy
 from numpy.typing import NDArray
 
-MAX_RUNS = 1_000_000
+MAX_RUNS = 1_000_000  # chosen: bounds memory, since all arrival times are drawn at the start
 
-_SLICES = 20_000
+_SLICES = 20_000  # in which the rate is integrated; chosen: 0.18 s each in a load of an hour
 _LONGEST_S = 1e9
 
 
@@ -32,7 +32,7 @@ class TooManyRuns(Exception):
 
 
 def lasting(shape: Shape, runs: int | None) -> Shape:
-    """With the seconds that so many runs take."""
+    """Return the shape with the duration in which `runs` runs arrive, or unchanged if that is None."""
     if runs is None or math.isinf(shape.rate):
         return shape if runs is None else shape._replace(seconds=0)
     low_s, high_s = 0.0, 1.0
@@ -46,7 +46,7 @@ def lasting(shape: Shape, runs: int | None) -> Shape:
 
 
 def _expected(shape: Shape) -> tuple[NDArray[numpy.float64], NDArray[numpy.float64]]:
-    """Times, and how many runs are due by each."""
+    """Return a grid of times, and the expected number of arrivals by each."""
     last_rate = shape.rate if shape.ramp_to is None else shape.ramp_to
     edges_s = numpy.linspace(0, shape.seconds, _SLICES + 1)
     middles_s = (edges_s[1:] + edges_s[:-1]) / 2
@@ -57,7 +57,7 @@ def _expected(shape: Shape) -> tuple[NDArray[numpy.float64], NDArray[numpy.float
 
 
 def offsets_s(shape: Shape, rng: Random, runs: int | None = None) -> list[float]:
-    """With `runs`, it lasts as long as those take."""
+    """Return each run's arrival time. With `runs`, the load lasts as long as that many take."""
     if math.isinf(shape.rate):
         return [0.0] * (runs or 1)
     edges_s, expected = _expected(lasting(shape, runs))

@@ -18,7 +18,7 @@ from gateway.lab.load.scenario import PLACEHOLDER, Scenario
 from gateway.lab.load.script import Step
 from gateway.plan.problems import PlanError, Problem, suggest
 
-MAX_FILE_BYTES = 256 << 20
+MAX_FILE_BYTES = 256 << 20  # chosen: bounds memory, since all samples are held
 
 # Each is one token for the usual tokenisers. They are drawn at random, so that no prefix cache flatters the result.
 _WORDS = re.findall(
@@ -28,7 +28,7 @@ _WORDS = re.findall(
 )
 _BYTES_PER_WORD = sum(map(len, _WORDS)) / len(_WORDS) + 1
 _LONGEST_PROMPT = 2_000_000  # words
-_NEAREST = 5
+_NEAREST = 5  # samples on each side of a logged size; chosen: a few, so that the bodies vary
 
 
 class Sample(NamedTuple):
@@ -38,7 +38,7 @@ class Sample(NamedTuple):
 
 class Bodies:
     def __init__(self, scenario: Scenario, real_requests: Path | None) -> None:
-        """Raises PlanError."""
+        """Read the scenario's samples and the real requests. Raises PlanError."""
         self._stages = scenario.stages
         samples: dict[str, list[Sample]] = defaultdict(list)
         for stage, request in scenario.stages.items():
@@ -65,7 +65,7 @@ class Bodies:
         return found
 
     def of(self, step: Step, run_id: str, answer: str, rng: Random) -> Sample:
-        """`answer` is the run's latest generated text."""
+        """Return a request body for the step. `answer` is the run's latest generated text."""
         if samples := self._samples.get(step.stage):
             if step.request_bytes is not None:
                 at = bisect.bisect(samples, step.request_bytes, key=lambda sample: len(sample.body))
@@ -85,7 +85,7 @@ class Bodies:
 
 
 def filled_text(text: str, step: Step, run_id: str, answer: str, rng: Random) -> str:
-    """For a path or a header, so each value is percent-encoded."""
+    """Fill the placeholders of a path or a header, percent-encoding each value."""
     if "{{" not in text:
         return text
     values = _values(step, run_id, answer) | {"prompt": " ".join(rng.choices(_WORDS, k=step.prompt_tokens))}
@@ -98,7 +98,7 @@ def _values(step: Step, run_id: str, answer: str) -> dict[str, Any]:
 
 
 def _samples_for(stage: str, documents: list[Any]) -> list[Sample]:
-    """A file that was written for --bodies serves too."""
+    """Return a stage's samples from plain bodies, or from lines in the format of --bodies."""
     is_wrapped = all(isinstance(each, dict) and {"stage", "json"} <= each.keys() for each in documents)
     own = [_unwrapped(each) for each in documents if each["stage"] == stage] if is_wrapped else []
     return own or [Sample(orjson.dumps(document)) for document in documents]
@@ -110,7 +110,7 @@ def _unwrapped(line: dict[str, Any]) -> Sample:
 
 
 def _filled(template: Any, values: dict[str, Any], rng: Random) -> Any:
-    """A text that is nothing but a placeholder becomes that value, with its type."""
+    """Fill a template's placeholders. A string that is only a placeholder becomes that value, with its type."""
 
     def value_of(found: re.Match[str]) -> Any:
         if found[1] == "vector":

@@ -23,7 +23,7 @@ from gateway.protocols.generation.request import Generation
 from gateway.protocols.paths import route_of
 from gateway.runs.result import Result
 
-_MOST_KEPT_BYTES = 8 << 20
+_MOST_KEPT_BYTES = 8 << 20  # of an answer; chosen: bounds the memory of an endless stream
 _FLOWING = ("text/event-stream", "audio/", "application/x-ndjson")
 _CUT = b'"x_budget":{"cut"'
 
@@ -40,7 +40,7 @@ class Got(NamedTuple):
 
 
 class Caller:
-    """For one stage, through the gateway at `url`, or with none to the stage's replicas in turn."""
+    """Calls one stage through the gateway at `url`, or its replicas round-robin if that is None."""
 
     def __init__(self, plan: Plan, pipeline: str, stage: Stage, url: str | None) -> None:
         upstream = plan.upstreams[stage.upstreams[0]]

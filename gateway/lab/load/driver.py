@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 
 from gateway.analysis.calls import Logged
-from gateway.analysis.distribution import Spread
+from gateway.analysis.distribution import Distribution
 from gateway.analysis.runs import LoggedRun
 from gateway.analysis.summary import Summary
 from gateway.core import now, unix_time
@@ -23,19 +23,19 @@ from gateway.lab.load.script import Script, Step
 from gateway.plan.schema.plan import Plan
 from gateway.runs.result import Result
 
-MAX_OPEN_RUNS = 5000
+MAX_OPEN_RUNS = 5000  # chosen: bounds this process's sockets and memory when the servers stall
 PERIODS = 10
 
-_MIN_DRAIN_S, _PATIENCE_IN_BUDGETS = 60, 10
-_TICK_S = 0.01
+_LEAST_PATIENCE_S, _PATIENCE_IN_BUDGETS = 60, 10  # chosen: long enough to measure answers that are very late
+_TICK_S = 0.01  # chosen: as fine as the least lag that spoils a result
 _KEEP_ALIVE_S = 4  # model servers close idle connections after 5 s
 
 
 @dataclass
 class Group:
-    """Some of the runs: those of one priority, or of one part of the time."""
+    """Figures for a subset of the runs: those of one priority, or of one period."""
 
-    elapsed: Spread = field(default_factory=Spread)
+    elapsed: Distribution = field(default_factory=Distribution)
     on_time: int = 0
     whole: int = 0
 
@@ -48,7 +48,7 @@ class Group:
 @dataclass
 class Driven:
     summary: Summary = field(default_factory=Summary)
-    lag: Spread = field(default_factory=Spread)  # how late this process's own timers were
+    lag: Distribution = field(default_factory=Distribution)  # how late this process's own timers were
     not_started: int = 0
     tokens_on_time: int = 0
     problems: Counter[tuple[str, str]] = field(default_factory=Counter)  # by stage and outcome
@@ -63,7 +63,7 @@ class Driven:
 
 class Driver:
     def __init__(self, plan: Plan, name: str, scenario: Scenario, bodies: Bodies, url: str | None, seed: int) -> None:
-        """With no `url` it goes straight to the upstreams."""
+        """If `url` is None, the driver calls the upstreams directly."""
         pipeline = plan.pipelines[name]
         self.name, self.scenario, self.bodies, self.seed = name, scenario, bodies, seed
         self.budget_ms, self.unix_offset_s = pipeline.budget_ms, 0.0
@@ -73,9 +73,9 @@ class Driver:
         self.should_stop = False
 
     async def drive(self, due: Iterable[tuple[float, Script]], seconds: float) -> Driven:
-        """`due` gives each run's offset in seconds, in order."""
+        """Send the runs and return their figures. `due` gives each run's offset in seconds, in order."""
         driven, mark = Driven(seconds=seconds), secrets.token_hex(3)  # a gateway remembers ids
-        patience = aiohttp.ClientTimeout(total=max(_MIN_DRAIN_S, _PATIENCE_IN_BUDGETS * self.budget_ms / 1000))
+        patience = aiohttp.ClientTimeout(total=max(_LEAST_PATIENCE_S, _PATIENCE_IN_BUDGETS * self.budget_ms / 1000))
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
         async with aiohttp.ClientSession(
             connector=connector, timeout=patience, cookie_jar=aiohttp.DummyCookieJar()
@@ -103,7 +103,7 @@ class Driver:
         return driven
 
 
-async def _watch_lag(lag: Spread) -> None:
+async def _watch_lag(lag: Distribution) -> None:
     while True:
         due_at = now() + _TICK_S
         await asyncio.sleep(_TICK_S)

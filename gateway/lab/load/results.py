@@ -10,9 +10,9 @@ from gateway.analysis.summary import PipelineSummary
 from gateway.lab.load.driver import PERIODS, Driven, Group
 from gateway.plan.schema.plan import Pipeline
 
-_LEAST_LAG_MS, _LAG_SHARE = 10.0, 0.01  # of the budget: more, and the figures are partly this process's
-_CLOSE_ENOUGH, _MOST_STEPS = 1.1, 16
-_LEAST_RATE = 0.05
+_LEAST_LAG_MS, _LAG_SHARE = 10.0, 0.01  # of the budget; chosen: with more, the figures are partly this process's
+_CLOSE_ENOUGH, _MOST_STEPS = 1.1, 16  # chosen: a short step cannot tell closer rates apart; bounds the search
+_LEAST_RATE = 0.05  # runs a second; chosen: below it, a step of the default length has one run or none
 
 
 def figures(name: str, pipeline: Pipeline, driven: Driven) -> Figures:
@@ -55,7 +55,7 @@ def _of_group(group: Group) -> Figures:
 
 
 def _is_missed(check: Check) -> bool:
-    """As measured, however few the samples: a short step of a search has no more."""
+    """Return whether the measured value misses its target, however few the samples: a search's steps are short."""
     if check.measured is None or check.reference is None:
         return False
     return check.measured > check.reference if check.figure.endswith("_ms") else check.measured < check.reference
@@ -66,7 +66,7 @@ def _name_of(check: Check) -> str:
 
 
 async def find_capacity(try_rate: Callable[[float], Awaitable[Figures]], rate: float) -> Figures:
-    """Doubles or halves the rate until the verdict turns, and then narrows it to a tenth."""
+    """Find the highest rate that meets the targets: double or halve it to bracket that, then bisect to 10%."""
     good, bad, steps = 0.0, math.inf, list[Figures]()
     best: Figures | None = None
     while bad > _CLOSE_ENOUGH * good and rate >= _LEAST_RATE and len(steps) < _MOST_STEPS:

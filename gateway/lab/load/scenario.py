@@ -77,7 +77,7 @@ class Scenario(Block):
 
 
 def read(path: Path, plan: Plan) -> tuple[str, Scenario]:
-    """And the name of its pipeline. Raises PlanError."""
+    """Read a scenario file, and return its pipeline's name and the scenario. Raises PlanError."""
     try:
         root = source.read(path, Variables(os.environ, path.parent))
     except PlanError as error:

@@ -10,7 +10,7 @@ from gateway.lab.load.scenario import Scenario
 from gateway.plan.schedule import schedule
 from gateway.plan.schema.plan import Pipeline
 
-_MOST_AWAITED = 8
+_MOST_AWAITED = 8  # earlier calls that a replayed call waits for; chosen: keeps a long run's script small
 
 
 class Step(NamedTuple):
@@ -49,7 +49,7 @@ class Scripts:
         return Script(steps)
 
     def replaying(self, run: LoggedRun, rng: Random) -> Script | None:
-        """None if it has no call that the scenario can make. The application's own time stays as it was."""
+        """Return a script that repeats a logged run, pauses included, or None if the scenario lacks all its stages."""
         stages, usual = self._scenario.stages, self.drawn(rng).steps[0]
         calls = [call for call in (run.entry, *run.calls) if call is not None and call.stage in stages]
         steps = []
@@ -63,7 +63,7 @@ class Scripts:
         return Script(steps, run.is_linked, run.spent_ms) if steps else None
 
     def _answer_tokens(self, call: Logged, usual: int) -> int:
-        """Asking only for what was left of a shortened answer would flatter any plan."""
+        """Return the answer length to ask for. Asking only for a shortened answer's length would flatter any plan."""
         if call.outcome == "ok" or not call.tokens:
             return int(call.tokens or call.token_limit or usual)
         self.lengthened += 1

@@ -43,7 +43,7 @@ def warnings(plan: Plan) -> Iterator[Finding]:
 
 
 def bare_switches(stated: dict[str, Any]) -> Iterator[Finding]:
-    """A key with no value counts as absent, which leaves these off."""
+    """Warn of mechanisms whose key has no value. That counts as absent, which leaves them off."""
     for name, pipeline in stated["pipelines"].items():
         for position, stage in enumerate(pipeline["stages"]):
             for key in (key for key in _OFF_BY_DEFAULT if stage.get(key, True) is None):
@@ -80,7 +80,7 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
 
 
 def warnings_about_times(pipeline: Pipeline) -> int:
-    """How many there are that another split of its time could mend."""
+    """Count the warnings that another split of the pipeline's time could remove."""
     times = schedule(pipeline)
     notes = [note for stage in pipeline.stages if stage.upstream for note in _for_times(stage, times)]
     return len(notes) + bool(_why_not_borrowed(pipeline, times))

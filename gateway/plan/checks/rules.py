@@ -24,7 +24,7 @@ def mistakes(plan: Plan, *, needs_budgets: bool = True) -> Iterator[Finding]:
 
 
 def blank_upstreams(root: Node) -> Iterator[Finding]:
-    """Elsewhere an empty key is an absent one. Here that would turn a server's stage into the application's."""
+    """Refuse a blank `upstream`. Treated as absent, it would turn a server's stage into the application's."""
     for name, pipeline in root.children["pipelines"].children.items():
         for position, stage in pipeline.children["stages"].children.items():
             if "upstream" in stage.children and stage.children["upstream"].is_blank:

@@ -16,7 +16,7 @@ _ORDER = ("name", "upstream", "budget_ms", "min_ms", "max_ms", *_NESTED)  # in w
 
 class PlanText:
     def __init__(self, text: str) -> None:
-        """It must be a valid plan."""
+        """`text` must be a valid plan."""
         self.text = text
         self._newline = next(iter(re.findall(r"\r\n|\r|\n", text)), "\n")
         self._parse()
@@ -34,7 +34,7 @@ class PlanText:
                 unvisited += node.value
 
     def can_set(self, pipeline: str, position: int, key: str) -> bool:
-        """Not where a variable gives the value, or an anchor shares it with another place. `key` may have a dot."""
+        """Return whether a key, which may have a dot, can be set: not if a variable gives it or an anchor shares it."""
         if (node := self._stage(pipeline, position)) is None:
             return False
         for part in key.split("."):
@@ -79,7 +79,7 @@ class PlanText:
         self._parse()
 
     def _addition(self, block: Node, key: str, entry: str) -> tuple[int, str]:
-        """After the key that it usually follows, or else first."""
+        """Return where to insert a new entry, and its text. It goes after the key that it usually follows, or first."""
         assert isinstance(block, MappingNode)
         earlier = [
             (_ORDER.index(name.value), value)

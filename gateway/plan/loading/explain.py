@@ -1,4 +1,4 @@
-"""Puts pydantic's errors into the words of someone editing a plan."""
+"""Translates pydantic's errors into messages for someone editing a plan."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -66,7 +66,7 @@ _OTHER_WORDS = {"timeout": "budget_ms", "timeout_ms": "budget_ms", "type": "kind
 
 
 def explain(error: ValidationError, unknown_key: Callable[[Location, str], Finding] | None = None) -> Iterator[Finding]:
-    """`unknown_key` is for a file that is not a plan."""
+    """Yield a finding for each validation error. `unknown_key` explains unknown keys in a file that is not a plan."""
     findings = [(details, _finding(details, unknown_key or _unknown_key)) for details in error.errors()]
     # A misspelt key is also a missing one, but it is one mistake.
     suggested = {

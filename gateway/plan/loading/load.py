@@ -1,4 +1,4 @@
-"""From a file to a checked plan, or to every mistake in it."""
+"""Loads and checks a plan file, and reports every mistake in it."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -32,7 +32,10 @@ def load(
     needs_budgets: bool = True,
     text: str | None = None,
 ) -> Loaded:
-    """A command that calls no upstream needs no secrets, and `tune` no budgets. `text` stands in for the file's own."""
+    """Return the checked plan with its warnings, or raise PlanError. `text` replaces the file's contents.
+
+    A command that calls no upstream needs no secrets, and `tune` needs no budgets.
+    """
     variables = Variables(environment, path.parent, needs_secrets=needs_secrets)
     root = source.read(path, variables, text)
 

@@ -16,9 +16,9 @@ import yaml
 from gateway.plan.loading.variables import Variables
 from gateway.plan.problems import Location, Mistake, PlanError, Problem
 
-MAX_FILE_BYTES = 1 << 20
-MAX_VALUES = 100_000  # with every alias expanded
-MAX_DEPTH = 40
+MAX_FILE_BYTES = 1 << 20  # chosen: far above any real plan
+MAX_VALUES = 100_000  # with every alias expanded; chosen: far above any real plan, and stops an alias bomb
+MAX_DEPTH = 40  # chosen: far above any real plan, and well within Python's recursion limit
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)

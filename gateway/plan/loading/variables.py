@@ -15,8 +15,8 @@ REFERENCE = re.compile(r"\$\$\{|\$\{(?:[^{}\n]|\{[^{}\n]*\})*\}")
 _PARTS = re.compile(r"\$\{([A-Za-z_]\w*)(?::-([^{}]*))?\}")
 _FILE = re.compile(r"\$\{file:(?!-)([^{}]+)\}")
 _ABSENT = "unset"
-_SHORTEST_SECRET = 12
-_MAX_FILE_BYTES = 64 << 10
+_SHORTEST_SECRET = 12  # chosen: shorter values are mostly ports and names, which messages should show
+_MAX_FILE_BYTES = 64 << 10  # chosen: ample for a secret or a list of keys
 _MASK = re.compile("\U000f0000(\\d+)\U000f0001")  # private-use characters, which YAML takes as text
 
 
@@ -48,7 +48,7 @@ class Variables:
         return _MASK.sub(filled, text)
 
     def hide(self, message: str) -> str:
-        """A message may quote a value, or its start, and a secret may have been put under the wrong key."""
+        """Replace variables' values in a message with their references, since a secret may be under the wrong key."""
         for value, reference in self._secrets.items():
             for quoted in (value, value[:80], value[:40]):
                 message = message.replace(quoted, reference)

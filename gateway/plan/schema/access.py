@@ -21,7 +21,7 @@ _ORIGIN = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://(?P<host>[\w.-]+|\[[0-9a-
 
 
 def _keys(value: object) -> object:
-    """A variable or a file may hold several."""
+    """Split the value into keys, since one variable or file may hold several."""
     items: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise Mistake("holds something that is not a key.", 'Write it like ["${GATEWAY_KEY}"].')
@@ -55,7 +55,7 @@ def _store_url(text: str) -> str:
 
 
 def _origin(text: str) -> str:
-    """As a browser sends it: in lower case, with no path and no default port."""
+    """Normalise an origin to what a browser sends: lower case, with no path and no default port."""
     if (text := text.strip().lower()) == "*":
         return text
     found = _ORIGIN.fullmatch(text)
@@ -79,7 +79,7 @@ def _network(text: str) -> str:
 
 
 def _separated(value: object) -> object:
-    """A variable may hold several."""
+    """Split each item at commas and spaces, since one variable may hold several."""
     items = value if isinstance(value, list) else [value]
     return [each for item in items for each in (item.replace(",", " ").split() if isinstance(item, str) else [item])]
 
@@ -192,7 +192,7 @@ class Store(Block):
 
 
 def store_or_url(value: object) -> object:
-    """An empty one is none, so that a variable can switch it on."""
+    """Expand a bare URL to a store block. An empty URL means no store, so that a variable can switch it on."""
     url = value.get("url") if isinstance(value, dict) else value
     if isinstance(url, str) and url.strip().lower() in ("", "memory", "false"):
         return None

@@ -29,6 +29,6 @@ class Block(BaseModel):
 
 
 def on_or_off(value: object) -> object:
-    """`true` is a block with its defaults, and `false` is none."""
+    """Read `true` as a block with its defaults, and `false` as no block."""
     flag = as_flag(value)
     return value if flag is None else {} if flag else None

@@ -171,7 +171,7 @@ class Stage(Block):
 
     @property
     def can_do_without(self) -> bool:
-        """Whether its chain has a stand-in with which a run can go on, as it cannot after an apology."""
+        """Whether its fallback chain has an answer with which a run can go on. An apology is not one."""
         statics = (step.static for step in self.chain if isinstance(step, BlockStep) and step.static)
         return "skip" in self.chain or any(static.text is None and static.status < 400 for static in statics)
 
@@ -196,7 +196,7 @@ class Stage(Block):
 
     @property
     def upstreams(self) -> list[str]:
-        """Its own, and those that it falls back on."""
+        """The names of the stage's own upstream and of those that it falls back on."""
         others = (step.upstream for step in self.fallback if isinstance(step, BlockStep))
         return [name for name in (self.upstream, *others) if name is not None]
 
@@ -235,7 +235,7 @@ class Pipeline(Block):
 
     @property
     def called(self) -> list[Stage]:
-        """All that have an address."""
+        """The stages that have an upstream, and so an address, including the entry stage."""
         return [stage for stage in (*self.stages, self.entry_stage) if stage is not None and stage.upstream]
 
 
@@ -284,7 +284,7 @@ class Plan(Block):
     @model_validator(mode="before")
     @classmethod
     def _guards_are_not_empty(cls, data: Any) -> Any:
-        """Elsewhere an empty key is an absent one. Here that would leave the gateway open, with no word of it."""
+        """Make an empty `auth` or `tls` an error. Treated as absent, it would silently leave the gateway open."""
         if not isinstance(data, dict):
             return data
         return data | {key: {} for key in ("auth", "tls") if data.get(key, "") is None}
@@ -310,7 +310,7 @@ class Plan(Block):
 
 
 def batch_limit(upstream: str) -> str:
-    """The name of the limit that only its batching stages keep to."""
+    """Return the name of the limit that applies only to an upstream's batching stages."""
     return f"{upstream}/batches"
 
 

@@ -187,7 +187,7 @@ def one_or_many(value: object) -> object:
 
 
 def _or_text(json_type: str) -> WithJsonSchema:
-    """Editors should not flag a quoted value, a unit or a variable."""
+    """Let the JSON schema accept a string too, so that editors do not flag a quoted value, a unit or a variable."""
     return WithJsonSchema({"type": [json_type, "string"]})
 
 
