@@ -31,7 +31,7 @@ from gateway.plan.problems import PlanError
 from gateway.plan.schema.plan import Plan
 from gateway.server.http1.hosting import on_signal
 
-_EJECTION_S = 2.0  # plus one budget, between a search's steps; chosen: lets the servers recover from the last
+_PAUSE_S = 2.0  # plus one budget, between a search's steps; chosen: lets the servers recover from the last
 _START_S = 15.0  # chosen: time for a gateway that a script has only just started
 _MOST_REPLAYED = 200_000  # runs; chosen: bounds memory, since all are held to be sorted
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
@@ -150,7 +150,7 @@ class _Load:
 
     async def _at(self, rate: float) -> Figures:
         if self._steps:
-            await asyncio.sleep(_EJECTION_S + min(self._pipeline.budget_ms / 1000, 10))
+            await asyncio.sleep(_PAUSE_S + min(self._pipeline.budget_ms / 1000, 10))
             self._driver.seed += 1  # or a cache would answer the next step
         self._steps += 1
         shape, runs = self._options.shape._replace(rate=rate), self._options.runs
