@@ -11,10 +11,10 @@ from fastapi import FastAPI, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.cli.common import run_async
-from gateway.lab.chance import Chance, Latency
 from gateway.lab.engine import Speed
 from gateway.lab.llm import llm_app
 from gateway.lab.qdrant import qdrant_app
+from gateway.lab.randomness import Chance, Latency
 from gateway.lab.servers import EXTRACTION, INTENT, SAFETY
 from gateway.lab.triton import triton_app
 from gateway.server.http1.hosting import Host, listen

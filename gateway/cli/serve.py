@@ -17,7 +17,7 @@ from gateway.server.keys import exposure
 from gateway.server.reload import PlanFile
 from gateway.store.sharing import NoStoreClient
 from gateway.telemetry.log import LogWriter
-from gateway.telemetry.notices import unblocking_stderr
+from gateway.telemetry.stderr import unblocking_stderr
 from gateway.telemetry.tracing import CannotTrace, destination
 
 if TYPE_CHECKING:  # OpenTelemetry is an extra

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from gateway.core import now
-from gateway.lab.chance import Latency
+from gateway.lab.randomness import Latency
 from gateway.lab.server_metrics import VllmMetrics
 
 _TEXT = (

@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from gateway.core import unix_time
 from gateway.core.bodies.body import Document, dump
-from gateway.lab.chance import Chance
 from gateway.lab.engine import Engine, Speed
+from gateway.lab.randomness import Chance
 from gateway.lab.server_metrics import VllmMetrics, expose
 from gateway.protocols.framing import SSE
 

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from gateway.core.bodies.body import Document, parse
-from gateway.lab.chance import Chance, Latency
+from gateway.lab.randomness import Chance, Latency
 
 _PASSAGES = (
     "Orders leave the warehouse within two working days.",

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from fastapi import FastAPI
 
-from gateway.lab.chance import Chance, Latency
 from gateway.lab.engine import Speed
 from gateway.lab.llm import llm_app
 from gateway.lab.qdrant import qdrant_app
+from gateway.lab.randomness import Chance, Latency
 from gateway.lab.triton import Model, triton_app
 
 PLAN_FILE = Path(__file__).with_name("agent-chat.yaml")

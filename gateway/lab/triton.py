@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from gateway.core.bodies.body import Document, dump, parse
-from gateway.lab.chance import Chance, Latency
+from gateway.lab.randomness import Chance, Latency
 from gateway.lab.server_metrics import TritonMetrics, expose
 
 _JSON_LENGTH = "inference-header-content-length"

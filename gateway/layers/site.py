@@ -20,7 +20,7 @@ from gateway.protocols.http.protocol import HttpProtocol
 from gateway.runs.run import Reports
 from gateway.runs.table import Runs
 from gateway.store.cache import Cache
-from gateway.store.link import Link
+from gateway.store.connection import Link
 from gateway.upstreams.discovery import Resolve, resolve
 from gateway.upstreams.per_replica import PerReplica
 from gateway.upstreams.replica_sets import ReplicaSet, Upstreams

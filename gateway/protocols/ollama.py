@@ -6,10 +6,10 @@ from typing import ClassVar
 
 from gateway.core import Request
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, present
+from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.framing import JSON_LINES, token_pattern
 from gateway.protocols.generation.answer import Answer, lacks, merge, token_count, whole_number
 from gateway.protocols.generation.request import Generation
-from gateway.protocols.notes import NOTE_KEY
 
 _WRITTEN = ("message", "response", "thinking")
 _PROMPT_KEYS = {"/api/chat": "messages", "/api/generate": "prompt"}

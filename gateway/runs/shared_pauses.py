@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.core import Trace, now
 from gateway.runs.pauses import Pauses, pause_of
-from gateway.store.link import Link
+from gateway.store.connection import Link
 
 _LONGEST_STREAM_MS = 3_600_000  # chosen: for how long a killed gateway's stream counts as going on
 

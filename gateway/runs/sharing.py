@@ -11,7 +11,7 @@ import orjson
 from gateway.core import Context, Outcome, Trace, now
 from gateway.runs.clock import RunClock
 from gateway.runs.shared_pauses import SharedPauses
-from gateway.store.link import Link
+from gateway.store.connection import Link
 
 # Times are in microseconds by the store's own clock, so the gateways' clocks need not agree.
 _CLAIM = """

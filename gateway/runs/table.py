@@ -16,7 +16,7 @@ from gateway.runs.ids import RunIds
 from gateway.runs.pauses import Pauses
 from gateway.runs.run import Reports, Run
 from gateway.runs.sharing import RunSharing, RunStore, StoredClock
-from gateway.store.link import Link
+from gateway.store.connection import Link
 
 MAX_RUNS, _MAX_UNLINKED, _MAX_UNLINKED_STREAMS = 100_000, 2048, 20_000  # memory bounds
 _LEAST_MEMORY_S, _MEMORY_IN_BUDGETS = 60.0, 10  # chosen: a late call must still find that its run is over

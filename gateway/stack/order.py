@@ -22,7 +22,7 @@ from gateway.layers.generation.cap import cap
 from gateway.layers.generation.decode import decode
 from gateway.layers.generation.detect_events import detect_events
 from gateway.layers.generation.endings import cut, encode, mark_capped
-from gateway.layers.generation.last_call import drop_tools, last_call
+from gateway.layers.generation.last_tool_call import drop_tools, last_call
 from gateway.layers.generation.measure import measure
 from gateway.layers.resilience.breaker import breaker
 from gateway.layers.resilience.fallback import fallback

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from gateway.core import now
-from gateway.store.link import Link
+from gateway.store.connection import Link
 
 _BEAT_S = 0.25  # chosen: shares of a limit follow a new gateway within a second
 _LISTED_MS = 2000  # chosen: eight heartbeats, so that a few late ones do not drop a gateway

@@ -8,7 +8,7 @@ import orjson
 
 from gateway.core import now
 from gateway.store.cache import Cache, Entry
-from gateway.store.link import Link
+from gateway.store.connection import Link
 
 MAX_SHARED_BYTES = 1 << 20  # a larger one would hold up the runs that are asked for behind it
 

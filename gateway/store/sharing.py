@@ -4,7 +4,7 @@ import asyncio
 from importlib.util import find_spec
 
 from gateway.plan.schema.access import Store
-from gateway.store.link import Link
+from gateway.store.connection import Link
 from gateway.store.peers import Peers
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import valkey.asyncio
 
 from gateway.plan.schema.access import Store
-from gateway.store.link import Command, StoreFailed
+from gateway.store.connection import Command, StoreFailed
 
 
 class Valkey:

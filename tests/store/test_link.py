@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 from gateway.core import now
-from gateway.store.link import Link, StoreFailed
+from gateway.store.connection import Link, StoreFailed
 from gateway.store.peers import Peers
 from tests.support.rig import Rig, five_stages, one_stage
 from tests.support.upstreams import answers

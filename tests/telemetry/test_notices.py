@@ -3,7 +3,7 @@
 import os
 import sys
 
-from gateway.telemetry.notices import unblocking_stderr
+from gateway.telemetry.stderr import unblocking_stderr
 
 
 def test_notices_do_not_wait_for_a_pipe_that_nobody_reads_yet(monkeypatch):

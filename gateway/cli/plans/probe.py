@@ -14,7 +14,7 @@ from gateway.plan.schema.access import Store
 from gateway.plan.schema.plan import Plan, Upstream
 from gateway.plan.schema.values import DNS
 from gateway.protocols import PROTOCOLS
-from gateway.store.link import StoreFailed
+from gateway.store.connection import StoreFailed
 from gateway.store.sharing import NoStoreClient, check_client
 from gateway.upstreams.discovery import ResolvedUrls, resolve
 from gateway.upstreams.health import shows_health

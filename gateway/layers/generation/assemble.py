@@ -13,7 +13,7 @@ from gateway.core.reply import MAX_HELD_BYTES
 from gateway.layers.buffering.error_bodies import with_true_status
 from gateway.layers.generation.cap import start_again, take_back_after, take_back_if_refused
 from gateway.layers.generation.events import EventStream, NotUnderstood
-from gateway.layers.generation.last_call import CalledATool
+from gateway.layers.generation.last_tool_call import CalledATool
 from gateway.layers.site import Site
 
 

@@ -12,7 +12,7 @@ from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.generation.decoder import Decoder
 from gateway.layers.generation.endings import no_text_within_cap
 from gateway.layers.generation.events import Event, EventKind, EventStream, NotUnderstood
-from gateway.layers.generation.last_call import CalledATool
+from gateway.layers.generation.last_tool_call import CalledATool
 from gateway.layers.site import Site
 
 _COUNT_EVERY_BYTES = 32 << 10  # half of what a call may hold uncounted

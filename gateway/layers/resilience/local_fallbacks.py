@@ -9,8 +9,8 @@ from gateway.core.trace import Action
 from gateway.layers.caching.cache import StageCache
 from gateway.layers.site import Site
 from gateway.plan.schema.mechanisms import Static, Step
+from gateway.protocols.budget_field import STATIC, with_note
 from gateway.protocols.http.protocol import HttpProtocol
-from gateway.protocols.notes import STATIC, with_note
 
 
 class LocalFallback(NamedTuple):

@@ -15,11 +15,11 @@ from gateway.forecast.forecast import WaitKind
 from gateway.layers.caching.cache import is_shareable
 from gateway.layers.site import Site, Traffic
 from gateway.plan.schema.capacity import Merge
+from gateway.protocols.budget_field import NOTE_KEY, with_note
 from gateway.protocols.generation.answer import MALFORMED
-from gateway.protocols.http.listed import Fields
 from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol
-from gateway.protocols.notes import NOTE_KEY, with_note
-from gateway.protocols.search import Search, cannot_merge
+from gateway.protocols.http.shard_merge import Fields
+from gateway.protocols.shard_search import Search, cannot_merge
 
 _METADATA_FRESH_S = 60.0  # chosen: a collection's scoring hardly ever changes
 _SIDE_WAIT_S = 2.0  # chosen: ample for a read of metadata, while another shard could answer it

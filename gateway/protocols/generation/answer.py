@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from gateway.core.bodies.body import Document, parse
 from gateway.protocols import errors
+from gateway.protocols.budget_field import CAPPED, NOTE_KEY
 from gateway.protocols.framing import DONE, SSE, Framing
 from gateway.protocols.generation.reasoning import ReasoningFilter
-from gateway.protocols.notes import CAPPED, NOTE_KEY
 
 # What reading an event of an unexpected shape raises.
 MALFORMED = (TypeError, KeyError, IndexError, AttributeError, ValueError)

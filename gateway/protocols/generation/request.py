@@ -12,9 +12,9 @@ from gateway.core import Reply, Request, Traits, json_reply, unix_time
 from gateway.core.bodies.body import Document, Unparsed, dump, present, short_name
 from gateway.core.http import headers as h
 from gateway.protocols import errors
+from gateway.protocols.budget_field import CAPPED, with_note
 from gateway.protocols.framing import SSE, Framing
 from gateway.protocols.generation.answer import MALFORMED, Answer, whole_number
-from gateway.protocols.notes import CAPPED, with_note
 
 IMPLIED = "implied"  # in place of a field's name: the limit that the API sets when the request states none
 

@@ -11,12 +11,12 @@ from gateway.core.bodies.body import Body, Document, short_name
 from gateway.core.bodies.chunks import Data
 from gateway.core.http import headers as h
 from gateway.protocols.batchable import Batchable
+from gateway.protocols.budget_field import SKIPPED, STATIC
 from gateway.protocols.framing import SSE, Framing
 from gateway.protocols.generation.request import Generation
 from gateway.protocols.http import forms, paging
-from gateway.protocols.http.listed import Fields, Listed
-from gateway.protocols.notes import SKIPPED, STATIC
-from gateway.protocols.search import Search
+from gateway.protocols.http.shard_merge import Fields, Listed
+from gateway.protocols.shard_search import Search
 
 SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 

@@ -2,7 +2,7 @@
 
 from gateway.core import Reply, json_reply
 from gateway.core.bodies.body import Document, Unparsed, short_name
-from gateway.protocols.notes import SKIPPED
+from gateway.protocols.budget_field import SKIPPED
 
 _MOST_DOCUMENTS = 10_000  # the answer is built on the event loop
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from gateway.core.bodies.body import Document, parse
+from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.errors import openai_error
 from gateway.protocols.framing import token_pattern
 from gateway.protocols.generation.answer import Answer, merge, token_count
-from gateway.protocols.notes import NOTE_KEY
 
 MAX_CHOICES = 1024  # memory bound
 ONLY_IN_CHUNKS = ("choices", "usage", "obfuscation")

@@ -8,7 +8,7 @@ from gateway.core import Reply, Request
 from gateway.core.bodies.body import Document, dump, parse
 from gateway.core.http import headers as h
 from gateway.protocols.batchable import Batchable
-from gateway.protocols.notes import NOTE_KEY
+from gateway.protocols.budget_field import NOTE_KEY
 
 
 class Embeddings(Batchable):

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from gateway.core.bodies.body import Document, dump, parse, present
+from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.errors import anthropic_error
 from gateway.protocols.framing import SSE, token_pattern
 from gateway.protocols.generation.answer import Answer, merge, token_count
 from gateway.protocols.generation.request import Generation
-from gateway.protocols.notes import NOTE_KEY
 
 _PROSE = ("text", "thinking")
 

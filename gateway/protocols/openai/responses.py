@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from gateway.core.bodies.body import Document, dump, parse, short_name
+from gateway.protocols.budget_field import CAPPED, NOTE_KEY
 from gateway.protocols.errors import openai_error
 from gateway.protocols.framing import token_pattern
 from gateway.protocols.generation.answer import Answer, lacks, merge, token_count
 from gateway.protocols.generation.request import Generation
-from gateway.protocols.notes import CAPPED, NOTE_KEY
 
 # vLLM up to 0.32 ends a capped answer with `response.completed`, so the status decides, not the event.
 _TERMINAL = frozenset({"response.completed", "response.incomplete"})

@@ -4,7 +4,7 @@ from typing import Any
 
 from gateway.core import Request
 from gateway.core.bodies.body import Document
-from gateway.protocols.search import Search
+from gateway.protocols.shard_search import Search
 
 _STATUSES = ("green", "grey", "yellow", "red")  # from best to worst
 

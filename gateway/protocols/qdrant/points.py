@@ -10,7 +10,7 @@ from gateway.core import Request
 from gateway.core.bodies.body import Document, present
 from gateway.core.failures import Rejected, UpstreamFailed
 from gateway.protocols.generation.answer import MALFORMED
-from gateway.protocols.search import Search, best_first, cannot_merge, checked_score
+from gateway.protocols.shard_search import Search, best_first, cannot_merge, checked_score
 
 _ROUTE = re.compile(r"(?P<collection>/collections/[^/]+)/points/(?P<verb>query|search)(?P<batch>/batch)?")
 _IS_ASCENDING = {"cosine": False, "dot": False, "euclid": True, "manhattan": True}

@@ -5,9 +5,9 @@ import re
 from dataclasses import replace
 
 from gateway.core import Priority, Reply, Request, Trace, Traits, json_reply
-from gateway.protocols.http.listed import Fields
+from gateway.protocols.budget_field import SKIPPED
 from gateway.protocols.http.protocol import SAFE_METHODS, HttpProtocol, Role
-from gateway.protocols.notes import SKIPPED
+from gateway.protocols.http.shard_merge import Fields
 from gateway.protocols.qdrant.collection import Collection
 from gateway.protocols.qdrant.points import Points
 

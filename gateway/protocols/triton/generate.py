@@ -5,9 +5,9 @@ import re
 
 from gateway.core import Request
 from gateway.core.bodies.body import Document, dump, parse, present, short_name
+from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.generation.answer import Answer, token_count, whole_number
 from gateway.protocols.generation.request import Generation
-from gateway.protocols.notes import NOTE_KEY
 
 _SAMPLING = "sampling_parameters"  # the vLLM back end's: a JSON string that replaces `parameters`
 _CONSTRAINED = re.compile("guided|structured_outputs|response_format|json_schema")

@@ -6,9 +6,9 @@ from urllib.parse import parse_qsl, urlencode
 
 from gateway.core import Request
 from gateway.core.bodies.body import Body, Document
+from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.http.paging import Path, asks_for_later_page, count, form_of, leaves, parameters_of
-from gateway.protocols.notes import NOTE_KEY
-from gateway.protocols.search import Search, best_first, cannot_merge, checked_score
+from gateway.protocols.shard_search import Search, best_first, cannot_merge, checked_score
 
 _MOST_NOTED = 64  # chosen: keeps the note small
 
