@@ -21,7 +21,7 @@ from gateway.lab.traffic import bursty_arrivals, open_loop
 _MINUTES = int(os.environ.get("SOAK_MINUTES", "15"))
 _RUNS_A_SECOND = 30
 _FAULT_SHARES = (0.02, 0.1, 0.7, 0.1)  # for a quarter of each minute
-_MOST_GROWTH = 1.1  # of the peak of memory, from the first third of the time to the last
+_MAX_GROWTH = 1.1  # of the peak of memory, from the first third of the time to the last
 _HELD = ("in_flight", "replica_in_flight", "pool_slots_in_use", "pool_queued", "buffered_bytes")
 
 
@@ -90,7 +90,7 @@ async def _soak(cleanup: contextlib.ExitStack) -> list[str]:
         rows.append([str(minute), *(f"{size:,.0f}" for size in sizes)])
     tables.show("The soak, in a pause after each minute.", ["minute", "calls", "MB", "tasks", "open files"], rows)
     print(f"\nThe upstream's faults: {dict(upstream.faults)}\nThe callers' manners: {dict(callers.manners)}")
-    if (third := _MINUTES // 3) and max(megabytes[-third:]) > _MOST_GROWTH * max(megabytes[:third]):
+    if (third := _MINUTES // 3) and max(megabytes[-third:]) > _MAX_GROWTH * max(megabytes[:third]):
         problems.append("memory grew")
     return problems + miscounts(callers.calls, figures, gateway.log.read_bytes().splitlines())
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 
-_MOST_EXACT = 50_000  # chosen: 400 KB of values for each distribution
+_MAX_EXACT = 50_000  # chosen: 400 KB of values for each distribution
 _STEP = math.log(1.002)  # buckets 0.2% wide, so a value is within 0.1% of its bucket's middle
-_LEAST_MS = 0.001  # the log's resolution; a logarithm needs more than 0
+_MIN_MS = 0.001  # the log's resolution; a logarithm needs more than 0
 
 
 class Distribution:
@@ -27,8 +27,8 @@ class Distribution:
 
     def add(self, value: float) -> None:
         self._values.append(value)
-        if len(self._values) > _MOST_EXACT:
-            steps = numpy.rint(numpy.log(numpy.maximum(self._values, _LEAST_MS)) / _STEP).astype(int)
+        if len(self._values) > _MAX_EXACT:
+            steps = numpy.rint(numpy.log(numpy.maximum(self._values, _MIN_MS)) / _STEP).astype(int)
             buckets, counts = numpy.unique(steps, return_counts=True)
             self._buckets.update(dict(zip(buckets.tolist(), counts.tolist(), strict=True)))
             self._values, self._folded = array("d"), len(self)

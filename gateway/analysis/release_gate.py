@@ -16,15 +16,11 @@ from gateway.runs.result import Result
 _BEYOND_TO_JUDGE, _BEYOND_TO_COMPARE = 5, 20  # chosen: a comparison has noise on both sides, so it needs more
 _FEWEST = 20  # chosen: fewer samples say little even of a median
 _FIRST = "first_token_"
-_LEAST_ANSWERED = 0.5  # chosen: below half, even the median is the time of an error
+_MIN_ANSWERED = 0.5  # chosen: below half, even the median is the time of an error
 _SUSPICIOUS = 4  # chosen: so many times the material change, with too few samples for proof, leaves a check undecided
 # The chance of a false alarm for each end-to-end figure. All of a pipeline's other figures share twice that.
 _CHANCE = 0.001  # chosen: a gate that runs on every release must almost never fail by chance
-_LEAST_MS, _LEAST_SHARE_OF_BUDGET, _LEAST_POINTS = (
-    1.0,
-    0.005,
-    0.01,
-)  # chosen: smaller changes are not worth failing a release
+_MIN_MS, _MIN_SHARE_OF_BUDGET, _MIN_POINTS = 1.0, 0.005, 0.01  # chosen: smaller changes are not worth failing a release
 
 _Measured = PipelineSummary | StageSummary
 
@@ -83,9 +79,9 @@ def of_pipeline(name: str, planned: Pipeline, measured: PipelineSummary) -> Iter
 def _of_answers(name: str, stage: str | None, results: Counter[Result]) -> Iterator[Check]:
     """Fail if most calls got no answer. Errors are quick, and a 4xx or a disconnect is no miss, so times hide it."""
     count = results.total()
-    if _judged(results[Result.FAILED], count, _LEAST_ANSWERED)[0] is Verdict.FAILED:
+    if _judged(results[Result.FAILED], count, _MIN_ANSWERED)[0] is Verdict.FAILED:
         share = 1 - results[Result.FAILED] / count
-        yield Check(name, stage, "answered", "target", Verdict.FAILED, share, _LEAST_ANSWERED, count, _FEWEST)
+        yield Check(name, stage, "answered", "target", Verdict.FAILED, share, _MIN_ANSWERED, count, _FEWEST)
 
 
 def _of_percentiles(name: str, stage: str | None, targets: Percentiles, measured: _Measured) -> Iterator[Check]:
@@ -124,7 +120,7 @@ def against_baseline(summary: Summary, baseline: Summary, material: float) -> li
 class _Comparison:
     def __init__(self, name: str, now: PipelineSummary, before: PipelineSummary, material: float) -> None:
         self._name, self._now, self._before, self._material = name, now, before, material
-        self._least_ms = max(_LEAST_MS, _LEAST_SHARE_OF_BUDGET * before.budget_ms)
+        self._least_ms = max(_MIN_MS, _MIN_SHARE_OF_BUDGET * before.budget_ms)
 
     def checks(self) -> Iterator[Check]:
         now, before = self._now, self._before
@@ -173,7 +169,7 @@ class _Comparison:
         samples, needed = min(now[1], before[1]), _needed(0.95, _BEYOND_TO_COMPARE)
         verdict = Verdict.PASSED if samples >= needed else Verdict.TOO_FEW
         if share_now is not None and share_before is not None:
-            is_material = share_before - share_now > max(_LEAST_POINTS, self._material * (1 - share_before))
+            is_material = share_before - share_now > max(_MIN_POINTS, self._material * (1 - share_before))
             if is_material and _chance_of(now[1] - now[0], now[1], before[1] - before[0], before[1]) < chance:
                 verdict = Verdict.FAILED
         return Check(

@@ -16,7 +16,7 @@ from gateway.runs.result import Result
 
 MAX_NAMES = 1000  # pipelines, stages and upstreams together; chosen: bounds memory, far above a real plan
 PERIOD_MS = 10_000  # over which the peak rate is taken; chosen: short enough to show a burst
-MOST_SLOW_RUNS = 500  # chosen: the slowest 5% of 10,000 runs
+MAX_SLOW_RUNS = 500  # chosen: the slowest 5% of 10,000 runs
 LONGEST_KEPT_RUN = 256  # calls; chosen: bounds the memory of the sample
 
 
@@ -146,7 +146,7 @@ class Summary:
         if (first_token_ms := run.first_token_ms) is not None:
             pipeline.first_token.add(first_token_ms)
         if len(run.calls) <= LONGEST_KEPT_RUN:
-            if len(pipeline.slowest) < MOST_SLOW_RUNS:
+            if len(pipeline.slowest) < MAX_SLOW_RUNS:
                 heapq.heappush(pipeline.slowest, (run.elapsed_ms, pipeline.offered, run))
             elif run.elapsed_ms > pipeline.slowest[0][0]:
                 heapq.heapreplace(pipeline.slowest, (run.elapsed_ms, pipeline.offered, run))

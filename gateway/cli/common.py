@@ -17,7 +17,7 @@ from gateway.server.http1.hosting import CannotListen, allow_many_sockets, liste
 
 T = TypeVar("T")
 
-_MOST_PROBLEMS_SHOWN = 30
+_MAX_PROBLEMS_SHOWN = 30
 
 
 def say(message: object) -> None:
@@ -34,7 +34,7 @@ def load_or_fail(load: Callable[[], Loaded]) -> Loaded:
     try:
         return load()
     except PlanError as error:
-        shown, hidden = error.problems[:_MOST_PROBLEMS_SHOWN], len(error.problems) - _MOST_PROBLEMS_SHOWN
+        shown, hidden = error.problems[:_MAX_PROBLEMS_SHOWN], len(error.problems) - _MAX_PROBLEMS_SHOWN
         fail("\n".join([*map(str, shown), *([f"... and {hidden} more."] if hidden > 0 else [])]))
 
 

@@ -10,7 +10,7 @@ from typing import Generic, Literal, NamedTuple, ParamSpec, TypeVar
 
 Priority = Literal["high", "normal", "low"]
 PRIORITIES: tuple[Priority, ...] = ("high", "normal", "low")
-MAX_ID_LENGTH = 200
+MAX_ID_LENGTH = 200  # the gateway's own limit
 
 P = ParamSpec("P")
 T = TypeVar("T")

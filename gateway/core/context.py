@@ -9,7 +9,7 @@ from gateway.core.bodies.buffers import BufferUsage
 from gateway.core.priority import Priority
 
 ENTRY = "entry"  # in place of a stage's name: the application's own endpoint
-LEAST_USEFUL_S = 0.001  # with less, the upstream would be told that it has 0 ms, so it is not called
+MIN_USEFUL_S = 0.001  # with less, the upstream would be told that it has 0 ms, so it is not called
 
 
 @dataclass(slots=True, eq=False)
@@ -52,4 +52,4 @@ class Context:
         return self.until_first_token and not self.is_assembled
 
     def has_time(self, now: float) -> bool:
-        return self.deadline_at - now >= LEAST_USEFUL_S
+        return self.deadline_at - now >= MIN_USEFUL_S

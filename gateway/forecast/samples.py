@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 MEMORY_S = 60.0  # chosen: a slow spell shortens answers for a minute at most
 RECENT_SAMPLES, _MAX_MINIMA = 16, 256  # memory bounds for each cell
-_FEWEST_FOR_SPREAD = 3  # chosen: two samples may agree by chance
+_MIN_FOR_SPREAD = 3  # chosen: two samples may agree by chance
 _PROMPT_OVERHEAD_BYTES = 256  # chosen: even an empty prompt takes time, so tiny ones count as about equal
 
 
@@ -69,7 +69,7 @@ class Samples:
         """How much slower the slowest recent sample is than the fastest; None if there are too few to say."""
         cell = self._nearest(work, since=now - MEMORY_S)
         values = [sample.value for sample in cell.recent if sample.at >= now - MEMORY_S] if cell else []
-        return max(values) / max(min(values), 1e-6) - 1 if len(values) >= _FEWEST_FOR_SPREAD else None
+        return max(values) / max(min(values), 1e-6) - 1 if len(values) >= _MIN_FOR_SPREAD else None
 
     def slow(self, now: float, work: Workload) -> float | None:
         """The recent p90 for such work, or the last sample if all are old."""

@@ -5,14 +5,14 @@ from collections import deque
 from itertools import islice
 
 _SPAN_S = 30.0  # as in Finagle's WindowedPercentileHistogram
-_FEWEST_KEPT, _MOST_KEPT = 100, 4000  # chosen: five samples above the p95; and a memory bound
+_MIN_KEPT, _MAX_KEPT = 100, 4000  # chosen: five samples above the p95; and a memory bound
 _RESORT_SHARE = 0.02  # chosen: so few new samples hardly move a quantile, and sorting for each call is costly
 _NOT_KNOWN: tuple[int, float, list[float]] = 0, math.inf, []
 
 
 class Window:
     def __init__(self) -> None:
-        self._samples: deque[tuple[float, float]] = deque(maxlen=_MOST_KEPT)
+        self._samples: deque[tuple[float, float]] = deque(maxlen=_MAX_KEPT)
         self._sorted: list[float] = []
         self._unsorted = 0
         self._latest: tuple[int, float, list[float]] = _NOT_KNOWN  # several layers ask for every call
@@ -23,7 +23,7 @@ class Window:
     def add(self, now: float, value: float) -> None:
         self._samples.append((now, value))
         self._unsorted, self._latest = self._unsorted + 1, _NOT_KNOWN
-        while len(self._samples) > _FEWEST_KEPT and self._samples[0][0] < now - _SPAN_S:
+        while len(self._samples) > _MIN_KEPT and self._samples[0][0] < now - _SPAN_S:
             self._samples.popleft()
 
     def quantile(self, share: float) -> float:

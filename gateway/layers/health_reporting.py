@@ -10,7 +10,7 @@ from gateway.upstreams.health_signal import TIMEOUTS, HealthSignal, signal_of_an
 
 _BY_THE_CLOCK = (HealthSignal.SLOW, *TIMEOUTS)
 # Chosen: the gateway's own lag excuses an upstream once it is above a timer's noise and a tenth of the budget.
-_LEAST_LAG_S, _LAG_SHARE = 0.005, 0.1
+_MIN_LAG_S, _LAG_SHARE = 0.005, 0.1
 
 
 class MonitoredCall(Branch, ABC):
@@ -53,7 +53,7 @@ class MonitoredCall(Branch, ABC):
             return
         self._is_reported = True
         lag_s = self._loop_lag.lag_s(now()) if signal in _BY_THE_CLOCK else 0
-        if lag_s >= max(_LEAST_LAG_S, _LAG_SHARE * self.thresholds.budget_s):  # the answer may have lain unread
+        if lag_s >= max(_MIN_LAG_S, _LAG_SHARE * self.thresholds.budget_s):  # the answer may have lain unread
             reason = f"the gateway was up to {lag_s * 1000:.0f} ms behind, so no upstream is blamed"
             self.call.trace.decide("own_lag", reason, once=True)
             signal = HealthSignal.IGNORED

@@ -1,6 +1,6 @@
 """Where a run's time goes, with calls that overlap counted once."""
 
-_MOST_UNCOUNTED = 1000  # a memory bound
+_MAX_UNCOUNTED = 1000  # a memory bound
 
 
 class CriticalPath:
@@ -12,7 +12,7 @@ class CriticalPath:
 
     def add(self, stage: str, started_at: float, ended_at: float, *, is_last_under_way: bool) -> None:
         self._uncounted.append((ended_at, started_at, stage))
-        if is_last_under_way or len(self._uncounted) >= _MOST_UNCOUNTED:
+        if is_last_under_way or len(self._uncounted) >= _MAX_UNCOUNTED:
             self._count()
 
     def end_at(self, ended_at: float) -> None:

@@ -10,7 +10,7 @@ from gateway.core import Trace
 
 Span = tuple[float, float]  # the end is infinite while it lasts
 
-_MOST_SPANS = 256  # a memory bound
+_MAX_SPANS = 256  # a memory bound
 
 
 def covered(spans: Iterable[Span], since: float, until: float) -> float:
@@ -48,7 +48,7 @@ class Pauses:
             if self._first_calls[trace.context.stage] is trace:  # a remembered run keeps no trace
                 self._first_calls[trace.context.stage] = _wait_of(trace)
             self._past += filter(None, [pause_of(trace)])
-            if len(self._past) > _MOST_SPANS:  # of the oldest, only the total still matters
+            if len(self._past) > _MAX_SPANS:  # of the oldest, only the total still matters
                 *oldest, newest = sorted(self._past)
                 end = max(end for _, end in oldest)
                 self._past = [(end - covered(oldest, -math.inf, end), end), newest]

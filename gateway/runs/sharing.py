@@ -35,7 +35,7 @@ redis.call('PEXPIRE', KEYS[1], ARGV[2])
 _TAKE = "local calls = redis.call('LRANGE', KEYS[1], 0, -1) redis.call('DEL', KEYS[1]) return calls"
 
 
-_MOST_TOLD = 1024  # calls of one run that wait in the store: a memory bound
+_MAX_TOLD = 1024  # calls of one run that wait in the store: a memory bound
 
 Told = list[tuple[Trace, bool]]  # other gateways' calls, and whether each was of a last stage
 
@@ -104,7 +104,7 @@ class RunSharing:
             times_s = trace.context.started_at - clock.started_at, trace.elapsed_s, trace.context.allowance_s
             how = trace.outcome, trace.status, trace.error, trace.apologised, trace.context.observed
             call = orjson.dumps([trace.context.stage, *times_s, *how, is_last_stage])
-            store.link.ask("EVAL", _TELL, 1, self._calls_key(store), call, store.memory_ms, _MOST_TOLD)
+            store.link.ask("EVAL", _TELL, 1, self._calls_key(store), call, store.memory_ms, _MAX_TOLD)
 
     def collect(self, clock: RunClock, then: Callable[[Told], None]) -> None:
         """`then` gets what other gateways have told since the last time."""

@@ -19,7 +19,7 @@ from gateway.runs.sharing import RunSharing, RunStore, StoredClock
 from gateway.store.connection import Link
 
 MAX_RUNS, _MAX_UNLINKED, _MAX_UNLINKED_STREAMS = 100_000, 2048, 20_000  # memory bounds
-_LEAST_MEMORY_S, _MEMORY_IN_BUDGETS = 60.0, 10  # chosen: a late call must still find that its run is over
+_MIN_MEMORY_S, _MEMORY_IN_BUDGETS = 60.0, 10  # chosen: a late call must still find that its run is over
 _ASK_SHARE = 0.1  # of a run's budget. Chosen: the time between two questions about other gateways' streams.
 
 
@@ -30,13 +30,13 @@ class Runs:
         self._runs: OrderedDict[str, Run] = OrderedDict()
         self._unlinked: OrderedDict[str, Trace] = OrderedDict()
         self._unlinked_streams: FIFOCache[str, Trace] = FIFOCache(_MAX_UNLINKED_STREAMS)  # their pauses count
-        self._last_stages, self._has_pauses, self._memory_s = frozenset[str](), False, _LEAST_MEMORY_S
+        self._last_stages, self._has_pauses, self._memory_s = frozenset[str](), False, _MIN_MEMORY_S
         self._store: RunStore | None = None
 
     def follow(self, pipeline: PipelineSpec, link: Link | None) -> None:
         """Applies a plan from now on. Runs under way keep their clocks."""
         self._last_stages, self._has_pauses = pipeline.last_stages, pipeline.has_pauses
-        self._memory_s = max(_LEAST_MEMORY_S, _MEMORY_IN_BUDGETS * pipeline.budget_s)
+        self._memory_s = max(_MIN_MEMORY_S, _MEMORY_IN_BUDGETS * pipeline.budget_s)
         self._store = None if link is None else RunStore(link, self._pipeline, self._memory_s)
 
     def __len__(self) -> int:

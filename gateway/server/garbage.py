@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from gateway.core.bodies.buffers import Buffers
 
-MOST_STRANDED_BYTES = 128 << 20  # a memory bound
+MAX_STRANDED_BYTES = 128 << 20  # a memory bound
 
 _LOOK_EVERY_S = 0.25  # chosen: little garbage builds up in that time
-_FEWEST_BLOCKS = 100_000  # chosen: about 10 MB
+_MIN_BLOCKS = 100_000  # chosen: about 10 MB
 _BLOCKS_FOR_A_TASK = 600  # about what an open stream takes, with its connection to the upstream
 _BLOCKS_FOR_A_CONNECTION = 100  # a caller's, which stays open between calls
 
@@ -35,7 +35,7 @@ async def collect_when_due(buffers: Buffers, open_connections: Callable[[], int]
             await asyncio.sleep(_LOOK_EVERY_S)
             alive = kept + blocks_in_use()
             garbage = sys.getallocatedblocks() - loaded - alive
-            if garbage > _FEWEST_BLOCKS + alive / 2 or buffers.stranded_bytes > MOST_STRANDED_BYTES:
+            if garbage > _MIN_BLOCKS + alive / 2 or buffers.stranded_bytes > MAX_STRANDED_BYTES:
                 gc.collect()
                 kept, buffers.stranded_bytes = max(sys.getallocatedblocks() - loaded - blocks_in_use(), 0), 0
     finally:

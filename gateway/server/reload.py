@@ -16,7 +16,7 @@ from gateway.plan.schema.plan import Plan
 
 _POLL_S = 0.3  # chosen: an edit, which must be seen twice, applies within a second
 _TRY_AGAIN_S = 1.0  # a missing secret may appear, or a port come free, with no change to any file that is watched
-_MOST_PROBLEMS = 5  # chosen: keeps the notice short
+_MAX_PROBLEMS = 5  # chosen: keeps the notice short
 
 _notices = logging.getLogger("gateway")
 
@@ -76,7 +76,7 @@ class PlanFile:
             loaded = await asyncio.to_thread(self.read)
             apply(loaded.plan)
         except (PlanError, CannotApply) as error:
-            why = "\n".join(str(error).splitlines()[:_MOST_PROBLEMS])
+            why = "\n".join(str(error).splitlines()[:_MAX_PROBLEMS])
         except Exception:
             why = "The gateway itself failed to apply it; its standard error has the traceback."
             if is_new:

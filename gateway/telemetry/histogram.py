@@ -7,7 +7,7 @@ from prometheus_client import Histogram, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-_MOST_RETIRED_EDGES = 50  # memory bound
+_MAX_RETIRED_EDGES = 50  # memory bound
 
 _Series = tuple[str, tuple[tuple[str, str], ...]]  # a sample's name, and its labels but for the edge
 
@@ -34,7 +34,7 @@ class MovableHistogram(Collector):
             by_edge = self._by_edge.setdefault(_series(sample), {})
             by_edge.pop(_edge(sample), None)
             by_edge[_edge(sample)] = sample.value
-            if len(by_edge) > len(self._edges) + _MOST_RETIRED_EDGES:
+            if len(by_edge) > len(self._edges) + _MAX_RETIRED_EDGES:
                 del by_edge[next(iter(by_edge))]
         self._edges, self._current = edges, self._new(edges)
         self._starts = {

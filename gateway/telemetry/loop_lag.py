@@ -10,7 +10,7 @@ from gateway.core import now
 from gateway.forecast.loop_lag import TICK_S, LoopLag
 
 _IDLE_TURN_S = 0.001  # of CPU; chosen: far more than an empty turn of the loop takes
-_MOST_MISSED_TICKS = 600  # chosen: bounds the work of recording one stall
+_MAX_MISSED_TICKS = 600  # chosen: bounds the work of recording one stall
 
 
 async def watch_loop_lag(
@@ -40,5 +40,5 @@ async def _watch_timer(histogram: Histogram, loop_lag: LoopLag) -> None:
         loop_lag.saw_tick(now(), lag_s)
         histogram.observe(lag_s)
         # The timers that a long stall swallowed count too, or ten stalled seconds would be one sample.
-        for swallowed in range(1, min(int(lag_s / TICK_S), _MOST_MISSED_TICKS) + 1):
+        for swallowed in range(1, min(int(lag_s / TICK_S), _MAX_MISSED_TICKS) + 1):
             histogram.observe(max(lag_s - swallowed * TICK_S, 0))

@@ -10,7 +10,7 @@ from benchmarks import mischief
 from gateway.core import Branch, Call, Outcome, Reply, Request, Trace
 from gateway.core.bodies.buffers import Buffers
 from gateway.core.failures import Failure
-from gateway.server.garbage import MOST_STRANDED_BYTES, collect_when_due
+from gateway.server.garbage import MAX_STRANDED_BYTES, collect_when_due
 from gateway.server.http1.connection import Connection
 from tests.support.loopback import running, until
 from tests.support.random_plans import random_call, random_plan, random_upstream
@@ -101,7 +101,7 @@ class Knot:
 
 @pytest.mark.parametrize(("status", "is_collected"), [(200, False), (503, True)])
 async def test_large_bodies_bring_a_collection_only_if_their_calls_failed(status, is_collected):
-    rig, body = Rig(one_stage("http", 1000), answers(status=status)), b"x" * (MOST_STRANDED_BYTES // 4)
+    rig, body = Rig(one_stage("http", 1000), answers(status=status)), b"x" * (MAX_STRANDED_BYTES // 4)
     collecting = asyncio.create_task(collect_when_due(rig.proxy.buffers, lambda: 0))
     await pause(1)
     knot = weakref.ref(Knot())

@@ -14,7 +14,7 @@ from gateway.plan.schema.plan import Pipeline, Stage
 _RARE_HEADROOM = 2  # times the longest of a few calls; chosen: so few say little of the tail
 # Of the total: for a stage that was never called, and for all such. Chosen: most stays with the measured stages.
 _UNKNOWN_SHARE, _ALL_UNKNOWN_SHARE = 0.05, 0.1
-_LEAST_MS = 1.0  # chosen: the step of the event loop's timers
+_MIN_MS = 1.0  # chosen: the step of the event loop's timers
 
 Budgets = dict[str, float]
 
@@ -74,14 +74,14 @@ class Floors:
     def _needed_ms(self, stage: Stage, is_all_p99: bool, *, is_roomy: bool) -> float:
         name, replay = stage.name, self._replay
         if stage.upstream is None:
-            own_ms = rounded(max(float(numpy.quantile(replay.application_ms, 0.95)), _LEAST_MS))
+            own_ms = rounded(max(float(numpy.quantile(replay.application_ms, 0.95)), _MIN_MS))
             return min(own_ms, stage.budget_ms or own_ms)
         if name in replay.measured or (name in replay.unlinked and replay.unlinked[name].ms.size >= FEWEST):
             time_ms = self._percentile(name, 0.99 if is_all_p99 or name in replay.unlinked else 0.95)
             # The gateway stops a call a little early, and a batch waits for its window.
             time_ms = 1.05 * time_ms + 1 if is_roomy else time_ms
         else:
-            time_ms = self._percentile(name, 1) * (_RARE_HEADROOM if is_roomy else 1) or _LEAST_MS
+            time_ms = self._percentile(name, 1) * (_RARE_HEADROOM if is_roomy else 1) or _MIN_MS
         wait_ms = max(stage.waits_ms.values(), default=0)  # a wait that the budget ends first would have no effect
         return rounded(max(time_ms + (stage.batch.window_ms if stage.batch else 0), 1.05 * wait_ms))
 

@@ -14,7 +14,7 @@ from gateway.plan.schedule import StageTime, schedule
 from gateway.plan.schema.plan import Pipeline, Stage
 from gateway.runs.result import Result
 
-MOST_CALLS = 64  # of one run; chosen: bounds the time of a replay, which takes a step for each
+MAX_CALLS = 64  # of one run; chosen: bounds the time of a replay, which takes a step for each
 FEWEST = 20  # runs, or calls to one stage; chosen: the fewest in which a p95 is not the maximum
 
 Flags = NDArray[numpy.bool_]
@@ -108,7 +108,7 @@ class Replay:
     def _steps(self, run: LoggedRun) -> list[_Step]:
         steps: list[_Step] = []
         began_ms, ended_ms = run.start_ms, run.start_ms
-        for call in [call for call in run.calls if call.stage in self._stages][:MOST_CALLS]:
+        for call in [call for call in run.calls if call.stage in self._stages][:MAX_CALLS]:
             waits = not steps or call.start_ms >= ended_ms - min(1, call.elapsed_ms / 2)
             began_ms = ended_ms if waits else began_ms
             steps.append(_Step(call, waits, max(call.start_ms - began_ms, 0)))
@@ -124,7 +124,7 @@ class Replay:
             last = steps[-1].call
             if last.result is Result.FAILED and donors and not was_lost(last):
                 later = order[order.index(last.stage) + 1 :]
-                steps = [*steps, *(step for step in rng.choice(donors) if step.call.stage in later)][:MOST_CALLS]
+                steps = [*steps, *(step for step in rng.choice(donors) if step.call.stage in later)][:MAX_CALLS]
             after_ms = max(run.start_ms + run.elapsed_ms - max(call.end_ms for call in run.calls), 0)
             completed.append((steps, run.spent_ms, after_ms))
         return completed

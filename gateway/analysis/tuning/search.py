@@ -17,7 +17,7 @@ _HEADROOM, _BUFFER = 1.5, 0.1  # chosen: a max_ms well clear of the p99.9, and a
 _STARTS = ((0.995, 0.99, 0.99), (0.995, 0.9, 0.9), (0.995, 0.9, 0.5))
 _PARTS = (1, 0.7, 0.5, 0.3, 0.15, 0.07, 0.03)  # of the way back to the usual budget; chosen: roughly halving
 _FACTORS = (0.5, 0.7, 0.85, 0.93, 1.07, 1.2, 1.5, 2, 4)  # the moves to try; chosen: fine near 1, coarse beyond
-_MOST_ROUNDS = 12  # chosen: bounds the search, which also stops at the first round with no gain
+_MAX_ROUNDS = 12  # chosen: bounds the search, which also stops at the first round with no gain
 # Costs, beside 1 for a degraded run. Chosen: a shorter answer beats none, and one degraded call beats two.
 _FOR_A_MISS, _FOR_A_CALL, _PAST_THE_TARGET = 0.2, 0.05, 2.0
 
@@ -130,7 +130,7 @@ class Search:
 
     def _descended(self, split: Split) -> tuple[float, Split]:
         cost = self._cost(split)
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             before = cost
             for name, key in list(split):
                 tried = ((self._cost(each), each) for each in self._near(split, name, key))

@@ -33,7 +33,7 @@ from gateway.server.http1.hosting import on_signal
 
 _PAUSE_S = 2.0  # plus one budget, between a search's steps; chosen: lets the servers recover from the last
 _START_S = 15.0  # chosen: time for a gateway that a script has only just started
-_MOST_REPLAYED = 200_000  # runs; chosen: bounds memory, since all are held to be sorted
+_MAX_REPLAYED = 200_000  # runs; chosen: bounds memory, since all are held to be sorted
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
@@ -170,7 +170,7 @@ class _Load:
 
 def _replayed(name: str, scripts: Scripts, options: Options) -> list[tuple[float, Script]]:
     def due() -> Iterator[tuple[float, Script]]:
-        rng, first_ms, most = Random(options.seed), math.inf, min(options.runs or MAX_RUNS, _MOST_REPLAYED + 1)
+        rng, first_ms, most = Random(options.seed), math.inf, min(options.runs or MAX_RUNS, _MAX_REPLAYED + 1)
         for count, logged in enumerate(assemble(call for call in calls if call.pipeline == name)):
             first_ms = min(first_ms, logged.start_ms)
             # Runs come as they end, so some that are wanted follow the first that is not.
@@ -188,8 +188,8 @@ def _replayed(name: str, scripts: Scripts, options: Options) -> list[tuple[float
         fail(f"The logs have no call to the scenario's stages of pipeline {name!r}.")
     timed = [((at_ms - found[0][0]) / 1000 / options.speed, script) for at_ms, script in found]
     timed = [each for each in timed if each[0] <= options.replay_seconds][: options.runs]
-    if len(timed) > _MOST_REPLAYED:
-        fail(f"At most {_MOST_REPLAYED:,} runs can be replayed at once. Choose a part with --runs or --seconds.")
+    if len(timed) > _MAX_REPLAYED:
+        fail(f"At most {_MAX_REPLAYED:,} runs can be replayed at once. Choose a part with --runs or --seconds.")
     say(f"Replaying {len(timed):,} runs over {timed[-1][0]:,.0f} s.")
     if scripts.lengthened:
         say(f"{scripts.lengthened:,} logged answers had been shortened. Each is asked for at its request's own limit.")

@@ -6,7 +6,7 @@ from gateway.analysis.report import Figures
 from gateway.cli.measuring import report_output
 from gateway.cli.output import Block, Heading, Table, Words, counted, ms, share
 
-_MOST_PROBLEMS = 5
+_MAX_PROBLEMS = 5
 _COLUMNS = ["runs", "on time", "whole", "p50", "p99"]
 
 
@@ -41,7 +41,7 @@ def _cells(figures: Figures) -> list[str]:
 
 
 def _problems(figures: Figures) -> Iterator[Block]:
-    for problem in figures["problems"][:_MOST_PROBLEMS]:
+    for problem in figures["problems"][:_MAX_PROBLEMS]:
         calls = counted(problem["calls"], "call")
         yield Words(
             f"{problem['stage']}: {calls} ended as {problem['outcome']}. The first: {problem['example']}", "bad"

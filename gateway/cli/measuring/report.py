@@ -20,7 +20,7 @@ from gateway.cli.output import Block, Words, show, show_json
 from gateway.plan.loading.load import load
 
 _EXIT_CODES = {release_gate.Verdict.PASSED: 0, release_gate.Verdict.FAILED: 1, release_gate.Verdict.TOO_FEW: 3}
-_MOST_RUNS_SHOWN = 20
+_MAX_RUNS_SHOWN = 20
 
 
 class Options(NamedTuple):
@@ -109,7 +109,7 @@ def _blocks(
 def _show_run(paths: list[Path], run_id: str, options: Options) -> None:
     with logs.calls_in(paths, tally := Tally()) as calls:
         found = assemble(call for call in calls if call.run_id == run_id)
-        runs = [report.of_run(each) for count, each in enumerate(found) if count < _MOST_RUNS_SHOWN]
+        runs = [report.of_run(each) for count, each in enumerate(found) if count < _MAX_RUNS_SHOWN]
     if not runs:
         fail(f"None of the {tally.calls:,} calls in the logs has the id {run_id!r}.")
     if options.html is not None:

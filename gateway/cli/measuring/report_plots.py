@@ -21,7 +21,7 @@ matplotlib.rcParams.update({"svg.fonttype": "none", "text.parse_math": False, "f
 
 _COLOURS = dict(zip(PARTS, ("#999999", "#d55e00", "#e69f00", "#0072b2", "#56b4e9"), strict=True))
 _TICKS = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p99.9": 0.999}
-_MOST_ROWS = 30
+_MAX_ROWS = 30
 _METADATA = ("Date", "Creator", "Type", "Format")
 
 
@@ -49,14 +49,14 @@ def _curve(axes: Axes, times: Distribution, label: str, **style: object) -> None
 
 
 def critical_path(slow: Figures) -> Drawing:
-    rows = slow["critical_path"][:_MOST_ROWS]
+    rows = slow["critical_path"][:_MAX_ROWS]
     axes = _bars("Where the slow runs' time went", [(row["stage"], 0, row["parts_ms"]) for row in rows])
     axes.plot([row["usual_ms"] for row in rows], range(len(rows)), "k|", markersize=16, label="in other runs")
     return _drawn(axes)
 
 
 def waterfall(run: Figures) -> Drawing:
-    calls = [(call["stage"], call["start_ms"], call["parts_ms"]) for call in run["calls"][:_MOST_ROWS]]
+    calls = [(call["stage"], call["start_ms"], call["parts_ms"]) for call in run["calls"][:_MAX_ROWS]]
     axes = _bars(f"Run {_name(run['id'])}", calls)
     axes.axvline(run["had_ms"], color="#b3151f", linestyle="--", linewidth=1, label="deadline")
     return _drawn(axes)

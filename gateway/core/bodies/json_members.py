@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from gateway.core.bodies.body import Document, Unparsed, parse, parse_editable
 from gateway.core.bodies.chunks import Data, paced, slices
 
-_MOST_MEMBERS = 1024  # memory bound
-_MOST_PARSED_BYTES = 256 << 10  # of all members together, the smallest first
+_MAX_MEMBERS = 1024  # memory bound
+_MAX_PARSED_BYTES = 256 << 10  # of all members together, the smallest first
 _LONGEST_KEY_BYTES = 1024  # memory bound
 
 # What matters outside the object (a BOM or a C string's NUL does not), among its members, and inside one of them.
@@ -18,7 +18,7 @@ _OUTSIDE, _AMONG, _INSIDE = re.compile(rb"[^\s\xef\xbb\xbf\0]"), re.compile(rb"[
 
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_MOST_LEVELS_SKIPPED = 16  # chosen: deeper than a usual tensor, and each level costs one pass
+_MAX_LEVELS_SKIPPED = 16  # chosen: deeper than a usual tensor, and each level costs one pass
 
 
 @dataclass(slots=True)
@@ -38,7 +38,7 @@ async def read_members(data: Data) -> Document | None:
         members = scanner.finish()
     except ValueError:
         return None
-    parsed, room = set(), _MOST_PARSED_BYTES
+    parsed, room = set(), _MAX_PARSED_BYTES
     for member in sorted(members, key=lambda each: each.end - each.start):
         if (room := room - (member.end - member.start)) >= 0:
             parsed.add(member.start)
@@ -85,7 +85,7 @@ class _Scanner:
     def _skip(self, text: bytes) -> bool:
         """Pass over a piece deep inside one member, such as a tensor's rows, with no step for each bracket."""
         unmatched = text.translate(_AS_SQUARE, _NOT_BRACKETS)
-        for _ in range(_MOST_LEVELS_SKIPPED):
+        for _ in range(_MAX_LEVELS_SKIPPED):
             unmatched = unmatched.replace(b"[]", b"")
         closed = unmatched.count(b"]")
         if self._depth - closed <= 2:
@@ -114,7 +114,7 @@ class _Scanner:
         elif self._depth == 0 and mark == b"{" and not members:
             self._depth = 1
             members.append(_Member(at + 1))
-        elif self._depth == 0 or mark == b"]" or len(members) > _MOST_MEMBERS:
+        elif self._depth == 0 or mark == b"]" or len(members) > _MAX_MEMBERS:
             raise ValueError("It is not one object, or has too many members.")
         elif mark == b":":
             members[-1].colon = members[-1].colon or at

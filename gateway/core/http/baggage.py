@@ -8,7 +8,7 @@ from gateway.core.http import headers as h
 ID, DEADLINE, PRIORITY = "budget.id", "budget.deadline", "budget.priority"
 
 # OpenTelemetry's limits: it drops the members past this count, and all of a header past this size.
-_MOST_MEMBERS, _MOST_BYTES = 180, 8192
+_MAX_MEMBERS, _MAX_BYTES = 180, 8192
 
 
 def values(headers: h.Headers, key: str) -> list[str]:
@@ -22,7 +22,7 @@ def with_own(headers: h.Headers, own: Mapping[str, str]) -> h.Headers:
     size = sum(len(member) + 1 for member in members)
     for member in _members(headers):
         is_ours = _decoded(member.partition(b"=")[0]).lower().startswith("budget.")
-        if not is_ours and len(members) < _MOST_MEMBERS and size + len(member) <= _MOST_BYTES:
+        if not is_ours and len(members) < _MAX_MEMBERS and size + len(member) <= _MAX_BYTES:
             members.append(member)
             size += len(member) + 1
     return h.replaced(headers, h.BAGGAGE, b",".join(members))

@@ -23,7 +23,7 @@ from gateway.protocols.generation.request import Generation
 from gateway.protocols.paths import route_of
 from gateway.runs.result import Result
 
-_MOST_KEPT_BYTES = 8 << 20  # of an answer; chosen: bounds the memory of an endless stream
+_MAX_KEPT_BYTES = 8 << 20  # of an answer; chosen: bounds the memory of an endless stream
 _FLOWING = ("text/event-stream", "audio/", "application/x-ndjson")
 _CUT = b'"x_budget":{"cut"'
 
@@ -93,7 +93,7 @@ class Caller:
         answer = request.new_answer() if request is not None and has_events else None
         splitter, body, first_token_at, was_cut = Splitter(framing), bytearray(), None, False
         async for chunk in response.content.iter_any():
-            body += chunk[: max(_MOST_KEPT_BYTES - len(body), 0)]
+            body += chunk[: max(_MAX_KEPT_BYTES - len(body), 0)]
             for event in splitter.feed(chunk) if answer is not None else ():
                 was_cut |= answer is not None and answer.read(event) and _CUT in event
             if flows and first_token_at is None and (answer is None or answer.pieces):

@@ -26,7 +26,7 @@ from gateway.runs.result import Result
 MAX_OPEN_RUNS = 5000  # chosen: bounds this process's sockets and memory when the servers stall
 PERIODS = 10
 
-_LEAST_PATIENCE_S, _PATIENCE_IN_BUDGETS = 60, 10  # chosen: long enough to measure answers that are very late
+_MIN_PATIENCE_S, _PATIENCE_IN_BUDGETS = 60, 10  # chosen: long enough to measure answers that are very late
 _TICK_S = 0.01  # chosen: as fine as the least lag that spoils a result
 _KEEP_ALIVE_S = 4  # model servers close idle connections after 5 s
 
@@ -75,7 +75,7 @@ class Driver:
     async def drive(self, due: Iterable[tuple[float, Script]], seconds: float) -> Driven:
         """Send the runs and return their figures. `due` gives each run's offset in seconds, in order."""
         driven, mark = Driven(seconds=seconds), secrets.token_hex(3)  # a gateway remembers ids
-        patience = aiohttp.ClientTimeout(total=max(_LEAST_PATIENCE_S, _PATIENCE_IN_BUDGETS * self.budget_ms / 1000))
+        patience = aiohttp.ClientTimeout(total=max(_MIN_PATIENCE_S, _PATIENCE_IN_BUDGETS * self.budget_ms / 1000))
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
         async with aiohttp.ClientSession(
             connector=connector, timeout=patience, cookie_jar=aiohttp.DummyCookieJar()

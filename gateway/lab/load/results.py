@@ -10,9 +10,9 @@ from gateway.analysis.summary import PipelineSummary
 from gateway.lab.load.driver import PERIODS, Driven, Group
 from gateway.plan.schema.plan import Pipeline
 
-_LEAST_LAG_MS, _LAG_SHARE = 10.0, 0.01  # of the budget; chosen: with more, the figures are partly this process's
-_CLOSE_ENOUGH, _MOST_STEPS = 1.1, 16  # chosen: a short step cannot tell closer rates apart; bounds the search
-_LEAST_RATE = 0.05  # runs a second; chosen: below it, a step of the default length has one run or none
+_MIN_LAG_MS, _LAG_SHARE = 10.0, 0.01  # of the budget; chosen: with more, the figures are partly this process's
+_CLOSE_ENOUGH, _MAX_STEPS = 1.1, 16  # chosen: a short step cannot tell closer rates apart; bounds the search
+_MIN_RATE = 0.05  # runs a second; chosen: below it, a step of the default length has one run or none
 
 
 def figures(name: str, pipeline: Pipeline, driven: Driven) -> Figures:
@@ -41,7 +41,7 @@ def figures(name: str, pipeline: Pipeline, driven: Driven) -> Figures:
         ],
         "all_refused": 0 < measured.runs == driven.refused_runs,
         "unmeasured_targets": [_name_of(check) for check in checks if measured.whole_on_time and not check.samples],
-        "kept_up": lag_ms <= max(_LEAST_LAG_MS, _LAG_SHARE * pipeline.budget_ms) and not driven.not_started,
+        "kept_up": lag_ms <= max(_MIN_LAG_MS, _LAG_SHARE * pipeline.budget_ms) and not driven.not_started,
         "own_lag_p99_ms": round(lag_ms, 3),
         "not_started": driven.not_started,
         "interrupted": driven.was_interrupted,
@@ -69,7 +69,7 @@ async def find_capacity(try_rate: Callable[[float], Awaitable[Figures]], rate: f
     """Find the highest rate that meets the targets: double or halve it to bracket that, then bisect to 10%."""
     good, bad, steps = 0.0, math.inf, list[Figures]()
     best: Figures | None = None
-    while bad > _CLOSE_ENOUGH * good and rate >= _LEAST_RATE and len(steps) < _MOST_STEPS:
+    while bad > _CLOSE_ENOUGH * good and rate >= _MIN_RATE and len(steps) < _MAX_STEPS:
         steps.append(step := await try_rate(rate) | {"asked_per_s": round(rate, 3)})
         if step["interrupted"] or not step["kept_up"] or step["all_refused"] or step["unmeasured_targets"]:
             break

@@ -10,7 +10,7 @@ from gateway.lab.load.scenario import Scenario
 from gateway.plan.schedule import schedule
 from gateway.plan.schema.plan import Pipeline
 
-_MOST_AWAITED = 8  # earlier calls that a replayed call waits for; chosen: keeps a long run's script small
+_MAX_AWAITED = 8  # earlier calls that a replayed call waits for; chosen: keeps a long run's script small
 
 
 class Step(NamedTuple):
@@ -55,7 +55,7 @@ class Scripts:
         steps = []
         for position, call in enumerate(calls):
             ended = [(other.end_ms, n) for n, other in enumerate(calls[:position]) if other.end_ms <= call.start_ms + 1]
-            ended = sorted(ended)[-_MOST_AWAITED:]
+            ended = sorted(ended)[-_MAX_AWAITED:]
             think_ms = max(call.start_ms - (ended[-1][0] if ended else run.start_ms), 0)
             answer_tokens = self._answer_tokens(call, usual.answer_tokens)
             sizes = usual.prompt_tokens, answer_tokens, int(call.request_bytes or 0) or None

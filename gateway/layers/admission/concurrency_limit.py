@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 
-from gateway.core import LEAST_USEFUL_S, Call, Outcome, Output, Reply, Service, now
+from gateway.core import MIN_USEFUL_S, Call, Outcome, Output, Reply, Service, now
 from gateway.core.failures import ErrorCode, Failure, Shed
 from gateway.forecast.forecast import WaitKind
 from gateway.forecast.latency import with_headroom
@@ -41,7 +41,7 @@ def limit_concurrency(site: Site) -> Service:
         context, may_divert = call.context, call.branch.may_divert
         if not context.has_time(now()):
             return await inner(call)  # which says so, and sends nothing
-        give_up_at = context.deadline_at - max(forecast.need_s(call) or 0, LEAST_USEFUL_S)
+        give_up_at = context.deadline_at - max(forecast.need_s(call) or 0, MIN_USEFUL_S)
         queue_forecast.saw_call(now(), give_up_at - now())
         # On an idle server even a poor chance is worth taking. On a busy one it takes a better chance's place.
         if queue_forecast.is_pressed(now()) and not may_divert and (shortfall := forecast.shortfall(call)):

@@ -37,10 +37,10 @@ class Bottleneck:
         if self.queue_forecast.is_crowded(rank, now()) and not any(earlier_upstreams):
             self.queue_forecast.saw_turned_away(priority, now())
             return True
-        return self._rates[priority].is_shut(now())
+        return self._rates[priority].is_exceeded(now())
 
     def expect(self, asked: Priority) -> None:
-        self._rates[max(asked, self._priority)].let_in(now())
+        self._rates[max(asked, self._priority)].admit(now())
 
     def saw(self, trace: Trace) -> None:
         """Learns from a call of this stage that has finished."""

@@ -1,18 +1,18 @@
 """Paces new runs to what a later stage can serve.
 
-That stage's queue shows what the door let in a while ago, so by itself it would swing between flooded and idle.
+That stage's queue shows the runs that were admitted a while ago, so by itself it would swing from flooded to idle.
+A token bucket admits a share of the stage's measured capacity, which falls while its queue loses calls, and else rises.
 """
 
 import math
 from collections import Counter
 
-_SHORTEST_PERIOD_S, _LONGEST_PERIOD_S = 1.0, 10.0
-_FEWEST_CALLS = 30
-_FEW_LOST, _TOO_MANY_LOST = 0.02, 0.04
-_LEAST_SHARE, _FIRST_SHARE, _MOST_SHARE = 0.1, 0.9, 1.05
-_STEP = 0.02
-_KEPT = 0.5  # of what earlier periods showed
-_FEWEST_RUNS = 100
+# Tuned on test_overload.py:
+_MIN_PERIOD_S, _MAX_PERIOD_S, _MIN_CALLS = 1.0, 10.0, 30  # between two changes of the rate
+_MAX_LOST_SHARE = 0.04
+_MIN_SHARE, _MAX_SHARE, _STEP, _BACKOFF = 0.1, 1.05, 0.02, 0.85
+_CAPACITY_DECAY, _CALLS_DECAY = 0.5, 0.9  # what is kept of the past, each period and each second
+_OVERLOAD_OVER = 0.8  # pacing ends once the offered load is under this share of the rate
 
 
 class CallsPerRun:
@@ -27,10 +27,8 @@ class CallsPerRun:
     def saw_run(self, now: float) -> None:
         self._runs[int(now)] = self._runs.get(int(now), 0) + 1
         while (second := next(iter(self._runs))) + 1 + self._run_s < now:
-            runs = self._runs.pop(second)
-            kept = min(math.exp(-runs / _FEWEST_RUNS), 0.9)
-            self._ended_runs = kept * self._ended_runs + runs
-            self._ended_calls = kept * self._ended_calls + self._calls.pop(second, 0)
+            self._ended_runs = _CALLS_DECAY * self._ended_runs + self._runs.pop(second)
+            self._ended_calls = _CALLS_DECAY * self._ended_calls + self._calls.pop(second, 0)
 
     def saw_call(self, run_began_at: float) -> None:
         if int(run_began_at) in self._runs:
@@ -43,7 +41,7 @@ class CallsPerRun:
 
 class RunRate:
     def __init__(self, lead_s: float, run_s: float) -> None:
-        """`lead_s` is the planned time from the door to the stage, and `run_s` the pipeline's budget."""
+        """`lead_s` is the planned time from a run's start to the stage, and `run_s` the pipeline's budget."""
         self._lead_s, self._cost = lead_s, CallsPerRun(run_s)
         self._rate = math.inf  # of calls to the stage
         self._share = 1.0  # of the stage's capacity, since random arrivals overflow a short queue before it is all used
@@ -61,14 +59,14 @@ class RunRate:
     def saw_run(self) -> None:
         self._offered += 1
 
-    def is_shut(self, now: float) -> bool:
+    def is_exceeded(self, now: float) -> bool:
         if self._rate == math.inf or self._is_stale(now):
             return False
-        depth = max(self._slots + 1, self._rate * self._lead_s / 4)
+        depth = max(self._slots + 1, self._rate * self._lead_s / 4)  # the earlier stages spread a burst out
         self._tokens, self._filled_at = min(self._tokens + self._rate * (now - self._filled_at), depth), now
         return self._tokens < min(self._cost.mean, 1)
 
-    def let_in(self, now: float) -> None:
+    def admit(self, now: float) -> None:
         self._cost.saw_run(now)
         self._tokens = 0 if self._rate == math.inf else self._tokens - self._cost.mean
 
@@ -81,30 +79,30 @@ class RunRate:
             self._rate, self._past_served, self._past_busy_s = math.inf, 0, 0
             self._begin_period(now, busy_s)
         self._served, self._ended = self._served + (not lost), self._ended + 1
-        if run_began_at >= self._lowered_at:  # earlier runs are lost whatever the door has done since
+        if run_began_at >= self._lowered_at:  # earlier runs are lost whatever the rate is now
             self._judged, self._lost = self._judged + 1, self._lost + lost
         period_s = now - self._began_at
-        has_enough = self._ended >= _FEWEST_CALLS and self._served >= min(slots, 10) and period_s >= _SHORTEST_PERIOD_S
-        if has_enough or period_s >= _LONGEST_PERIOD_S:
-            self._past_served = _KEPT * self._past_served + max(self._served, 1)
-            self._past_busy_s = _KEPT * self._past_busy_s + max(busy_s - self._busy_before_s, 0.01 * slots * period_s)
+        if period_s >= (_MIN_PERIOD_S if self._ended >= _MIN_CALLS else _MAX_PERIOD_S):
+            self._past_served = _CAPACITY_DECAY * self._past_served + max(self._served, 1)
+            period_busy_s = max(busy_s - self._busy_before_s, 0.01 * slots * period_s)  # never 0, as it is a divisor
+            self._past_busy_s = _CAPACITY_DECAY * self._past_busy_s + period_busy_s
             capacity = slots * self._past_served / self._past_busy_s
-            is_over = self._offered * self._cost.mean / period_s < 0.8 * min(self._rate, capacity)
+            is_over = self._offered * self._cost.mean / period_s < _OVERLOAD_OVER * min(self._rate, capacity)
             self._rate = math.inf if is_over else self._next_rate(now, capacity)
             self._begin_period(now, busy_s)
 
     def _is_stale(self, now: float) -> bool:
-        return now - self._began_at > 2 * _LONGEST_PERIOD_S
+        return now - self._began_at > 2 * _MAX_PERIOD_S
 
     def _next_rate(self, now: float, capacity: float) -> float:
-        is_losing = self._lost > max(_TOO_MANY_LOST * self._judged, 1)
+        is_losing = self._lost > max(_MAX_LOST_SHARE * self._judged, 1)
         if self._rate == math.inf:
             if not is_losing:
                 return math.inf
-            self._share, self._step, self._lowered_at = _FIRST_SHARE, _STEP, now
+            self._share, self._step, self._lowered_at = 1.0, _STEP, now
         elif is_losing:
-            self._share = max(self._share * max(1 - self._lost / self._judged, 0.85), _LEAST_SHARE)
+            self._share = max(self._share * max(1 - self._lost / self._judged, _BACKOFF), _MIN_SHARE)
             self._step, self._lowered_at = _STEP, now
-        elif self._judged and self._lost <= _FEW_LOST * self._judged:
-            self._share, self._step = min(self._share + self._step, _MOST_SHARE), self._step + _STEP / 10
+        elif self._judged:
+            self._share, self._step = min(self._share + self._step, _MAX_SHARE), self._step + _STEP / 10
         return capacity * self._share

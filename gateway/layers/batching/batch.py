@@ -25,7 +25,7 @@ from gateway.layers.site import Site
 from gateway.protocols.batchable import Batchable
 from gateway.protocols.generation.answer import MALFORMED
 
-_MOST_KINDS = 1024  # a memory bound
+_MAX_KINDS = 1024  # a memory bound
 # About the credentials, the route or the way to the server, which the members share. So is an overload.
 _SHARED_STATUSES = (401, 403, 404, 502, 504)
 _ECHOED_IDS = (b"x-request-id", b"x-correlation-id")  # every member would be shown the first one's
@@ -48,7 +48,7 @@ def batch(site: Site) -> Service:
     # A call that cannot be part of a batch keeps only to a limit that the plan states.
     unlimited = [each for each in site.below if each[0] is not limit_concurrency]
     alone = inner if site.upstream.has_limit else site.inner(below=unlimited)
-    queues: LRUCache[bytes, _BatchQueue] = LRUCache(_MOST_KINDS)
+    queues: LRUCache[bytes, _BatchQueue] = LRUCache(_MAX_KINDS)
 
     async def batched(call: Call) -> Reply:
         request, body = call.request, call.request.body

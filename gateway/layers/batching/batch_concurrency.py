@@ -8,12 +8,13 @@ from cachetools import LRUCache
 
 from gateway.layers.admission.adaptive_limit import Limit
 
-_FIRST, _MOST = 2, 1000
+_INITIAL, _MAX = 2, 1000  # chosen: one batch at work and one on its way; and as in AutoLimit
+# Tuned on test_batch.py and test_batch_limits.py:
 _QUICK, _QUEUEING = 1.25, 1.6  # times the latency of a batch that did not wait
 _STRAGGLING = 3.0  # no sample counts for more, so that one straggler is not taken for a queue
-_WEIGHT = 0.2
+_WEIGHT = 0.2  # of a new sample
 _GROWTH = 0.25  # of a batch, for each round of answers that did not wait
-_MOST_KINDS = 1024
+_MAX_KINDS = 1024  # a memory bound
 
 
 class Sent(NamedTuple):
@@ -29,10 +30,10 @@ class BatchConcurrency(Limit):
     """
 
     def __init__(self) -> None:
-        super().__init__(_FIRST)
+        super().__init__(_INITIAL)
         self.in_flight = 0
-        self._batches, self._is_starting = float(_FIRST), True
-        self._latencies: LRUCache[Hashable, _Latency] = LRUCache(_MOST_KINDS)
+        self._batches, self._is_starting = float(_INITIAL), True
+        self._latencies: LRUCache[Hashable, _Latency] = LRUCache(_MAX_KINDS)
         self._slowdown = 1.0
         self._latest_answered_at = -math.inf  # when that batch was sent
 
@@ -47,7 +48,7 @@ class BatchConcurrency(Limit):
         self._latest_answered_at = max(self._latest_answered_at, sent.at)
         # Every batch of this size may have waited. But one worker could not even have done those ahead so soon.
         if slowdown <= _QUICK and latency.slowdown(1, took_s) <= max(_QUICK, sent.ahead / _QUICK):
-            self.value = min(max(self.value, 3 * sent.ahead), _MOST)
+            self.value = min(max(self.value, 3 * sent.ahead), _MAX)
         self._saw(slowdown, sent.ahead)
 
     def saw_timeout(self, sent: Sent, allowed_s: float) -> None:
@@ -62,7 +63,7 @@ class BatchConcurrency(Limit):
         self._is_starting &= slowdown <= _QUEUEING
         if min(slowdown, self._slowdown) > _QUEUEING:
             self._batches = max(min(self._batches, (ahead + 1) / self._slowdown), 1)
-        elif slowdown <= _QUEUEING and self._batches < min(2 * (ahead + 1), _MOST):
+        elif slowdown <= _QUEUEING and self._batches < min(2 * (ahead + 1), _MAX):
             self._batches += 2 if self._is_starting and ahead else _GROWTH / self._batches
         self.value = max(self.value, int(self._batches))
 

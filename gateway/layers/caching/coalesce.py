@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gateway.core import LEAST_USEFUL_S, Branch, Call, Context, Outcome, Reply, Service, now
+from gateway.core import MIN_USEFUL_S, Branch, Call, Context, Outcome, Reply, Service, now
 from gateway.core.call import settled, unwrap
 from gateway.core.failures import DeadlineExceeded, Failure, Fault
 from gateway.core.timers import wait_until
@@ -82,7 +82,7 @@ def coalesce(site: Site) -> Service:
         if isinstance(shared, Failure):
             # An error that it has no time to outlast says more than the timeout that would follow.
             needed_s = took_s if shared.outcome is Outcome.ERROR else 0
-            return unwrap(shared) if left_s < max(needed_s, LEAST_USEFUL_S) else None
+            return unwrap(shared) if left_s < max(needed_s, MIN_USEFUL_S) else None
         could_say_more = shared.outcome is Outcome.PARTIAL and left_s > took_s
         if shared.stream is not None or could_say_more or not is_shareable(shared):
             return None

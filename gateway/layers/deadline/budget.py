@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from gateway.core import LEAST_USEFUL_S, Call, Context, Reply, Service
+from gateway.core import MIN_USEFUL_S, Call, Context, Reply, Service
 from gateway.core.http import headers as h
 from gateway.layers.admission.cpu_shedding import CpuShedder
 from gateway.layers.deadline import budget_headers
@@ -10,7 +10,7 @@ from gateway.layers.site import Site
 from gateway.plan.schedule import StageTime
 from gateway.runs.clock import RunClock
 
-_MOST_FOR_LAG = 1 / 3  # of the time left. Chosen: most of it must stay for the work.
+_MAX_FOR_LAG = 1 / 3  # of the time left. Chosen: most of it must stay for the work.
 
 
 def budget(site: Site) -> Service:
@@ -39,7 +39,7 @@ def budget(site: Site) -> Service:
             context.progress = max(run.progress - 1, time.depth)
             is_under_way = bool(context.progress or run.is_entered)
             left_s = _limit_to(run.clock, call)
-            may_be_reused = left_s < LEAST_USEFUL_S or (run.has_ended and not time.depth)
+            may_be_reused = left_s < MIN_USEFUL_S or (run.has_ended and not time.depth)
             if may_be_reused and not (run.is_entered or runs.ids.read(run_id)):
                 _explain_old_id(call, run.clock, left_s, None if own_id else correlate)
         knows_remaining = bool(run_id) or stated_s is not None
@@ -99,7 +99,7 @@ def _set_allowance(call: Call, time: StageTime, lag_s: float, *, knows_remaining
 def _allowance_with_lag_ms(time: StageTime, remaining_s: float, lag_s: float) -> float:
     """The allowance after reserving `lag_s` for this call and each later one, since each may end that late."""
     late_calls = time.later_calls + (time.optional or not time.is_last)  # a last stage is better late than lost
-    left_ms = (remaining_s - min(lag_s * late_calls, _MOST_FOR_LAG * max(remaining_s, 0))) * 1000
+    left_ms = (remaining_s - min(lag_s * late_calls, _MAX_FOR_LAG * max(remaining_s, 0))) * 1000
     allowance_ms = time.allowance_ms(left_ms)
     # The lag is not the upstream's time, so a stage may have it on top, out of what no later stage needs.
     return max(allowance_ms, min(allowance_ms + lag_s * 1000, left_ms - time.need_ms))
@@ -116,5 +116,5 @@ def _explain_old_id(call: Call, clock: RunClock, left_s: float, correlated_by: b
         f"Its {name} was first seen {seen}, and all calls with that value share one budget. "
         f"If this call belongs to a new request, give each request a new {name}."
     )
-    if left_s < LEAST_USEFUL_S:
+    if left_s < MIN_USEFUL_S:
         call.trace.decide("id_expired", advice)

@@ -11,7 +11,7 @@ from gateway.core.http import baggage
 from gateway.core.http import headers as h
 from gateway.runs.pauses import Pauses
 
-MAX_ID_BYTES = 200
+MAX_ID_BYTES = 200  # a memory bound
 
 _OTHER_HEADERS, _NAME = frozenset({h.REMAINING, h.PRIORITY, h.BAGGAGE}), itemgetter(0)
 _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)

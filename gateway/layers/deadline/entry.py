@@ -11,7 +11,7 @@ from gateway.layers.deadline.budget import deadline_of
 from gateway.layers.site import Site
 
 # The application is told an earlier deadline, or its last cut answer would race the 504. Both are chosen.
-_MARGIN_SHARE, _MOST_MARGIN_S = 0.02, 0.05
+_MARGIN_SHARE, _MAX_MARGIN_S = 0.02, 0.05
 _OURS = (h.BUDGET_ID, h.REMAINING, h.AGE, h.ENTRY)
 
 
@@ -42,7 +42,7 @@ def entry(site: Site) -> Service:
         context.until_first_token, call.trace.linked = until_first_token, True
         context.remaining_s = context.budget_s if stated_s is None else min(stated_s, context.budget_s)
         context.allowance_s = context.remaining_s
-        margin_s = min(_MARGIN_SHARE * context.allowance_s, _MOST_MARGIN_S)
+        margin_s = min(_MARGIN_SHARE * context.allowance_s, _MAX_MARGIN_S)
         headers = h.without(await start_run(call, margin_s), _OURS)
         call.trace.asked_priority = asked = budget_headers.named_priority(request.headers)
         shedder.consider(call, asked, knows_remaining=True, is_under_way=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gateway.core import LEAST_USEFUL_S, Attempt, Call, Replica, Reply, now
+from gateway.core import MIN_USEFUL_S, Attempt, Call, Replica, Reply, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, parse
 from gateway.core.http import headers as h
 from gateway.forecast.forecast import assembles
@@ -13,7 +13,7 @@ from gateway.plan.compile import GenerationSpec
 from gateway.protocols.generation.answer import Answer
 from gateway.protocols.generation.request import Generation
 
-_MOST_TOKENS = 1 << 31  # a larger limit is a way to say that there is none
+_MAX_TOKENS = 1 << 31  # a larger limit is a way to say that there is none
 _ANSWER_ROOM = 64  # chosen: tokens for a few sentences after a thinking budget has been spent
 
 
@@ -27,7 +27,7 @@ class GenerationAttempt(Attempt):
         super().__init__(chosen.replica, chosen.url, chosen.tls, chosen.output, reads_tokens=True)
         self.context, self.trace, self.spec = call.context, call.trace, spec
         self.generation = generation.for_server(self.replica.traits)
-        self.output.token_limit = limit if 0 < (limit := self.generation.own_limit or 0) < _MOST_TOKENS else None
+        self.output.token_limit = limit if 0 < (limit := self.generation.own_limit or 0) < _MAX_TOKENS else None
         self.pace = paces[self.replica].of(generation.model)
         self.quirks, self._switches = self.pace.quirks, generation.thinking_switches
         self.work, self.sent_at = Workload(self.replica.load, generation.prompt_bytes), now()
@@ -64,7 +64,7 @@ class GenerationAttempt(Attempt):
     def choose_cap(self, *, sees_tokens: bool) -> int | None:
         generation, pace, left_s = self.generation, self.pace, self.context.deadline_at - now()
         may_cap = self.spec.may_cap and generation.can_cap and self.quirks.capping.is_over(now())
-        if not may_cap or left_s < LEAST_USEFUL_S:
+        if not may_cap or left_s < MIN_USEFUL_S:
             return None
         estimate = pace.generous_cap if sees_tokens and not pace.is_in_doubt else pace.cautious_cap
         cap = estimate(now(), left_s, self.work, self.spec.guess)
@@ -131,7 +131,7 @@ class GenerationAttempt(Attempt):
         self.quirks.finishes_early |= answer.resumed
         if (in_thought := answer.started_in_thought) is not None:
             self.quirks.saw_start(now(), self._switches, in_thought=in_thought)
-        limit = min(cap or _MOST_TOKENS, self.output.token_limit or _MOST_TOKENS)
+        limit = min(cap or _MAX_TOKENS, self.output.token_limit or _MAX_TOKENS)
         if answer.choices == 1 and (answer.counted_tokens or 0) > limit:
             traits.ignored_limits |= self.generation.ignored_limits(answer.longest, cap)
         traits.ignores_tool_choice |= self.breaks_last_call(answer)

@@ -9,7 +9,7 @@ from gateway.protocols.framing import Splitter
 
 # Between tokens the processor's caches go cold, so reading one by itself costs several times what it does in a batch.
 # Plain tokens therefore pass unread, and are read before anything depends on them. Both limits are memory bounds.
-_MOST_UNREAD, _MOST_BYTES_EACH = 32, 1024
+_MAX_UNREAD, _MAX_BYTES_EACH = 32, 1024
 
 
 class Decoder:
@@ -27,7 +27,7 @@ class Decoder:
 
     def passes_unread(self, chunk: bytes) -> bool:
         """The fast path: True if `chunk` is one whole event that only adds text. It must then not be fed."""
-        if not (self._room and len(chunk) <= _MOST_BYTES_EACH and self._is_plain(chunk)):
+        if not (self._room and len(chunk) <= _MAX_BYTES_EACH and self._is_plain(chunk)):
             return False
         self._room -= 1
         self._unread.append((chunk, now(), self._attempt.replica.load))
@@ -61,7 +61,7 @@ class Decoder:
         is_writing = not (answer.finished or self._attempt.output.is_thinking)
         if is_writing and answer.plain_token is not None and self._splitter.is_between_events:
             self._is_plain = answer.plain_token.fullmatch
-            self._room = int(min(self._meter.arrivals_that_can_wait, _MOST_UNREAD))
+            self._room = int(min(self._meter.arrivals_that_can_wait, _MAX_UNREAD))
         return events
 
     def _saw_tokens(self, *, are_first: bool) -> None:

@@ -6,7 +6,7 @@ from gateway.core.http import headers as h
 from gateway.layers.site import Site
 from gateway.protocols.framing import Framing
 
-_MOST_PEEKED_BYTES = 4096  # chosen: more than a first event takes
+_MAX_PEEKED_BYTES = 4096  # chosen: more than a first event takes
 
 
 def detect_events(site: Site) -> Service:
@@ -27,8 +27,8 @@ def detect_events(site: Site) -> Service:
 async def _peek(reply: Reply, framing: Framing) -> bool:
     """Whether the body begins like a token stream. What it reads stays in the reply's body."""
     try:
-        while (found := framing.begins(reply.body[:_MOST_PEEKED_BYTES])) is None:
-            if reply.stream is None or len(reply.body) >= _MOST_PEEKED_BYTES:
+        while (found := framing.begins(reply.body[:_MAX_PEEKED_BYTES])) is None:
+            if reply.stream is None or len(reply.body) >= _MAX_PEEKED_BYTES:
                 return False
             if chunk := await reply.stream.read():
                 reply.body += chunk

@@ -3,8 +3,8 @@
 from gateway.forecast.window import Window
 from gateway.plan.compile import StageBudget
 
-_FEWEST_SAMPLES = 20  # the fewest that have a p95
-_FIRST_CREDITS, _MOST_CREDITS = 5.0, 20.0  # chosen: thin traffic is protected at once, and a burst of hedges is small
+_MIN_SAMPLES = 20  # the fewest that have a p95
+_FIRST_CREDITS, _MAX_CREDITS = 5.0, 20.0  # chosen: thin traffic is protected at once, and a burst of hedges is small
 _LOSING_STREAK = 50  # with 1% stragglers a fifth of hedges win, and 0.8 ** 50 makes a false streak negligible
 _PROBING_SHARE, _PROBING_CREDITS = 0.01, 2  # chosen: enough to notice that hedges win again, at almost no load
 _CLEAR_WIN = 0.75  # chosen: a copy that took more than this share of the first try's time won only by chance
@@ -26,7 +26,7 @@ class HedgePolicy:
     def delay_s(self) -> float:
         if self._after_s is not None:
             return self._after_s
-        known = len(self._first_tries) >= _FEWEST_SAMPLES
+        known = len(self._first_tries) >= _MIN_SAMPLES
         return self._first_tries.quantile(self._quantile) if known else self._stage.budget_s / 2
 
     def begin(self, left_s: float) -> float | None:
@@ -34,8 +34,8 @@ class HedgePolicy:
         if self.has_stood_down:
             self._credits = min(self._credits + min(_PROBING_SHARE, self._max_extra), _PROBING_CREDITS)
         else:
-            self._credits = min(self._credits + self._max_extra, _MOST_CREDITS)
-        if len(self._first_tries) < _FEWEST_SAMPLES:
+            self._credits = min(self._credits + self._max_extra, _MAX_CREDITS)
+        if len(self._first_tries) < _MIN_SAMPLES:
             return self.delay_s if self.delay_s < left_s else None
         median_s = self._first_tries.quantile(0.5)
         # Sooner than planned if it must be, but not while most first tries are still under way.
@@ -44,7 +44,7 @@ class HedgePolicy:
 
     def spend(self, *, is_early: bool) -> bool:
         """Take a credit if there is one. Early hedges are frequent, so they leave half the credits to the rest."""
-        if self._credits < (_MOST_CREDITS / 2 if is_early else 1):
+        if self._credits < (_MAX_CREDITS / 2 if is_early else 1):
             return False
         self._credits -= 1
         return True

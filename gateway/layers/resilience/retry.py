@@ -6,7 +6,7 @@ import math
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 
-from gateway.core import LEAST_USEFUL_S, Branch, Call, Classification, Outcome, Reply, Service, now, unix_time
+from gateway.core import MIN_USEFUL_S, Branch, Call, Classification, Outcome, Reply, Service, now, unix_time
 from gateway.core.call import settled, unwrap
 from gateway.core.failures import Failure, Fault, Stalled
 from gateway.core.http import headers as h
@@ -26,7 +26,7 @@ def retry(site: Site) -> Service:
     budget = site.shared.registry.get("retry_budget", owner, RetryBudget, replica_set.members)
 
     def refusal(call: Call, pause_s: float) -> str | None:
-        if call.context.deadline_at - now() - pause_s < max(forecast.need_s(call) or 0, LEAST_USEFUL_S):
+        if call.context.deadline_at - now() - pause_s < max(forecast.need_s(call) or 0, MIN_USEFUL_S):
             return f"after a pause of {pause_s * 1000:.0f} ms it could not finish"
         return None if budget.spend(now()) else "the retry budget is spent"
 

@@ -6,7 +6,7 @@ from gateway.core import Call, Reply, Service
 from gateway.core.failures import ErrorCode, Rejected
 from gateway.core.http import headers as h
 from gateway.layers.site import Site, Traffic
-from gateway.protocols import paths
+from gateway.protocols import ollama, paths
 from gateway.protocols.http.protocol import Role
 
 _REASONS = {
@@ -43,17 +43,17 @@ def dispatch(site: Site) -> Service:
 
 
 def keep_models_loaded(site: Site) -> Service:
-    """Refuses or edits the operator's requests that only their body tells from inference."""
-    inner, protocol, allow = site.inner(), site.protocol, site.upstream.allow
+    """Refuses or edits a request to Ollama whose body would load or unload a model."""
+    inner, allow = site.inner(), site.upstream.allow
 
     async def checked(call: Call) -> Reply:
         request = call.request
         if paths.matches(request.method, request.route, allow):
             return await inner(call)
-        if protocol.only_manages_models(request):
+        if ollama.has_no_prompt(request):
             why = "has no prompt, so it loads or unloads the model"
             raise _refusal("operator_route", request.method, request.route, why)
-        if not call.context.observed and (edited := protocol.without_unloading(request)) is not None:
+        if not call.context.observed and (edited := ollama.without_unloading(request)) is not None:
             call.trace.decide("keep_loaded", "its keep_alive would unload the model for every caller")
             call = call.with_request(edited)
         return await inner(call)

@@ -23,7 +23,7 @@ from gateway.protocols.shard_search import Search, cannot_merge
 
 _METADATA_FRESH_S = 60.0  # chosen: a collection's scoring hardly ever changes
 _SIDE_WAIT_S = 2.0  # chosen: ample for a read of metadata, while another shard could answer it
-_MOST_COLLECTIONS = 1024  # a memory bound
+_MAX_COLLECTIONS = 1024  # a memory bound
 
 
 class CollectionMetadata:
@@ -31,7 +31,7 @@ class CollectionMetadata:
 
     def __init__(self, sides: Mapping[str, Service]) -> None:
         self._sides = sides
-        self._known: LRUCache[str, tuple[float, Document]] = LRUCache(_MOST_COLLECTIONS)
+        self._known: LRUCache[str, tuple[float, Document]] = LRUCache(_MAX_COLLECTIONS)
         self._refreshing: set[asyncio.Task[None]] = set()
 
     def last(self, path: str) -> Document | None:

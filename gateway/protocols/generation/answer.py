@@ -14,7 +14,7 @@ from gateway.protocols.generation.reasoning import ReasoningFilter
 MALFORMED = (TypeError, KeyError, IndexError, AttributeError, ValueError)
 
 _BYTES_FOR_A_PIECE = 60  # about the overhead of one short string in a list, in CPython
-_MOST_TOKENS = 100_000_000  # chosen: far more than any model's context
+_MAX_TOKENS = 100_000_000  # chosen: far more than any model's context
 _QUOTED_NUMBER = re.compile(r"\s*[-+]?[0-9]{1,18}(\.0*)?\s*")
 
 
@@ -241,4 +241,4 @@ def whole_number(value: Any) -> int | None:
 def token_count(value: Any) -> int | None:
     """Read a token count. An implausible one is None, since paces and metrics are made of it."""
     count = whole_number(value)
-    return count if count is not None and 0 <= count <= _MOST_TOKENS else None
+    return count if count is not None and 0 <= count <= _MAX_TOKENS else None

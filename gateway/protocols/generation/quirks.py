@@ -9,7 +9,7 @@ CLOSING_WAIT_S, _USAGE_WAIT_S = 2.0, 0.25
 _LONGER_WAIT, _FULL_WAIT = 1.1, 0.99  # chosen: tolerances for timer jitter when waits are compared
 _FIRST_MEMORY_S, _MEMORY_S = 30.0, 600.0  # chosen: one odd stream may be an accident, but a second is not
 # Chosen: answers that close a thought which they never opened. One alone may only have quoted the marker.
-_FEWEST_SIGHTINGS, _MOST_SIGHTINGS, _SIGHTINGS_MEMORY_S = 2, 4, 3600.0
+_MIN_SIGHTINGS, _MAX_SIGHTINGS, _SIGHTINGS_MEMORY_S = 2, 4, 3600.0
 _MAX_SETTINGS = 16  # memory bound: callers choose the settings for thinking
 
 
@@ -67,12 +67,12 @@ class Quirks:
 
     def starts_in_thought(self, now: float, switches: str) -> bool:
         """Whether the prompt's template opens a thought, for requests with these settings for thinking."""
-        return self._sightings(now, switches) >= _FEWEST_SIGHTINGS
+        return self._sightings(now, switches) >= _MIN_SIGHTINGS
 
     def saw_start(self, now: float, switches: str, *, in_thought: bool) -> None:
         sightings = self._sightings(now, switches)
         if in_thought or sightings:
-            self._thought_sightings[switches] = min(sightings + (1 if in_thought else -1), _MOST_SIGHTINGS), now
+            self._thought_sightings[switches] = min(sightings + (1 if in_thought else -1), _MAX_SIGHTINGS), now
 
     def _sightings(self, now: float, switches: str) -> int:
         count, at = self._thought_sightings.get(switches, (0, now))

@@ -45,14 +45,6 @@ class HttpProtocol:
     def role(self, method: str, route: str) -> Role:
         return Role.STAGE
 
-    def only_manages_models(self, request: Request) -> bool:
-        """Whether its body makes an inference route do nothing but load or unload a model."""
-        return False
-
-    def without_unloading(self, request: Request) -> Request | None:
-        """Remove a request's demand that its model be unloaded afterwards, or return None if it makes none."""
-        return None
-
     def locate(self, base_url: str, path: str) -> str:
         """Return the upstream's URL for `path`. A version that both of them name is not doubled."""
         version = _VERSION_SUFFIX.search(base_url)

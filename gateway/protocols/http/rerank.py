@@ -4,7 +4,7 @@ from gateway.core import Reply, json_reply
 from gateway.core.bodies.body import Document, Unparsed, short_name
 from gateway.protocols.budget_field import SKIPPED
 
-_MOST_DOCUMENTS = 10_000  # the answer is built on the event loop
+_MAX_DOCUMENTS = 10_000  # the answer is built on the event loop
 
 
 def input_order(request: Document, *, as_bare_list: bool) -> Reply | None:
@@ -29,6 +29,6 @@ def input_order(request: Document, *, as_bare_list: bool) -> Reply | None:
 
 def _listed(value: object) -> list[object] | None:
     """Return a value if it is a list. One that was too large to parse becomes a list of as many Nones."""
-    if isinstance(value, Unparsed) and 0 < value.items <= _MOST_DOCUMENTS:
+    if isinstance(value, Unparsed) and 0 < value.items <= _MAX_DOCUMENTS:
         return [None] * value.items
     return value if isinstance(value, list) else None

@@ -10,7 +10,7 @@ from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.http.paging import Path, asks_for_later_page, count, form_of, leaves, parameters_of
 from gateway.protocols.shard_search import Search, best_first, cannot_merge, checked_score
 
-_MOST_NOTED = 64  # chosen: keeps the note small
+_MAX_NOTED = 64  # chosen: keeps the note small
 
 
 class Fields(NamedTuple):
@@ -97,7 +97,7 @@ class Listed(Search):
                 answer = _with(answer, path, sum(value or 0 for value in values))
             elif path != self._fields.results and (type(own) in (int, float) or values.count(own) < len(values)):
                 noted.append(".".join(path))
-        return answer | {NOTE_KEY: {"first_shard": noted[:_MOST_NOTED]}} if noted else answer
+        return answer | {NOTE_KEY: {"first_shard": noted[:_MAX_NOTED]}} if noted else answer
 
 
 def _at(value: Any, path: Path) -> Any:

@@ -97,12 +97,6 @@ class OpenAI(HttpProtocol):
         is_inference = _KSERVE_INFERENCE.fullmatch(route) or not _MANAGEMENT_WORD.search(route)
         return Role.STAGE if method == "POST" and is_inference else Role.OPERATOR
 
-    def only_manages_models(self, request: Request) -> bool:
-        return ollama.has_no_prompt(request)
-
-    def without_unloading(self, request: Request) -> Request | None:
-        return ollama.without_unloading(request) if request.route.startswith("/api/") else None
-
     def locate(self, base_url: str, path: str) -> str:
         # People copy the SDK's base URL, /v1 included, yet /health and /tokenize lie outside it.
         if base_url.endswith("/v1") and not base_url.endswith("//v1") and not _BARE_API.fullmatch(path):

@@ -20,7 +20,7 @@ _BYTES_PER_ELEMENT = {
     **dict.fromkeys(("UINT64", "INT64", "FP64"), 8),
 }
 # These are walked one by one, on the event loop.
-_MOST_TENSORS, _MOST_DIMENSIONS, _MOST_PIECES = 64, 8, 8192
+_MAX_TENSORS, _MAX_DIMENSIONS, _MAX_PIECES = 64, 8, 8192
 
 
 class _Tensor(NamedTuple):
@@ -71,7 +71,7 @@ class Inference(Batchable):
 
 def _tensors_of(frame: Frame, key: str) -> list[_Tensor]:
     tensors, binary = [], memoryview(bytes(frame.binary or b""))
-    if len(frame.head[key]) > _MOST_TENSORS or sum(map(_pieces, frame.head[key])) > _MOST_PIECES:
+    if len(frame.head[key]) > _MAX_TENSORS or sum(map(_pieces, frame.head[key])) > _MAX_PIECES:
         raise ValueError("It would take too long to take apart.")
     for tensor in frame.head[key]:
         count, *rest = tensor["shape"]
@@ -92,7 +92,7 @@ def _tensors_of(frame: Frame, key: str) -> list[_Tensor]:
 def _pieces(tensor: Document) -> int:
     """Count a tensor's rows, or its binary strings."""
     shape: list[int] = tensor["shape"]
-    if not (0 < len(shape) <= _MOST_DIMENSIONS and all(type(size) is int and size > 0 for size in shape)):
+    if not (0 < len(shape) <= _MAX_DIMENSIONS and all(type(size) is int and size > 0 for size in shape)):
         raise ValueError("It has no rows to batch along.")
     return math.prod(shape) if tensor.get("datatype") == "BYTES" and "data" not in tensor else shape[0]
 

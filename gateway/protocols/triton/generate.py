@@ -13,7 +13,7 @@ _SAMPLING = "sampling_parameters"  # the vLLM back end's: a JSON string that rep
 _CONSTRAINED = re.compile("guided|structured_outputs|response_format|json_schema")
 # More of these than there are tokens, for any usual tokeniser. Outside ASCII, a token may be one byte.
 _SMALLER_THAN_TOKENS = re.compile(rb"[A-Za-z]{1,4}|\S|\n")
-_USUAL_BYTES_PER_TOKEN, _MOST_BYTES_PER_TOKEN = 4, 6  # chosen: the rule of thumb for English, and a margin above it
+_USUAL_BYTES_PER_TOKEN, _MAX_BYTES_PER_TOKEN = 4, 6  # chosen: the rule of thumb for English, and a margin above it
 
 
 def _listed(value: object) -> list[object]:
@@ -46,7 +46,7 @@ class GenerateAnswer(Answer):
             pieces = self.pieces
             self._count_content(text)
             if len(text) > 32:  # a whole answer comes as one event, and not every language puts spaces between words
-                self.pieces = max(self.pieces, pieces + len(_utf8(text)) // _MOST_BYTES_PER_TOKEN)
+                self.pieces = max(self.pieces, pieces + len(_utf8(text)) // _MAX_BYTES_PER_TOKEN)
         self._last = event
         if counts := [token_count(count) or 0 for count in _listed(event.get("num_output_tokens"))]:
             self.counted_tokens = (self.counted_tokens or 0) + max(counts)
@@ -65,7 +65,7 @@ class GenerateAnswer(Answer):
             return super().tokens(cap)
         size = len(_utf8(self.text))
         fills_the_cap = size >= 0.9 * cap * _USUAL_BYTES_PER_TOKEN
-        return cap if fills_the_cap else min(max(self.pieces, math.ceil(size / _MOST_BYTES_PER_TOKEN)), cap)
+        return cap if fills_the_cap else min(max(self.pieces, math.ceil(size / _MAX_BYTES_PER_TOKEN)), cap)
 
     def reached(self, cap: int) -> bool:
         """Whether the answer stopped at this cap. Triton says why only if asked, so in doubt it did."""

@@ -11,9 +11,9 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from gateway.server.http1.asgi import HANG_UP, ON_LEAVE
 
-WRITE_STALL_S = 60.0
-MAX_HEAD_BYTES = 64 << 10
-MAX_PIPELINED = 64
+WRITE_STALL_S = 60.0  # as nginx's send_timeout
+MAX_HEAD_BYTES = 64 << 10  # a memory bound
+MAX_PIPELINED = 64  # a memory bound
 
 _REFUSAL = b"HTTP/1.1 %b\r\ncontent-type: text/plain\r\ncontent-length: %d\r\nconnection: close\r\n%b\r\n%b"
 _SHED, _REJECTED = b"x-budget-outcome: shed\r\nretry-after: 1\r\n", b"x-budget-outcome: rejected\r\n"
@@ -23,7 +23,7 @@ _REFUSALS = {
     "too_many_pipelined": (b"429 Too Many Requests", _REJECTED),
     "not_http": (b"400 Bad Request", _REJECTED),
 }
-_LINGER_S = 0.5
+_LINGER_S = 0.5  # chosen: for a refused caller to read why
 
 
 @dataclass(slots=True)

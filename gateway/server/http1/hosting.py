@@ -12,10 +12,10 @@ from typing import Any
 
 import uvicorn
 
-_BACKLOG = 4096
+_BACKLOG = 4096  # Linux's default for somaxconn
 # Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_S = 75
-_DRAIN_S = 30
+_DRAIN_S = 30  # Kubernetes' default grace period
 _FIRST_BYTES_S = 0.1  # a connection with no request by then is idle, and is closed
 
 

@@ -24,7 +24,7 @@ def read(raw, size=1 << 16):
 @given(st.dictionaries(TEXTS, VALUES, min_size=1), st.integers(1, 40), st.integers(0, 60), st.sampled_from([None, 1]))
 def test_every_value_is_kept_however_the_body_is_split_and_whichever_are_parsed(document, size, room, indent):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_members, "_MOST_PARSED_BYTES", room)
+        patch.setattr(json_members, "_MAX_PARSED_BYTES", room)
         found = read(json.dumps(document, ensure_ascii=False, indent=indent).encode(), size)
     assert list(found) == list(document) and json.loads(bytes(dump_request(found))) == document
     for key, value in found.items():

@@ -275,7 +275,7 @@ async def test_what_cannot_be_cut_or_is_no_less_important_is_not_preempted(setti
         ({"optional": True}, False),
     ],
 )
-async def test_the_door_refuses_new_runs_only_for_a_stage_that_they_cannot_do_without(generation, is_refused):
+async def test_admission_refuses_new_runs_only_for_a_stage_that_they_cannot_do_without(generation, is_refused):
     plan = five_stages()
     plan["upstreams"]["llm"] = {"kind": "http", "urls": ["http://llm"], "max_concurrency": 1}
     stages = plan["pipelines"]["chat"]["stages"]
@@ -292,7 +292,7 @@ async def test_the_door_refuses_new_runs_only_for_a_stage_that_they_cannot_do_wi
 
 
 @pytest.mark.parametrize("usual_share", [0, 0.15])
-async def test_the_door_opens_again_after_a_burst_although_few_runs_need_the_stage(usual_share):
+async def test_runs_are_admitted_again_after_a_burst_although_few_runs_need_the_stage(usual_share):
     """The stage can serve 8 of the 20 runs a second."""
     plan, rng = five_stages(), Random(1)
     plan["upstreams"]["llm"] = {"kind": "http", "urls": ["http://llm"], "max_concurrency": 4}

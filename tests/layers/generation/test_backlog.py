@@ -65,5 +65,5 @@ async def test_the_answer_and_its_figures_are_the_same(streamed, count, last, th
         return got.status, got.body, {key: rig.last_line.get(key) for key in FIGURES}
 
     read_late = await seen()
-    monkeypatch.setattr(decoder, "_MOST_UNREAD", 0)
+    monkeypatch.setattr(decoder, "_MAX_UNREAD", 0)
     assert await seen() == read_late
