@@ -42,7 +42,7 @@ class Trace:
     run_started_at: float | None = None  # tells apart the runs of an id that is used again
     paused_s: float = 0.0  # for which its run's clock had stood still when it came
     uncharged_s: float = 0.0  # of an entry call: the same, while it waited for its first byte
-    advice: str = ""  # for the caller, should it time out
+    advice: Callable[[], str] | None = None  # for the caller, and written only if the call times out
     asked_priority: Priority | None = None
     is_ranked: bool = False  # its pipeline has something that acts on priorities
 
@@ -92,7 +92,7 @@ class Trace:
             f" of an allowance of {context.allowance_s * 1000:.0f} ms, and arrived with "
             f"{context.remaining_s * 1000:.0f} ms of the pipeline's {context.budget_s * 1000:.0f} ms left."
         )
-        return f"{message} {self.advice}" if self.advice and failure.outcome is Outcome.TIMEOUT else message
+        return f"{message} {self.advice()}" if self.advice and failure.outcome is Outcome.TIMEOUT else message
 
     @property
     def first_token_at(self) -> float | None:

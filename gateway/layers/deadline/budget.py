@@ -1,6 +1,7 @@
 """Fixes a call's deadline, once, from what its run has left."""
 
 from datetime import UTC, datetime
+from functools import partial
 
 from gateway.core import MIN_USEFUL_S, Call, Context, Reply, Service
 from gateway.core.http import headers as h
@@ -111,10 +112,14 @@ def _explain_old_id(call: Call, clock: RunClock, left_s: float, correlated_by: b
         return
     own = "X-Budget-Id" if h.first(call.request.headers, h.BUDGET_ID) else "baggage member budget.id"
     name = correlated_by.decode() if correlated_by else own
-    seen = f"{age_s:.1f} s ago, at {datetime.fromtimestamp(clock.started_unix, UTC):%H:%M:%S} UTC"
-    call.trace.advice = advice = (
-        f"Its {name} was first seen {seen}, and all calls with that value share one budget. "
+    call.trace.advice = advice = partial(_advice, name, age_s, clock.started_unix)
+    if left_s < MIN_USEFUL_S:
+        call.trace.decide("id_expired", advice())
+
+
+def _advice(name: str, age_s: float, started_unix: float) -> str:
+    return (
+        f"Its {name} was first seen {age_s:.1f} s ago, at {datetime.fromtimestamp(started_unix, UTC):%H:%M:%S} UTC, "
+        "and all calls with that value share one budget. "
         f"If this call belongs to a new request, give each request a new {name}."
     )
-    if left_s < MIN_USEFUL_S:
-        call.trace.decide("id_expired", advice)

@@ -15,6 +15,10 @@ class _MarkCapped(Step):
 
     _held: tuple[Event, ...] = ()
 
+    @staticmethod
+    def is_needed(attempt: GenerationAttempt) -> bool:
+        return attempt.cap is not None
+
     def transform(self, events: list[Event]) -> list[Event]:
         answer, passed = self.answer, list[Event]()
         if not (answer.finished or self._held or self.is_over):

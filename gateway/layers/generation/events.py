@@ -74,11 +74,16 @@ class Step(EventStream):
 
         async def transformed(call: Call) -> Reply:
             reply = await inner(call)
-            if isinstance(reply.stream, EventStream):
+            if isinstance(reply.stream, EventStream) and cls.is_needed(reply.stream.attempt):
                 reply.stream = cls(call, reply, reply.stream)
             return reply
 
         return transformed if site.protocol.generates else inner
+
+    @staticmethod
+    def is_needed(attempt: GenerationAttempt) -> bool:
+        """Whether the step could change this answer. If not it is left out, since each step costs every token."""
+        return True
 
     def transform(self, events: list[Event]) -> list[Event]:
         return events
