@@ -33,8 +33,9 @@ class Request:
 
     def with_headers(self, headers: h.Headers) -> "Request":
         """Returns a copy with these headers. Most calls do this several times, and `replace` is four times slower."""
-        target, about_body = (self.method, self.path, self.route, self.query), (self.body, self.repeatable)
-        edited = Request(*target, headers, self.upload, self.prefix, self.key_digest, *about_body, self.sequence)
+        edited = Request(self.method, self.path, self.route, self.query, headers, self.upload, self.prefix)
+        edited.key_digest, edited.body = self.key_digest, self.body
+        edited.repeatable, edited.sequence = self.repeatable, self.sequence
         edited.stored_id, edited.operation = self.stored_id, self.operation
         return edited
 

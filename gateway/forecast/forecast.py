@@ -1,6 +1,6 @@
 """Answers "will this call finish in the time left?" for admission, retries, fallbacks and batches."""
 
-from enum import Enum, auto
+from enum import StrEnum, auto
 
 from gateway.core import Call, now
 from gateway.forecast.latency import LatencyEstimate
@@ -9,7 +9,7 @@ from gateway.protocols.generation.request import Generation
 from gateway.protocols.http.protocol import HttpProtocol
 
 
-class WaitKind(Enum):
+class WaitKind(StrEnum):
     """What a call waits for. Each kind has its own estimate."""
 
     PLAIN = auto()  # for an answer, or for its first byte

@@ -29,7 +29,7 @@ def has_no_prompt(request: Request) -> bool:
 
 def without_unloading(request: Request) -> Request | None:
     """Return the request without a `keep_alive` that would unload its model, or None if it has none."""
-    document = (request.route.startswith("/api/") and request.document) or {}
+    document = request.document or {}
     keys = [key for key in document if key.casefold() == "keep_alive" and _NO_TIME.fullmatch(str(document[key])[:20])]
     return request.with_document({key: value for key, value in document.items() if key not in keys}) if keys else None
 

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from urllib.parse import unquote
 
 _PLAIN = re.compile(r"(/[\w-]+)+", re.ASCII)
@@ -28,12 +28,12 @@ def climbs(route: str) -> bool:
     return "/../" in f"{route}/"
 
 
-def matches(method: str, route: str, patterns: Iterable[str]) -> bool:
+def matches(method: str, route: str, patterns: Sequence[str]) -> bool:
     """Match a route against glob patterns, which may begin with a method.
 
     A route with `..` matches only a pattern that has it too: `/v1/*` is not `/v1/../x`.
     """
-    return any(
+    return bool(patterns) and any(
         fnmatch.fnmatchcase(route if pattern.startswith(("/", "*")) else f"{method} {route}", _untrailed(pattern))
         and (climbs(pattern) or not climbs(route))
         for pattern in patterns

@@ -5,6 +5,7 @@ from enum import StrEnum
 from gateway.core import UNANSWERED, Classification, Outcome, Trace
 
 REFUSED = "refused"
+_CALLERS_DOING = Outcome.CANCELLED, Outcome.REJECTED
 
 
 class Result(StrEnum):
@@ -22,7 +23,7 @@ def result_of(trace: Trace) -> Result:
 
 def service_of(trace: Trace) -> str | None:
     """As `result_of`, but without blame for what the caller did: None if it left, and `refused` for a bad request."""
-    if trace.outcome in (Outcome.CANCELLED, Outcome.REJECTED):
+    if trace.outcome in _CALLERS_DOING:
         return None
-    is_refused = trace.outcome is Outcome.OK and Classification.of(trace.status) is Classification.CALLER_ERROR
-    return REFUSED if is_refused else result_of(trace).value
+    is_callers_error = trace.status >= 400 and Classification.of(trace.status) is Classification.CALLER_ERROR
+    return REFUSED if is_callers_error and trace.outcome is Outcome.OK else str(result_of(trace))

@@ -49,10 +49,11 @@ class Decoder:
         for raw in split or ():
             pieces = answer.pieces
             is_data = answer.read(raw)
-            kind = EventKind.TOKENS if answer.pieces > pieces else EventKind.OTHER if is_data else EventKind.PING
+            has_tokens = answer.pieces > pieces
             # A hidden error is replaced with one that clients raise, and nothing is sent before there is an answer.
             has_content = is_data or (answer.pieces and raw.strip())
-            if kind is EventKind.TOKENS or (has_content and not answer.is_error_hidden):
+            if has_tokens or (has_content and not answer.is_error_hidden):
+                kind = EventKind.TOKENS if has_tokens else EventKind.OTHER if is_data else EventKind.PING
                 events.append(Event(raw + answer.framing.separator, kind, answer.finished))
             if answer.ended or answer.error is not None:
                 break

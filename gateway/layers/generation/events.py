@@ -1,7 +1,7 @@
 """A generated answer as a stream of events, and the base of the steps that transform it."""
 
 from abc import ABC, abstractmethod
-from enum import Enum, auto
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 from gateway.core import Call, Outcome, Reply, Service, Stream
@@ -11,7 +11,7 @@ from gateway.layers.site import Site
 from gateway.protocols.generation.answer import Answer
 
 
-class EventKind(Enum):
+class EventKind(StrEnum):
     TOKENS = auto()  # text, reasoning or part of a tool call
     OTHER = auto()  # such as a role, a finish reason, the usage or an error
     PING = auto()

@@ -50,9 +50,9 @@ def address(site: Site) -> Service:
                 error.output = output
             raise
         reply.output = output
-        if reply.status == 200 and reply.stream is None:
-            protocol.learn(replica.traits, request, reply.body)
         if reply.status == 200:
+            if reply.stream is None:
+                protocol.learn(replica.traits, request, reply.body)
             start = reply.body or (reply.stream.peek() if reply.stream else b"")
             for stored_id in filter(None, (request.stored_id, protocol.stored_as(request, start))):
                 members.stored_on[stored_id] = replica

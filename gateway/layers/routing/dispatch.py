@@ -48,7 +48,7 @@ def keep_models_loaded(site: Site) -> Service:
 
     async def checked(call: Call) -> Reply:
         request = call.request
-        if paths.matches(request.method, request.route, allow):
+        if not request.route.startswith("/api/") or paths.matches(request.method, request.route, allow):
             return await inner(call)
         if ollama.has_no_prompt(request):
             why = "has no prompt, so it loads or unloads the model"

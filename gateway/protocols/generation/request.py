@@ -4,6 +4,7 @@ import copy
 import re
 import uuid
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from pydantic import TypeAdapter, ValidationError
@@ -92,7 +93,7 @@ class Generation(ABC):
         """Whether it is known that the caller expects a stream, or that it does not."""
         return self.readable
 
-    @property
+    @cached_property
     def is_plain_text(self) -> bool:
         """Whether part of the answer is of use: not if it is JSON, a forced tool call, or unknown."""
         return self.readable and not self._is_structured()
@@ -260,7 +261,7 @@ class Generation(ABC):
         return (
             self._tool_mode not in ("auto", "none")
             or self._asks_for_json(self.document.get("response_format"))
-            or any(self.document.get(key) for key in _CONSTRAINTS)
+            or any(map(self.document.get, _CONSTRAINTS))
         )
 
     @staticmethod
