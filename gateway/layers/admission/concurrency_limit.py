@@ -103,8 +103,6 @@ class _QueuedCall:
         except BaseException:
             if (unused := limiter.leave(waiter)) is not None:
                 limiter.release(unused, now())
-            if self._call.branch.was_overtaken:
-                forecast.saw_turned_away(rank.priority, now())
             self._call.trace.left_queue_at = now()
             raise
         if (slot := limiter.leave(waiter)) is not None:
@@ -119,7 +117,7 @@ class _QueuedCall:
         """Preempts at the last moment that lets this call finish, or at once while that is not known."""
         limiter, context, longest_s = self._limiter, self._call.context, self._forecast.longest_hold_s(now())
         at = now() if longest_s is None else min(context.deadline_at, context.first_due_at) - with_headroom(longest_s)
-        at = min(at, self._give_up_at - with_headroom(0))
+        at = min(at, self._give_up_at - with_headroom(0))  # `tokens.min` may ask for more than answers have taken
         while at < self._give_up_at and limiter.may_preempt(context.priority) and not await self._sleep_until(at):
             if limiter.preempt(waiter, now()):
                 self._call.trace.decide("preempt", f"took a slot of {limiter.name} from a generation of lower priority")

@@ -330,3 +330,20 @@ async def test_after_a_stall_no_call_starves_behind_a_queue_that_is_short():
     rig, results = Rig(one_stage("http", 20_000, upstream={"max_concurrency": 2}), taking(work_ms)), []
     await asyncio.gather(*(caller() for _ in range(10)))
     assert {got.status for got in results} == {200} and max(got.took for got in results) < 5000
+
+
+async def test_preemption_comes_before_a_call_would_give_up_although_its_answers_are_short():
+    plan = one_stage("openai", 2000, upstream={"pool": "gpu"}, priority="low")
+    plan["pools"] = {"gpu": {"max_concurrency": 1, "preempt": True}}
+    stage = {"name": "s", "upstream": "u", "budget_ms": 400, "priority": "high", "tokens": {"min": 20}}
+    plan["pipelines"]["urgent"] = {"budget_ms": 400, "stages": [stage]}
+    rig, short = Rig(plan, Llm(length=150)), ("/urgent/s/v1/chat/completions", CHAT | {"max_tokens": 6})
+    await warm(rig, *short)
+    long, urgent = await asyncio.gather(call_at(rig, 0, GENERATE, CHAT), call_at(rig, 300, *short))
+    assert (long.outcome, urgent.status) == ("partial", 200)
+
+
+async def test_an_automatic_limit_grows_for_answers_that_are_seen_only_whole():
+    rig = limited("auto", Llm(length=20), 2000, "openai")
+    results = await poisson(40, 20, lambda _: rig.call(GENERATE, CHAT | {"logprobs": True}))
+    assert {got.outcome for got in results[-200:]} == {"ok"}
