@@ -69,4 +69,5 @@ class Attempt:
     url: str = ""
     tls: SSLContext | None = None  # None for the system's authorities
     output: Output = field(default_factory=Output)
+    has_second_best: bool = False  # it is being asked again, and its first answer stands if that fails
     reads_tokens: bool = False  # if the reply is a token stream, a layer above will decode it and report progress

@@ -48,6 +48,7 @@ class Reply:
     outcome: Outcome = Outcome.OK  # a stream may still change it
     trailers: h.Headers = field(default_factory=list)  # complete only at the end of the body
     classification: Classification = field(init=False)
+    error_status: int | None = None  # of an error inside its stream, after the 200
     output: Output | None = None
     is_fallback: bool = False  # it comes from a fallback upstream
     is_token_stream: bool = False  # which a layer above will decode

@@ -19,10 +19,12 @@ from gateway.layers.deadline.observe import observe
 from gateway.layers.deadline.timeout import timeout
 from gateway.layers.generation.assemble import assemble, await_first_token
 from gateway.layers.generation.cap import cap
+from gateway.layers.generation.cut import cut
 from gateway.layers.generation.decode import decode
 from gateway.layers.generation.detect_events import detect_events
-from gateway.layers.generation.endings import cut, encode, mark_capped
+from gateway.layers.generation.encode import encode
 from gateway.layers.generation.last_tool_call import drop_tools, last_call
+from gateway.layers.generation.mark_capped import mark_capped
 from gateway.layers.generation.measure import measure
 from gateway.layers.resilience.breaker import breaker
 from gateway.layers.resilience.fallback import fallback

@@ -28,7 +28,7 @@ def signal_of_answer(limits: SlowThresholds, reply: Reply, outcome: Outcome, wai
     """`waited_s` is to its first token or byte, or to all of it if it came in one piece."""
     output = reply.output or Output()
     # A caller with its own key may only have used up its own quota.
-    if reply.is_unscored or (reply.status == 429 and output.has_callers_key):
+    if reply.is_unscored or ((reply.error_status or reply.status) == 429 and output.has_callers_key):
         return HealthSignal.IGNORED
     if reply.is_error:
         return _BY_CLASSIFICATION.get(reply.classification, HealthSignal.IGNORED)

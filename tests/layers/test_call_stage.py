@@ -1,5 +1,7 @@
 """The worked example of docs/architecture.md: a layer that asks another stage of its run."""
 
+from dataclasses import replace
+
 import pytest
 from pytest import approx
 
@@ -16,14 +18,14 @@ from tests.support.virtual_time import pause
 
 def screen(site: Site) -> Service:
     inner = site.inner()
-    if site.stage.planned.name != "generation":
+    if site.stage.planned.name != "generation" or "safety" not in site.pipeline.stages:
         return inner
     ask_safety = stage_caller(site, "safety")
 
     async def screened(call: Call) -> Reply:
-        verdict = await ask_safety(call, call.request)
-        verdict.close(Outcome.OK)
-        if verdict.is_error:
+        answer = await ask_safety(call, replace(call.request, path="/classify", route="/classify"))
+        answer.close(Outcome.OK)
+        if answer.is_error:
             raise Rejected(400, "invalid_query", "The safety stage refused this request.")
         return await inner(call)
 
@@ -44,6 +46,7 @@ async def test_the_other_stage_has_its_own_allowance_and_line_in_the_same_run():
     assert (got.status, got.took, [seen.json for seen in rig.seen]) == (200, approx(100), [{"text": "hello"}] * 2)
     assert (safety["stage"], safety["budget_id"], safety["owner"], safety["outcome"]) == ("safety", "r", "trust", "ok")
     assert (safety["remaining_in_ms"], safety["allowance_ms"], generation["stage"]) == (2000, 120, "generation")
+    assert [seen.url for seen in rig.seen] == ["http://u/classify", "http://u/x"]
     assert rig.log.of("run")[0]["calls"] == 2 and rig.in_flight == 0
 
 

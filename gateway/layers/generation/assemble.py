@@ -55,7 +55,7 @@ def assemble(site: Site) -> Service:
             reply.is_unscored = isinstance(error, CalledATool)
             reply.close(outcome_of(error))
             if isinstance(error, Failure):
-                error.output = attempt.output
+                error.output = error.output or attempt.output
             if second_best is None or not isinstance(error, Failure):
                 raise
             call.trace.decide("restore", "asking again failed, so the assembled answer stands")
@@ -80,7 +80,8 @@ async def _hold(reply: Reply, events: EventStream, until: Callable[[], bool], *,
         reply.stream, reply.body = None, dump(answer.error)
         with_true_status(reply, answer.error_status).close(Outcome.ERROR)
     elif attempt.breaks_last_call(answer):
-        raise CalledATool
+        attempt.log_as_unused(Outcome.ERROR)
+        raise CalledATool(attempt.replica)
 
 
 async def _collect(reply: Reply, events: EventStream) -> NotUnderstood | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gateway.core import MIN_USEFUL_S, Attempt, Call, Replica, Reply, now
+from gateway.core import MIN_USEFUL_S, Attempt, Call, Outcome, Replica, Reply, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, parse
 from gateway.core.http import headers as h
 from gateway.forecast.forecast import assembles
@@ -35,7 +35,7 @@ class GenerationAttempt(Attempt):
         self.cap: int | None = None
         self.streams = False  # on the caller's behalf
         self.ran_out_of_time = False  # the deadline ended its stream
-        self.is_near_context_end = self.suspects_stream = self.has_crashed = self.has_second_best = False
+        self.is_near_context_end = self.suspects_stream = self.has_crashed = False
 
     @property
     def is_edited(self) -> bool:
@@ -60,6 +60,11 @@ class GenerationAttempt(Attempt):
     def has_time_to_repeat(self) -> bool:
         """Whether the time left is as long as this try has taken."""
         return self.context.deadline_at - now() >= now() - self.sent_at
+
+    def log_as_unused(self, outcome: Outcome) -> None:
+        """Notes in the log that the stream was of no use, although the server may have ended it well."""
+        if (record := self.output.record) is not None:
+            record.error = record.error or str(outcome)
 
     def choose_cap(self, *, sees_tokens: bool) -> int | None:
         generation, pace, left_s = self.generation, self.pace, self.context.deadline_at - now()

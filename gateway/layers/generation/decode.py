@@ -10,9 +10,9 @@ from gateway.core.http import headers as h
 from gateway.core.timers import Timeout
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.generation.decoder import Decoder
-from gateway.layers.generation.endings import no_text_within_cap
 from gateway.layers.generation.events import Event, EventKind, EventStream, NotUnderstood
 from gateway.layers.generation.last_tool_call import CalledATool
+from gateway.layers.generation.mark_capped import no_text_within_cap
 from gateway.layers.site import Site
 
 _COUNT_EVERY_BYTES = 32 << 10  # half of what a call may hold uncounted
@@ -109,7 +109,7 @@ class _DecodedStream(EventStream):
     def _fail(self) -> None:
         """Ends the stream after the server has reported an error inside it."""
         answer, status = self.answer, self.answer.error_status or 502
-        self._reply.outcome = Outcome.ERROR
+        self._reply.outcome, self._reply.error_status = Outcome.ERROR, status
         self._reply.classification = Classification.of(status) if status < 500 else Classification.FAILED
         self.stop(Outcome.ERROR)
         if answer.is_error_hidden:
@@ -154,7 +154,7 @@ def _checked(attempt: GenerationAttempt, reply: Reply) -> Reply:
     if attempt.streams:  # this server ignores `stream`
         attempt.quirks.assembling.saw_failure(now())
     if answer is not None and attempt.breaks_last_call(answer):
-        raise CalledATool
+        raise CalledATool(attempt.replica)
     if attempt.cap is not None and is_capped:
         if answer is not None and not answer.has_text:
             raise no_text_within_cap(attempt)

@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from gateway.core import Call, Outcome, Reply, Service, Stream
-from gateway.core.failures import Failure, UpstreamFailed
+from gateway.core.failures import Failure, UpstreamFailed, outcome_of
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.site import Site
 from gateway.protocols.generation.answer import Answer
@@ -65,7 +65,8 @@ class Step(EventStream):
     def __init__(self, call: Call, reply: Reply, source: EventStream) -> None:
         super().__init__(source.attempt, source.answer)
         self.call, self.reply, self.source = call, reply, source
-        self.ready, self.is_over = source.take(), source.is_over
+        self.is_over = source.is_over
+        self.ready = self.transform(source.take())  # the layers below may have waited for the first token
 
     @classmethod
     def layer(cls, site: Site) -> Service:
@@ -75,7 +76,11 @@ class Step(EventStream):
         async def transformed(call: Call) -> Reply:
             reply = await inner(call)
             if isinstance(reply.stream, EventStream) and cls.is_needed(reply.stream.attempt):
-                reply.stream = cls(call, reply, reply.stream)
+                try:
+                    reply.stream = cls(call, reply, reply.stream)
+                except BaseException as error:
+                    reply.close(outcome_of(error))
+                    raise
             return reply
 
         return transformed if site.protocol.generates else inner
@@ -95,7 +100,8 @@ class Step(EventStream):
 
     def stop(self, outcome: Outcome) -> None:
         self.source.stop(outcome)
-        self.ready += self.source.take()
+        if held_back := self.source.take():
+            self.ready += self.transform(held_back)
         self.is_over = True
 
     def catch_up(self) -> None:

@@ -1,11 +1,14 @@
 """`last_call_ms`: stops an agent from starting a tool call whose result would come too late to use."""
 
-from gateway.core import Call, Reply, Service, now
+from gateway.core import Attempt, Call, Replica, Reply, Service, now
 from gateway.layers.site import Site
 
 
 class CalledATool(Exception):
     """The model has called a tool, although `tool_choice` was `none`."""
+
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
 
 
 def last_call(site: Site) -> Service:
@@ -35,8 +38,9 @@ def drop_tools(site: Site) -> Service:
         if not traits.ignores_tool_choice:
             try:
                 return await inner(call)
-            except CalledATool:
+            except CalledATool as called:
                 call.branch.restarted()
+                call = call.with_attempt(Attempt(called.replica))  # which has the prompt in its cache
         call.trace.decide("drop_tools", "this upstream ignores tool_choice")
         return await inner(call.with_request(call.request.with_document(generation.without_tools())))
 

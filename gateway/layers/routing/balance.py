@@ -57,23 +57,22 @@ def balance(site: Site) -> Service:
         return reply
 
     async def balanced(call: Call) -> Reply:
-        if call.chosen is not None:  # a layer above is asking the same replica again
-            return await send(call, is_sample=False)
-        if call.request.stored_id is not None:
+        """A call that has an attempt already comes from a layer that is asking the same replica again."""
+        request, usable = call.request, members.usable()
+        if call.chosen is None and request.stored_id is not None:
             return await ask_replicas_until_found(send, call, members)
-        usable = members.usable()
-        replicas = (call.context.attempts and untried(call, usable)) or usable
+        attempt = call.chosen or Attempt(choose(call, (call.context.attempts and untried(call, usable)) or usable))
         while True:
-            replica = choose(call, replicas)
             try:
-                return await send(call.with_attempt(Attempt(replica)))
+                return await send(call.with_attempt(attempt), is_sample=attempt is not call.chosen)
             except UpstreamFailed as failure:
                 # A request that never left is safe to send elsewhere, whatever the plan says about retries.
-                replicas = [other for other in untried(call, members.replicas) if other is not replica]
-                if failure.sent or call.request.sequence is not None or not replicas:
+                others = [other for other in untried(call, members.replicas) if other is not attempt.replica]
+                is_pinned = request.sequence is not None or request.stored_id is not None or attempt.has_second_best
+                if failure.sent or is_pinned or not others:
                     raise
-                replicas = [other for other in replicas if other in usable] or replicas
-                call.trace.decide("failover", f"{replica.url} could not be reached")
+                call.trace.decide("failover", f"{attempt.replica.url} could not be reached")
+            attempt = Attempt(choose(call, [other for other in others if other in usable] or others))
 
     return balanced
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gateway.plan.problems import REMOVE, Finding, Ineffective, Location, no_effect, suggest
 from gateway.plan.schema.plan import Plan, Stage, Upstream
 
-_FORWARDS = {"openai": ["priority"], "triton": ["priority", "timeout"], "qdrant": ["timeout"], "http": []}
+_FORWARDS = {"openai": ["priority"], "triton": ["priority", "timeout"], "qdrant": ["timeout"]}
 
 
 def mistakes(plan: Plan) -> Iterator[Finding]:
@@ -80,7 +80,7 @@ def _for_http_shards(stage: Stage, at: Location) -> Iterator[Finding]:
 
 def _for_upstream(upstream: Upstream) -> Iterator[Ineffective]:
     for field in upstream.forward:
-        if field not in _FORWARDS[upstream.kind]:
+        if field not in _FORWARDS.get(upstream.kind, ()):
             yield "forward", f"kind {upstream.kind} has no field for a {field}", f"Remove {field}."
     for key in ("min_shards", "order", "merge"):
         if getattr(upstream, key) is not None and not upstream.shards:
@@ -108,7 +108,7 @@ def _for_pool(plan: Plan, name: str) -> Iterator[Finding]:
 
 def _for_stage(plan: Plan, stage: Stage) -> Iterator[Ineffective]:
     upstreams = [plan.upstreams[name] for name in stage.upstreams]
-    acts = any(each.has_limit or "priority" in {*each.forward} & {*_FORWARDS[each.kind]} for each in upstreams)
+    acts = any(each.has_limit or "priority" in {*each.forward} & {*_FORWARDS.get(each.kind, ())} for each in upstreams)
     if "priority" in stage.model_fields_set and not acts:
         fix = "Give its upstream `max_concurrency`, a `pool` or `forward: [priority]`."
         yield "priority", "it has neither a queue nor `forward` to act on", fix

@@ -154,6 +154,7 @@ async def test_a_cap_spent_on_reasoning_is_a_failure(body):
     got = await rig.call(GENERATE, body)
     assert (got.events[-1] if body is STREAM else got.json)["error"]["code"] == "no_answer_text"
     assert rig.last_line["outcome"] == "timeout" and not got.finishes
+    assert rig.last_line["attempts"][0]["error"] == "timeout"
 
 
 async def test_a_server_that_does_not_stream_is_capped_cautiously_from_its_whole_answers():

@@ -109,3 +109,11 @@ async def test_once_that_upstream_is_known_to_be_quick_the_model_may_think_for_l
     assert [(await rig.call(GENERATE, CHAT)).outcome for _ in range(12)] == ["fallback"] * 10 + ["ok"] * 2
     rig.upstream.handler = by_host(u=thinking_for(5000), spare=Llm(length=5))
     assert {(await rig.call(GENERATE, CHAT)).words for _ in range(60)} == {5} and rig.metric("breaker_open") == 0
+
+
+async def test_a_fallback_that_has_been_brief_still_gets_a_fifth_of_the_time():
+    plan = with_spare(one_stage("openai", 1000, fallback=[{"upstream": "spare"}]))
+    rig = Rig(plan, by_host(u=thinking_for(5000), spare=(spare := Llm(length=2))))
+    for spare.length in [2] * 10 + [15]:
+        got = await rig.call(GENERATE, CHAT)
+    assert (got.words, got.finishes) == (15, ["stop"])

@@ -217,3 +217,12 @@ async def test_a_429_is_the_callers_own_only_if_its_own_key_was_sent(headers, tr
     rig = Rig(one_stage("http", 150, upstream={"headers": headers}), answers(status=429))
     await traffic(rig, 20, 2, headers={"authorization": "Bearer dummy"})
     assert rig.metric("breaker_trips_total") == trips
+
+
+@pytest.mark.parametrize(("headers", "trips"), [({}, 0), ({"authorization": "Bearer ours"}, 1)])
+@pytest.mark.parametrize("body", [CHAT, STREAM])
+async def test_a_429_inside_a_stream_is_the_callers_own_in_the_same_way(body, headers, trips):
+    server = streams(chunk({"content": "Hi"}), {"error": {"message": "Out of quota.", "code": 429}})
+    rig = Rig(one_stage("openai", 500, upstream={"headers": headers}), server)
+    await poisson(20, 2, lambda _: rig.call(GENERATE, body, headers={"authorization": "Bearer dummy"}))
+    assert rig.metric("breaker_trips_total") == trips

@@ -172,3 +172,12 @@ async def test_a_faster_pace_ends_a_diversion():
     assert (await poisson(5, 10, lambda _: rig.call(GENERATE, CHAT)))[-2].outcome == "fallback"
     large.per_token = 5
     assert {got.outcome for got in (await poisson(5, 6, lambda _: rig.call(GENERATE, CHAT)))[-8:]} == {"ok"}
+
+
+async def test_a_slow_fallback_is_not_started_beside_calls_that_are_going_well():
+    rig = plain(answers(status=500), spare=answers(after=280))
+    for _ in range(10):
+        await rig.call("/p/s/x")
+    rig.upstream.handler = by_host(u=answers(after=100), spare=answers(after=280))
+    results = [await rig.call("/p/s/x") for _ in range(30)]
+    assert {got.outcome for got in results} == {"ok"} and hosts(rig.seen)["spare"] == 10
