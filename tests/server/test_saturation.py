@@ -148,3 +148,12 @@ async def test_it_gives_up_hedges_and_streaming_for_a_caller_before_it_refuses_a
         got = await rig.call(GENERATE, CHAT)
         assert (got.outcome, got.words, "stream" in rig.seen[-1].json) == ("ok", 50, streams)
     assert len(rig.seen) == 2 and got.header("x-budget-decisions") == "save_cpu, cap"
+
+
+async def test_long_stalls_leave_a_stage_most_of_the_time_that_is_left():
+    rig = Rig(five_stages(), answers())
+    for _ in range(2):
+        rig.proxy.loop_lag.saw_idle()
+        rig.proxy.loop_lag.saw_tick(now(), 0.8)
+    await rig.call("/chat/generation/x", left=2400)
+    assert rig.last_line["allowance_ms"] > 2400 / 2

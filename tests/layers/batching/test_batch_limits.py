@@ -66,3 +66,14 @@ def test_the_limit_does_not_grow_while_it_is_unused():
     for at in range(1000):
         concurrency.saw_answer(Sent("kind", 1, 0, at), 0.02)
     assert concurrency.value == 2
+
+
+def test_an_old_large_batch_does_not_make_a_server_that_has_slowed_look_queued():
+    concurrency = wide()
+    concurrency.saw_answer(Sent("kind", 16, 0, 10), 0.03)
+    for at in range(11, 40):
+        concurrency.saw_answer(Sent("kind", 1, 0, at), 0.2)
+    for at in range(40, 50):
+        concurrency.saw_answer(Sent("kind", 1, 3, at), 0.2)
+    concurrency.in_flight = 3
+    assert not concurrency.is_reached

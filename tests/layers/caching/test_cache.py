@@ -179,3 +179,10 @@ async def test_samples_are_shared_only_with_a_real_seed(seed, requests):
     rig = caching(Llm(length=3), "openai", fallback=["cache"])
     await asyncio.gather(*(rig.call(GENERATE, CHAT | {"seed": seed, "temperature": 1}) for _ in range(3)))
     assert len(rig.seen) == requests
+
+
+async def test_a_call_does_not_wait_behind_a_twin_that_is_queued_at_a_lower_priority():
+    rig = caching(answers(after=100), upstream={"max_concurrency": 1}, cache={})
+    low = [rig.call(QUERY, {"n": n}, headers={"x-budget-priority": "low"}) for n in range(4)]
+    *_, got = await asyncio.gather(*low, later(2, rig.call(QUERY, {"n": 2})))
+    assert (got.status, got.took) == (200, approx(198))

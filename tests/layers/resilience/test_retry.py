@@ -98,3 +98,9 @@ async def test_no_mechanism_ever_repeats_a_write_or_a_sequence(kind, path, body)
     stage = {"retry": {}, "hedge": {"after_ms": 1}, "cache": {"ttl_s": 9}, "fallback": [{"upstream": "spare"}]}
     rig = Rig(with_spare(one_stage(kind, 1000, upstream=TWO, **stage)), answers(after=900, status=500))
     assert (await rig.call("/p/s" + path, body)).status == 500 and hosts(rig.seen).total() == 1
+
+
+async def test_a_short_stage_does_not_lose_its_retry_to_the_pause():
+    plan = one_stage("http", 25, idempotent=True, retry={}, breaker=False)
+    rig = Rig(plan, in_turn(*[answers(status=500), answers(after=15)] * 8))
+    assert [(await rig.call("/p/s/x")).status for _ in range(8)] == [200] * 8

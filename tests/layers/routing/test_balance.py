@@ -43,9 +43,20 @@ async def test_a_slow_replica_gets_little_and_its_share_back_when_it_recovers(ra
     assert 0.3 <= (await shares(rig, rate, 100 if rate == 1 else 5))["a"] <= 0.7
 
 
-async def test_generation_is_balanced_by_pace_not_by_the_length_of_answers():
+async def test_a_replica_that_refuses_at_once_does_not_attract_the_calls():
+    rig = Rig(one_stage("http", 1000, upstream=TWO, breaker=False), by_host(a=answers(status=503), b=QUICK))
+    assert (await shares(rig, 20, 10))["a"] <= 0.05
+
+
+async def test_a_replica_that_always_loses_to_its_hedge_gets_few_first_tries():
+    plan = one_stage("http", 1000, upstream=TWO, idempotent=True, hedge={"after_ms": 100})
+    assert (await shares(Rig(plan, by_host(a=answers(after=500), b=QUICK)), 20, 10))["a"] <= 0.02
+
+
+@pytest.mark.parametrize("body", [CHAT, CHAT | {"tools": TOOLS}])
+async def test_generation_is_balanced_by_pace_not_by_the_length_of_answers(body):
     rig = Rig(one_stage("openai", 5000, upstream=TWO), by_host(a=Llm(per_token=30, length=20), b=Llm(length=100)))
-    assert (await shares(rig, 3, 60, GENERATE, CHAT))["a"] <= 0.2
+    assert (await shares(rig, 3, 60, GENERATE, body))["a"] <= 0.2
 
 
 async def test_a_long_prefix_returns_to_its_replica_unless_that_is_clearly_busier():
