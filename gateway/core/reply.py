@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gateway.core.attempt import Output
 from gateway.core.bodies.body import dump
-from gateway.core.failures import Failure
+from gateway.core.failures import Failure, outcome_of
 from gateway.core.http import headers as h
 from gateway.core.outcome import Classification, Outcome
 
@@ -80,6 +80,20 @@ class Reply:
             listeners, self._listeners = self._listeners, []
             for listener in listeners:
                 listener(outcome)
+
+
+class ClosedOnError:
+    """Closes a reply if the block raises or is cancelled, since its holder can then no longer return it."""
+
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._reply.close(outcome_of(error))
 
 
 def json_reply(value: object, status: int = 200, media_type: bytes = b"application/json") -> Reply:

@@ -9,7 +9,7 @@ from gateway.core import Call, Outcome, Reply, Service, now
 from gateway.core.bodies.body import dump
 from gateway.core.failures import Failure, Unexplained, outcome_of
 from gateway.core.http import headers as h
-from gateway.core.reply import MAX_HELD_BYTES
+from gateway.core.reply import MAX_HELD_BYTES, ClosedOnError
 from gateway.layers.buffering.error_bodies import with_true_status
 from gateway.layers.generation.cap import start_again, take_back_after, take_back_if_refused
 from gateway.layers.generation.events import EventStream, NotUnderstood
@@ -23,11 +23,8 @@ def await_first_token(site: Site) -> Service:
     async def begun(call: Call) -> Reply:
         reply = await inner(call)
         if isinstance(events := reply.stream, EventStream):
-            try:
+            with ClosedOnError(reply):
                 await _hold(reply, events, until=lambda: bool(events.answer.pieces or events.answer.garbled))
-            except BaseException as error:
-                reply.close(outcome_of(error))
-                raise
         return reply
 
     return begun if site.protocol.generates else inner

@@ -5,8 +5,9 @@ import math
 from gateway.core import Call, Classification, Outcome, Reply, Service, Stream, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES
 from gateway.core.bodies.compression import decompressed_start
-from gateway.core.failures import Failure, TimedOut, Unexplained, UpstreamFailed, outcome_of
+from gateway.core.failures import Failure, TimedOut, Unexplained, UpstreamFailed
 from gateway.core.http import headers as h
+from gateway.core.reply import ClosedOnError
 from gateway.core.timers import Timeout
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.generation.decoder import Decoder
@@ -25,14 +26,11 @@ def decode(site: Site) -> Service:
         upstream = await inner(call)
         if not isinstance(attempt := call.attempt, GenerationAttempt):
             return upstream
-        try:
+        with ClosedOnError(upstream):
             if not upstream.is_token_stream:
                 return _checked(attempt, upstream) if upstream.status == 200 else upstream
             reply = Reply(200, h.without(upstream.headers, h.BODY_FINGERPRINTS), trailers=upstream.trailers)
             reply.stream = _DecodedStream(call, attempt, upstream, reply)
-        except BaseException as error:
-            upstream.close(outcome_of(error))
-            raise
         reply.on_close(upstream.close)
         return reply
 

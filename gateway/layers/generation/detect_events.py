@@ -1,8 +1,8 @@
 """Recognises a token stream by its first bytes, since servers and proxies put all kinds of content type on one."""
 
 from gateway.core import Call, Reply, Service
-from gateway.core.failures import outcome_of
 from gateway.core.http import headers as h
+from gateway.core.reply import ClosedOnError
 from gateway.layers.site import Site
 from gateway.protocols.framing import Framing
 
@@ -26,7 +26,7 @@ def detect_events(site: Site) -> Service:
 
 async def _peek(reply: Reply, framing: Framing) -> bool:
     """Whether the body begins like a token stream. What it reads stays in the reply's body."""
-    try:
+    with ClosedOnError(reply):
         while (found := framing.begins(reply.body[:_MAX_PEEKED_BYTES])) is None:
             if reply.stream is None or len(reply.body) >= _MAX_PEEKED_BYTES:
                 return False
@@ -34,7 +34,4 @@ async def _peek(reply: Reply, framing: Framing) -> bool:
                 reply.body += chunk
             else:
                 reply.stream = None
-    except BaseException as error:
-        reply.close(outcome_of(error))
-        raise
     return found

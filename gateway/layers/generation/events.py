@@ -5,7 +5,8 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from gateway.core import Call, Outcome, Reply, Service, Stream
-from gateway.core.failures import Failure, UpstreamFailed, outcome_of
+from gateway.core.failures import Failure, UpstreamFailed
+from gateway.core.reply import ClosedOnError
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.site import Site
 from gateway.protocols.generation.answer import Answer
@@ -76,11 +77,8 @@ class Step(EventStream):
         async def transformed(call: Call) -> Reply:
             reply = await inner(call)
             if isinstance(reply.stream, EventStream) and cls.is_needed(reply.stream.attempt):
-                try:
+                with ClosedOnError(reply):
                     reply.stream = cls(call, reply, reply.stream)
-                except BaseException as error:
-                    reply.close(outcome_of(error))
-                    raise
             return reply
 
         return transformed if site.protocol.generates else inner
