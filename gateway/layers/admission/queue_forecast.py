@@ -25,7 +25,7 @@ class QueueForecast:
 
     def saw_call(self, now: float, patience_s: float) -> None:
         self._called_at = now
-        self._patience_s = self._patience_s + _PATIENCE_WEIGHT * (max(patience_s, 0) - self._patience_s)
+        self._patience_s += _PATIENCE_WEIGHT * (max(patience_s, 0) - self._patience_s)
 
     def work_s(self, now: float) -> float:
         """The median time in a slot. The last known value is kept, since a spike often follows a quiet spell."""
@@ -53,7 +53,8 @@ class QueueForecast:
 
     def is_crowded(self, rank: Rank, now: float) -> bool:
         """Whether the queue is too long. A burst may fill it, but in an overload it need only keep the slots busy."""
-        backlog_s = _BACKLOG_CALLS * self.work_s(now) / self.limiter.size_for(rank.priority)
-        is_overloaded = now < self._overloaded_until[rank.priority]
-        enough_s = max(_TARGET_SHARE * self._stage.budget_s, backlog_s) if is_overloaded else math.inf
-        return self.limiter.wait_s(rank) > min(enough_s, self._patience_s)
+        longest_s = self._patience_s
+        if now < self._overloaded_until[rank.priority]:
+            backlog_s = _BACKLOG_CALLS * self.work_s(now) / self.limiter.size_for(rank.priority)
+            longest_s = min(longest_s, max(_TARGET_SHARE * self._stage.budget_s, backlog_s))
+        return self.limiter.wait_s(rank) > longest_s
