@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from gateway.analysis.distribution import PERCENTILES, Distribution
 from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
-from gateway.plan.schema.plan import Pipeline, Plan
+from gateway.plan.schema.pipeline import Pipeline
+from gateway.plan.schema.plan import Plan
 from gateway.plan.schema.targets import Percentiles
 from gateway.runs.result import Result
 

@@ -7,7 +7,8 @@ from gateway.analysis.critical_path import phases, slow_runs
 from gateway.analysis.release_gate import Check, overall
 from gateway.analysis.runs import LoggedRun
 from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
-from gateway.plan.schema.plan import Pipeline, Plan, Stage
+from gateway.plan.schema.pipeline import Pipeline, Stage
+from gateway.plan.schema.plan import Plan
 from gateway.runs.result import Result
 
 Figures = dict[str, Any]

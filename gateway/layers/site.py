@@ -14,7 +14,8 @@ from gateway.forecast.pace import Paces
 from gateway.layers.admission.limiter import ConcurrencyLimiter
 from gateway.layers.admission.limiters import Limiters
 from gateway.plan.compile import PipelineSpec, RouteSpec, StageBudget, StageSpec
-from gateway.plan.schema.plan import Plan, Upstream
+from gateway.plan.schema.plan import Plan
+from gateway.plan.schema.upstream import Upstream
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.http.protocol import HttpProtocol
 from gateway.runs.run import Reports

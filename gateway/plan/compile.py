@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from gateway.plan.schedule import StageTime, schedule
 from gateway.plan.schema.mechanisms import Tokens
-from gateway.plan.schema.plan import DEFAULT_IDLE_MS, Pipeline, Plan, Stage
+from gateway.plan.schema.pipeline import DEFAULT_IDLE_MS, Pipeline, Stage
+from gateway.plan.schema.plan import Plan
 
 _TIMER_SLACK_S = 0.002  # timers have a precision of 1 ms, so a gap that idle_ms ended may measure a little less
 _FAIR_SHARE = 0.8  # chosen: some time is always spent before sending, so asking for all would excuse every timeout

@@ -9,7 +9,8 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from gateway.core import ENTRY, Outcome, Trace
-from gateway.plan.schema.plan import Pipeline, Plan, Stage
+from gateway.plan.schema.pipeline import Pipeline, Stage
+from gateway.plan.schema.plan import Plan
 from gateway.runs.result import REFUSED, Result, service_of
 from gateway.runs.run import Run
 from gateway.telemetry.histogram import MovableHistogram

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, TypeVarTuple
 
 from gateway.core import Trace, now, to_ms
-from gateway.plan.schema.plan import Pipeline
+from gateway.plan.schema.pipeline import Pipeline
 from gateway.runs.result import REFUSED, Result, service_of
 from gateway.runs.run import Run
 from gateway.telemetry.percentile import percentile

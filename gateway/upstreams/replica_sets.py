@@ -7,7 +7,8 @@ from random import Random
 from gateway.core import Service
 from gateway.core.registry import Registry
 from gateway.plan.schema.mechanisms import Health
-from gateway.plan.schema.plan import Plan, Upstream
+from gateway.plan.schema.plan import Plan
+from gateway.plan.schema.upstream import Upstream
 from gateway.protocols import PROTOCOLS
 from gateway.upstreams.discovery import Discovery, Resolve, ResolvedUrls
 from gateway.upstreams.health import HealthConfig

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.plan.schedule import schedule
-from gateway.plan.schema.plan import Pipeline
+from gateway.plan.schema.pipeline import Pipeline
 
 
 def scheduled(budget_ms, *stages, **more):

@@ -10,7 +10,7 @@ from gateway.analysis.tuning.replay import Replay
 from gateway.analysis.tuning.split import rounded
 from gateway.layers.resilience.breaker_state import Breaker
 from gateway.plan.schedule import Schedule
-from gateway.plan.schema.plan import Stage
+from gateway.plan.schema.pipeline import Stage
 from gateway.upstreams.health_signal import HealthSignal
 
 _MARGIN = 1.2  # chosen: allows for the same traffic on another day

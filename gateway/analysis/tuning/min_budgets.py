@@ -9,7 +9,7 @@ from gateway.analysis.tuning.censored_times import was_lost
 from gateway.analysis.tuning.replay import FEWEST, Replay
 from gateway.analysis.tuning.split import chain_ms, highest, rounded
 from gateway.plan.problems import show_ms
-from gateway.plan.schema.plan import Pipeline, Stage
+from gateway.plan.schema.pipeline import Pipeline, Stage
 
 _RARE_HEADROOM = 2  # times the longest of a few calls; chosen: so few say little of the tail
 # Of the total: for a stage that was never called, and for all such. Chosen: most stays with the measured stages.

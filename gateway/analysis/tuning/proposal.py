@@ -16,7 +16,8 @@ from gateway.analysis.tuning.split import KEYS, Split, applied, around_budgets, 
 from gateway.plan.checks.advice import warnings_about_times
 from gateway.plan.problems import show_ms
 from gateway.plan.schedule import schedule
-from gateway.plan.schema.plan import Pipeline, Plan, Stage
+from gateway.plan.schema.pipeline import Pipeline, Stage
+from gateway.plan.schema.plan import Plan
 from gateway.telemetry.percentile import percentile
 
 ENOUGH_RUNS = 500  # five runs beyond the p99, as the release gate needs to judge it

@@ -11,7 +11,7 @@ from gateway.analysis.calls import Logged
 from gateway.analysis.runs import LoggedRun, is_let_down
 from gateway.analysis.tuning.censored_times import Needs, Times, needs_of, was_lost
 from gateway.plan.schedule import StageTime, schedule
-from gateway.plan.schema.plan import Pipeline, Stage
+from gateway.plan.schema.pipeline import Pipeline, Stage
 from gateway.runs.result import Result
 
 MAX_CALLS = 64  # of one run; chosen: bounds the time of a replay, which takes a step for each

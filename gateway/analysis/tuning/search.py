@@ -10,7 +10,7 @@ from gateway.analysis.tuning.replay import Replay, has_fallback
 from gateway.analysis.tuning.split import KEYS, Split, applied, around_budgets, chain_ms, highest, rounded
 from gateway.plan.checks.advice import warnings_about_times
 from gateway.plan.schedule import schedule
-from gateway.plan.schema.plan import Pipeline, Stage
+from gateway.plan.schema.pipeline import Pipeline, Stage
 
 _HEADROOM, _BUFFER = 1.5, 0.1  # chosen: a max_ms well clear of the p99.9, and a tenth of the total left unplanned
 # Percentiles for stages that divert when slow, for plain ones and for generation. Chosen: each row asks for less.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container
 
 from gateway.plan.schedule import schedule
-from gateway.plan.schema.plan import Pipeline
+from gateway.plan.schema.pipeline import Pipeline
 
 KEYS = ("budget_ms", "min_ms", "max_ms")
 

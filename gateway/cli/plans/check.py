@@ -13,7 +13,8 @@ from gateway.cli.output import new_console
 from gateway.plan.loading.load import load
 from gateway.plan.problems import show_ms
 from gateway.plan.schedule import schedule
-from gateway.plan.schema.plan import Pipeline, Plan, Stage
+from gateway.plan.schema.pipeline import Pipeline, Stage
+from gateway.plan.schema.plan import Plan
 
 
 def run(plan_file: Path, *, live: bool) -> None:

@@ -11,7 +11,8 @@ from gateway.cli.common import run_async
 from gateway.core import Replica, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, parse
 from gateway.plan.schema.access import Store
-from gateway.plan.schema.plan import Plan, Upstream
+from gateway.plan.schema.plan import Plan
+from gateway.plan.schema.upstream import Upstream
 from gateway.plan.schema.values import DNS
 from gateway.protocols import PROTOCOLS
 from gateway.store.connection import StoreFailed

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from gateway.cli.output import budget_use, styled
 from gateway.lab.traffic import Asked
-from gateway.plan.schema.plan import Pipeline
+from gateway.plan.schema.pipeline import Pipeline
 from gateway.runs.result import Result
 from gateway.telemetry.percentile import percentile
 from gateway.telemetry.waterfall import Line

@@ -14,7 +14,8 @@ from gateway.core.bodies.body import Body, parse
 from gateway.core.bodies.upload import Upload
 from gateway.core.failures import Failure
 from gateway.core.http import headers as h
-from gateway.plan.schema.plan import Plan, Stage
+from gateway.plan.schema.pipeline import Stage
+from gateway.plan.schema.plan import Plan
 from gateway.plan.schema.values import DNS
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.framing import SSE, Splitter

@@ -8,7 +8,7 @@ from gateway.analysis.release_gate import Check
 from gateway.analysis.report import Figures
 from gateway.analysis.summary import PipelineSummary
 from gateway.lab.load.driver import PERIODS, Driven, Group
-from gateway.plan.schema.plan import Pipeline
+from gateway.plan.schema.pipeline import Pipeline
 
 _MIN_LAG_MS, _LAG_SHARE = 10.0, 0.01  # of the budget; chosen: with more, the figures are partly this process's
 _CLOSE_ENOUGH, _MAX_STEPS = 1.1, 16  # chosen: a short step cannot tell closer rates apart; bounds the search

@@ -16,7 +16,8 @@ from gateway.plan.loading.variables import Variables
 from gateway.plan.problems import Finding, Location, Mistake, PlanError, Problem, suggest
 from gateway.plan.schema.access import File
 from gateway.plan.schema.block import Block
-from gateway.plan.schema.plan import Plan, Priority
+from gateway.plan.schema.pipeline import Priority
+from gateway.plan.schema.plan import Plan
 from gateway.plan.schema.values import Count, HeaderName, HeaderValue, Json, Milliseconds, Number, as_target
 
 PLACEHOLDER = re.compile(r"\{\{\s*(\w[\w .-]*?)(?::(\d{1,4}))?\s*\}\}")

@@ -8,7 +8,7 @@ from gateway.analysis.runs import LoggedRun
 from gateway.core import ENTRY
 from gateway.lab.load.scenario import Scenario
 from gateway.plan.schedule import schedule
-from gateway.plan.schema.plan import Pipeline
+from gateway.plan.schema.pipeline import Pipeline
 
 _MAX_AWAITED = 8  # earlier calls that a replayed call waits for; chosen: keeps a long run's script small
 

@@ -8,7 +8,9 @@ from typing import Any
 from gateway.plan.checks.rules import overspending
 from gateway.plan.problems import REMOVE, Finding, Ineffective, Location, no_effect, show_ms
 from gateway.plan.schedule import Schedule, schedule
-from gateway.plan.schema.plan import Pipeline, Plan, Stage, Upstream
+from gateway.plan.schema.pipeline import Pipeline, Stage
+from gateway.plan.schema.plan import Plan
+from gateway.plan.schema.upstream import Upstream
 from gateway.plan.schema.values import DNS
 
 WHEN_ENFORCED = "It will act with `mode: enforce`."

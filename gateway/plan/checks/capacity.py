@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator
 
 from gateway.plan.problems import REMOVE, Finding, Ineffective, Location, no_effect, suggest
-from gateway.plan.schema.plan import Plan, Stage, Upstream
+from gateway.plan.schema.pipeline import Stage
+from gateway.plan.schema.plan import Plan
+from gateway.plan.schema.upstream import Upstream
 
 _FORWARDS = {"openai": ["priority"], "triton": ["priority", "timeout"], "qdrant": ["timeout"]}
 

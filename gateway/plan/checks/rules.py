@@ -6,7 +6,8 @@ from gateway.core import ENTRY
 from gateway.plan.loading.source import Node
 from gateway.plan.problems import Finding, Location, show_ms, suggest
 from gateway.plan.schedule import schedule
-from gateway.plan.schema.plan import Pipeline, Plan, Stage
+from gateway.plan.schema.pipeline import Pipeline, Stage
+from gateway.plan.schema.plan import Plan
 
 
 def mistakes(plan: Plan, *, needs_budgets: bool = True) -> Iterator[Finding]:

@@ -7,24 +7,23 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.plan.problems import Finding, Location, Mistake, suggest
-from gateway.plan.schema import access, capacity, mechanisms, targets
-from gateway.plan.schema import plan as schema
+from gateway.plan.schema import access, capacity, mechanisms, pipeline, plan, targets, upstream
 from gateway.plan.schema.block import Block
 
 _BLOCKS: dict[str, type[Block]] = {
-    "": schema.Plan,
-    "limits": schema.Limits,
+    "": plan.Plan,
+    "limits": plan.Limits,
     "store": access.Store,
     "auth": access.Auth,
     "cors": access.Cors,
-    "upstreams": schema.Upstream,
+    "upstreams": upstream.Upstream,
     "tls": access.ClientTls,
     "shards": capacity.Shard,
     "merge": capacity.Merge,
     "pools": capacity.Pool,
-    "pipelines": schema.Pipeline,
+    "pipelines": pipeline.Pipeline,
     "targets": targets.Targets,
-    "stages": schema.Stage,
+    "stages": pipeline.Stage,
     "health": mechanisms.Health,
     "warm_up": mechanisms.WarmUp,
     "tokens": mechanisms.Tokens,

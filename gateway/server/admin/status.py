@@ -5,7 +5,7 @@ from typing import Any
 
 from gateway.core import Replica, now, to_ms
 from gateway.plan.schedule import schedule
-from gateway.plan.schema.plan import Pipeline
+from gateway.plan.schema.pipeline import Pipeline
 from gateway.server.reload import PlanState
 from gateway.stack.stacks import Stacks
 from gateway.store.sharing import Sharing
