@@ -18,7 +18,7 @@ ErrorCode = Literal[
     "invalid_budget_header", "invalid_budget_id", "invalid_priority", "priority_not_editable", "not_mergeable",
     "body_too_large", "invalid_query", "upload_stalled", "caller_too_slow",
     "no_time_left", "too_little_time", "deadline_exceeded", "first_token_exceeded", "idle_exceeded", "stream_exceeded",
-    "overtaken", "preempted", "no_answer_text",
+    "overtaken", "preempted", "no_answer_text", "would_be_cut",
     "queue_full", "queue_timeout", "queue_too_long", "later_stage_overloaded", "gateway_saturated", "buffers_full",
     "gateway_stopping", "breaker_failing", "breaker_slow", "breaker_stalled", "internal_error",
     "upstream_unreachable", "upstream_closed", "upstream_broke_off", "upstream_invalid", "upstream_error",

@@ -20,7 +20,7 @@ Action = Literal[
     "retry", "no_retry", "hedge", "no_hedge", "hedge_won", "fallback", "pass_over", "insist", "no_fallback",
     "breaker_open", "breaker_probe", "breaker_opened", "breaker_closed", "cache", "static", "skip",
     "cache_hit", "coalesce", "batch", "unbatch", "cap", "uncap", "unstream", "restore", "cut", "last_call",
-    "drop_tools",
+    "drop_tools", "ending", "divert", "limit_thinking", "brief", "continue", "no_continue", "run_on",
 ]
 # fmt: on
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gateway.plan.schedule import StageTime, schedule
-from gateway.plan.schema.mechanisms import Tokens
+from gateway.plan.schema.mechanisms import Finish, Tokens
 from gateway.plan.schema.pipeline import DEFAULT_IDLE_MS, Pipeline, Stage
 from gateway.plan.schema.plan import Plan
 
@@ -53,6 +53,7 @@ class GenerationSpec(NamedTuple):
     may_cut: bool
     holds_streams: bool  # until they are whole, so that the fallback chain can still run
     holds_reasoning: bool  # until the answer begins, for the same reason
+    finish: Finish | None = None
 
 
 class RouteSpec(NamedTuple):
@@ -149,6 +150,7 @@ def _routes(stage: Stage) -> tuple[RouteSpec, ...]:
         may_cut=stage.partial,
         holds_streams=not stage.partial and bool(stage.chain) and covers_whole_answer,
         holds_reasoning=bool(stage.chain) and covers_whole_answer,
+        finish=stage.finish,
     )
     routes = [RouteSpec(stage.upstreams[0], stage.model, generation, 0)]
     unguessed = generation._replace(guess=Guess())  # the guesses are about the stage's own upstream

@@ -20,7 +20,10 @@ DURATION_EDGES_S = (
     *(0.0025, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.35, 0.5, 0.75),
     *(1, 1.25, 1.5, 1.75, 2, 2.5, 3, 4, 5, 7.5, 10, 15, 30, 60),
 )
-_GRAPHED_ACTIONS = ("cap", "cut", "cache_hit", "coalesce", "cache", "shed", "refuse_run", "preempted", "shard_missing")
+_GRAPHED_ACTIONS = (
+    *("cap", "cut", "cache_hit", "coalesce", "cache", "shed", "refuse_run", "preempted", "shard_missing"),
+    *("ending", "divert", "limit_thinking", "brief", "continue"),
+)
 _BATCH_EDGES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _WAIT_EDGES_S = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _UTILIZATION_EDGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85, 1, 1.25, 1.5, 2, 4)

@@ -15,9 +15,9 @@ from gateway.plan.schema.values import DNS
 
 WHEN_ENFORCED = "It will act with `mode: enforce`."
 
-_GENERATION_KEYS = ("tokens", "partial")
+_GENERATION_KEYS = ("tokens", "finish", "partial")
 _STREAM_KEYS = (*_GENERATION_KEYS, "until", "first_token_ms", "idle_ms")
-_OFF_BY_DEFAULT = ("hedge", "retry", "cache", "batch")
+_OFF_BY_DEFAULT = ("hedge", "retry", "cache", "batch", "finish")
 _ENFORCING_KEYS = (*_OFF_BY_DEFAULT, "model", "last_call_ms", "idle_ms", "stream_ms", "priority", "breaker")
 _RESERVATION_KEYS = ("name", "budget_ms", "min_ms", "after", "optional", "owner", "mode")
 _ROUTE_AT_END = re.compile(
@@ -162,6 +162,10 @@ def _for_mode(stage: Stage, pipeline: Pipeline) -> Iterator[Ineffective]:
             yield "tokens", "nothing is capped with `until: first_token`", REMOVE
         elif not stage.partial:
             yield "tokens", "nothing is capped with `partial: false`", REMOVE
+    if stage.finish and stage.finish.notice and not stage.partial:
+        yield "finish.notice", "nothing is shortened with `partial: false`", REMOVE
+    if stage.finish and stage.finish.brief and stage.until == "first_token":
+        yield "finish.brief", "every answer has time with `until: first_token`", REMOVE
 
 
 def _for_times(stage: Stage, times: Schedule) -> Iterator[Ineffective]:

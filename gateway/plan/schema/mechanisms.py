@@ -1,8 +1,16 @@
 """The blocks that switch a mechanism on. Each works with `{}`."""
 
+import re
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import Field, PlainSerializer, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import (
+    Field,
+    PlainSerializer,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from gateway.plan.problems import Mistake, suggest
 from gateway.plan.schema.block import Block
@@ -58,6 +66,22 @@ class Breaker(Block):
     """The rest before it probes, doubling up to a minute."""
     slow_ms: Milliseconds | None = None
     """A call that takes longer is slow. Default: budget_ms. Raise it for a stage that is meant to borrow."""
+
+
+class Finish(Block):
+    """Finishes an answer in time where that can be done, and otherwise ends it where a reader would."""
+
+    notice: str | None = Field(default=None, min_length=1, max_length=1000)
+    """Text that is added to a shortened answer, such as " [shortened]"."""
+    brief: str | None = Field(default=None, min_length=1, max_length=1000)
+    """Added to the prompt when the usual answer would not fit. {words} becomes the number that has time."""
+
+    @field_validator("brief")
+    @classmethod
+    def _knows_its_placeholders(cls, brief: str | None) -> str | None:
+        if unknown := re.search(r"\$?\{+\s*\w*\s*\}+", (brief or "").replace("{words}", "?")):
+            raise Mistake(f"The brief has {unknown[0]}, which would reach the model as it is.", "Write {words}.")
+        return brief
 
 
 class Cache(Block):

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from gateway.core import ENTRY
 from gateway.plan.schema.block import Block, as_flag, on_or_off
 from gateway.plan.schema.capacity import Batch
-from gateway.plan.schema.mechanisms import BlockStep, Breaker, Cache, Hedge, Retry, Step, Tokens
+from gateway.plan.schema.mechanisms import BlockStep, Breaker, Cache, Finish, Hedge, Retry, Step, Tokens
 from gateway.plan.schema.targets import Percentiles, Targets
 from gateway.plan.schema.values import (
     Correlate,
@@ -69,6 +69,8 @@ class Stage(Block):
     """Guesses for the token cap; false leaves token limits and streaming as the caller set them."""
     partial: Flag = True
     """With false, an answer is never shortened: it comes whole or the fallback chain runs."""
+    finish: Annotated[Finish | None, BeforeValidator(on_or_off, Finish | bool)] = None
+    """Route, limit thinking and continue broken streams so that answers finish; end the others at a sentence."""
     last_call_ms: Milliseconds | None = None
     """With less than this left of the run, tool_choice becomes none, so that the model answers now."""
     idempotent: Patterns = []
