@@ -11,11 +11,6 @@ from gateway.core import now
 from gateway.lab.randomness import Latency
 from gateway.lab.server_metrics import VllmMetrics
 
-_TEXT = (
-    "This answer comes from a simulated server, which writes one word at a time and slows down under load, "
-    "so that you can watch a budget hold without a GPU."
-)
-_WORDS = _TEXT.split()
 _KV_CACHE_TOKENS = 2048  # chosen: small, so that the demo's load moves the gauge
 _BLOCK_BYTES, _BYTES_PER_TOKEN = 64, 4  # chosen: blocks of 16 tokens, at the usual rough size of a token
 
@@ -35,8 +30,8 @@ class Engine:
         self._prefixes: LRUCache[int, bool] = LRUCache(64)
         metrics.kv_cache.set_function(lambda: min(self._held_tokens / _KV_CACHE_TOKENS, 1))
 
-    async def write(self, prompt: bytes, count: int, rng: Random) -> AsyncGenerator[str]:
-        metrics, arrived_at, held = self._metrics, now(), len(prompt) // _BYTES_PER_TOKEN + count
+    async def write(self, prompt: bytes, tokens: list[str], rng: Random) -> AsyncGenerator[str]:
+        metrics, arrived_at, held = self._metrics, now(), len(prompt) // _BYTES_PER_TOKEN + len(tokens)
         self._first_call_at = self._first_call_at or arrived_at
         self._look_up(prompt)
         self._in_flight += 1
@@ -47,12 +42,12 @@ class Engine:
                 await asyncio.sleep(queue_s)
             due_at = first_at = arrived_at + queue_s + prefill_s
             with metrics.running.track_inprogress():
-                for position in range(count):
+                for position, token in enumerate(tokens):
                     await asyncio.sleep(due_at - now())
                     if not position:
                         metrics.first_token.observe(queue_s + prefill_s)
                     metrics.tokens.inc()
-                    yield " " * bool(position) + _WORDS[position % len(_WORDS)]
+                    yield token
                     metrics.between_tokens.observe(step_s := self._speed.ms_per_token / 1000 * self._slowdown())
                     due_at += step_s
             # Like the real one, it has no phase times for an answer that was aborted.

@@ -4,6 +4,7 @@ import math
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from random import Random
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -12,6 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from gateway.core import unix_time
 from gateway.core.bodies.body import Document, dump
+from gateway.lab.answers import compose
 from gateway.lab.engine import Engine, Speed
 from gateway.lab.randomness import Chance
 from gateway.lab.server_metrics import VllmMetrics, expose
@@ -31,15 +33,27 @@ class _Asked(BaseModel):
     min_tokens: int = Field(default=0, le=100_000)
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
+    continue_final_message: bool = False
+
+    def question_and_start(self) -> tuple[Any, str]:
+        """Return what is asked, and the start of the answer if it is to be continued."""
+        match self.messages:
+            case [*question, {"role": "assistant", "content": str(start)}] if self.continue_final_message:
+                return question, start
+        return self.messages or self.prompt, ""
 
 
 class _Completion:
     def __init__(self, asked: _Asked, natural_length: int, *, chat: bool) -> None:
         self._chat, self._options = chat, asked.stream_options or {}
         limit = asked.max_completion_tokens or asked.max_tokens or (None if chat else 16)
-        length = max(natural_length, asked.min_tokens)
-        self.count = min(length, limit or length)
-        self._finish_reason = "stop" if self.count == length else "length"
+        question, start = asked.question_and_start()
+        written = len(start.split())
+        # The words have a generator of their own, so that they change neither lengths nor timing.
+        rest = compose(max(natural_length, written + max(asked.min_tokens, 1)), Random(dump(question)))[written:]
+        self.tokens = rest[:limit]
+        self.count = len(self.tokens)
+        self._finish_reason = "stop" if self.count == len(rest) else "length"
         self._prompt_tokens = len(dump(asked.messages or asked.prompt)) // 4
         self._head = {"id": f"cmpl-{uuid.uuid4().hex}", "created": int(unix_time()), "model": asked.model}
 
@@ -100,7 +114,7 @@ def llm_app(speed: Speed, median_tokens: int, chance: Chance) -> FastAPI:
         rng = chance.of_answer(request)
         length = min(math.ceil(rng.lognormvariate(math.log(median_tokens), 0.6)), _LONGEST_ANSWER)
         completion = _Completion(asked, length, chat=chat)
-        words = engine.write(dump(asked.messages or asked.prompt), completion.count, chance.of_timing(request))
+        words = engine.write(dump(asked.messages or asked.prompt), completion.tokens, chance.of_timing(request))
         if asked.stream:
             return StreamingResponse(completion.events(words), media_type="text/event-stream")
         text = ""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from random import Random
+from statistics import median
 from typing import NamedTuple, TypeVar
 
 import aiohttp
@@ -25,8 +26,14 @@ class Asked(NamedTuple):
     """One run, as its user saw it."""
 
     elapsed_s: float
-    result: Result
+    result: Result  # as the gateway counts it, so any answer from the small model is shortened
     tokens: int
+    was_cut: bool = False
+    is_finished_by_small_model: bool = False  # and every other stage was ok
+
+    @property
+    def is_whole(self) -> bool:
+        return self.result is Result.WHOLE or self.is_finished_by_small_model
 
 
 def bursty_arrivals(rate: float, seconds: float, burstiness: float, rng: Random) -> list[float]:
@@ -93,9 +100,24 @@ async def ask(
         completion = await call("generation", "/v1/chat/completions", {"model": MODEL, "messages": messages})
         if outcomes["generation"] == "static":  # an apology is not an answer
             raise _NoAnswer
+        choice = completion["choices"][0]
         for stage in ("safety", "extraction"):
-            await infer(stage, completion["choices"][0]["message"]["content"])
+            await infer(stage, choice["message"]["content"])
     except (_NoAnswer, aiohttp.ClientError, TimeoutError):
         return Asked(now() - due_at, Result.FAILED, 0)
-    result = Result.WHOLE if set(outcomes.values()) == {"ok"} else Result.SHORTENED
-    return Asked(now() - due_at, result, completion["usage"]["completion_tokens"])
+    troubles = {stage: outcome for stage, outcome in outcomes.items() if outcome != "ok"}
+    return Asked(
+        now() - due_at,
+        Result.SHORTENED if troubles else Result.WHOLE,
+        # The usage also counts what was dropped to end at a sentence. A simulated token is a word.
+        min(completion["usage"]["completion_tokens"], len(choice["message"]["content"].split())),
+        was_cut=choice["finish_reason"] == "length",
+        # The outcome is `fallback` whether or not the answer was cut.
+        is_finished_by_small_model=troubles == {"generation": "fallback"} and choice["finish_reason"] == "stop",
+    )
+
+
+def unused_share(runs: list[Asked], budget_s: float) -> float | None:
+    """Return the median share of the budget that was left by runs whose generation was cut, if any was."""
+    shares = [max(1 - run.elapsed_s / budget_s, 0) for run in runs if run.was_cut]
+    return median(shares) if shares else None

@@ -116,8 +116,9 @@ def test_the_demo_compares_both_arms_and_its_curl_line_works(tmp_path):
         demo.wait_for("Ctrl-C")
         demo.process.send_signal(signal.SIGTERM)
         demo.process.wait(60)
-    rows = ("on time", "whole", "shortened", "failed", "p50", "p99")
+    rows = ("on time", "whole", "shortened", "by the small model", "failed", "p50", "p99")
     assert all(re.search(rf"{row} +[\d.,]+(%| ms) +[\d.,]+(%| ms)", demo.said) for row in rows)
     assert all(words in demo.said for words in ("simulated", "Budget use by stage", "waterfall of run-"))
+    assert re.search(r"ms left\s+This answer comes(.|\n)*x_budget: \{", demo.said)
     with pytest.raises(httpx.ConnectError):
         httpx.get(words[2], trust_env=False)

@@ -16,6 +16,7 @@ from rich.progress import Progress
 
 from gateway.cli.common import fail, run_async
 from gateway.cli.simulation import demo_report
+from gateway.core.bodies.body import Document
 from gateway.lab.llm import MODEL
 from gateway.lab.processes import DidNotStart, child
 from gateway.lab.servers import PLAN_FILE
@@ -27,6 +28,8 @@ from gateway.telemetry.waterfall import Line
 _RUNS_A_SECOND = 6
 _BURSTINESS = 0.3  # chosen: well below Poisson's 1, so that a short demo has bursts
 _LOG_WAIT_S = 5  # chosen: several times the second by which a run's line may lag
+_LONG_ANSWER = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "min_tokens": 200}
+_LEFT_MS = 1200  # chosen: time for a few sentences, but neither model can write all of the long answer
 
 
 def run(seconds: float, seed: int, *, keep: bool) -> None:
@@ -48,6 +51,8 @@ def run(seconds: float, seed: int, *, keep: bool) -> None:
             bar = progress.add_task("Runs", total=2 * len(offsets))
             direct, fronted = run_async(_drive([direct_urls, gateway_urls], offsets, lambda: progress.advance(bar)))
         demo_report.show(console, pipeline, direct, fronted, _read_log(log_file, len(offsets)))
+        demo_report.show_shortened(console, _LEFT_MS, run_async(_ask_late(gateway_urls["generation"])))
+        console.print("The servers are simulated: the figures show how the gateway behaves, not how fast a model is.")
         if keep:
             _stay(gateway_urls["generation"], admin_url, log_file)
 
@@ -92,6 +97,13 @@ async def _drive(arms: list[dict[str, str]], offsets: list[float], tick: Callabl
         return await asyncio.gather(*map(drive, arms))
 
 
+async def _ask_late(generation_url: str) -> Document:
+    url, headers = f"{generation_url}/v1/chat/completions", {"X-Remaining-Budget-Ms": str(_LEFT_MS)}
+    async with new_session() as session, session.post(url, json=_LONG_ANSWER, headers=headers) as response:
+        completion: Document = await response.json()
+        return completion
+
+
 def _read_log(log_file: Path, runs: int) -> list[Line]:
     """Read the log, waiting for all run lines: a run is logged up to a second after its last answer."""
     for _ in range(_LOG_WAIT_S * 10):
@@ -103,7 +115,7 @@ def _read_log(log_file: Path, runs: int) -> list[Line]:
 
 
 def _stay(generation_url: str, admin_url: str, log_file: Path) -> None:
-    body = json.dumps({"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "min_tokens": 200})
+    body = json.dumps(_LONG_ANSWER)
     print("\nThe gateway is still running. Ask for a long answer with only 700 ms left:\n")
     print(f"  curl -i {generation_url}/v1/chat/completions -H 'X-Remaining-Budget-Ms: 700' \\")
     print(f"    -H 'Content-Type: application/json' -d '{body}'\n")

@@ -1,16 +1,20 @@
 """What the demo prints: both arms side by side, budget use by stage, and one run's waterfall."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from gateway.cli.output import budget_use, styled
-from gateway.lab.traffic import Asked
+from gateway.core.bodies.body import Document
+from gateway.lab.traffic import Asked, unused_share
 from gateway.plan.schema.pipeline import Pipeline
+from gateway.protocols.budget_field import NOTE_KEY
 from gateway.runs.result import Result
 from gateway.telemetry.percentile import percentile
 from gateway.telemetry.waterfall import Line
@@ -25,7 +29,14 @@ def show(console: Console, pipeline: Pipeline, direct: list[Asked], fronted: lis
     if runs := [line for line in log if line["event"] == "run"]:
         width = max(min(console.width - _BESIDE_THE_BARS, _WIDEST_BARS), 10)
         console.print(_waterfall(max(runs, key=_interest), width, "#" if console.options.ascii_only else "█"))
-    console.print("The servers are simulated: the figures show how the gateway behaves, not how fast a model is.")
+
+
+def show_shortened(console: Console, left_ms: int, completion: Document) -> None:
+    console.print(f"\n[bold]A long answer, asked for with {left_ms:,} ms left[/]\n")
+    text = completion["choices"][0]["message"]["content"] if "choices" in completion else json.dumps(completion)
+    console.print(
+        Padding(Text(f"{text}\n\n{NOTE_KEY}: {json.dumps(completion.get(NOTE_KEY))}"), (0, 0, 1, 2), expand=False)
+    )
 
 
 def _table(title: str, *headings: str, left: Iterable[int] = (0,)) -> Table:
@@ -45,14 +56,18 @@ def _comparison(budget_ms: float, direct: list[Asked], fronted: list[Asked]) -> 
 
 def _figures(budget_ms: float, runs: list[Asked]) -> dict[str, str]:
     on_time = [run for run in runs if run.elapsed_s * 1000 <= budget_ms and run.result is not Result.FAILED]
-    results = Counter(run.result for run in runs)
+    results = Counter(Result.WHOLE if run.is_whole else run.result for run in runs)
+    unused = unused_share(runs, budget_ms / 1000)
     return {
         "answered on time": f"{len(on_time) / len(runs):.1%}",
-        "whole and on time": f"{sum(run.result is Result.WHOLE for run in on_time) / len(runs):.1%}",
+        "whole and on time": f"{sum(run.is_whole for run in on_time) / len(runs):.1%}",
+        "  by the primary": f"{sum(run.result is Result.WHOLE for run in on_time) / len(runs):.1%}",
+        "  by the small model": f"{sum(run.is_finished_by_small_model for run in on_time) / len(runs):.1%}",
         **{str(result): f"{results[result] / len(runs):.1%}" for result in Result},
         "p50": f"{percentile((run.elapsed_s for run in runs), 0.5) * 1000:,.0f} ms",
         "p99": f"{percentile((run.elapsed_s for run in runs), 0.99) * 1000:,.0f} ms",
         "tokens delivered on time": f"{sum(run.tokens for run in on_time):,}",
+        "budget unused when cut, p50": "-" if unused is None else f"{unused:.1%}",
     }
 
 
@@ -61,11 +76,16 @@ def _use_by_stage(pipeline: Pipeline, calls: list[Line]) -> Table:
     table = _table(title, "stage", "budget", "p50", "p95", "outcomes", left=(0, 4))
     for stage in pipeline.stages:
         own = [call for call in calls if call["stage"] == stage.name]
-        if own and stage.budget_ms:
-            uses = [percentile((call["elapsed_ms"] for call in own), share) / stage.budget_ms for share in (0.5, 0.95)]
-            outcomes = Counter(call["outcome"] for call in own).most_common()
-            counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes)
-            table.add_row(stage.name, f"{stage.budget_ms:,.0f} ms", *map(styled, map(budget_use, uses)), counts)
+        if not own:
+            continue
+        times_ms = [percentile((call["elapsed_ms"] for call in own), share) for share in (0.5, 0.95)]
+        outcomes = Counter(call["outcome"] for call in own).most_common()
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes)
+        if stage.budget_ms:
+            uses = (styled(budget_use(each / stage.budget_ms)) for each in times_ms)
+            table.add_row(stage.name, f"{stage.budget_ms:,.0f} ms", *uses, counts)
+        else:
+            table.add_row(stage.name, "auto", *(f"{each:,.0f} ms" for each in times_ms), counts)
     return table
 
 
