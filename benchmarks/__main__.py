@@ -5,13 +5,26 @@ import resource
 import signal
 from collections.abc import Callable
 
-from benchmarks import deadlines, flood, outcomes, overhead, programs, real_model, report, scaling, soak, throttled
+from benchmarks import (
+    auto,
+    deadlines,
+    flood,
+    outcomes,
+    overhead,
+    programs,
+    real_model,
+    report,
+    scaling,
+    soak,
+    throttled,
+)
 
 PARTS: dict[str, Callable[[int], None]] = {
     "overhead": overhead.run,
     "deadlines": deadlines.run,
     "scaling": scaling.run,
     "outcomes": outcomes.run,
+    "auto": auto.run,
     "throttled": throttled.run,
     "real-model": real_model.run,
     "report": report.run,

@@ -9,7 +9,7 @@ import aiohttp
 
 from benchmarks import scores
 from benchmarks.programs import free_port, python, running
-from benchmarks.scenes import ALL_SCENES, CALM_RATE, CAPACITY, SCENES, SERVERS, WARM_UP_S, Scene
+from benchmarks.scenes import ALL_SCENES, CALM_RATE, CAPACITY, SCENES, SERVERS, Scene
 from benchmarks.scores import Score
 from benchmarks.setups import SETUPS, Setup, SetupMaker
 from gateway.cli.common import run_async
@@ -47,7 +47,8 @@ async def _play(scene: Scene, seed: int, setup: Setup, counter_url: str) -> Scor
         headers={"authorization": f"Bearer {setup.key}"},
         middlewares=[counted],
     ) as session:
-        await traffic("warm-up", CALM_RATE, WARM_UP_S, 1)
+        if scene.warm_up_s:
+            await traffic("warm-up", CALM_RATE, scene.warm_up_s, 1)
         surplus_before, calls_before = await surplus(), calls
         runs = await traffic("run", scene.rate, scene.seconds, scene.burstiness)
         return scores.of(runs, _BUDGET_S, (await surplus() - surplus_before) / (calls - calls_before))

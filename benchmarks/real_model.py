@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections.abc import Iterator
 from random import Random
 
 import aiohttp
@@ -26,7 +27,7 @@ async def _ask(session: aiohttp.ClientSession, proxy: Proxy, tokens: int, due_at
     async with session.post(url, json=body, headers=headers) as response:
         got = (await response.json())["usage"]["completion_tokens"] if response.ok else 0
     result = Result.FAILED if not got else Result.WHOLE if got == tokens else Result.SHORTENED
-    return Asked(time.monotonic() - due_at, result, got)
+    return Asked(time.monotonic() - due_at, result, got, was_cut=result is Result.SHORTENED)
 
 
 async def _s_per_token(proxy: Proxy) -> float:
@@ -46,12 +47,18 @@ async def _play(proxy: Proxy, seed: int, s_per_token: float) -> Score:
     return scores.of(runs, _BUDGET_MS / 1000, 0)  # with one server, none of them sends a call twice
 
 
-def run(repeats: int) -> None:
+@contextlib.contextmanager
+def llama_server() -> Iterator[Proxy]:
     direct = Proxy("direct", free_port())
     command: list[object] = [SERVERS / "llama/bin/llama-server", "-m", SERVERS / "smol-q8.gguf", "-a", "m", "--offline"]
     command += ["--host", "127.0.0.1", "--port", direct.port, "-t", 1, "-tb", 1, "-np", 4, "-c", 8192]
+    with running(command, direct.port):
+        yield direct
+
+
+def run(repeats: int) -> None:
     with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(running(command, direct.port))
+        direct = cleanup.enter_context(llama_server())
         starting = (
             proxies.nginx({"": ([direct.url], f"proxy_read_timeout {_PEERS_LIMIT_MS}ms;")}),
             proxies.litellm([("m", direct.url, {"timeout": _PEERS_LIMIT_MS / 1000, "max_retries": 0})]),

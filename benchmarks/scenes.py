@@ -15,7 +15,7 @@ from gateway.lab.engine import Speed
 from gateway.lab.llm import llm_app
 from gateway.lab.qdrant import qdrant_app
 from gateway.lab.randomness import Chance, Latency
-from gateway.lab.servers import EXTRACTION, INTENT, SAFETY
+from gateway.lab.servers import EXTRACTION, INTENT, SAFETY, simulated_servers
 from gateway.lab.triton import triton_app
 from gateway.server.http1.hosting import Host, listen
 
@@ -32,6 +32,7 @@ class Scene(NamedTuple):
     straggler_share: float = 0
     slow_spell_s: tuple[float, float] = (0, 0)  # from the start of the warm-up
     slowdown: float = 0.12  # of a token, for each further sequence on its replica
+    warm_up_s: float = WARM_UP_S
 
 
 SCENES = {
@@ -40,16 +41,23 @@ SCENES = {
     "brownout": Scene(CALM_RATE, 48, slow_spell_s=(WARM_UP_S + 18, WARM_UP_S + 34)),
     "3 times overload": Scene(3 * CAPACITY, 20),
 }
-ALL_SCENES = SCENES | {"storm": Scene(20, 30, straggler_share=0.05, slowdown=0.02)}  # on larger GPUs
+ALL_SCENES = SCENES | {
+    "storm": Scene(20, 30, straggler_share=0.05, slowdown=0.02),  # on larger GPUs
+    "demo": Scene(6, 25, burstiness=0.3, warm_up_s=0),  # as `gateway demo`, whose servers it has
+}
 
 
-def _apps(scene: Scene, seed: int) -> list[FastAPI]:
+def _apps(name: str, seed: int) -> list[FastAPI]:
+    if name == "demo":
+        return list(simulated_servers(seed).values())
+    scene = ALL_SCENES[name]
+
     def latency(median_ms: float) -> Latency:
         return Latency(median_ms, scene.straggler_share, (300, 2500))
 
     large = Speed(latency(140), 16, scene.slowdown, scene.slow_spell_s)
     small = Speed(Latency(50, 0, (0, 0)), 6, scene.slowdown)
-    chance = {name: Chance(seed, name) for name in SERVERS}
+    chance = {server: Chance(seed, server) for server in SERVERS}
     return [
         triton_app(INTENT, latency(24), chance["intent"]),
         qdrant_app(latency(45), chance["retrieval"]),
@@ -62,7 +70,7 @@ def _apps(scene: Scene, seed: int) -> list[FastAPI]:
 
 
 async def _serve(scene: str, seed: str, *ports: str) -> None:
-    apps, posts = _apps(ALL_SCENES[scene], int(seed)), 0
+    apps, posts = _apps(scene, int(seed)), 0
 
     def counted(app: ASGIApp) -> ASGIApp:
         async def counting(scope: Scope, receive: Receive, send: Send) -> None:

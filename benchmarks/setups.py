@@ -70,10 +70,13 @@ def litellm(servers: Urls) -> Iterator[Setup]:
 
 
 @contextlib.contextmanager
-def gateway(servers: Urls, sequences: int = SEQUENCES) -> Iterator[Setup]:
-    """With the demo's plan, and the limit that suits these replicas."""
+def gateway(servers: Urls, sequences: int = SEQUENCES, *, is_auto: bool = False) -> Iterator[Setup]:
+    """With the demo's plan, and the limit that suits these replicas. `is_auto` leaves only the pipeline's budget."""
     plan = yaml.safe_load(PLAN_FILE.read_text())
     plan["upstreams"]["llm"]["max_concurrency"] = 2 * sequences
+    for stage in plan["pipelines"]["chat"]["stages"] if is_auto else []:
+        for key in ("budget_ms", "min_ms", "max_ms"):
+            stage.pop(key, None)
     with proxies.gateway(plan, environment={f"{name.upper()}_URL": url for name, url in servers.items()}) as proxy:
         yield Setup([_under(proxy, "/chat")], program=proxy.program)
 
