@@ -8,6 +8,7 @@ from collections.abc import Callable
 from benchmarks import (
     auto,
     deadlines,
+    endings,
     flood,
     outcomes,
     overhead,
@@ -27,6 +28,7 @@ PARTS: dict[str, Callable[[int], None]] = {
     "auto": auto.run,
     "throttled": throttled.run,
     "real-model": real_model.run,
+    "endings": endings.run,
     "report": report.run,
     "flood": flood.run,
     "soak": soak.run,

@@ -75,9 +75,10 @@ async def _recording(session: aiohttp.ClientSession, server: Proxy, relay: Proxy
     """What the server sent, by request id. Asking again would not show it: a seed's answer depends on its batch."""
     sent: dict[str, bytes] = {}
 
-    async def forward(request: web.Request) -> web.StreamResponse:
+    async def forward(request: web.BaseRequest) -> web.StreamResponse:
         request_id, body = request.headers.get("X-Request-Id", ""), await request.read()
-        async with session.request(request.method, server.url + request.path, data=body) as answer:
+        headers = {"Content-Type": request.content_type}
+        async with session.request(request.method, server.url + request.path, data=body, headers=headers) as answer:
             response = web.StreamResponse(status=answer.status, headers={"Content-Type": answer.content_type})
             await response.prepare(request)
             sent[request_id] = b""
