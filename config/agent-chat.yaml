@@ -23,7 +23,7 @@ pools:
 pipelines:
   chat:
     budget_ms: 3000
-    # The stages add up to 2,500 ms. While a run is on schedule, any stage may dip into the other 500.
+    # A stage may use whatever the later ones' budgets leave, so generation gets all that the first two save.
     borrow: true
     targets: {p50_ms: 1500, p95_ms: 2800, p99_ms: 3000} # for dashboards and alerts
     stages:
@@ -31,7 +31,7 @@ pipelines:
         upstream: intent
         budget_ms: 80
         priority: high
-        max_ms: 160 # a straggler here should not spend the buffer that generation can turn into words
+        max_ms: 160 # a straggler here should not spend time that generation can turn into words
         hedge: {}   # a call that is slower than 95% of the others gets a second copy
         fallback:
           # Triton has no neutral answer, so name the one that the application can go on with.
@@ -51,6 +51,7 @@ pipelines:
         upstream: llm
         budget_ms: 2000
         min_ms: 600 # when a run is late, earlier stages still leave it time for a short answer
+        finish: {}  # use the small model when this one would not finish, and end a cut answer at a sentence
         hedge: {}   # copies race only to the first token, but each repeats the work of reading the prompt
         retry: {}
         fallback:
@@ -58,6 +59,7 @@ pipelines:
           - static: {text: "Sorry, that took too long. Please try again."}
 
       # No fallback: an answer that was not checked must not be shown, so this stage fails closed.
+      # Rather than lose the run, it waits through extraction's time too, which leaves room for a hedge.
       - name: safety
         upstream: safety
         budget_ms: 120
@@ -67,10 +69,11 @@ pipelines:
         hedge: {}
         retry: {}
 
-      # Optional: nothing is kept for it when a run is late.
+      # Optional: nothing is kept for it when a run is late. Its budget is small because the longest answers are
+      # cut to leave it; after any other answer it borrows what is left.
       - name: extraction
         upstream: extraction
-        budget_ms: 150
+        budget_ms: 80
         optional: true
         priority: low
         hedge: {}

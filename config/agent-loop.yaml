@@ -26,6 +26,7 @@ pipelines:
         budget_ms: 5s
         min_ms: 2s
         max_ms: 8s
+        finish: {}
         # With less than this left, tool_choice becomes "none" and the model answers from what it has.
         last_call_ms: 7s
         fallback:

@@ -14,4 +14,4 @@ pipelines:
     mode: observe
     stages:
       - {name: retrieval, upstream: vectors}
-      - {name: generation, upstream: llm}
+      - {name: generation, upstream: llm, finish: {}} # `finish` acts once the stage is enforced

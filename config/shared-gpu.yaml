@@ -21,7 +21,7 @@ pipelines:
     borrow: true
     stages:
       - {name: embed, upstream: embedder, budget_ms: 100, priority: high, batch: {window_ms: 3, max_size: 32}}
-      - {name: answer, upstream: llm, budget_ms: 2400, min_ms: 600}
+      - {name: answer, upstream: llm, budget_ms: 2400, min_ms: 600, finish: {}}
       - {name: guard, upstream: guard, budget_ms: 150, priority: high}
 
   summaries:
@@ -30,5 +30,6 @@ pipelines:
       - name: write
         upstream: llm
         budget_ms: 60s
+        finish: {}
         priority: low     # shed first, and preempted
         tokens: {min: 64} # but not before it has said something

@@ -33,6 +33,7 @@ pipelines:
         upstream: llm
         budget_ms: 550
         min_ms: 350
+        finish: {}
         until: first_token # the allowance covers only this wait, and nothing is capped
         retry: {}          # on the other replica, as long as no token has been sent
         idle_ms: 2s        # a stream that stalls for this long is ended validly, with the text so far

@@ -51,6 +51,7 @@ pipelines:
         after: [rerank, orders]
         budget_ms: 2700
         min_ms: 900
+        finish: {}
         tokens: {min: 24} # a shorter answer helps nobody, so never cap below this
         fallback:
           - {upstream: small-llm, model: small} # at once, if 24 tokens of the large model would not fit

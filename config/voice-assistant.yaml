@@ -26,6 +26,7 @@ pipelines:
         upstream: llm
         budget_ms: 280
         min_ms: 200
+        finish: {}
         until: first_token # speech starts while the rest is still being written
         idle_ms: 1s
         stream_ms: 30s

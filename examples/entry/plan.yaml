@@ -18,4 +18,5 @@ pipelines:
       - name: generation
         upstream: llm
         budget_ms: 2500
+        finish: {}
         fallback: [{static: {text: "Sorry, that took too long."}}]

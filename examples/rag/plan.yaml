@@ -18,5 +18,6 @@ pipelines:
         upstream: llm
         budget_ms: 1800
         min_ms: 600
+        finish: {}
         fallback: [{static: {text: "Sorry, that took too long."}}]
       - {name: safety, upstream: triton, budget_ms: 800}

@@ -42,6 +42,8 @@ class Trace:
     run_started_at: float | None = None  # tells apart the runs of an id that is used again
     paused_s: float = 0.0  # for which its run's clock had stood still when it came
     uncharged_s: float = 0.0  # of an entry call: the same, while it waited for its first byte
+    usable_s: float | None = None  # the time that counts as a budget use of 100%
+    stage_budget_s: float | None = None  # the one in force, of a stage that borrows
     advice: Callable[[], str] | None = None  # for the caller, and written only if the call times out
     asked_priority: Priority | None = None
     is_ranked: bool = False  # its pipeline has something that acts on priorities

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from gateway.core import Call, Service, Trace
 from gateway.core.registry import Owner, Registry
 from gateway.forecast.forecast import Forecast
+from gateway.forecast.live_schedule import LiveSchedule
 from gateway.forecast.loop_lag import LoopLag
 from gateway.forecast.pace import Paces
 from gateway.layers.admission.limiter import ConcurrencyLimiter
@@ -68,9 +69,14 @@ class Shared:
     limiters: Limiters
     cache: Cache
     runs: dict[str, Runs]  # by pipeline
+    schedules: dict[str, LiveSchedule]  # the same
     paces: PerReplica[Paces]
     replica_set_order: Order
     services: dict[str, Service] = field(default_factory=dict)  # the finished stacks, by "pipeline/stage"
+
+    def budget_of(self, stage: StageSpec) -> StageBudget:
+        owner = Owner(stage.pipeline, stage.planned.name)
+        return self.registry.get("budget", owner, lambda: StageBudget(stage.time, stage.thresholds))
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,9 +128,7 @@ class Site:
 
     @property
     def budget(self) -> StageBudget:
-        stage = self.stage
-        owner = Owner(stage.pipeline, stage.planned.name)
-        return self.shared.registry.get("budget", owner, lambda: StageBudget(stage.time, stage.thresholds))
+        return self.shared.budget_of(self.stage)
 
     @property
     def forecast(self) -> Forecast:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gateway.plan.schedule import StageTime, schedule
+from gateway.plan.schedule import Schedule, StageTime, schedule
 from gateway.plan.schema.mechanisms import Finish, Tokens
 from gateway.plan.schema.pipeline import DEFAULT_IDLE_MS, Pipeline, Stage
 from gateway.plan.schema.plan import Plan
@@ -26,14 +26,15 @@ class SlowThresholds(NamedTuple):
     budget_s: float
     first_token_s: float
     token_gap_s: float
-    slow_s: float
+    slow_s: float  # for an answer
+    late_s: float  # for a wait that ended with none
 
     def is_fair(self, allowed_s: float) -> bool:
         """Whether an upstream that had this long can be blamed for running out of time."""
         return allowed_s >= _FAIR_SHARE * self.budget_s
 
     def shows_slowness(self, waited_s: float) -> bool:
-        return waited_s >= _FAIR_SHARE * self.slow_s
+        return waited_s >= _FAIR_SHARE * self.late_s
 
 
 class Guess(NamedTuple):
@@ -69,7 +70,7 @@ class StageSpec(NamedTuple):
     pipeline: str
     planned: Stage
     observed: bool
-    time: StageTime | None  # None for the entry route
+    time: StageTime | None  # before anything is learned; None for the entry route
     timeouts: Timeouts
     thresholds: SlowThresholds
     routes: tuple[RouteSpec, ...]  # its own first
@@ -86,6 +87,7 @@ class PipelineSpec(NamedTuple):
     last_stages: frozenset[str]
     longest_chain: int  # of calls, one after another
     has_pauses: bool
+    has_auto_budgets: bool
     has_priorities: bool  # some upstream has a limit, or is told each call's priority
 
 
@@ -98,10 +100,19 @@ class StageBudget:
 
     @property
     def budget_s(self) -> float:
+        """The time that its upstream is held to. For an auto stage it is at least an equal share."""
         return self.thresholds.budget_s
 
-    def follow(self, spec: StageSpec) -> None:
-        self.time, self.thresholds = spec.time, spec.thresholds
+    @property
+    def reserve_s(self) -> float:
+        """The budget in force, however tight."""
+        return self.time.budget_ms / 1000 if self.time and self.time.budget_ms else self.budget_s
+
+    def follow(self, spec: StageSpec, times: Schedule) -> None:
+        self.time, self.thresholds = (
+            times.stages.get(spec.planned.name),
+            slow_thresholds(spec.planned, times),
+        )
 
 
 def compile_plan(plan: Plan) -> dict[str, PipelineSpec]:
@@ -109,35 +120,45 @@ def compile_plan(plan: Plan) -> dict[str, PipelineSpec]:
 
 
 def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> PipelineSpec:
-    times = schedule(pipeline).stages
+    times = schedule(pipeline, plan.upstreams)
     upstreams = [plan.upstreams[upstream] for stage in pipeline.called for upstream in stage.upstreams]
     return PipelineSpec(
         budget_s=pipeline.budget_ms / 1000,
         correlate=pipeline.correlate.encode() if pipeline.correlate else None,
-        stages={s.name: _stage(name, s, pipeline.observes(s), times.get(s.name)) for s in pipeline.called},
-        last_stages=frozenset(stage for stage, time in times.items() if time.is_last),
-        longest_chain=max(time.depth for time in times.values()) + 1,
+        stages={s.name: _stage(name, s, pipeline.observes(s), times) for s in pipeline.called},
+        last_stages=frozenset(stage for stage, time in times.stages.items() if time.is_last),
+        longest_chain=max(time.depth for time in times.stages.values()) + 1,
         has_pauses=any(stage.until == "first_token" for stage in pipeline.stages),
+        has_auto_budgets=any(map(pipeline.is_auto, pipeline.stages)),
         has_priorities=any(upstream.has_limit or upstream.forward for upstream in upstreams),
     )
 
 
-def _stage(pipeline: str, stage: Stage, observed: bool, time: StageTime | None) -> StageSpec:
+def _stage(pipeline: str, stage: Stage, observed: bool, times: Schedule) -> StageSpec:
+    time, thresholds = times.stages.get(stage.name), slow_thresholds(stage, times)
+    return StageSpec(pipeline, stage, observed, time, _timeouts(stage), thresholds, _routes(stage))
+
+
+def _timeouts(stage: Stage) -> Timeouts:
     until_first_token = stage.until == "first_token"
     idle_ms = stage.idle_ms or (DEFAULT_IDLE_MS if until_first_token else None)
     limits_s = ((limit_ms or math.inf) / 1000 for limit_ms in (stage.first_token_ms, idle_ms, stage.stream_ms))
-    timeouts = Timeouts(until_first_token, *limits_s)
-    return StageSpec(pipeline, stage, observed, time, timeouts, _thresholds(stage, timeouts), _routes(stage))
+    return Timeouts(until_first_token, *limits_s)
 
 
-def _thresholds(stage: Stage, timeouts: Timeouts) -> SlowThresholds:
-    budget_s, gap_s = (stage.budget_ms or math.inf) / 1000, timeouts.idle_s - _TIMER_SLACK_S
-    slow_s = stage.breaker.slow_ms / 1000 if stage.breaker and stage.breaker.slow_ms else budget_s
+def slow_thresholds(stage: Stage, times: Schedule) -> SlowThresholds:
+    time, timeouts = times.stages.get(stage.name), _timeouts(stage)
+    gap_s = timeouts.idle_s - _TIMER_SLACK_S
+    slow_s = late_s = budget_s = ((time.fair_ms if time else stage.budget_ms) or math.inf) / 1000
+    if stage.breaker and stage.breaker.slow_ms:
+        slow_s = late_s = stage.breaker.slow_ms / 1000
+    elif time and time.borrows:  # an answer that left the later stages their budgets did no harm
+        slow_s = max(budget_s, min(time.max_ms, times.budget_ms - time.later_ms) / 1000)
     if timeouts.until_first_token:
-        return SlowThresholds(budget_s, min(slow_s, timeouts.first_token_s), gap_s, slow_s)
+        return SlowThresholds(budget_s, min(slow_s, timeouts.first_token_s), gap_s, slow_s, late_s)
     # With no limits of its own, an answer is slow if one silence takes half of its time.
     first_token_s = timeouts.first_token_s if stage.first_token_ms else slow_s / 2
-    return SlowThresholds(budget_s, first_token_s, gap_s if stage.idle_ms else slow_s / 2, slow_s)
+    return SlowThresholds(budget_s, first_token_s, gap_s if stage.idle_ms else slow_s / 2, slow_s, late_s)
 
 
 def _routes(stage: Stage) -> tuple[RouteSpec, ...]:

@@ -80,6 +80,15 @@ class Run:
         """Whether it is this gateway's to report, and no call is keeping it open."""
         return self.sharing.is_ours and self.state is not RunState.SETTLED and not (self.entry or self._in_flight)
 
+    def gap_before(self, trace: Trace, depth: int) -> float | None:
+        """The application's own time before a call that has just joined, and that waits for `depth` others.
+
+        None while another call is under way, or if an earlier one may have gone to another gateway.
+        """
+        if self._in_flight > 1 or not self.sharing.is_ours or self.call_count < depth:
+            return None
+        return max(self.clock.less_pauses(trace.context.started_at) - self.clock.started_at - self.elapsed_s, 0)
+
     def may_be_over(self, *, is_first_stage: bool) -> bool:
         """Guesses for a `correlate` id while the store is silent. Too much time does less harm than none."""
         if self.has_ended or self.clock.less_pauses(now()) >= self.clock.deadline_at:

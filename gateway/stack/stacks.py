@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from gateway.core import Service
 from gateway.core.registry import Owner, Registry
+from gateway.forecast.live_schedule import LiveSchedule
 from gateway.forecast.pace import Paces
+from gateway.forecast.recent_times import RecentTimes
 from gateway.layers.admission.limiters import Limiters
 from gateway.layers.site import Dependencies, Shared, Site, Traffic
 from gateway.plan.compile import PipelineSpec, StageSpec, compile_plan
@@ -43,12 +45,14 @@ class Stacks:
             name: registry.get("runs", Owner(name), partial(Runs, name, dependencies.recorder))
             for name in plan.pipelines
         }
+        self.schedules = {name: registry.get("schedule", Owner(name), LiveSchedule) for name in plan.pipelines}
         self.registry: Registry = registry
-        state = self.upstreams, self.limiters, self.cache, self.runs, self.paces
+        state = self.upstreams, self.limiters, self.cache, self.runs, self.schedules, self.paces
         shared = Shared(plan, dependencies, registry, link, *state, order.PER_REPLICA_SET)
         self.endpoints: dict[str, dict[str, Endpoint]] = {}
         for name, pipeline in compile_plan(plan).items():
             registry.on_commit(partial(self.runs[name].follow, pipeline, link))
+            _follow_schedule(shared, name, pipeline)
             self.endpoints[name] = {key: _endpoint(shared, pipeline, stage) for key, stage in pipeline.stages.items()}
         everything = [each for stages in self.endpoints.values() for each in stages.values()]
         self.by_port = {each.spec.planned.port: each for each in everything if each.spec.planned.port}
@@ -58,10 +62,18 @@ class Stacks:
         self.registry.commit()
 
 
+def _follow_schedule(shared: Shared, name: str, pipeline: PipelineSpec) -> None:
+    budgets = {key: shared.budget_of(stage) for key, stage in pipeline.stages.items()}
+    times = {
+        stage.name: shared.registry.get("times", Owner(name, stage.name), RecentTimes, (stage.upstream, stage.until))
+        for stage in shared.plan.pipelines[name].stages
+    }
+    shared.registry.on_commit(partial(shared.schedules[name].follow, shared.plan, name, pipeline, budgets, times))
+
+
 def _endpoint(shared: Shared, pipeline: PipelineSpec, stage: StageSpec) -> Endpoint:
     traffic = Traffic.OBSERVED if stage.observed else Traffic.ENFORCED
     site = Site(shared, pipeline, stage, stage.routes[0], traffic, order.ORDER)
-    shared.registry.on_commit(partial(site.budget.follow, stage))
     for route in () if stage.observed else stage.routes:  # observe mode sends nothing of its own
         for replica_set in shared.upstreams.by_upstream[route.upstream]:
             replica_set.check_health(site.direct(replica_set, Traffic.HEALTH))

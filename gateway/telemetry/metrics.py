@@ -37,7 +37,7 @@ class Metrics:
         prometheus_client.ProcessCollector(registry=self.registry)
         self._duration = self._movable("stage_duration_seconds", "Time charged to a stage.")
         self._utilization = self._histogram(
-            "stage_budget_utilization_ratio", "Time charged to a stage, over its budget_ms.", _UTILIZATION_EDGES
+            "stage_budget_utilization_ratio", "Time charged to a stage, over what it could use.", _UTILIZATION_EDGES
         )
         self._first_token = self._movable(
             "time_to_first_token_seconds", "From a call's arrival to its first token or byte."
@@ -73,7 +73,6 @@ class Metrics:
         self._refused.labels("too_many_connections")  # an alert cannot see a series' first rise unless it began at 0
         self._in_flight = Gauge("in_flight", "Calls under way.", _STAGE, namespace="gateway", registry=self.registry)
 
-        self._stage_budgets_s: dict[tuple[str, str], float] = {}
         self.follow(plan)
 
     def follow(self, plan: Plan) -> None:
@@ -84,7 +83,6 @@ class Metrics:
         self._first_token.move_to(_edges(s.budget_ms if s.until == "first_token" else s.first_token_ms for s in stages))
         limits_ms = ((each.budget_ms, *each.targets.percentiles_ms.values()) for each in pipelines)
         self._run_duration.move_to(_edges(chain.from_iterable(limits_ms)))
-        self._stage_budgets_s = {}
         # The library's own lookup checks the labels and takes a lock, which is most of what counting a call costs.
         self._series: Callable[..., Any] = cache(lambda metric, *labels: metric.labels(*labels))
         for name, pipeline in plan.pipelines.items():
@@ -107,8 +105,8 @@ class Metrics:
             return
         exemplar = _exemplar(trace.trace_id)
         series(self._duration, *stage).observe(trace.elapsed_s, exemplar)
-        if stage in self._stage_budgets_s:
-            series(self._utilization, *stage).observe(trace.elapsed_s / self._stage_budgets_s[stage], exemplar)
+        if trace.usable_s:
+            series(self._utilization, *stage).observe(trace.elapsed_s / trace.usable_s, exemplar)
         if (result := service_of(trace)) is not None:
             series(self._answers, *stage, result).inc()
             if trace.is_ranked:
@@ -150,14 +148,13 @@ class Metrics:
                 self._runs.labels(name, result, on_time)
         for stage in pipeline.stages:
             if stage.upstream is not None:
-                self._declare_stage(name, stage)
+                self._declare_stage(name, stage, has_budget=bool(stage.budget_ms) or pipeline.is_auto(stage))
         for outcome in Outcome if pipeline.entry else ():
             self._calls.labels(name, ENTRY, outcome)
 
-    def _declare_stage(self, pipeline: str, stage: Stage) -> None:
+    def _declare_stage(self, pipeline: str, stage: Stage, *, has_budget: bool) -> None:
         labels = pipeline, stage.name
-        if stage.budget_ms is not None:
-            self._stage_budgets_s[labels] = stage.budget_ms / 1000
+        if has_budget:
             self._utilization.labels(*labels)
         for metric in (self._duration, self._queue, self._in_flight, self._linked, self._stage_time):
             metric.labels(*labels)

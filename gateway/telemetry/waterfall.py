@@ -38,6 +38,8 @@ def call_line(trace: Trace) -> Line:
         "mode": "observe" if context.observed else None,
         "would": trace.would,
         "run_age_ms": to_ms(context.started_at - (trace.run_started_at or 0)) if trace.is_correlated else None,
+        "stage_budget_ms": trace.stage_budget_s and to_ms(trace.stage_budget_s),
+        "usable_ms": trace.stage_budget_s and trace.usable_s and to_ms(trace.usable_s),
         "paused_ms": to_ms(trace.paused_s) or None,
         "owner": trace.owner,
         "trace_id": trace.trace_id,

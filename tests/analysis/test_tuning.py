@@ -37,10 +37,11 @@ def test_the_replay_uses_the_gateways_own_allowances(seed):
                 "name": f"s{number}",
                 "optional": rng.random() < 0.3,
                 "after": after,
-                **(times if rng.random() < 0.9 else {}),
+                **(times if rng.random() < 0.8 else {}),
             }
         )
-    pipeline = Plan.model_validate({"pipelines": {"p": {"budget_ms": 1500, "stages": stages}}}).pipelines["p"]
+    modes = {"borrow": rng.random() < 0.5, "mode": rng.choice(["enforce", "observe"])}
+    pipeline = Plan.model_validate({"pipelines": {"p": {"budget_ms": 1500, "stages": stages, **modes}}}).pipelines["p"]
     times, cases = (
         list(schedule(pipeline).stages.values()),
         [(rng.randrange(5), rng.uniform(-100, 1500)) for _ in range(200)],

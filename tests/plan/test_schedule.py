@@ -24,9 +24,9 @@ def test_stages_side_by_side_count_as_their_longest_chain():
     assert [name for name, time in times.stages.items() if time.is_last] == ["s2", "s3", "s4"]
 
 
-def test_borrow_lends_the_buffer_unless_a_stage_has_its_own_maximum():
+def test_borrow_lends_all_that_is_spare_unless_a_stage_has_its_own_maximum():
     times = scheduled(1000, {"budget_ms": 100, "max_ms": 150}, {"budget_ms": 500}, borrow=True)
-    assert [time.allowance_ms(1000) for time in times.stages.values()] == [150, 900]
+    assert [time.allowance_ms(1000) for time in times.stages.values()] == [150, 1000]
 
 
 def test_a_late_optional_stage_gives_way_and_nothing_is_kept_for_it():

@@ -31,6 +31,7 @@ pipelines:
         budget_ms: 2400
         min_ms: 600
         max_ms: 2750
+        finish: {}
         owner: llm-platform
         fallback: [{static: {text: "Sorry, that took too long. Please try again."}}]
 

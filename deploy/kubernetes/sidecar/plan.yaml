@@ -13,4 +13,5 @@ pipelines:
       - name: generation
         upstream: llm
         budget_ms: 2800
+        finish: {}
         fallback: [{static: {text: "Sorry, that took too long. Please try again."}}]

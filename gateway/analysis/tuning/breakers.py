@@ -9,6 +9,7 @@ from gateway.analysis.tuning.censored_times import Times, was_lost
 from gateway.analysis.tuning.replay import Replay
 from gateway.analysis.tuning.split import rounded
 from gateway.layers.resilience.breaker_state import Breaker
+from gateway.plan.compile import slow_thresholds
 from gateway.plan.schedule import Schedule
 from gateway.plan.schema.pipeline import Stage
 from gateway.upstreams.health_signal import HealthSignal
@@ -24,15 +25,15 @@ class Settings(NamedTuple):
     min_calls: int
 
 
-def stated_settings(stage: Stage) -> Settings:
+def stated_settings(stage: Stage, times: Schedule) -> Settings:
     assert stage.breaker is not None
-    return Settings(stage.breaker.slow_ms or stage.budget_ms or 0, stage.breaker.min_calls)
+    return Settings(round(slow_thresholds(stage, times).slow_s * 1000, 6), stage.breaker.min_calls)
 
 
 def settings_for(stage: Stage, times: Schedule, replay: Replay) -> Settings | None:
     """Return the settings nearest to the plan's that keep the breaker closed, or None if there are none."""
     assert stage.breaker is not None
-    calls, time, own = replay.calls[stage.name], times.stages[stage.name], stated_settings(stage)
+    calls, time, own = replay.calls[stage.name], times.stages[stage.name], stated_settings(stage, times)
     order = [n for n in numpy.argsort([call.start_ms for call in calls]) if not was_lost(calls[n])]
     waits_ms, allowed_ms = _waits_ms(stage, replay)[order], time.allowance_ms(times.budget_ms)
     # Generation is slow if its first token takes half of the mark.
@@ -43,6 +44,8 @@ def settings_for(stage: Stage, times: Schedule, replay: Replay) -> Settings | No
     def stays_closed(settings: Settings, window_s: float, open_s: float) -> bool:
         """Return whether the breaker stays closed, with a margin. A burst of a few slow calls can open it."""
         breaker, is_slow = Breaker(window_s, settings.min_calls, open_s, Random(1)), marks_ms > settings.slow_ms
+        if settings.slow_ms == own.slow_ms:  # by default, a stage that borrows is held to less when it times out
+            is_slow = is_slow | (is_late & (marks_ms > 1000 * slow_thresholds(stage, times).late_s))
         for n, slow, late, stopped in zip(order, is_slow, is_late, is_stopped, strict=True):
             timeout, answer = (
                 (HealthSignal.LATE, HealthSignal.SLOW) if slow else (HealthSignal.LATE_OR_LONG, HealthSignal.GOOD)

@@ -94,6 +94,6 @@ class Floors:
     def shortfalls(self, tuned: Pipeline) -> Iterator[str]:
         share = 0.99 if self._replay.unlinked else 0.95
         for stage in (each for each in tuned.stages if any(each.name == own.name for own in self._stages)):
-            if (time_ms := self._percentile(stage.name, share)) > (stage.budget_ms or 0):
-                given, needed = show_ms(stage.budget_ms or 0), show_ms(rounded(time_ms))
+            if stage.budget_ms and (time_ms := self._percentile(stage.name, share)) > stage.budget_ms:
+                given, needed = show_ms(stage.budget_ms), show_ms(rounded(time_ms))
                 yield f"{stage.name} gets {given} for a p{share * 100:g} of {needed}"

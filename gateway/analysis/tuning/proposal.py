@@ -15,7 +15,6 @@ from gateway.analysis.tuning.search import Search
 from gateway.analysis.tuning.split import KEYS, Split, applied, around_budgets, chain_ms, highest, rounded
 from gateway.plan.checks.advice import warnings_about_times
 from gateway.plan.problems import show_ms
-from gateway.plan.schedule import schedule
 from gateway.plan.schema.pipeline import Pipeline, Stage
 from gateway.plan.schema.plan import Plan
 from gateway.telemetry.percentile import percentile
@@ -24,6 +23,7 @@ ENOUGH_RUNS = 500  # five runs beyond the p99, as the release gate needs to judg
 
 _ROUGH_FROM = 0.05  # of a stage's calls, stopped early; chosen: with more, even its p95 is an estimate
 _HEDGE_GAIN, _HEDGE_GAIN_OF_BUDGET = 0.3, 0.02  # off the p99; chosen: a smaller gain is not worth the extra load
+_GAIN_OVER_AUTO = 0.01  # of the runs; chosen: five of ENOUGH_RUNS
 
 Changes = dict[tuple[str, str], float]  # by stage, and key such as budget_ms or tokens.ttft_ms
 
@@ -42,7 +42,7 @@ def propose(plan: Plan, name: str, sample: list[LoggedRun], pinned: Container[tu
     called = {stage.name for stage in pipeline.stages if stage.upstream}
     if not any(call.stage in called for run in sample for call in run.calls):
         raise CannotTune("The logs have no call to its stages.")
-    replay = Replay(pipeline, sample)
+    replay = Replay(pipeline, plan.upstreams, sample)
     if replay.runs < FEWEST:
         raise CannotTune(f"Only {replay.runs} logged runs call its stages, and it takes at least {FEWEST}.")
     floors = Floors(pipeline, replay, pinned)
@@ -51,10 +51,12 @@ def propose(plan: Plan, name: str, sample: list[LoggedRun], pinned: Container[tu
         raise CannotTune("The times that cannot be changed leave the other stages no room.")
     tuned = applied(pipeline, split)
     before, after = replay.under(pipeline), replay.under(tuned)
-    is_complete = all(stage.budget_ms for stage in pipeline.stages)
-    is_sound = is_complete and all((s.budget_ms or 0) >= floors.ms.get(s.name, 0) for s in pipeline.stages)
-    is_sound &= schedule(pipeline).buffer_ms >= 0 and warnings_about_times(pipeline) <= warnings_about_times(tuned)
-    is_kept = is_sound and _is_better(before, after)
+    stated = [stage for stage in pipeline.stages if not pipeline.is_auto(stage)]
+    warnings, new_warnings = (warnings_about_times(each, replay.planned(each)) for each in (pipeline, tuned))
+    is_sound = all(stage.budget_ms and stage.budget_ms >= floors.ms.get(stage.name, 0) for stage in stated)
+    is_sound &= chain_ms(pipeline, {}) <= pipeline.budget_ms and warnings <= new_warnings
+    has_auto = len(stated) < len(pipeline.stages)
+    is_kept = is_sound and (not _is_worth_stating(after, before) if has_auto else _is_better(before, after))
     if is_kept:
         tuned, after, split = pipeline, before, {}
     breakers, opening = _breakers(tuned, replay, pinned)
@@ -82,14 +84,13 @@ def propose(plan: Plan, name: str, sample: list[LoggedRun], pinned: Container[tu
 
 def shared_out(pipeline: Pipeline, pinned: Container[tuple[str, str]]) -> Changes:
     """Return the least change with which a pipeline that is not in the logs can be enforced."""
-    stated_ms = {
-        stage.name: stage.budget_ms or 0 for stage in pipeline.stages if (stage.name, "budget_ms") not in pinned
-    }
-    if all(stated_ms.values()) and schedule(pipeline).buffer_ms >= 0:
+    pipeline = pipeline.model_copy(update={"mode": "enforce"})
+    stated_ms = {s.name: s.budget_ms for s in pipeline.stages if s.budget_ms and (s.name, "budget_ms") not in pinned}
+    if chain_ms(pipeline, {}) <= pipeline.budget_ms:
         return {}
 
     def budgets_ms(level_ms: float) -> dict[str, float]:
-        return {name: min(ms or math.inf, rounded(level_ms, math.floor)) for name, ms in stated_ms.items()}
+        return {name: min(ms, rounded(level_ms, math.floor)) for name, ms in stated_ms.items()}
 
     level_ms = highest(lambda ms: chain_ms(pipeline, budgets_ms(ms)) <= 0.9 * pipeline.budget_ms, pipeline.budget_ms)
     return _stated(pipeline, around_budgets(pipeline, budgets_ms(level_ms), pinned))
@@ -97,6 +98,12 @@ def shared_out(pipeline: Pipeline, pinned: Container[tuple[str, str]]) -> Change
 
 def _is_better(one: Outcomes, other: Outcomes) -> bool:
     return bool(one.is_degraded.sum() < other.is_degraded.sum() and one.is_missed.sum() <= other.is_missed.sum())
+
+
+def _is_worth_stating(stated: Outcomes, auto: Outcomes) -> bool:
+    """Auto budgets follow the traffic as it changes, so stated ones must do clearly better on this log."""
+    gains = (auto.is_degraded.mean() - stated.is_degraded.mean(), auto.is_missed.mean() - stated.is_missed.mean())
+    return bool(max(gains) >= _GAIN_OVER_AUTO)
 
 
 def _stated(pipeline: Pipeline, split: Split) -> Changes:
@@ -125,9 +132,9 @@ def _guesses(plan: Plan, pipeline: Pipeline, replay: Replay) -> Iterator[tuple[t
 def _breakers(tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]]) -> tuple[Changes, list[str]]:
     """Return the changes to breaker settings, and a note for each breaker that will open all the same."""
     changes: Changes = {}
-    notes = []
+    notes, times = [], replay.schedule(tuned)
     for stage in (each for each in tuned.stages if each.breaker and each.name in replay.measured):
-        own, needed = stated_settings(stage), settings_for(stage, schedule(tuned), replay)
+        own, needed = stated_settings(stage, times), settings_for(stage, times, replay)
         pairs = zip(own._fields, own, needed or own, strict=True)
         changes |= (wanted := {(stage.name, f"breaker.{key}"): new for key, old, new in pairs if new != old})
         if needed is None or any(key in pinned for key in wanted):
@@ -210,7 +217,11 @@ def _beyond(whose: str, targets_ms: dict[str, float], times_ms: Iterable[float |
 
 
 def _notes(tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]], *, is_kept: bool) -> Iterator[str]:
-    if is_kept:
+    if is_kept and any(map(tuned.is_auto, tuned.stages)):
+        learned = replay.schedule(tuned).stages.items()
+        budgets = ", ".join(f"{name} {show_ms(round(time.budget_ms or 0))}" for name, time in learned if time.is_auto)
+        yield f"No stated budgets would do clearly better, so the auto ones stay. On this log they are: {budgets}."
+    elif is_kept:
         yield "The present budgets degrade fewer runs than any that were found, so they stay."
     if replay.runs < ENOUGH_RUNS:
         yield f"With only {replay.runs} runs, the tails are guesses. Log at least {ENOUGH_RUNS}."
@@ -219,7 +230,7 @@ def _notes(tuned: Pipeline, replay: Replay, pinned: Container[tuple[str, str]], 
     for stage in (stage for stage in tuned.stages if stage.upstream):
         if stage.name not in replay.measured:
             if stage.name not in replay.unlinked or replay.unlinked[stage.name].ms.size < FEWEST:
-                guess = f"its budget_ms of {stage.budget_ms:g} is a guess"
+                guess = f"its budget_ms of {stage.budget_ms:g} is a guess" if stage.budget_ms else "it is not tuned"
                 yield f"The logs have too few usable calls to {stage.name}, so {guess}."
             continue
         needs = replay.needs[stage.name]

@@ -1,5 +1,6 @@
 """Replays logged runs under other budgets, vectorised over the runs."""
 
+from collections.abc import Mapping
 from random import Random
 from statistics import median
 from typing import NamedTuple
@@ -10,8 +11,11 @@ from numpy.typing import NDArray
 from gateway.analysis.calls import Logged
 from gateway.analysis.runs import LoggedRun, is_let_down
 from gateway.analysis.tuning.censored_times import Needs, Times, needs_of, was_lost
-from gateway.plan.schedule import StageTime, schedule
+from gateway.forecast.recent_times import reserve_ms
+from gateway.plan.auto_budgets import Measured
+from gateway.plan.schedule import Schedule, StageTime, schedule
 from gateway.plan.schema.pipeline import Pipeline, Stage
+from gateway.plan.schema.upstream import Upstream
 from gateway.runs.result import Result
 
 MAX_CALLS = 64  # of one run; chosen: bounds the time of a replay, which takes a step for each
@@ -50,22 +54,27 @@ class StageTimes:
 
     def __init__(self, times: list[StageTime]) -> None:
         rows = [(t.budget_ms or numpy.nan, t.min_ms, t.max_ms, t.later_ms, t.need_ms, t.optional) for t in times]
-        self.budget_ms, min_ms, self._max_ms, self._later_ms, self._need_ms, optional = numpy.array(rows, float).T
+        self._budget_ms, min_ms, self._max_ms, self._later_ms, self._need_ms, optional = numpy.array(rows, float).T
+        self.unlinked_ms = numpy.array([time.unlinked_ms or numpy.nan for time in times])
+        self._waits = numpy.array([time.waits() for time in times])
+        self._late_max_ms = numpy.where(self._waits, self._max_ms, self._budget_ms)
         self._fair_share = numpy.where(optional, 0, min_ms / numpy.maximum(min_ms + self._need_ms, 1e-9))
 
     def allowances_ms(self, stage: NDArray[numpy.int64], remaining_ms: Times) -> Times:
         """Compute `StageTime.allowance_ms` for many calls at once. A test holds the two equal."""
-        budget_ms, spare_ms = self.budget_ms[stage], remaining_ms - self._later_ms[stage]
+        budget_ms, spare_ms = self._budget_ms[stage], remaining_ms - self._later_ms[stage]
         fair_ms = remaining_ms * self._fair_share[stage]
-        late_ms = numpy.minimum(budget_ms, numpy.maximum(remaining_ms - self._need_ms[stage], fair_ms))
-        allowance_ms = numpy.where(spare_ms >= budget_ms, numpy.minimum(self._max_ms[stage], spare_ms), late_ms)
+        late_ms = numpy.minimum(self._late_max_ms[stage], numpy.maximum(remaining_ms - self._need_ms[stage], fair_ms))
+        takes_spare = (spare_ms >= budget_ms) & ~self._waits[stage]
+        allowance_ms = numpy.where(takes_spare, numpy.minimum(self._max_ms[stage], spare_ms), late_ms)
         allowed_ms: Times = numpy.maximum(numpy.where(numpy.isnan(budget_ms), spare_ms, allowance_ms), 0)
         return allowed_ms
 
 
 class Replay:
-    def __init__(self, pipeline: Pipeline, sample: list[LoggedRun]) -> None:
+    def __init__(self, pipeline: Pipeline, upstreams: Mapping[str, Upstream], sample: list[LoggedRun]) -> None:
         """`sample` must hold at least one call to a stage of `pipeline`."""
+        self._upstreams = upstreams
         self._stages = {stage.name: stage for stage in pipeline.stages if stage.upstream}
         linked = [run for run in sample if run.is_linked and any(call.stage in self._stages for call in run.calls)]
         alone = [call for run in sample if not run.is_linked for call in run.calls if call.stage in self._stages]
@@ -87,6 +96,26 @@ class Replay:
         self._columns = self._tabled([steps for steps, *_ in runs])
         self.application_ms = self.under(None, only_application=True).elapsed_ms
         self.unhurried = self.under(None)
+        self._learned = {stage.name: self._as_learned(stage) for stage in pipeline.stages}
+
+    def schedule(self, pipeline: Pipeline) -> Schedule:
+        """Return the pipeline's schedule, with the auto budgets that a gateway would learn from these calls."""
+        return schedule(pipeline, self._upstreams, self._learned)
+
+    def planned(self, pipeline: Pipeline) -> Schedule:
+        """Return the schedule by which `check` judges the pipeline, before any call."""
+        return schedule(pipeline, self._upstreams)
+
+    def _as_learned(self, stage: Stage) -> Measured:
+        if stage.upstream is None:
+            own_ms = reserve_ms((self.application_ms / 1000).tolist())
+            return Measured(own_ms, own_ms, doubt=0)
+        if stage.name not in self.measured:
+            return Measured()
+        calls = self.calls[stage.name]
+        answered_ms = reserve_ms(call.elapsed_ms / 1000 for call in calls if call.result is Result.WHOLE)
+        at_least_ms = reserve_ms((self.needs[stage.name].usable_ms / 1000).tolist())
+        return Measured(answered_ms, at_least_ms, doubt=0, generates=any(call.tokens for call in calls))
 
     def generates(self, stage: Stage) -> bool:
         """Return whether the stage generates text within its allowance, so that its time depends on the length."""
@@ -152,7 +181,7 @@ class Replay:
 
     def under(self, pipeline: Pipeline | None, *, only_application: bool = False) -> Outcomes:
         """Replay the runs with every stage enforcing `pipeline`'s budgets, or with no limits if it is None."""
-        times = None if pipeline is None else schedule(pipeline).stages
+        times = None if pipeline is None else self.schedule(pipeline).stages
         stages = None if times is None else StageTimes([times[name] for name in self._stages])
         can_fall_back = numpy.array(list(map(has_fallback, self._stages.values())))
         began_ms, ended_ms = numpy.zeros(self.runs), numpy.zeros(self.runs)
@@ -164,8 +193,8 @@ class Replay:
             if stages is not None:
                 allowed_ms = stages.allowances_ms(column.stage, self.had_ms[rows] - start_ms)
                 if not self.is_linked:
-                    budget_ms = stages.budget_ms[column.stage]
-                    allowed_ms = numpy.where(numpy.isnan(budget_ms), allowed_ms, budget_ms)
+                    unlinked_ms = stages.unlinked_ms[column.stage]
+                    allowed_ms = numpy.where(numpy.isnan(unlinked_ms), allowed_ms, unlinked_ms)
                 # The gateway stops a little early, so that the answer has left in time.
                 allowed_ms -= numpy.minimum(numpy.minimum(1 + allowed_ms / 100, allowed_ms / 10), 4)
                 is_stopped, took_ms = took_ms > allowed_ms, numpy.minimum(took_ms, allowed_ms)

@@ -9,7 +9,6 @@ import numpy
 from gateway.analysis.tuning.replay import Replay, has_fallback
 from gateway.analysis.tuning.split import KEYS, Split, applied, around_budgets, chain_ms, highest, rounded
 from gateway.plan.checks.advice import warnings_about_times
-from gateway.plan.schedule import schedule
 from gateway.plan.schema.pipeline import Pipeline, Stage
 
 _HEADROOM, _BUFFER = 1.5, 0.1  # chosen: a max_ms well clear of the p99.9, and a tenth of the total left unplanned
@@ -94,13 +93,15 @@ class Search:
 
     def _mended(self, split: Split) -> Split:
         """Return the split with min_ms <= budget_ms <= max_ms, and no max_ms that the stage could never get."""
-        times, mended = schedule(applied(self._pipeline, split)), self._given | split
+        times, mended = self._replay.planned(applied(self._pipeline, split)), self._given | split
         for (name, key), time_ms in mended.items():
             time = times.stages[name]
+            if time.is_auto:  # its limits bound its budget, and not the other way round
+                continue
             if key == "min_ms":
                 mended[name, key] = min(time_ms, time.budget_ms or time_ms)
             elif key == "max_ms":
-                reachable_ms = rounded(max(times.budget_ms - time.later_ms, 0.1), math.floor)
+                reachable_ms = rounded(max(times.reachable_ms(name), 0.1), math.floor)
                 mended[name, key] = max(min(time_ms, reachable_ms), time.budget_ms or 0)
         return mended
 
@@ -108,7 +109,7 @@ class Search:
         pipeline = applied(self._pipeline, split)
         stages = [stage for stage in pipeline.stages if stage.budget_ms]
         is_ordered = all((s.min_ms or 0) <= (s.budget_ms or 0) <= (s.max_ms or math.inf) for s in stages)
-        return is_ordered and schedule(pipeline).buffer_ms >= 0
+        return is_ordered and chain_ms(pipeline, {}) <= pipeline.budget_ms
 
     def _cost(self, split: Split) -> float:
         if not self._fits(split := self._mended(split)):
@@ -117,7 +118,8 @@ class Search:
         missed = int(outcomes.is_missed.sum())
         past_target = max(missed - (1 - self._pipeline.targets.on_time) * self._replay.runs, 0)
         others = _FOR_A_MISS * missed + _FOR_A_CALL * outcomes.degraded_calls + _PAST_THE_TARGET * past_target
-        return float(outcomes.is_degraded.sum() + others + self._replay.runs * warnings_about_times(pipeline))
+        warnings = warnings_about_times(pipeline, self._replay.planned(pipeline))
+        return float(outcomes.is_degraded.sum() + others + self._replay.runs * warnings)
 
     def _near(self, split: Split, name: str, key: str) -> Iterator[Split]:
         least_ms = {"budget_ms": self._floors_ms.get(name, 0), "min_ms": self._replay.needs[name].percentile(0.1)}

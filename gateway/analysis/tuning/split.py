@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Container
 
-from gateway.plan.schedule import schedule
+from gateway.plan.auto_budgets import least_budgets_ms
 from gateway.plan.schema.pipeline import Pipeline
+from gateway.plan.stage_graph import StageGraph
 
 KEYS = ("budget_ms", "min_ms", "max_ms")
 
@@ -20,7 +21,8 @@ def applied(pipeline: Pipeline, split: Split) -> Pipeline:
 
 
 def chain_ms(pipeline: Pipeline, budgets_ms: dict[str, float]) -> float:
-    return schedule(applied(pipeline, {(name, "budget_ms"): ms for name, ms in budgets_ms.items()})).chain_ms
+    """Return the longest chain with these budgets, in which an auto stage counts as the least that it must have."""
+    return round(max(StageGraph(pipeline).through(least_budgets_ms(pipeline) | budgets_ms).values()), 6)
 
 
 def rounded(time_ms: float, way: Callable[[float], int] = math.ceil) -> float:

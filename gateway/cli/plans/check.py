@@ -12,7 +12,7 @@ from gateway.cli.common import load_or_fail
 from gateway.cli.output import new_console
 from gateway.plan.loading.load import load
 from gateway.plan.problems import show_ms
-from gateway.plan.schedule import schedule
+from gateway.plan.schedule import Schedule, schedule
 from gateway.plan.schema.pipeline import Pipeline, Stage
 from gateway.plan.schema.plan import Plan
 
@@ -21,7 +21,7 @@ def run(plan_file: Path, *, live: bool) -> None:
     plan, warnings, *_ = load_or_fail(lambda: load(plan_file))
     console = new_console()
     for name, pipeline in plan.pipelines.items():
-        _show(console, name, pipeline)
+        _show(console, name, pipeline, schedule(pipeline, plan.upstreams))
     for line in (*_capacity(plan), *_access(plan)):
         console.print(line)
     for warning in warnings:
@@ -38,8 +38,7 @@ def run(plan_file: Path, *, live: bool) -> None:
             raise typer.Exit(2)
 
 
-def _show(console: Console, name: str, pipeline: Pipeline) -> None:
-    times = schedule(pipeline)
+def _show(console: Console, name: str, pipeline: Pipeline, times: Schedule) -> None:
     console.print(f"Pipeline {name}: {show_ms(pipeline.budget_ms)}, {pipeline.mode} mode", style="bold")
     if pipeline.entry:
         console.print(f"Entry: /{name}/entry goes to {pipeline.entry}")
@@ -51,19 +50,25 @@ def _show(console: Console, name: str, pipeline: Pipeline) -> None:
         table.add_column(heading, justify="right" if is_number else "left", overflow="fold", no_wrap=is_number)
     for stage in pipeline.stages:
         time, figures = times.stages[stage.name], ["-"] * 4
-        if stage.budget_ms is not None:
-            most_ms = min(time.max_ms, max(pipeline.budget_ms - time.later_ms, stage.budget_ms))
-            share = f"{stage.budget_ms / pipeline.budget_ms:.1%}"
-            least_ms = 0 if stage.optional else time.min_ms
-            figures = [show_ms(stage.budget_ms), share, show_ms(least_ms), show_ms(most_ms) if stage.upstream else "-"]
+        if time.budget_ms is not None:
+            budget, share = "auto: " * time.is_auto + _ms(time.budget_ms), f"{time.budget_ms / pipeline.budget_ms:.1%}"
+            most = _ms(times.most_ms(stage.name)) if stage.upstream else "-"
+            figures = [budget, share, _ms(0 if stage.optional else time.min_ms), most]
         upstream = stage.upstream or "(application)"
         table.add_row(stage.name, upstream, *figures, _on_failure(pipeline, stage), _notes(pipeline, stage))
     console.print(table, soft_wrap=False)
+    if any(time.is_auto for time in times.stages.values()):
+        rest = f", and {times.takes_the_rest} takes the rest" if times.takes_the_rest else ""
+        console.print(f"Auto budgets start as shown, and are learned from calls{rest}. /status has those in force.")
     if times.chain_ms:
-        console.print(f"Longest chain: {' > '.join(times.longest_chain)} = {show_ms(times.chain_ms)}")
-    console.print(f"Buffer: {show_ms(times.buffer_ms)} ({times.buffer_ms / pipeline.budget_ms:.1%})")
+        console.print(f"Longest chain: {' > '.join(times.longest_chain)} = {_ms(times.chain_ms)}")
+    console.print(f"Buffer: {_ms(times.buffer_ms)} ({times.buffer_ms / pipeline.budget_ms:.1%})")
     percentiles = (f"{name} {show_ms(target_ms)}" for name, target_ms in pipeline.targets.percentiles_ms.items())
     console.print(f"Targets: {', '.join([*percentiles, f'{pipeline.targets.on_time * 100:g}% answered on time'])}\n")
+
+
+def _ms(time_ms: float) -> str:
+    return show_ms(round(time_ms, 1 if time_ms >= 10 else 3))  # shares of a budget are seldom round
 
 
 def _capacity(plan: Plan) -> Iterator[str]:

@@ -33,6 +33,8 @@ _HEAD = """\
 #   2. gateway report waterfall.jsonl --plan {file}
 #   3. gateway tune {file} waterfall.jsonl --output {file}, which writes the stages' budgets
 #   4. Set `mode: enforce`, on one stage at a time or on the pipeline
+#
+# Or go straight to step 4: a stage with no budget_ms then learns its own.
 version: 1
 
 upstreams:
@@ -45,6 +47,8 @@ pipelines:
     # targets: {{p95_ms: {p95_ms:.0f}, on_time: 99%}} # for `gateway report --check` and the alerts
     stages: # in calling order. Give one `after: []` if it runs beside the one before it.
 """
+_FINISH = "        finish: {} # once enforced: finish answers in time where possible, or else end them at a sentence\n"
+_EMBEDS = "It is a text-embeddings server."
 
 
 class Found(NamedTuple):
@@ -53,6 +57,10 @@ class Found(NamedTuple):
     kind: str
     note: str
     is_sure: bool = True
+
+    @property
+    def may_generate(self) -> bool:
+        return self.kind == "openai" and self.note != _EMBEDS
 
 
 def run(
@@ -118,7 +126,7 @@ async def _detect(client: httpx.AsyncClient, name: str, url: str) -> Found:
     if "extensions" in v2[1] or (ready[0] == 200 and models[0] == 404 and info[0] == 404):
         return found("triton", "It speaks Triton's protocol.")
     if "model_type" in info[1]:
-        return found("openai", "It is a text-embeddings server.")
+        return found("openai", _EMBEDS)
     if root[0] in (401, 403):
         return found("http", "It wants a key, so its kind is a guess.", is_sure=False)
     if models[0] in (401, 403):
@@ -179,4 +187,6 @@ def _text(found: list[Found], pipeline: str, budget_ms: float, output: Path | No
         text += f"  # {each.note.replace('${', '$ {')}\n"
         text += f"  {word(each.name)}: {{kind: {each.kind}, urls: {json.dumps(each.urls)}}}\n"
     text += _PIPELINE.format(name=word(pipeline), budget_ms=budget_ms, p95_ms=max(0.8 * budget_ms, 1))
-    return text + "".join(f"      - name: {word(each.name)}\n        upstream: {word(each.name)}\n" for each in found)
+    for each in found:
+        text += f"      - name: {word(each.name)}\n        upstream: {word(each.name)}\n" + _FINISH * each.may_generate
+    return text

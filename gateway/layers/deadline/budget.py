@@ -12,6 +12,7 @@ from gateway.plan.schedule import StageTime
 from gateway.runs.clock import RunClock
 
 _MAX_FOR_LAG = 1 / 3  # of the time left. Chosen: most of it must stay for the work.
+_GENERATING = ("chat", "text_completion")  # the names of operations
 
 
 def budget(site: Site) -> Service:
@@ -20,9 +21,20 @@ def budget(site: Site) -> Service:
         return inner
     correlate, until_first_token = site.pipeline.correlate, site.stage.timeouts.until_first_token
     loop_lag, shedder = site.shared.dependencies.loop_lag, CpuShedder(site)
+    schedule, learns, protocol = (
+        site.shared.schedules[site.stage.pipeline],
+        site.pipeline.has_auto_budgets,
+        site.protocol,
+    )
+    reads_route = planned_time.borrows and protocol.generates
 
     async def budgeted(call: Call) -> Reply:
-        context, trace, headers, time = call.context, call.trace, call.request.headers, live.time or planned_time
+        context, trace, headers = call.context, call.trace, call.request.headers
+        # By its route, since the body is read under the deadline that is being set.
+        generates = reads_route and protocol.operation_name(call.request) in _GENERATING
+        if reads_route:
+            schedule.saw_route(context.stage, generates=generates)
+        time, gap_s = live.time or planned_time, None
         stated_s, asked_priority, own_id = None, None, budget_headers.run_id(headers)
         if not budget_headers.says_only_its_id(headers):
             stated_s = budget_headers.time_left_s(call)
@@ -39,12 +51,15 @@ def budget(site: Site) -> Service:
             run = await runs.join(trace, time, is_correlated=not own_id)
             context.progress = max(run.progress - 1, time.depth)
             is_under_way = bool(context.progress or run.is_entered)
-            left_s = _limit_to(run.clock, call)
+            left_s, gap_s = _limit_to(run.clock, call), run.gap_before(trace, time.depth) if learns else None
             may_be_reused = left_s < MIN_USEFUL_S or (run.has_ended and not time.depth)
             if may_be_reused and not (run.is_entered or runs.ids.read(run_id)):
                 _explain_old_id(call, run.clock, left_s, None if own_id else correlate)
         knows_remaining = bool(run_id) or stated_s is not None
-        _set_allowance(call, time, loop_lag.usual_lag_s, knows_remaining=knows_remaining)
+        _set_allowance(call, time, loop_lag.usual_lag_s, knows_remaining=knows_remaining, generates=generates)
+        _note_budget(call, time)
+        if learns:
+            trace.on_finish(partial(schedule.saw_call, gap_s))
         context.budget_id, context.deadline_at = run_id or runs.make_up_id(trace), deadline_of(context)
         if loop_lag.is_behind and not context.observed:
             shedder.consider(call, asked_priority, knows_remaining=knows_remaining, is_under_way=is_under_way)
@@ -81,27 +96,33 @@ def _limit_to(clock: RunClock, call: Call) -> float:
     return left_s
 
 
-def _set_allowance(call: Call, time: StageTime, lag_s: float, *, knows_remaining: bool) -> None:
+def _set_allowance(call: Call, time: StageTime, lag_s: float, *, knows_remaining: bool, generates: bool) -> None:
     context = call.context
     if not knows_remaining:
         context.remaining_s -= time.before_ms / 1000
-    if not knows_remaining and time.budget_ms is not None:
-        context.allowance_s = time.budget_ms / 1000
+    if not knows_remaining and time.unlinked_ms is not None:
+        context.allowance_s = time.unlinked_ms / 1000
         return
-    planned_ms = allowance_ms = time.allowance_ms(context.remaining_s * 1000)
+    planned_ms = allowance_ms = time.allowance_ms(context.remaining_s * 1000, generates)
     if lag_s and not context.observed:
-        allowance_ms = _allowance_with_lag_ms(time, context.remaining_s, lag_s)
+        allowance_ms = _allowance_with_lag_ms(time, context.remaining_s, lag_s, generates=generates)
     context.allowance_s = allowance_ms / 1000
     if abs(change_ms := allowance_ms - planned_ms) >= 1:
         reason = f"{change_ms:+.0f} ms, since the gateway's timers are {lag_s * 1000:.0f} ms late"
         call.trace.decide("lag_allowed", reason)
 
 
-def _allowance_with_lag_ms(time: StageTime, remaining_s: float, lag_s: float) -> float:
+def _note_budget(call: Call, time: StageTime) -> None:
+    if time.budget_ms is not None:
+        call.trace.usable_s = (time.usable_ms(call.context.allowance_s * 1000) or 0) / 1000
+        call.trace.stage_budget_s = time.budget_ms / 1000 if time.borrows else None
+
+
+def _allowance_with_lag_ms(time: StageTime, remaining_s: float, lag_s: float, *, generates: bool) -> float:
     """The allowance after reserving `lag_s` for this call and each later one, since each may end that late."""
     late_calls = time.later_calls + (time.optional or not time.is_last)  # a last stage is better late than lost
     left_ms = (remaining_s - min(lag_s * late_calls, _MAX_FOR_LAG * max(remaining_s, 0))) * 1000
-    allowance_ms = time.allowance_ms(left_ms)
+    allowance_ms = time.allowance_ms(left_ms, generates)
     # The lag is not the upstream's time, so a stage may have it on top, out of what no later stage needs.
     return max(allowance_ms, min(allowance_ms + lag_s * 1000, left_ms - time.need_ms))
 

@@ -32,8 +32,9 @@ def breaker(site: Site) -> Service:
     upstream, members, queues = site.replica_set.name, site.replica_set.members, site.limiter is not None
 
     def describe() -> str:
-        key = "budget_ms" if live.thresholds.slow_s == live.budget_s else "slow_ms"
-        budget = f", against a {key} of {live.thresholds.slow_s * 1000:g}" * (state.open_for is not Cause.FAILING)
+        late_ms = round(live.thresholds.late_s * 1000, 1)
+        key = "slow_ms" if planned.slow_ms else "budget_ms" if site.stage.planned.budget_ms else "share in ms"
+        budget = f", against a {key} of {late_ms:g}" * (state.open_for is not Cause.FAILING)
         return f"upstream {upstream} is {state.open_for} ({state.evidence}{budget})"
 
     def report(call: Call, ticket: Ticket, signal: HealthSignal) -> None:

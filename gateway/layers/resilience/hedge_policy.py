@@ -26,8 +26,9 @@ class HedgePolicy:
     def delay_s(self) -> float:
         if self._after_s is not None:
             return self._after_s
-        known = len(self._first_tries) >= _MIN_SAMPLES
-        return self._first_tries.quantile(self._quantile) if known else self._stage.budget_s / 2
+        if len(self._first_tries) >= _MIN_SAMPLES:
+            return self._first_tries.quantile(self._quantile)
+        return self._stage.reserve_s / 2
 
     def begin(self, left_s: float) -> float | None:
         """How long this call waits before its hedge; None if one could not help in the time left."""

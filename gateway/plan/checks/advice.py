@@ -8,17 +8,17 @@ from typing import Any
 from gateway.plan.checks.rules import overspending
 from gateway.plan.problems import REMOVE, Finding, Ineffective, Location, no_effect, show_ms
 from gateway.plan.schedule import Schedule, schedule
-from gateway.plan.schema.pipeline import Pipeline, Stage
+from gateway.plan.schema.pipeline import GENERATION_KEYS, Pipeline, Stage
 from gateway.plan.schema.plan import Plan
 from gateway.plan.schema.upstream import Upstream
 from gateway.plan.schema.values import DNS
 
 WHEN_ENFORCED = "It will act with `mode: enforce`."
 
-_GENERATION_KEYS = ("tokens", "finish", "partial")
-_STREAM_KEYS = (*_GENERATION_KEYS, "until", "first_token_ms", "idle_ms")
-_OFF_BY_DEFAULT = ("hedge", "retry", "cache", "batch", "finish")
-_ENFORCING_KEYS = (*_OFF_BY_DEFAULT, "model", "last_call_ms", "idle_ms", "stream_ms", "priority", "breaker")
+_MECHANISMS = ("hedge", "retry", "cache", "batch")
+_OFF_BY_DEFAULT = (*_MECHANISMS, "finish")
+# Not `finish`: like a budget or a fallback, it belongs in a first plan, ready for the day that it is enforced.
+_ENFORCING_KEYS = (*_MECHANISMS, "model", "last_call_ms", "idle_ms", "stream_ms", "priority", "breaker")
 _RESERVATION_KEYS = ("name", "budget_ms", "min_ms", "after", "optional", "owner", "mode")
 _ROUTE_AT_END = re.compile(
     r"/v1/(chat/completions|completions|embeddings|responses|messages)$|/v2/models/.*|/collections.*"
@@ -54,16 +54,20 @@ def bare_switches(stated: dict[str, Any]) -> Iterator[Finding]:
 
 
 def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
-    times = schedule(pipeline)
+    times = schedule(pipeline, plan.upstreams)
     yield from overspending(name, pipeline)
     yield from _targets(pipeline, ("pipelines", name, "targets"))
-    if why := _why_not_borrowed(pipeline, times):
+    if why := _why_not_borrowed(pipeline):
         yield Finding(("pipelines", name, "borrow"), f"`borrow` has no effect: {why}.", REMOVE)
     for position, stage in enumerate(pipeline.stages):
         at = ("pipelines", name, "stages", position)
         if stage.upstream is None:
             why, fix = "it has no upstream, so it is never called", "Remove it, or add `upstream`."
-            notes = [(key, why, fix) for key in _set_keys(stage) if key not in _RESERVATION_KEYS]
+            allowed = (*_RESERVATION_KEYS, "max_ms") if stage.budget_ms is None else _RESERVATION_KEYS
+            notes = [(key, why, fix) for key in _set_keys(stage) if key not in allowed]
+            if pipeline.is_auto(stage) and not _is_measured(stage, pipeline, times):
+                cause = f"The time of stage {stage.name!r} cannot be learned: no call comes right after it."
+                yield Finding(at, cause, "Give it a budget_ms.")
         else:
             kind = plan.upstreams[stage.upstream].kind
             notes = [
@@ -76,22 +80,25 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
             if stage.last_call_ms and stage.last_call_ms >= pipeline.budget_ms:
                 cause = f"With this last_call_ms, stage {stage.name!r} can never call a tool: no run has more time."
                 yield Finding((*at, "last_call_ms"), cause, "Lower it.")
-        if stage.optional and stage.min_ms:
+        if stage.optional and stage.min_ms and stage.budget_ms:
             notes.append(("min_ms", "nothing is kept for an optional stage", REMOVE))
         yield from no_effect(at, f"stage {stage.name!r}", notes)
 
 
-def warnings_about_times(pipeline: Pipeline) -> int:
+def _is_measured(stage: Stage, pipeline: Pipeline, times: Schedule) -> bool:
+    """The application's own time shows only as the gap before a call."""
+    return any(other.upstream and stage.name in times.waits_for[other.name] for other in pipeline.stages)
+
+
+def warnings_about_times(pipeline: Pipeline, times: Schedule) -> int:
     """Count the warnings that another split of the pipeline's time could remove."""
-    times = schedule(pipeline)
     notes = [note for stage in pipeline.stages if stage.upstream for note in _for_times(stage, times)]
-    return len(notes) + bool(_why_not_borrowed(pipeline, times))
+    return len(notes) + bool(_why_not_borrowed(pipeline))
 
 
-def _why_not_borrowed(pipeline: Pipeline, times: Schedule) -> str | None:
-    if pipeline.borrow and times.buffer_ms <= 0:
-        return "the stages leave no buffer"
-    return "every stage has its own max_ms" if pipeline.borrow and all(s.max_ms for s in pipeline.stages) else None
+def _why_not_borrowed(pipeline: Pipeline) -> str | None:
+    is_pointless = pipeline.borrow and all(stage.max_ms == stage.budget_ms is not None for stage in pipeline.stages)
+    return "every stage's max_ms is its budget_ms" if is_pointless else None
 
 
 def _targets(pipeline: Pipeline, at: Location) -> Iterator[Finding]:
@@ -112,7 +119,7 @@ def _set_keys(stage: Stage) -> list[str]:
 
 def _for_kind(stage: Stage, kind: str, *, has_shards: bool) -> Iterator[Ineffective]:
     for key in _set_keys(stage):
-        if key in _GENERATION_KEYS and kind in ("qdrant", "http") and not (key == "partial" and has_shards):
+        if key in GENERATION_KEYS and kind in ("qdrant", "http") and not (key == "partial" and has_shards):
             yield key, f"kind {kind} has no text-generation routes", "Remove it, or check the upstream's kind."
         elif key == "last_call_ms" and kind != "openai":
             yield key, f"kind {kind} has no tool calls", REMOVE
@@ -174,9 +181,9 @@ def _for_times(stage: Stage, times: Schedule) -> Iterator[Ineffective]:
         yield "stream_ms", "the allowance already covers the whole stream", "Add `until: first_token`, or remove it."
     if stage.idle_ms and stage.stream_ms and stage.idle_ms >= stage.stream_ms:
         yield "idle_ms", "stream_ms always ends first", "Lower it."
-    if stage.budget_ms is None:
+    if time.budget_ms is None:
         return
-    reachable_ms = max(times.budget_ms - time.later_ms, stage.budget_ms)
+    reachable_ms = times.reachable_ms(stage.name)
     most_ms = min(time.max_ms, reachable_ms)
     why = f"the stage never gets more than {show_ms(most_ms)}"
     if stage.max_ms and stage.max_ms > reachable_ms:
@@ -203,10 +210,8 @@ def _fallbacks(stage: Stage, kind: str, at: Location) -> Iterator[Finding]:
             answered = True
         elif kind == "qdrant":
             yield Finding(here, "`static.text` has no effect: Qdrant has no text answers.", "Use `json` or `skip`.")
-    # Only the route shows whether a Triton stage generates text, so go by the keys that it sets.
-    generates = any(key in stage.model_fields_set for key in _STREAM_KEYS)
     has_useless_step = any(step == "skip" or (not isinstance(step, str) and step.static) for step in stage.chain)
-    if kind == "triton" and has_useless_step and not (answered or generates):
+    if kind == "triton" and has_useless_step and not (answered or stage.has_generation_keys):
         yield Finding(
             (*at, "fallback" if stage.fallback else "optional"),
             f"Stage {stage.name!r} has no fallback for Triton's infer, which `skip` and `static.text` cannot answer.",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gateway.core import ENTRY
+from gateway.plan.auto_budgets import LEAST_AUTO_MS, least_budgets_ms
 from gateway.plan.loading.source import Node
 from gateway.plan.problems import Finding, Location, show_ms, suggest
 from gateway.plan.schedule import schedule
@@ -17,7 +18,7 @@ def mistakes(plan: Plan, *, needs_budgets: bool = True) -> Iterator[Finding]:
         for position, stage in enumerate(pipeline.stages):
             at = ("pipelines", name, "stages", position)
             found += _references(plan, stage, earlier, at)
-            found += _times(pipeline, stage, at) if needs_budgets else ()
+            found += _times(stage, at) if needs_budgets else ()
             earlier[stage.name] = stage
         yield from found
         if needs_budgets and not found and pipeline.mode == "enforce":
@@ -38,7 +39,9 @@ def blank_upstreams(root: Node) -> Iterator[Finding]:
 def overspending(name: str, pipeline: Pipeline) -> Iterator[Finding]:
     times = schedule(pipeline)
     if times.buffer_ms < 0:
-        largest = max(times.longest_chain, key=lambda stage: times.stages[stage].budget_ms or 0)
+        largest = max(times.longest_chain, key=least_budgets_ms(pipeline).__getitem__)
+        has_auto = any(times.stages[stage].is_auto for stage in times.longest_chain)
+        counting = f", counting each auto stage as its min_ms or {show_ms(LEAST_AUTO_MS)}" * has_auto
         meant_seconds = (
             pipeline.budget_ms <= 60 and pipeline.budget_ms * 10 < times.chain_ms <= pipeline.budget_ms * 1000
         )
@@ -46,7 +49,7 @@ def overspending(name: str, pipeline: Pipeline) -> Iterator[Finding]:
         yield Finding(
             ("pipelines", name, "budget_ms"),
             f"Pipeline {name!r} has {show_ms(pipeline.budget_ms)}, but its longest chain "
-            f"({' > '.join(times.longest_chain)}) adds up to {show_ms(times.chain_ms)}.",
+            f"({' > '.join(times.longest_chain)}) adds up to {show_ms(times.chain_ms)}{counting}.",
             f"{hint}Cut {show_ms(-times.buffer_ms)} (the largest stage is {largest!r}), raise its budget_ms, "
             "or mark stages that run side by side with `after`.",
         )
@@ -81,14 +84,11 @@ def _references(plan: Plan, stage: Stage, earlier: dict[str, Stage], at: Locatio
             )
 
 
-def _times(pipeline: Pipeline, stage: Stage, at: Location) -> Iterator[Finding]:
+def _times(stage: Stage, at: Location) -> Iterator[Finding]:
     if stage.budget_ms is None:
-        if not pipeline.observes(stage):
-            yield Finding(
-                at, f"Stage {stage.name!r} has no budget_ms.", "Give it one, or measure with `mode: observe`."
-            )
-        elif stage.min_ms or stage.max_ms:
-            yield Finding(at, f"Stage {stage.name!r} has min_ms or max_ms but no budget_ms.", "Give it one.")
+        if stage.min_ms and stage.max_ms and stage.min_ms > stage.max_ms:
+            cause = f"min_ms ({show_ms(stage.min_ms)}) is above max_ms ({show_ms(stage.max_ms)})."
+            yield Finding((*at, "min_ms"), cause, "Lower it.")
         return
     budget = f"the stage's budget_ms ({show_ms(stage.budget_ms)})"
     if stage.min_ms and stage.min_ms > stage.budget_ms:

@@ -65,7 +65,7 @@ class Breaker(Block):
     open_s: SomeSeconds = 5
     """The rest before it probes, doubling up to a minute."""
     slow_ms: Milliseconds | None = None
-    """A call that takes longer is slow. Default: budget_ms. Raise it for a stage that is meant to borrow."""
+    """A call that takes longer is slow. Default: budget_ms or, if the stage borrows, the most that it can borrow."""
 
 
 class Finish(Block):

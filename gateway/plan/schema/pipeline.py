@@ -14,6 +14,7 @@ from gateway.plan.schema.values import (
     Count,
     Flag,
     Milliseconds,
+    MillisecondsOrAuto,
     Name,
     Patterns,
     any_case,
@@ -21,6 +22,8 @@ from gateway.plan.schema.values import (
 )
 
 DEFAULT_IDLE_MS = 30_000  # with `until: first_token`, nothing else would end a stream that stalls
+GENERATION_KEYS = ("tokens", "finish", "partial")
+_STREAM_KEYS = (*GENERATION_KEYS, "until", "first_token_ms", "idle_ms")
 
 Mode = Annotated[Literal["enforce", "observe"], BeforeValidator(any_case)]
 Until = Annotated[Literal["end", "first_token"], BeforeValidator(any_case)]
@@ -35,12 +38,12 @@ class Stage(Block):
     """Its part of the address: /{pipeline}/{stage}/..."""
     upstream: str | None = None
     """Who answers it. With none, it is time reserved for the application itself."""
-    budget_ms: Milliseconds | None = None
-    """Its share of the pipeline's time. It may be left out in observe mode."""
+    budget_ms: MillisecondsOrAuto | None = None
+    """Its share of the pipeline's time. Default: auto, which borrows, and learns its share from the stage's calls."""
     min_ms: Milliseconds | None = None
     """What earlier stages must leave it when the run is late. Default: budget_ms."""
     max_ms: Milliseconds | None = None
-    """The most that it may take when the run is early. Default: budget_ms."""
+    """The most that it may take when the run is early. Default: budget_ms, or no limit if it borrows."""
     after: Names | None = None
     """The earlier stages that it waits for. Default: the one listed before it."""
     optional: Flag = False
@@ -105,6 +108,11 @@ class Stage(Block):
         return "skip" in self.chain or any(static.text is None and static.status < 400 for static in statics)
 
     @property
+    def has_generation_keys(self) -> bool:
+        """Only a call's route shows whether a Triton stage generates text, so a plan is judged by these."""
+        return not self.model_fields_set.isdisjoint(_STREAM_KEYS)
+
+    @property
     def names_model(self) -> bool:
         """Whether it, or a step of its chain, replaces the request's model."""
         return bool(self.model) or any(isinstance(step, BlockStep) and step.model for step in self.fallback)
@@ -140,7 +148,7 @@ class Pipeline(Block):
     mode: Mode = "enforce"
     """observe changes and cuts nothing, and logs what enforce would have done."""
     borrow: Flag = False
-    """Each stage's max_ms defaults to its budget plus the buffer."""
+    """A stage may use whatever time the later ones do not need, up to its max_ms."""
     targets: Targets = Targets()
     """What reports, dashboards and alerts hold its runs to."""
     entry: str | None = None
@@ -150,6 +158,10 @@ class Pipeline(Block):
 
     def observes(self, stage: Stage) -> bool:
         return (stage.mode or self.mode) == "observe"
+
+    def is_auto(self, stage: Stage) -> bool:
+        """Whether the stage's budget is learned. In observe mode, one that states none has none."""
+        return stage.budget_ms is None and not self.observes(stage)
 
     @property
     def entry_stage(self) -> Stage | None:

@@ -45,6 +45,13 @@ def _milliseconds(value: object) -> float:
     return round(milliseconds, 6)
 
 
+def _milliseconds_or_auto(value: object) -> float | None:
+    try:
+        return None if str(value).strip().lower() == "auto" else _milliseconds(value)
+    except Mistake as mistake:
+        raise Mistake(mistake.cause, mistake.fix.replace("150ms or 1.5s", "150ms, 1.5s or auto")) from None
+
+
 def _seconds(value: object) -> float:
     text = str(value).strip()
     if re.fullmatch(r"0+(\.0*)?\s*[a-zA-Z]*", text):
@@ -192,6 +199,7 @@ def _or_text(json_type: str) -> WithJsonSchema:
 
 
 Milliseconds = Annotated[float, BeforeValidator(_milliseconds), _or_text("number")]
+MillisecondsOrAuto = Annotated[float | None, BeforeValidator(_milliseconds_or_auto), _or_text("number")]
 Seconds = Annotated[float, BeforeValidator(_seconds), _or_text("number")]
 SomeSeconds = Annotated[Seconds, AfterValidator(_above_zero)]
 Objective = Annotated[float, BeforeValidator(_objective), _or_text("number")]

@@ -33,10 +33,20 @@ class StateMetrics(Collector):
         yield _gauge("buffered_bytes", "Memory taken by calls' bodies.", [], [((), self._proxy.buffers.held_bytes)])
         yield _gauge("tasks", "The event loop's tasks.", [], [((), len(asyncio.all_tasks(self._loop)))])
         yield from _planned(stacks.plan)
+        yield from _budgets(stacks)
         yield from _current(stacks)
         yield from _slots(stacks.limiters.by_name)
         yield from _reloads(self._plan)
         yield from _store(stacks.sharing)
+
+
+def _budgets(stacks: Stacks) -> Iterator[Metric]:
+    schedules = stacks.schedules.items()
+    times = [((name, stage), time) for name, live in schedules for stage, time in live.current.stages.items()]
+    budgets = ((key, time.budget_ms / 1000) for key, time in times if time.budget_ms)
+    yield _gauge("stage_budget_seconds", "A stage's budget in force, whether stated or learned.", _STAGE, budgets)
+    filling = ((key, 1) for key, time in times if time.fills_allowance)
+    yield _gauge("stage_fills_allowance", "1 if its longest answers are meant to take all its time.", _STAGE, filling)
 
 
 def _current(stacks: Stacks) -> Iterator[Metric]:
@@ -79,8 +89,6 @@ def _planned(plan: Plan) -> Iterator[Metric]:
     yield _gauge("pipeline_target_seconds", "A pipeline's targets.", ["pipeline", "percentile"], targets)
     shares = (((name,), pipeline.targets.on_time) for name, pipeline in pipelines)
     yield _gauge("pipeline_on_time_target_ratio", "The share of runs to answer on time.", ["pipeline"], shares)
-    stage_budgets = (((name, stage.name), stage.budget_ms / 1000) for name, stage in stages if stage.budget_ms)
-    yield _gauge("stage_budget_seconds", "A stage's budget_ms.", _STAGE, stage_budgets)
     owners = (((name, stage.name, stage.owner or ""), 1) for name, stage in stages if stage.upstream)
     yield _gauge("stage_info", "Each stage that can be called, and its owner.", [*_STAGE, "owner"], owners)
     uses = (

@@ -1,10 +1,11 @@
 """The plan and the state of its breakers and replicas, as /status and the live page show them."""
 
+import math
 from datetime import UTC, datetime
 from typing import Any
 
 from gateway.core import Replica, now, to_ms
-from gateway.plan.schedule import schedule
+from gateway.plan.schedule import Schedule
 from gateway.plan.schema.pipeline import Pipeline
 from gateway.server.reload import PlanState
 from gateway.stack.stacks import Stacks
@@ -38,7 +39,8 @@ def _replica_set(stacks: Stacks, replica_set: ReplicaSet) -> dict[str, Any]:
 
 
 def _pipeline(stacks: Stacks, pipeline_name: str, pipeline: Pipeline) -> dict[str, Any]:
-    times, upstreams, breakers = schedule(pipeline), stacks.upstreams, stacks.registry.all("breaker")
+    times = stacks.schedules[pipeline_name].current
+    upstreams, breakers = stacks.upstreams, stacks.registry.all("breaker")
     stages = [
         {
             "name": stage.name,
@@ -50,9 +52,7 @@ def _pipeline(stacks: Stacks, pipeline_name: str, pipeline: Pipeline) -> dict[st
             "port": stage.port,
             "after": times.waits_for[stage.name],
             "optional": stage.optional,
-            "budget_ms": stage.budget_ms,
-            "min_ms": stage.budget_ms and times.stages[stage.name].min_ms,
-            "max_ms": stage.budget_ms and times.stages[stage.name].max_ms,
+            **_budget(times, stage.name),
             "breakers": [
                 {
                     "upstream": owner.upstream,
@@ -68,7 +68,7 @@ def _pipeline(stacks: Stacks, pipeline_name: str, pipeline: Pipeline) -> dict[st
     ]
     return {
         "budget_ms": pipeline.budget_ms,
-        "buffer_ms": times.buffer_ms,
+        "buffer_ms": round(times.buffer_ms, 3),
         "mode": pipeline.mode,
         "entry": pipeline.entry,
         "correlate": pipeline.correlate,
@@ -76,6 +76,14 @@ def _pipeline(stacks: Stacks, pipeline_name: str, pipeline: Pipeline) -> dict[st
         "stages": stages,
         "runs_remembered": len(stacks.runs[pipeline_name]),
     }
+
+
+def _budget(times: Schedule, stage: str) -> dict[str, Any]:
+    time = times.stages[stage]
+    most_ms = times.most_ms(stage) if math.isinf(time.max_ms) else time.max_ms
+    figures = {"budget_ms": time.budget_ms, "min_ms": time.min_ms, "max_ms": most_ms}
+    kind = {"auto": time.is_auto, "borrows": time.borrows, "fills_allowance": time.fills_allowance}
+    return {key: time.budget_ms and round(time_ms or 0, 3) for key, time_ms in figures.items()} | kind
 
 
 def _replica(stacks: Stacks, replica: Replica) -> dict[str, Any]:

@@ -1,0 +1,79 @@
+"""Divides the time that the stated budgets leave among the stages with `budget_ms: auto`."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from gateway.plan.schema.pipeline import Pipeline, Stage
+from gateway.plan.stage_graph import StageGraph
+
+LEAST_AUTO_MS = 1.0  # with less, no upstream is called
+_FIRST_GUESS = 0.5  # of an equal share. Chosen: most stages are far quicker than generation.
+_LEAST_SHARE = 0.02  # of the pipeline's budget. Chosen: it costs generation little, and lets a quick stage hiccup.
+_LEAST_OF_REST = 0.5  # chosen: what generation keeps of the rest, however slowly the other stages answer
+
+
+class Measured(NamedTuple):
+    """What a stage's calls have shown that it needs."""
+
+    answered_ms: float = 0.0  # going by the calls that its upstream answered
+    at_least_ms: float = 0.0  # going by those that ran out of time as well
+    doubt: float = 1.0  # how much of the first guess still holds: 1 with no calls, and 0 with enough
+    generates: bool | None = None  # None until it has been called
+
+
+class AutoBudgets(NamedTuple):
+    budgets_ms: dict[str, float]  # of every stage
+    equal_shares_ms: dict[str, float]  # of the auto stages
+    takes_the_rest: str | None
+
+
+def auto_budgets(
+    pipeline: Pipeline, graph: StageGraph, generating: Collection[str], measured: Mapping[str, Measured]
+) -> AutoBudgets:
+    """Each auto stage gets its reserve, and the generation that needs most takes the rest."""
+    total_ms, autos = pipeline.budget_ms, {stage.name: stage for stage in pipeline.stages if pipeline.is_auto(stage)}
+    least_ms = least_budgets_ms(pipeline)
+    if not autos:
+        return AutoBudgets(least_ms, {}, None)
+    equal_ms = graph.shared_out(total_ms, least_ms, dict.fromkeys(autos, 1))
+    equal_ms = {name: _within_limits(stage, equal_ms[name]) for name, stage in autos.items()}
+    wanted_ms = {
+        name: _wanted_ms(stage, measured.get(name, Measured()), equal_ms[name], total_ms)
+        for name, stage in autos.items()
+    }
+    candidates = [name for name in reversed(autos) if name in generating]
+    taker = max(candidates, key=lambda name: (not autos[name].optional, wanted_ms[name]), default=None)
+
+    # Up to an equal share always fits. What a stage wants beyond that comes out of what is left.
+    budgets_ms = least_ms | {name: min(wanted_ms[name], equal_ms[name]) for name in autos}
+    if taker is not None:
+        rest_ms = graph.shared_out(total_ms, budgets_ms, {taker: 1})[taker]
+        budgets_ms[taker] = _within_limits(autos[taker], max(equal_ms[taker], _LEAST_OF_REST * rest_ms))
+    lacking_ms = {name: wanted_ms[name] - budgets_ms[name] for name in autos if name != taker}
+    raised_ms = graph.shared_out(total_ms, budgets_ms, lacking_ms)
+    budgets_ms |= {name: min(wanted_ms[name], raised_ms[name]) for name in lacking_ms}
+    if taker is not None:
+        budgets_ms[taker] = _within_limits(autos[taker], graph.shared_out(total_ms, budgets_ms, {taker: 1})[taker])
+    return AutoBudgets(budgets_ms, equal_ms, taker)
+
+
+def least_budgets_ms(pipeline: Pipeline) -> dict[str, float]:
+    """Return the stated budgets, and the least that each auto stage must have."""
+    return {
+        stage.name: stage.budget_ms or (_within_limits(stage, LEAST_AUTO_MS) if pipeline.is_auto(stage) else 0.0)
+        for stage in pipeline.stages
+    }
+
+
+def _wanted_ms(stage: Stage, measured: Measured, equal_ms: float, total_ms: float) -> float:
+    # An upstream that hangs would take any time that it got, so timeouts alone raise a reserve only so far.
+    learned_ms = max(measured.answered_ms, min(measured.at_least_ms, equal_ms))
+    if stage.optional:
+        learned_ms = min(learned_ms, equal_ms)
+    guess_ms = measured.doubt * _FIRST_GUESS * equal_ms
+    return _within_limits(stage, max(learned_ms, guess_ms, min(_LEAST_SHARE * total_ms, equal_ms), LEAST_AUTO_MS))
+
+
+def _within_limits(stage: Stage, time_ms: float) -> float:
+    return min(max(time_ms, stage.min_ms or 0), stage.max_ms or math.inf)
