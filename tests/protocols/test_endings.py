@@ -35,6 +35,8 @@ ENDINGS = [
     ("It rained.¦ Run this:\n```sh\nls -", "sentence"),
     ("下雨了。¦我们在", "sentence"),
     ("彼は「行こう。」¦そして", "sentence"),
+    ("下雨了。¦“我们", "sentence"),
+    ("Er sagte „Geh.“¦ Dann", "sentence"),
     ("बारिश हुई।¦ फिर हम", "sentence"),
     ("هل أمطرت؟¦ ثم ذهب", "sentence"),
     ("ฝนตกหนัก¦ เรากลับบ้", "sentence"),

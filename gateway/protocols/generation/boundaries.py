@@ -15,7 +15,9 @@ _DIGIT = r"\P{Numeric_Type=None}"  # unlike \d, it takes in Chinese numerals
 _SPACE = r"[\s--\p{Line_Break=Glue}]"  # a no-break space joins the groups of a number
 
 _STOP = regex.compile(
-    r"(?V1)(?P<stop>[\p{Sentence_Terminal}།]++)(?P<closers>[\p{Pe}\p{Pf}\p{Pi}\"'*_]*+)"
+    r"(?V1)(?P<stop>[\p{Sentence_Terminal}།]++)"
+    # The quotation mark that closes in German opens in Chinese.
+    r"(?P<closers>(?:[\p{Pe}\p{Pf}\"'*_]|(?<=\p{ASCII})\p{Pi})*+)"
     r"|(?<=[\p{Thai}\p{Lao}--\dๆฯ])(?=\s++[\p{Thai}\p{Lao}--\dๆฯ])"  # these end a sentence with a space
 )
 _FULL_STOP = regex.compile(r"\p{Sentence_Break=ATerm}")
