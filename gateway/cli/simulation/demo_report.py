@@ -91,9 +91,10 @@ def _use_by_stage(pipeline: Pipeline, calls: list[Line]) -> Table:
 
 def _rescues(log: list[Line]) -> str:
     actions = Counter(decision["action"] for line in log for decision in line.get("decisions", []))
+    to_small = sum(attempt["role"] == "fallback" for line in log for attempt in line.get("attempts", []))
     return (
         f"Hedges: {actions['hedge']} sent, {actions['hedge_won']} won. Retries: {actions['retry']}.\n"
-        f"Calls to the small model: {actions['fallback']}. Breaker trips: {actions['breaker_opened']}."
+        f"Calls to the small model: {to_small}. Breaker trips: {actions['breaker_opened']}."
     )
 
 
