@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -103,6 +104,8 @@ async def _play(server: Proxy, relay: Proxy, gateway: Proxy, seed: int) -> dict[
         headers = {"X-Request-Id": request_id, "X-Remaining-Budget-Ms": f"{left_ms:.0f}"}
         url = f"{gateway.url}{gateway.prefix}/v1/chat/completions"
         async with session.post(url, json=body, headers=headers) as response:
+            if not response.ok:
+                sys.exit(f"A call with {left_ms:.0f} ms got no answer: {await response.text()}")
             return _read(await response.read())
 
     async def ms_per_token() -> float:
@@ -112,12 +115,14 @@ async def _play(server: Proxy, relay: Proxy, gateway: Proxy, seed: int) -> dict[
         return (time.monotonic() - began_at) * 1000 / length
 
     async def shortened(kind: str, number: int) -> _Judged | None:
+        nonlocal pace_ms
         prompt, request_id = _PROMPTS[kind][number % len(_PROMPTS[kind])], f"{kind}-{number}"
         streaming = {"stream": True, "stream_options": {"include_usage": True}} if number % 2 else {}
         left_ms = _ROOM[number // 2 % len(_ROOM)] * pace_ms
         answer = await ask(prompt, request_id, left_ms, seed=seed * _MOST_TRIES + number, **streaming)
         if "cut" not in answer.note:
             return None
+        pace_ms = (pace_ms + left_ms / max(answer.tokens, _ROOM[0] / 2)) / 2  # with the time to read a prompt
         async with session.post(f"{server.url}/tokenize", json={"content": answer.text}) as response:
             delivered = min(len((await response.json())["tokens"]), answer.tokens)  # a closing fence is no gain
         if not (is_good := ends_well(answer.text, _read(sent[request_id]).text)):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from random import Random
 
 import aiohttp
+import httpx
 
 from benchmarks import proxies, scores
 from benchmarks.programs import SERVERS, free_port, running
@@ -53,6 +54,8 @@ def llama_server() -> Iterator[Proxy]:
     command: list[object] = [SERVERS / "llama/bin/llama-server", "-m", SERVERS / "smol-q8.gguf", "-a", "m", "--offline"]
     command += ["--host", "127.0.0.1", "--port", direct.port, "-t", 1, "-tb", 1, "-np", 4, "-c", 8192]
     with running(command, direct.port):
+        while httpx.get(f"{direct.url}/health", trust_env=False).status_code == 503:  # it listens while it loads
+            time.sleep(0.1)
         yield direct
 
 
