@@ -55,6 +55,9 @@ class Output:
     is_whole_text: bool = False  # generated, but seen only when whole, so its time mostly measures its length
     longest_gap_s: float = 0.0
     tokens: int | None = None
+    text_tokens: int | None = None  # those of them that are the answer's text, and not reasoning
+    is_finished: bool = False  # the model ended it by itself
+    note: dict[str, object] = field(default_factory=dict)  # what the gateway has done to it, for `x_budget`
     prompt_tokens: int | None = None  # the server's own count
     token_limit: int | None = None  # the request's own
     token_cap: int | None = None

@@ -42,6 +42,10 @@ class Context:
     is_last_call: bool = False  # the model has been told to call no more tools
     # batch, in its own copy
     first_due_at: float = math.inf  # the deadline of the batch's most urgent member
+    # continuation, in its own copy
+    continued_from: float | None = None  # the time of the first token of the answer that this request goes on with
+    # divert
+    diverted_from: str | None = None  # the upstream that would not have finished
     # cap
     is_assembled: bool = False  # the caller sees nothing until the end, although the upstream streams
     # buffer_response

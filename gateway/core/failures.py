@@ -73,6 +73,13 @@ class Stalled(TimedOut):
     """The upstream was silent for longer than `first_token_ms` or `idle_ms`."""
 
 
+class Diverted(TimedOut):
+    """The upstream would probably not have finished the answer, and a later one of the fallback chain would."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("would_be_cut", cause, Fault.GATEWAY, sent=False)
+
+
 class UpstreamFailed(Failure):
     outcome = Outcome.ERROR
 

@@ -73,6 +73,12 @@ class Reply:
     def on_close(self, listener: Callable[[Outcome], None]) -> None:
         self._listeners.append(listener) if self.closed_as is None else listener(self.closed_as)
 
+    def detach(self) -> Callable[[Outcome], None]:
+        """Takes off the listeners so far, and returns what calls them, so that the layers below can end first."""
+        below = Reply(self.status, [], _listeners=self._listeners)
+        self._listeners = []
+        return below.close
+
     def close(self, outcome: Outcome) -> None:
         """Drops its stream and its listeners. Synchronous and idempotent, so that cancellation cannot interrupt it."""
         if self.closed_as is None:

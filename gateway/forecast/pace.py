@@ -5,6 +5,7 @@ from collections import OrderedDict, deque
 from typing import NamedTuple
 
 from gateway.forecast.default_limit import DefaultLimit
+from gateway.forecast.load_curve import LoadCurve
 from gateway.forecast.samples import MEMORY_S, RECENT_SAMPLES, Samples, Workload, heavier, p90
 from gateway.plan.compile import Guess
 from gateway.protocols.generation.quirks import Quirks
@@ -32,6 +33,7 @@ class Pace:
         self._wholes: deque[_Whole] = deque(maxlen=RECENT_SAMPLES)
         self._cap_scale = 1.0
         self.tokens_per_piece = 1.0  # from answers whose usage the server counted
+        self.load_curve = LoadCurve()
         self.default_limit = DefaultLimit()
         self.quirks = Quirks()
 
@@ -70,6 +72,13 @@ class Pace:
             return None
         return math.floor(self._cap_scale * _CAUTIOUS * (left_s - first_token_s) / per_token_s)
 
+    def likely_tokens(self, now: float, left_s: float, work: Workload, guess: Guess) -> float | None:
+        """How many tokens will probably have time, with no margin on either side."""
+        if (per_token_s := self.load_curve.s_per_token(now, work.load) or guess.s_per_token) is None:
+            return None
+        first_token_s = self._first_token.typical(now, work) or guess.first_token_s or 0.0
+        return max(left_s - first_token_s, 0) / per_token_s
+
     def _per_token_of_wholes(self, now: float, work: Workload, first_token_s: float) -> float | None:
         fresh = [whole for whole in self._wholes if whole.at >= now - MEMORY_S]
         if not fresh and self._wholes and not self._per_token:
@@ -105,6 +114,8 @@ class Pace:
             self._wholes.clear()  # they led to a timeout, so the server has slowed down
         self._cap_scale = 1.0
         self._wholes.append(_Whole(now, work, tokens, duration_s))
+        if not self.has_streamed:
+            self.load_curve.saw(now, work.load, duration_s / tokens)
 
     def saw_nothing_in_time(self) -> None:
         """Halve the next cautious cap. A timeout leaves no sample, so the cap would otherwise stay too high."""

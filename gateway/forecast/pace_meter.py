@@ -8,6 +8,7 @@ from gateway.forecast.samples import Workload
 
 _MIN_ARRIVALS = 4  # chosen: fewer gaps mostly measure timer jitter
 _EARLY_SAMPLE_ARRIVALS = 12  # chosen: enough for a pace, which other calls can use before this answer ends
+_SPAN_ARRIVALS = 8  # chosen: enough to even out timer jitter, and few enough for the load to stay about the same
 
 
 class PaceMeter:
@@ -22,6 +23,7 @@ class PaceMeter:
         self._arrivals = 0
         self._first_at = self._last_at = sent_at
         self._first_pieces = self._pieces = 0
+        self._span_at, self._span_pieces, self._span_load = sent_at, 0, 0  # its start, and the sum of its loads
 
     def saw(self, now: float, pieces: int, load: int) -> None:
         """`pieces` counts from the answer's start."""
@@ -30,11 +32,20 @@ class PaceMeter:
         # Booked under the highest load met, a sample errs on the fast side, as a generous cap should.
         if load > self._work.load:
             self._work = self._work._replace(load=load)
+        self._span_load += load
+        if self._arrivals % _SPAN_ARRIVALS == 1:
+            self._end_span()
         if self._arrivals == 1:
             self._first_at, self._first_pieces = now, pieces
             self._pace.saw_first_token(now, self._work, now - self._sent_at)
         elif self._arrivals == _EARLY_SAMPLE_ARRIVALS:
             self._sample(self.tokens)
+
+    def _end_span(self) -> None:
+        tokens = (self._pieces - self._span_pieces) * self._pace.tokens_per_piece / self._choices
+        if self._arrivals > 1 and tokens > 0 and (took_s := self._last_at - self._span_at) > 0:
+            self._pace.load_curve.saw(self._last_at, self._span_load / _SPAN_ARRIVALS, took_s / tokens)
+        self._span_at, self._span_pieces, self._span_load = self._last_at, self._pieces, 0
 
     @property
     def arrivals_that_can_wait(self) -> float:

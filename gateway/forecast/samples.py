@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterable
+from statistics import median_low
 from typing import NamedTuple
 
 MEMORY_S = 60.0  # chosen: a slow spell shortens answers for a minute at most
@@ -78,6 +79,12 @@ class Samples:
             return None
         fresh = [sample for sample in cell.recent if sample.at >= now - MEMORY_S] or [cell.recent[-1]]
         return p90(sample.value * heavier(work, sample.work) for sample in fresh)
+
+    def typical(self, now: float, work: Workload) -> float | None:
+        """The last minute's median for such work; None if it has shown nothing."""
+        cell = self._nearest(work, since=now - MEMORY_S)
+        fresh = [sample for sample in cell.recent if sample.at >= now - MEMORY_S] if cell else []
+        return median_low(sample.value * heavier(work, sample.work) for sample in fresh) if fresh else None
 
     def _nearest(self, work: Workload, since: float) -> _Cell | None:
         load, size = wanted = work.cell

@@ -4,7 +4,6 @@ from gateway.core.bodies.body import Document, dump
 
 NOTE_KEY = "x_budget"
 # Each is merged into an answer.
-CAPPED: Document = {NOTE_KEY: {"cut": "cap"}}
 SKIPPED: Document = {NOTE_KEY: {"fallback": "skip"}}
 STATIC: Document = {NOTE_KEY: {"fallback": "static"}}
 

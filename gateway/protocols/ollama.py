@@ -8,7 +8,8 @@ from gateway.core import Request
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, present
 from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.framing import JSON_LINES, token_pattern
-from gateway.protocols.generation.answer import Answer, lacks, merge, token_count, whole_number
+from gateway.protocols.generation.answer import Answer, Usage, lacks, merge, token_count, whole_number
+from gateway.protocols.generation.edits import ThinkingLimit, with_suffix
 from gateway.protocols.generation.request import Generation
 
 _WRITTEN = ("message", "response", "thinking")
@@ -46,7 +47,6 @@ class OllamaAnswer(Answer):
     def __init__(self, prompt_tokens_guess: int, *, chat: bool) -> None:
         super().__init__(1, prompt_tokens_guess)
         self._chat, self._text_key = chat, "content" if chat else "response"
-        self._head: Document = {}
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._tool_calls: list[Document] = []
@@ -67,11 +67,11 @@ class OllamaAnswer(Answer):
         head = {key: value for key, value in event.items() if key not in _WRITTEN}
         if event["done"]:
             self._finish(head)
-        merge(self._head, head)
+        merge(self.head, head)
 
     def _finish(self, last: Document) -> None:
         self.finished = self.ended = True
-        self.garbled |= lacks(last, self._head)
+        self.garbled |= lacks(last, self.head)
         self._check_reason(reason := last.get("done_reason"))
         self.hit_limit = reason == "length"
         self.counted_tokens = token_count(last.get("eval_count"))
@@ -79,18 +79,23 @@ class OllamaAnswer(Answer):
 
     @property
     def is_in_doubt(self) -> bool:
-        return self.counted_tokens is None or not all(key in self._head for key in ("model", "done_reason"))
+        return self.counted_tokens is None or not all(key in self.head for key in ("model", "done_reason"))
 
     @property
     def text(self) -> str:
         return "".join(self._texts)
 
-    def _ending(self, note: Document, tokens: int) -> list[Document]:
-        ending = {"done": True, "done_reason": "length", "eval_count": tokens, NOTE_KEY: note | {"usage": "estimated"}}
-        return [self._head | _saying("", chat=self._chat) | ending]
+    def _text_events(self, text: str) -> list[Document]:
+        names = {key: self.head[key] for key in ("model", "created_at") if key in self.head}
+        return [names | _saying(text, chat=self._chat) | {"done": False}]
+
+    def _ending(self, note: Document, usage: Usage, *, at_limit: bool) -> list[Document]:
+        ending = {"done": True, "done_reason": "length" if at_limit else "stop", "eval_count": usage.tokens}
+        counted = {"prompt_eval_count": usage.prompt_tokens} if usage.is_counted else {}
+        return [self.head | _saying("", chat=self._chat) | ending | counted | {NOTE_KEY: note}]
 
     def _whole(self) -> Document:
-        whole = self._head | _saying(self.text, chat=self._chat)
+        whole = self.head | _saying(self.text, chat=self._chat)
         more = present({"thinking": "".join(self._thoughts) or None, "tool_calls": self._tool_calls or None})
         return whole | ({"message": whole["message"] | more} if self._chat else more)
 
@@ -119,6 +124,9 @@ class OllamaChat(Generation):
     def without_tool_calls(self) -> Document | None:
         return self.without_tools() if self.has_tools else None  # it has no tool_choice
 
+    def _thinking_fields(self, limit: ThinkingLimit, tokens: int) -> Document | None:
+        return None if limit == "budget" else {"think": False if limit == "none" else limit}
+
     def _limits(self) -> Document:
         limit = self._options.get("num_predict")
         return present({"num_predict": -1 if (whole_number(limit) or 0) < 0 else limit})  # -2 is no limit either
@@ -146,3 +154,11 @@ class OllamaChat(Generation):
 
 class OllamaGenerate(OllamaChat):
     is_chat = False
+
+    def continued(self, text: str) -> Document | None:
+        # Unless it is raw, the prompt becomes the user's turn of the template.
+        return with_suffix(self.document, "prompt", text) if self.document.get("raw") else None
+
+    def with_instruction(self, text: str) -> Document | None:
+        is_users_turn = not (self.document.get("raw") or self.document.get("suffix"))
+        return with_suffix(self.document, "prompt", f"\n\n{text}") if is_users_turn else None

@@ -17,6 +17,12 @@ from gateway.layers.deadline.entry import entry
 from gateway.layers.deadline.forward import forward
 from gateway.layers.deadline.observe import observe
 from gateway.layers.deadline.timeout import timeout
+from gateway.layers.finishing.brief import ask_briefly
+from gateway.layers.finishing.continuation import continue_streams
+from gateway.layers.finishing.divert import divert
+from gateway.layers.finishing.ending import end_readably
+from gateway.layers.finishing.lengths import learn_lengths
+from gateway.layers.finishing.thinking import limit_thinking
 from gateway.layers.generation.assemble import assemble, await_first_token
 from gateway.layers.generation.cap import cap
 from gateway.layers.generation.cut import cut
@@ -25,6 +31,7 @@ from gateway.layers.generation.detect_events import detect_events
 from gateway.layers.generation.encode import encode
 from gateway.layers.generation.last_tool_call import drop_tools, last_call
 from gateway.layers.generation.mark_capped import mark_capped
+from gateway.layers.generation.mark_edited import mark_edited
 from gateway.layers.generation.measure import measure
 from gateway.layers.resilience.breaker import breaker
 from gateway.layers.resilience.fallback import fallback
@@ -72,17 +79,24 @@ PER_REPLICA_SET: Order = (
     (limit_concurrency, ENFORCED),  # above retries and hedges, so that a call queues once
     (retry, ENFORCED),  # above the hedge, so that it starts only when both copies have failed
     (hedge, ENFORCED),  # above the balancer, so that the copy reaches another replica
+    (end_readably, ENFORCED),  # above `assemble`, to see whole bodies too; below the fallbacks, for what is too short
     (drop_tools, ENFORCED),  # above the next, which is where a late tool call shows
     (assemble, ENFORCED),  # below retries and fallbacks: until it returns, a broken stream can still be replaced
     (cut, ENFORCED),  # above the balancer, so that it ends the answer whichever replica is writing it
+    (continue_streams, ENFORCED),  # below the cut, which ends a stream only if no replica can go on with it
     (balance, ENFORCED),  # everything below is one attempt on one replica
     (least_requests, OBSERVED | SIDE),  # in place of the balancer, for calls that must teach it nothing
-    (address, ALL),  # right below the choice of a replica, so that it counts that replica's load from the start
+    (divert, ENFORCED),  # judges the replica that was chosen, before the call adds to its load
+    (address, ALL),  # with no wait since the choice of a replica, so that it counts that replica's load from the start
+    (learn_lengths, ENFORCED),  # above the edits, so that it files an answer under the request that the caller made
+    (ask_briefly, ENFORCED),  # below `divert`: a whole answer from another model is better than a brief one
+    (limit_thinking, ENFORCED),  # above the cap, which leaves room for a thinking budget
     (cap, ENFORCED),  # below the balancer: the cap comes from the chosen replica's pace
     (await_first_token, ENFORCED),  # below the cap, which takes its edits back if an error comes first
-    (mark_capped, ENFORCED),  # right above the decoder, so that no other step sees an unmarked ending
+    (mark_capped, ENFORCED),  # low, so that no other step sees an unmarked ending
+    (mark_edited, ENFORCED),  # below the last, which adds to its mark
     (decode, ENFORCED),  # from here down, a stream is bytes
-    (measure, OBSERVED),  # in place of the four above: the same decoder, on a copy of the bytes
+    (measure, OBSERVED),  # in place of the generation steps above: the same decoder, on a copy of the bytes
     (count_orphaned_work, ENFORCED),  # above the timeout, whose work it is that a server may go on with
     (reject_error_bodies, WORK),  # needs the whole body
     (buffer_response, ALL),  # above the timeout, so that a 200 followed by a stall is still a failure

@@ -23,6 +23,7 @@ def random_plan(rng):
         "tokens": [True, False, {"ms_per_token": 10, "ttft_ms": 100, "min": 5}],
         "batch": [None, {}, {"window_ms": 30, "max_size": 3}],
         "upstream": [{}, THREE],
+        "finish": [None, {}, {"notice": " [cut]", "brief": "Use {words} words."}],
     }
     stage = {key: rng.choice(values) for key, values in options.items()}
     pool = {"max_concurrency": rng.choice([1, 3, "auto"]), "preempt": True, "max_queue": rng.choice([0, 2, 100])}

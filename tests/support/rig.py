@@ -82,6 +82,12 @@ class Got:
         return "".join(part.get("content") or part.get("text") or "" for part in parts)
 
     @property
+    def note(self):
+        """All that the body says under `x_budget`."""
+        documents = self.events if "event-stream" in self.header("content-type") else [self.json]
+        return {k: v for each in documents if each != "[DONE]" for k, v in each.get("x_budget", {}).items()}
+
+    @property
     def words(self):
         return len(self.text.split())
 

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from gateway.core import Call, Context, Outcome, Reply, Request, Service, now
+from gateway.core import Call, Context, Outcome, Output, Reply, Request, Service, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, dump, dump_request, parse
 from gateway.core.bodies.chunks import paced, slices
 from gateway.core.http import headers as h
@@ -71,7 +71,8 @@ class StageCache:
     def keep(self, context: Context, reply: Reply, events: EventStream | None = None) -> None:
         """Stores the reply if it is the upstream's own, whole answer to the request as the caller made it."""
         is_own = reply.outcome is Outcome.OK and not reply.is_fallback and not context.is_last_call
-        is_final = not reply.is_error and reply.status < 300 and (reply.output is None or reply.output.is_storable)
+        output = reply.output or Output()
+        is_final = not reply.is_error and reply.status < 300 and output.is_storable and not output.note
         if context.cache_key is None or not (is_own and is_final and is_shareable(reply)):
             return
         if events is None:

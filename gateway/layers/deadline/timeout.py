@@ -55,7 +55,8 @@ class _Watchdog(Stream):
             wait_s = math.inf if self._hides_first_token else timeouts.first_token_s
             return min(deadline, (self._sent_at + wait_s, "first_token_ms"))
         quiet_since = self._quiet_since if self._unread_since is None else now()
-        end = (self._begun_at + timeouts.stream_s, "stream_ms") if timeouts.until_first_token else deadline
+        begun_at = context.continued_from or self._begun_at
+        end = (begun_at + timeouts.stream_s, "stream_ms") if timeouts.until_first_token else deadline
         return min(end, (quiet_since + timeouts.idle_s, "idle_ms"))
 
     def failure(self) -> TimedOut:

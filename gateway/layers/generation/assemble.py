@@ -64,7 +64,7 @@ def assemble(site: Site) -> Service:
 
 async def _hold(reply: Reply, events: EventStream, until: Callable[[], bool], *, keeps: bool = True) -> None:
     """Takes in events without passing them on. If they end in an error, `reply` becomes that error."""
-    answer, attempt, held_bytes = events.answer, events.attempt, 0
+    attempt, held_bytes = events.attempt, 0
     while not (events.is_over or until()) and held_bytes < MAX_HELD_BYTES:
         held_before = len(events.ready)
         await events.advance()
@@ -73,7 +73,9 @@ async def _hold(reply: Reply, events: EventStream, until: Callable[[], bool], *,
         elif size := sum(len(event.raw) for event in events.ready[held_before:]):
             attempt.context.buffer_usage.grow(size)
             held_bytes += size
-    if answer.error is not None:  # nothing has been sent yet, so it can have the status that it deserves
+    if (
+        answer := events.answer
+    ).error is not None:  # nothing has been sent yet, so it can have the status that it deserves
         reply.stream, reply.body = None, dump(answer.error)
         with_true_status(reply, answer.error_status).close(Outcome.ERROR)
     elif attempt.breaks_last_call(answer):
@@ -83,16 +85,20 @@ async def _hold(reply: Reply, events: EventStream, until: Callable[[], bool], *,
 
 async def _collect(reply: Reply, events: EventStream) -> NotUnderstood | None:
     """Holds a stream for a caller that streams, and otherwise makes `reply` whole. Returns any doubt about that."""
-    attempt, answer, generation = events.attempt, events.answer, events.attempt.generation
+    attempt, generation = events.attempt, events.attempt.generation
     if generation.streamed or not generation.knows_shape:
         await _hold(reply, events, until=lambda: not (attempt.spec.holds_streams or attempt.output.is_thinking))
         return None
+
+    def is_of_no_use() -> bool:
+        return (answer := events.answer).garbled or attempt.breaks_last_call(answer)
+
     try:
-        await _hold(reply, events, lambda: answer.garbled or attempt.breaks_last_call(answer), keeps=False)
+        await _hold(reply, events, is_of_no_use, keeps=False)
     except Unexplained:  # a stream that has only broken off is worth asking for again, unstreamed
-        if answer.error is not None or not attempt.streams:
+        if events.answer.error is not None or not attempt.streams:
             raise
-    if answer.error is not None:
+    if (answer := events.answer).error is not None:
         return None
     if not (events.is_over and answer.is_understood):
         reply.is_unscored = attempt.is_edited

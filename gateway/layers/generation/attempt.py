@@ -25,7 +25,7 @@ class GenerationAttempt(Attempt):
     ) -> None:
         chosen = call.attempt
         super().__init__(chosen.replica, chosen.url, chosen.tls, chosen.output, reads_tokens=True)
-        self.context, self.trace, self.spec = call.context, call.trace, spec
+        self.request, self.context, self.trace, self.spec = call.request, call.context, call.trace, spec
         self.generation = generation.for_server(self.replica.traits)
         self.output.token_limit = limit if 0 < (limit := self.generation.own_limit or 0) < _MAX_TOKENS else None
         self.pace = paces[self.replica].of(generation.model)
@@ -103,6 +103,7 @@ class GenerationAttempt(Attempt):
     def new_answer(self) -> Answer:
         answer = self.generation.new_answer()
         answer.starts_in_thought = self.quirks.starts_in_thought(now(), self._switches)
+        answer.note = dict(self.output.note)
         return answer
 
     def learn_from_stream(self, answer: Answer, meter: PaceMeter) -> None:
@@ -114,6 +115,7 @@ class GenerationAttempt(Attempt):
         if not self.generation.streams_each_token and self.generation.streamed and answer.finished:
             output.tokens = answer.tokens(cap)
             self.pace.saw_whole(now(), self.work, output.tokens, now() - self.sent_at, capped=cap is not None)
+        self._note_lengths(answer)
         self._learn_quirks(answer)
 
     def learn_from_whole(self, reply: Reply) -> Answer | None:
@@ -128,8 +130,15 @@ class GenerationAttempt(Attempt):
             self.output.prompt_tokens = answer.counted_prompt_tokens
             capped = cap is not None and answer.reached(cap)
             self.pace.saw_whole(now(), self.work, tokens // answer.choices, now() - self.sent_at, capped=capped)
+            self._note_lengths(answer)
             self._learn_quirks(answer)
         return answer
+
+    def _note_lengths(self, answer: Answer) -> None:
+        output = self.output
+        output.text_tokens = round((output.tokens or 0) * answer.text_pieces / max(answer.pieces, 1))
+        is_at_limit = answer.hit_limit or (self.cap is not None and answer.reached(self.cap))
+        output.is_finished = answer.finished and not is_at_limit and answer.error is None
 
     def _learn_quirks(self, answer: Answer) -> None:
         traits, cap = self.replica.traits, self.cap

@@ -11,7 +11,7 @@ from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.generation.events import NotUnderstood
 from gateway.layers.site import Site
 
-_REFUSALS = (400, 413, 422)  # how servers refuse a request's content
+REFUSALS = (400, 413, 422)  # how servers refuse a request's content
 _CRASHES = (500, 501)  # how a simple server refuses what it has not implemented
 
 
@@ -44,7 +44,7 @@ def cap(site: Site) -> Service:
 
 
 def _edited(call: Call, attempt: GenerationAttempt) -> Call:
-    generation, output, request = attempt.generation, attempt.output, call.request.asking_uncompressed()
+    generation, output, request = attempt.generation, attempt.output, attempt.request.asking_uncompressed()
     document = None if attempt.cap is None else generation.capped(attempt.cap)
     if attempt.streams:
         document = generation.streaming(document or generation.document)
@@ -66,7 +66,7 @@ def start_again(attempt: GenerationAttempt, branch: Branch) -> None:
 
 def take_back_if_refused(attempt: GenerationAttempt, reply: Reply) -> bool:
     """Takes an edit back if the server refused the request. Returns whether to send it again."""
-    if is_refused := reply.status in _REFUSALS and attempt.is_edited:
+    if is_refused := reply.status in REFUSALS and attempt.is_edited:
         reply.close(Outcome.ERROR)
         _take_one_back(attempt, f"The upstream answered {reply.status}.")
     return is_refused

@@ -15,6 +15,8 @@ from gateway.layers.generation.events import Event, EventKind, EventStream, NotU
 from gateway.layers.generation.last_tool_call import CalledATool
 from gateway.layers.generation.mark_capped import no_text_within_cap
 from gateway.layers.site import Site
+from gateway.protocols.budget_field import NOTE_KEY, with_note
+from gateway.protocols.generation.answer import Answer
 
 _COUNT_EVERY_BYTES = 32 << 10  # half of what a call may hold uncounted
 
@@ -40,7 +42,7 @@ def decode(site: Site) -> Service:
 class _DecodedStream(EventStream):
     def __init__(self, call: Call, attempt: GenerationAttempt, upstream: Reply, reply: Reply) -> None:
         self._decoder = Decoder(call, attempt)
-        super().__init__(attempt, self._decoder.answer)
+        super().__init__(attempt)
         self._upstream, self._reply = upstream, reply
         self._first_chunk, self._source = upstream.body, upstream.stream or Stream()
         self._silent_s = 0.0  # since the last token
@@ -48,8 +50,12 @@ class _DecodedStream(EventStream):
         self._uncounted_bytes = self._held_bytes = 0
         upstream.on_close(self._decoder.learn)
 
+    @property
+    def answer(self) -> Answer:
+        return self._decoder.answer
+
     async def advance(self) -> None:
-        answer, decoder = self.answer, self._decoder
+        answer, decoder = self._decoder.answer, self._decoder
         try:
             chunk = await self._next_chunk()
         except (Failure, TimeoutError) as error:  # a TimeoutError ends the wait for a finished answer's stream to close
@@ -153,12 +159,16 @@ def _checked(attempt: GenerationAttempt, reply: Reply) -> Reply:
         attempt.quirks.assembling.saw_failure(now())
     if answer is not None and attempt.breaks_last_call(answer):
         raise CalledATool(attempt.replica)
+    note = attempt.output.note
     if attempt.cap is not None and is_capped:
         if answer is not None and not answer.has_text:
             raise no_text_within_cap(attempt)
-        reply.outcome, reply.headers = Outcome.PARTIAL, h.without(reply.headers, h.BODY_FINGERPRINTS)
+        reply.outcome, note = Outcome.PARTIAL, note | {"cut": "cap"}
+        reply.body = generation.as_stopped_at_limit(reply.body, answer)
+    if note:
+        reply.headers = h.without(reply.headers, h.BODY_FINGERPRINTS)
         if reply.stream is None:
-            reply.body = generation.marked_as_capped(reply.body, answer)
+            reply.body = with_note(reply.body, {NOTE_KEY: note})
     return reply
 
 

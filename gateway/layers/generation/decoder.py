@@ -54,7 +54,7 @@ class Decoder:
             has_content = is_data or (answer.pieces and raw.strip())
             if has_tokens or (has_content and not answer.is_error_hidden):
                 kind = EventKind.TOKENS if has_tokens else EventKind.OTHER if is_data else EventKind.PING
-                events.append(Event(raw + answer.framing.separator, kind, answer.finished))
+                events.append(Event(raw + answer.framing.separator, kind, answer.finished, answer.text_length))
             if answer.ended or answer.error is not None:
                 break
         if answer.pieces > pieces_before:

@@ -1,5 +1,6 @@
 """A generated answer as a stream of events, and the base of the steps that transform it."""
 
+import math
 from abc import ABC, abstractmethod
 from enum import StrEnum, auto
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Event(NamedTuple):
     raw: bytes  # as the server sent it, with its separator
     kind: EventKind = EventKind.OTHER
     is_final: bool = False  # a finish reason has come with it or before it, and no output since
+    text_end: float = math.inf  # the length of the answer's text after it; unknown for a token that passed unread
 
 
 class NotUnderstood(UpstreamFailed):
@@ -35,11 +37,15 @@ class NotUnderstood(UpstreamFailed):
 class EventStream(Stream, ABC):
     """Events collect in `ready` until they are taken. Failures stay exceptions, up to the `encode` layer."""
 
-    def __init__(self, attempt: GenerationAttempt, answer: Answer) -> None:
-        self.attempt = attempt
-        self.answer = answer  # what the events have said. It may lack the latest plain tokens until `catch_up`.
+    def __init__(self, attempt: GenerationAttempt) -> None:
+        self.attempt = attempt  # the first, if another replica has continued it
         self.ready: list[Event] = []
         self.is_over = False
+
+    @property
+    @abstractmethod
+    def answer(self) -> Answer:
+        """What the events have said. It may lack the latest plain tokens until `catch_up`."""
 
     @abstractmethod
     async def advance(self) -> None:
@@ -64,10 +70,14 @@ class Step(EventStream):
     """Passes every event on. A subclass overrides `transform` to hold back, change or add some."""
 
     def __init__(self, call: Call, reply: Reply, source: EventStream) -> None:
-        super().__init__(source.attempt, source.answer)
+        super().__init__(source.attempt)
         self.call, self.reply, self.source = call, reply, source
         self.is_over = source.is_over
         self.ready = self.transform(source.take())  # the layers below may have waited for the first token
+
+    @property
+    def answer(self) -> Answer:
+        return self.source.answer
 
     @classmethod
     def layer(cls, site: Site) -> Service:

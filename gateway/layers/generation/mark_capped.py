@@ -34,7 +34,7 @@ class _MarkCapped(Step):
                 self._held += (event,)
         if not (self.is_over and is_at_cap):
             return passed + self._release() if self.is_over else passed
-        last_events = [event.raw.removesuffix(answer.framing.separator) for event in self._release()]
+        last_events = [event.raw for event in self._release()]
         if not answer.has_text:
             self.ready += passed
             self.attempt.log_as_unused(Outcome.TIMEOUT)

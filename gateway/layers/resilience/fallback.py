@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gateway.core import Call, Output, Reply, Service, now
-from gateway.core.failures import DeadlineExceeded, Failure, Fault, Rejected, TimedOut
+from gateway.core.failures import DeadlineExceeded, Diverted, Failure, Fault, Rejected, TimedOut
 from gateway.forecast.forecast import Forecast, WaitKind
 from gateway.layers.resilience.breaker import BreakerOpen
 from gateway.layers.resilience.breaker_state import Cause
@@ -82,7 +82,7 @@ class _Chain:
         if not (self._may_send and self._call.context.has_time(now())):
             return False
         open_for = failure.open_for if isinstance(failure := self._failure, BreakerOpen) else None
-        if open_for is Cause.SLOW:  # most of its answers still come in time
+        if open_for is Cause.SLOW or isinstance(failure, Diverted):  # it still answers, if only in part
             return True
         answers = (step.answer(self._call) for step in self._chain if isinstance(step, LocalFallback))
         return (self._own is None or open_for is Cause.STALLED) and not any(answers)

@@ -2,11 +2,11 @@
 
 import re
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from gateway.core.bodies.body import Document, parse
 from gateway.protocols import errors
-from gateway.protocols.budget_field import CAPPED, NOTE_KEY
+from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.framing import DONE, SSE, Framing
 from gateway.protocols.generation.reasoning import ReasoningFilter
 
@@ -16,6 +16,12 @@ MALFORMED = (TypeError, KeyError, IndexError, AttributeError, ValueError)
 _BYTES_FOR_A_PIECE = 60  # about the overhead of one short string in a list, in CPython
 _MAX_TOKENS = 100_000_000  # chosen: far more than any model's context
 _QUOTED_NUMBER = re.compile(r"\s*[-+]?[0-9]{1,18}(\.0*)?\s*")
+
+
+class Usage(NamedTuple):
+    tokens: int
+    prompt_tokens: int
+    is_counted: bool  # by the server; otherwise it is estimated
 
 
 class Answer(ABC):
@@ -33,9 +39,13 @@ class Answer(ABC):
         self.prompt_tokens_guess = prompt_tokens_guess
         self.starts_in_thought = False  # the prompt's template has opened one
         self.pieces = 0  # a floor on the tokens so far, since one event may carry several
+        self.text_pieces = 0  # those of them that are the answer's text, and not reasoning
+        self.text_length = 0  # in characters
         self._characters = self._other_bytes = 0
         self._filters: dict[int, ReasoningFilter] = {}
-        self._note: Document = {}
+        self.head: Document = {}  # the fields that each event repeats, such as the id
+        self.note: Document = {}  # what the gateway has done to it, for `x_budget`
+        self.final_usage: Usage | None = None  # set when the gateway ends it, since its events then lag behind
         self._has_event = False
         self.counted_tokens: int | None = None  # the server's own count
         self.counted_prompt_tokens: int | None = None
@@ -98,10 +108,13 @@ class Answer(ABC):
 
     def _count_content(self, text: str, choice: int = 0) -> None:
         """Count text that the user is meant to read, as opposed to reasoning or a tool's arguments."""
+        pieces = self.pieces
         self._count(text)
         if choice not in self._filters:
             self._filters[choice] = ReasoningFilter(starts_inside=self.starts_in_thought)
         self._filters[choice].feed(text)
+        self.text_length += len(text)
+        self.text_pieces = self.text_pieces + self.pieces - pieces if self.has_text else 0
 
     def tokens(self, cap: int | None) -> int:
         """Return the server's token count, or else an estimate that errs low, since a pace is learned from it."""
@@ -173,22 +186,55 @@ class Answer(ABC):
         counted = self.counted_tokens if self._choices_written == 1 else None
         return self.hit_limit and (counted is None or counted >= cap)
 
+    def usage(self, tokens: int) -> Usage:
+        """Return the usage so far. `tokens` is the best count there is without the server's."""
+        return self.final_usage or self._usage_so_far(tokens)
+
+    def _usage_so_far(self, tokens: int) -> Usage:
+        prompt_tokens = self.counted_prompt_tokens or self.prompt_tokens_guess
+        return Usage(self.counted_tokens or tokens, prompt_tokens, self.counted_tokens is not None)
+
+    def say(self, text: str) -> bytes:
+        """Add text to the answer, and return the events that carry it."""
+        return self._written(self._text_events(text)) if text else b""
+
     def cut(self, reason: str, tokens: int) -> bytes:
-        """End the answer here. `tokens` is the best count there is without the server's."""
-        return self._end_with({"cut": reason}, tokens) + self.closing
+        self.note = self.note | {"cut": reason}
+        return self.end(self.usage(tokens))
+
+    def end(self, usage: Usage, *, at_limit: bool = True) -> bytes:
+        """End the answer here, with its note. Without `at_limit` it ends as one that the model has finished."""
+        return self._end_with(usage, at_limit=at_limit) + self.closing
 
     def mark_capped(self, last_events: list[bytes], tokens: int) -> bytes:
         """Add the cap's note to `last_events`, which begin with the one that finished the answer, if any did."""
-        self._note, separator = CAPPED[NOTE_KEY], self.framing.separator
-        finishing = parse(self.framing.data_of(last_events[0]) or b"") if last_events else None
-        ending = self._end_with(self._note, tokens) if finishing is None else self.encode([self._as_capped(finishing)])
-        return ending + b"".join(event + separator for event in last_events[finishing is not None :])
+        self.note = self.note | {"cut": "cap"}
+        self._saw_cap()
+        if last_events and (finishing := self.with_note(last_events[0])) is not None:
+            return b"".join([finishing, *last_events[1:]])
+        return b"".join([self._end_with(self.usage(tokens), at_limit=True), *last_events])
 
-    def _as_capped(self, finishing: Document) -> Document:
-        return finishing | CAPPED
+    def _saw_cap(self) -> None:  # noqa: B027
+        """Correct the finish reason of a server that does not say when a limit has stopped it."""
 
-    def _end_with(self, note: Document, tokens: int) -> bytes:
-        events = self._ending(note, tokens)
+    def with_note(self, raw_event: bytes) -> bytes | None:
+        """Return the event that finished the answer with the note added, or None if it has no place for one."""
+        finishing = parse(self.framing.data_of(raw_event.removesuffix(self.framing.separator)) or b"")
+        return None if finishing is None else self.encode([self._noted(finishing)])
+
+    def _noted(self, finishing: Document) -> Document:
+        return finishing | {NOTE_KEY: self.note}
+
+    def _end_with(self, usage: Usage, *, at_limit: bool) -> bytes:
+        self.final_usage = usage
+        note = self.note | {"usage": "estimated"} if self._states_usage and not usage.is_counted else self.note
+        return self._written(self._ending(note, usage, at_limit=at_limit))
+
+    @property
+    def _states_usage(self) -> bool:
+        return True
+
+    def _written(self, events: list[Document]) -> bytes:
         for event in events:
             self.feed(event)
         return self.encode(events)
@@ -196,7 +242,7 @@ class Answer(ABC):
     def whole(self) -> Document:
         """Return the unstreamed form of a finished or cut answer."""
         whole = self._whole()
-        return whole | {NOTE_KEY: whole.get(NOTE_KEY, {}) | self._note} if self._note else whole
+        return whole | {NOTE_KEY: whole.get(NOTE_KEY, {}) | self.note} if self.note else whole
 
     def encode(self, events: list[Document]) -> bytes:
         return b"".join(self.framing.encode(each, each.get("type") if self.names_events else None) for each in events)
@@ -213,7 +259,10 @@ class Answer(ABC):
     def _feed(self, event: Document) -> None: ...
 
     @abstractmethod
-    def _ending(self, note: Document, tokens: int) -> list[Document]: ...
+    def _text_events(self, text: str) -> list[Document]: ...
+
+    @abstractmethod
+    def _ending(self, note: Document, usage: Usage, *, at_limit: bool) -> list[Document]: ...
 
     @abstractmethod
     def _whole(self) -> Document: ...

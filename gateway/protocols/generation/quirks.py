@@ -4,12 +4,15 @@ import math
 
 from cachetools import LRUCache
 
+from gateway.protocols.generation.edits import ThinkingLimit
+
 # Chosen: the wait after a finish reason, for more text; and for the usage, from a server that never closes its streams.
 CLOSING_WAIT_S, _USAGE_WAIT_S = 2.0, 0.25
 _LONGER_WAIT, _FULL_WAIT = 1.1, 0.99  # chosen: tolerances for timer jitter when waits are compared
 _FIRST_MEMORY_S, _MEMORY_S = 30.0, 600.0  # chosen: one odd stream may be an accident, but a second is not
 # Chosen: answers that close a thought which they never opened. One alone may only have quoted the marker.
 _MIN_SIGHTINGS, _MAX_SIGHTINGS, _SIGHTINGS_MEMORY_S = 2, 4, 3600.0
+_USELESS_FOR_S = 3600.0  # chosen: it changes only with the server, and each trial may cost an answer
 _MAX_SETTINGS = 16  # memory bound: callers choose the settings for thinking
 
 
@@ -41,6 +44,15 @@ class Quirks:
         self._closes_until = self._stays_open_until = -math.inf
         self._waited_in_vain_s = self._longest_vain_wait_s = 0.0
         self._thought_sightings: LRUCache[str, tuple[int, float]] = LRUCache(_MAX_SETTINGS)  # count, and last time
+        self._useless_until: dict[ThinkingLimit, float] = {}
+
+    def may_take(self, now: float, limit: ThinkingLimit) -> bool:
+        """Whether this way to limit thinking is worth sending."""
+        return now >= self._useless_until.get(limit, -math.inf)
+
+    def saw_useless(self, now: float, limit: ThinkingLimit) -> None:
+        """Record that the server refused it, or that the model thought on regardless."""
+        self._useless_until[limit] = now + _USELESS_FOR_S
 
     def closing_wait_s(self, now: float, room_s: float) -> float:
         """Return how long to wait for a stream to close. A call with more `room_s` than any before waits in full."""

@@ -25,6 +25,12 @@ _ANY_OPENER = re.compile("|".join(map(re.escape, [*_THOUGHTS, _ANALYSIS_CHANNEL]
 _KEPT = max(map(len, _MARKERS))  # enough to find a marker that is split across pieces
 
 
+def answer_start(text: str) -> int:
+    """Return where the answer begins in a text that may have its reasoning in front."""
+    found = _ANY_CLOSER.search(text)
+    return found.end() if found else 0
+
+
 class ReasoningFilter:
     """Follows one text as it grows. `starts_inside` is for a prompt template that has opened the thought itself."""
 

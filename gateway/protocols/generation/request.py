@@ -13,9 +13,9 @@ from gateway.core import Reply, Request, Traits, json_reply, unix_time
 from gateway.core.bodies.body import Document, Unparsed, dump, present, short_name
 from gateway.core.http import headers as h
 from gateway.protocols import errors
-from gateway.protocols.budget_field import CAPPED, with_note
 from gateway.protocols.framing import SSE, Framing
 from gateway.protocols.generation.answer import MALFORMED, Answer, whole_number
+from gateway.protocols.generation.edits import ThinkingLimit, merged, with_last_message, with_user_text
 
 IMPLIED = "implied"  # in place of a field's name: the limit that the API sets when the request states none
 
@@ -102,6 +102,18 @@ class Generation(ABC):
     def can_cap(self) -> bool:
         return self.is_plain_text and not self.has_tools
 
+    @cached_property
+    def is_one_text(self) -> bool:
+        """Whether the answer is one plain text, to which nothing else refers, such as log probabilities."""
+        return self.is_plain_text and self._choices == 1 and not self._refers_to_text()
+
+    def _refers_to_text(self) -> bool:
+        return _asks_for_more_than_a_stream_has(self._question)
+
+    @property
+    def _choices(self) -> int:
+        return 1
+
     @property
     def has_tools(self) -> bool:
         return bool(self.document.get("tools") or self.document.get("functions"))
@@ -185,8 +197,32 @@ class Generation(ABC):
         lowered = {key: cap for key, own in stated.items() if own is not None and (own > cap or own == _UNLIMITED)}
         return self._with_limits(lowered) if lowered else None
 
+    def after(self, written: int, limit: int) -> Document:
+        """Return the document with its limits counted on from `written` tokens, for the rest of an answer."""
+        fewest = {"min_tokens": max(self.lowest_cap - written, 0)} if "min_tokens" in self.document else {}
+        return (self.capped(limit - written) or self.document) | fewest
+
     def streaming(self, document: Document) -> Document:
         return document | {"stream": True}
+
+    def continued(self, text: str) -> Document | None:
+        """Return the document that asks for the rest of an answer which begins with `text`, or None if none can."""
+        return with_last_message(self.document, "messages", {"role": "assistant", "content": text})
+
+    def with_instruction(self, text: str) -> Document | None:
+        """Return the document with `text` after the user's last words, or None if the prompt does not end with them.
+
+        All that was in the prompt stays in front of it, so the server's prefix cache still matches.
+        """
+        return with_user_text(self.document, "messages", text, "text")
+
+    def with_thinking(self, limit: ThinkingLimit, tokens: int) -> Document | None:
+        """Return the document with thinking limited in this way, or None if the API has no such way."""
+        fields = self._thinking_fields(limit, tokens)
+        return merged(self.document, fields) if fields else None
+
+    def _thinking_fields(self, limit: ThinkingLimit, tokens: int) -> Document | None:
+        return None
 
     def without_tool_calls(self) -> Document | None:
         """Return the document with tool calls turned off, or None if it offers no tools."""
@@ -225,8 +261,9 @@ class Generation(ABC):
         has_failed = any(map(errors.is_failed_ending, _FINISH_REASON.findall(raw_answer)))
         return has_failed, _STOPPED_AT_A_LIMIT.search(raw_answer) is not None
 
-    def marked_as_capped(self, raw_answer: bytes, answer: Answer | None) -> bytes:
-        return with_note(raw_answer, CAPPED)
+    def as_stopped_at_limit(self, raw_answer: bytes, answer: Answer | None) -> bytes:
+        """Return an unstreamed answer that the cap has ended, with a finish reason that says so."""
+        return raw_answer
 
     def _at(self, *path: str) -> object:
         value: object = self.document

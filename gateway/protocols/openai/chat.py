@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from gateway.core.bodies.body import Document, Unparsed, present
 from gateway.protocols.generation.answer import Answer, whole_number
+from gateway.protocols.generation.edits import TEMPLATE_WITHOUT_THINKING, ThinkingLimit, with_suffix
 from gateway.protocols.generation.request import IMPLIED, Generation
 from gateway.protocols.openai.chat_answer import MAX_CHOICES, ONLY_IN_CHUNKS, ChoicesAnswer
 
@@ -40,6 +41,18 @@ class Chat(Generation):
     def streaming(self, document: Document) -> Document:
         # The running counts give a cut answer its true usage.
         return document | {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+
+    def continued(self, text: str) -> Document | None:
+        # vLLM needs both flags, SGLang the first, and llama-server takes them. Ollama goes by the model's template.
+        document = super().continued(text)
+        return document and document | {"continue_final_message": True, "add_generation_prompt": False}
+
+    def _thinking_fields(self, limit: ThinkingLimit, tokens: int) -> Document | None:
+        if limit != "budget":
+            return TEMPLATE_WITHOUT_THINKING | {"reasoning_effort": limit}
+        # Each of vLLM, llama-server (old and new) and SGLang reads its own field, and ignores the others.
+        keys = "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"
+        return dict.fromkeys(keys, tokens) | {"custom_params": {"thinking_budget": tokens}}
 
     def new_answer(self) -> Answer:
         return ChoicesAnswer(self._choices, self._prompt_tokens_guess, chat=self.is_chat, wants_usage=self._wants_usage)
@@ -89,3 +102,9 @@ class Completions(Chat):
     def can_assemble(self) -> bool:
         # With a limit of 0 the call scores or caches its prompt, and there is nothing to cut.
         return super().can_assemble and self.own_limit != 0
+
+    def continued(self, text: str) -> Document | None:
+        return with_suffix(self.document, "prompt", text)
+
+    def _thinking_fields(self, limit: ThinkingLimit, tokens: int) -> Document | None:
+        return None  # the caller has applied the template itself

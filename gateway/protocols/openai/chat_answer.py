@@ -6,7 +6,7 @@ from gateway.core.bodies.body import Document, parse
 from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.errors import openai_error
 from gateway.protocols.framing import token_pattern
-from gateway.protocols.generation.answer import Answer, merge, token_count
+from gateway.protocols.generation.answer import Answer, Usage, merge, token_count
 
 MAX_CHOICES = 1024  # memory bound
 ONLY_IN_CHUNKS = ("choices", "usage", "obfuscation")
@@ -44,7 +44,6 @@ class ChoicesAnswer(Answer):
         super().__init__(choices, prompt_tokens_guess)
         self._chat = chat
         self._wants_usage = wants_usage
-        self._head: Document = {}
         self._choices: dict[int, _Choice] = {}
         self._last_finished: int | None = None
         self._usage_after: dict[int, Document] = {}
@@ -52,7 +51,7 @@ class ChoicesAnswer(Answer):
         self._changed_reason = self._has_reason_field = False
 
     def _feed(self, event: Document) -> None:
-        head, pieces = self._head, self.pieces
+        head, pieces = self.head, self.pieces
         for key, value in event.items():
             if value is not None and not (head.get(key) and (not value or key in _IDENTITY)):
                 head[key] = value
@@ -153,7 +152,7 @@ class ChoicesAnswer(Answer):
 
     @property
     def is_in_doubt(self) -> bool:
-        return self._changed_reason or not (self._is_counted and all(key in self._head for key in _IDENTITY))
+        return self._changed_reason or not (self._is_counted and all(key in self.head for key in _IDENTITY))
 
     @property
     def may_omit_reason(self) -> bool:
@@ -178,45 +177,59 @@ class ChoicesAnswer(Answer):
     def text(self) -> str:
         return next(("".join(choice.texts["content"]) for choice in self._choices.values()), "")
 
-    def cut(self, reason: str, tokens: int) -> bytes:
+    def end(self, usage: Usage, *, at_limit: bool = True) -> bytes:
         if self.finished or self.resumed:  # this server gives a finish reason before it has finished
             for choice in self._choices.values():
                 choice.fields.pop("finish_reason", None)
-        return super().cut(reason, tokens)
+        return super().end(usage, at_limit=at_limit)
 
-    def _ending(self, note: Document, tokens: int) -> list[Document]:
-        head: Document = {key: self._head[key] for key in ("id", "object", "created", "model") if key in self._head}
-        usage, counted = self._usage_so_far(tokens)
-        note = note if counted or not self._wants_usage else note | {"usage": "estimated"}
-        events = []
-        for index in self._unfinished():
-            # A choice that has not begun still needs its role.
-            delta = {} if index in self._choices else {"role": "assistant", "content": ""}
-            part = {"index": index, **({"delta": delta} if self._chat else {"text": ""}), "finish_reason": "length"}
-            events.append({**head, "choices": [part], NOTE_KEY: note})
-        return [*events, {**head, "choices": [], "usage": usage}] if self._wants_usage else events
+    def _chunk(self, **fields: object) -> Document:
+        return {key: self.head[key] for key in ("id", "object", "created", "model") if key in self.head} | fields
 
-    def _usage_so_far(self, tokens: int) -> tuple[Document, bool]:
-        """Return the usage, and whether the server counted it: vLLM can as it goes, but others only at the end."""
+    def _part(self, index: int, text: str, reason: str | None) -> Document:
+        # A choice that has not begun still needs its role.
+        delta = {"content": text} if text else {}
+        delta = delta if index in self._choices else {"role": "assistant", "content": text}
+        return {"index": index, **({"delta": delta} if self._chat else {"text": text}), "finish_reason": reason}
+
+    def _text_events(self, text: str) -> list[Document]:
+        return [self._chunk(choices=[self._part(0, text, None)])]
+
+    @property
+    def _states_usage(self) -> bool:
+        return self._wants_usage
+
+    def _ending(self, note: Document, usage: Usage, *, at_limit: bool) -> list[Document]:
+        parts = (self._part(index, "", "length" if at_limit else "stop") for index in self._unfinished())
+        events = [self._chunk(choices=[part]) | {NOTE_KEY: note} for part in parts]
+        return [*events, self._chunk(choices=[], usage=_stated(usage))] if self._wants_usage else events
+
+    def _usage_so_far(self, tokens: int) -> Usage:
+        """vLLM can count as it goes, but other servers only at the end."""
         running = [choice.usage for choice in self._choices.values() if choice.usage]
-        counted = len(running) == len(self._choices) > 0
-        prompt = self.prompt_tokens_guess
-        if counted:
-            tokens = sum(token_count(usage.get("completion_tokens")) or 0 for usage in running)
-            prompt = token_count(running[0].get("prompt_tokens")) or prompt
-        return {"prompt_tokens": prompt, "completion_tokens": tokens, "total_tokens": prompt + tokens}, counted
+        if self._is_counted and len(self._choices) == 1:
+            return super()._usage_so_far(tokens)
+        if not len(running) == len(self._choices) > 0:
+            return Usage(tokens, self.prompt_tokens_guess, is_counted=False)
+        tokens = sum(token_count(usage.get("completion_tokens")) or 0 for usage in running)
+        return Usage(tokens, token_count(running[0].get("prompt_tokens")) or self.prompt_tokens_guess, is_counted=True)
 
     def _whole(self) -> Document:
-        whole = {key: value for key, value in self._head.items() if key not in ONLY_IN_CHUNKS}
+        whole = {key: value for key, value in self.head.items() if key not in ONLY_IN_CHUNKS}
         whole["object"] = "chat.completion" if self._chat else "text_completion"
         whole["choices"] = [self._choices[index].whole(chat=self._chat) for index in sorted(self._choices)]
         # vLLM sums the choices once, at the end. llama-server counts each, and unstreamed reports the first.
         first = self._choices.get(0)
         usage = self._usage_after.get(0) or next(iter(self._usage_after.values()), None) or (first and first.usage)
         if not usage:
-            usage = self._usage_so_far(self.pieces)[0]
+            usage = _stated(self.usage(self.pieces))
             whole[NOTE_KEY] = whole.get(NOTE_KEY, {}) | {"usage": "estimated"}
         return whole | {"usage": usage}
+
+
+def _stated(usage: Usage) -> Document:
+    total = usage.prompt_tokens + usage.tokens
+    return {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.tokens, "total_tokens": total}
 
 
 def _has_whole_arguments(call: Document) -> bool:

@@ -7,7 +7,8 @@ from gateway.core.bodies.body import Document, dump, parse, present
 from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.errors import anthropic_error
 from gateway.protocols.framing import SSE, token_pattern
-from gateway.protocols.generation.answer import Answer, merge, token_count
+from gateway.protocols.generation.answer import Answer, Usage, merge, token_count
+from gateway.protocols.generation.edits import TEMPLATE_WITHOUT_THINKING, ThinkingLimit, merged
 from gateway.protocols.generation.request import Generation
 
 _PROSE = ("text", "thinking")
@@ -105,10 +106,24 @@ class MessagesAnswer(Answer):
     def text(self) -> str:
         return "".join(text for block in self._blocks.values() for text in block.texts.get("text", ()))
 
-    def _ending(self, note: Document, tokens: int) -> list[Document]:
-        stops = [{"type": "content_block_stop", "index": index} for index, block in self._blocks.items() if block.open]
-        ending = {"type": "message_delta", "delta": {"stop_reason": "max_tokens", "stop_sequence": None}}
-        return [*stops, {**ending, "usage": {"output_tokens": tokens}, NOTE_KEY: note | {"usage": "estimated"}}]
+    def _stops(self) -> list[Document]:
+        return [{"type": "content_block_stop", "index": index} for index, block in self._blocks.items() if block.open]
+
+    def _text_events(self, text: str) -> list[Document]:
+        index, opening = max(self._blocks, default=-1), []
+        if index < 0 or not (self._blocks[index].open and self._blocks[index].start["type"] == "text"):
+            index += 1
+            start = {"type": "content_block_start", "index": index, "content_block": {"type": "text", "text": ""}}
+            opening = [*self._stops(), start]
+        return [
+            *opening,
+            {"type": "content_block_delta", "index": index, "delta": {"type": "text_delta", "text": text}},
+        ]
+
+    def _ending(self, note: Document, usage: Usage, *, at_limit: bool) -> list[Document]:
+        stop = {"stop_reason": "max_tokens" if at_limit else "end_turn", "stop_sequence": None}
+        ending = {"type": "message_delta", "delta": stop, "usage": {"output_tokens": usage.tokens}, NOTE_KEY: note}
+        return [*self._stops(), ending]
 
     def _whole(self) -> Document:
         content = [block.whole() for block in self._blocks.values()] or [{"type": "text", "text": ""}]
@@ -122,6 +137,12 @@ class Messages(Generation):
     def _is_structured(self) -> bool:
         formats = (self.document.get("output_format"), self._format_in("output_config"))
         return super()._is_structured() or any(map(self._asks_for_json, formats))
+
+    def with_thinking(self, limit: ThinkingLimit, tokens: int) -> Document | None:
+        if limit == "budget":
+            return self.document | {"thinking": {"type": "enabled", "budget_tokens": tokens}}
+        off = merged(self.document, TEMPLATE_WITHOUT_THINKING) | {"thinking": {"type": "disabled"}}
+        return off if limit == "none" else None
 
     def new_answer(self) -> Answer:
         return MessagesAnswer(self._prompt_tokens_guess)

@@ -1,12 +1,20 @@
 """`/v1/responses`. Its last event holds the whole response, so a cut has to build one."""
 
+import uuid
 from dataclasses import dataclass, field
 
 from gateway.core.bodies.body import Document, dump, parse, short_name
-from gateway.protocols.budget_field import CAPPED, NOTE_KEY
+from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.errors import openai_error
 from gateway.protocols.framing import token_pattern
-from gateway.protocols.generation.answer import Answer, lacks, merge, token_count
+from gateway.protocols.generation.answer import Answer, Usage, lacks, merge, token_count
+from gateway.protocols.generation.edits import (
+    TEMPLATE_WITHOUT_THINKING,
+    ThinkingLimit,
+    with_last_message,
+    with_suffix,
+    with_user_text,
+)
 from gateway.protocols.generation.request import Generation
 
 # vLLM up to 0.32 ends a capped answer with `response.completed`, so the status decides, not the event.
@@ -21,6 +29,7 @@ _NOT_STORED = {"store": False}  # no server has a response that the gateway has 
 class _Item:
     item: Document
     done: bool = False
+    has_open_part: bool = False
     parts: list[Document] = field(default_factory=list)
     open_text: list[str] = field(default_factory=list)
 
@@ -66,6 +75,7 @@ class ResponsesAnswer(Answer):
         self._response: Document = {}
         self._items: list[_Item] = []
         self._next_number = 0
+        self._was_called_complete = False  # although the cap ended it
 
     def _feed(self, event: Document) -> None:
         kind = event["type"]
@@ -102,6 +112,7 @@ class ResponsesAnswer(Answer):
         if text:
             self._count_content(text) if item.item["type"] == "message" else self._count(text)
             item.open_text.append(text)
+            item.has_open_part = True
 
     def _catch_up(self, item: _Item, known: str, restated: str) -> None:
         """Add the text that no delta has brought: an event that restates a part or an item may be the first with it."""
@@ -113,6 +124,7 @@ class ResponsesAnswer(Answer):
         is_reasoning = subject.startswith("reasoning") or (part or {}).get("type") == "reasoning_text"
         item = self._item_of(event, "reasoning" if is_reasoning else "message")
         self._catch_up(item, "".join(item.open_text), (part or event).get("text") or "")
+        item.has_open_part = not (done and part is not None)
         if done and part is not None:
             item.parts.append(part | ({"text": "".join(item.open_text)} if item.open_text else {}))
             item.open_text.clear()
@@ -159,13 +171,28 @@ class ResponsesAnswer(Answer):
         # llama-server and Ollama say `completed` whatever stopped it.
         return super().reached(cap) if self.hit_limit else (self.counted_tokens or self.pieces) >= cap
 
-    def _as_capped(self, finishing: Document) -> Document:
-        kind = finishing.get("type") if self.hit_limit else "response.incomplete"
-        self.hit_limit = True
-        self._response |= _AT_THE_LIMIT | CAPPED
-        return finishing | {"type": kind, "response": self._response}
+    def _saw_cap(self) -> None:
+        self._was_called_complete, self.hit_limit = not self.hit_limit, True
+        self._response |= _AT_THE_LIMIT
 
-    def _ending(self, note: Document, tokens: int) -> list[Document]:
+    def _noted(self, finishing: Document) -> Document:
+        kind = "response.incomplete" if self._was_called_complete else finishing.get("type")
+        return finishing | {"type": kind, "response": self._response | {NOTE_KEY: self.note}}
+
+    def _text_events(self, text: str) -> list[Document]:
+        last, index, events = self._items[-1] if self._items else None, len(self._items) - 1, []
+        if last is None or last.done or last.item["type"] != "message":
+            item = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "status": "in_progress"}
+            last, index = _Item(item), index + 1
+            events.append({"type": "response.output_item.added", "output_index": index, "item": item | {"content": []}})
+        place = _place(last.item, index, len(last.parts))
+        if not last.has_open_part:
+            events.append({"type": "response.content_part.added", **place, "part": _text_part("")})
+        events.append({"type": "response.output_text.delta", **place, "delta": text, "logprobs": []})
+        return _numbered(events, self._next_number)
+
+    def _ending(self, note: Document, usage: Usage, *, at_limit: bool) -> list[Document]:
+        status = _AT_THE_LIMIT if at_limit else {"status": "completed"}
         events: list[Document] = []
         output = []
         for index, each in enumerate(self._items):
@@ -177,12 +204,12 @@ class ResponsesAnswer(Answer):
                     events += _part_endings(_place(item, index, len(each.parts)), parts[-1])
                 elif text:
                     parts.append({"type": "reasoning_text", "text": text})
-                item = item | {"content": parts, "status": "incomplete"}
+                item = item | {"content": parts, "status": status["status"]}
                 events.append({"type": "response.output_item.done", "output_index": index, "item": item})
             output.append(item)
-        response = self._named() | _AT_THE_LIMIT | _NOT_STORED | {NOTE_KEY: note | {"usage": "estimated"}}
-        response |= {"output": output, "usage": _usage(self.prompt_tokens_guess, tokens)}
-        return _numbered([*events, {"type": "response.incomplete", "response": response}], self._next_number)
+        response = self._named() | status | _NOT_STORED | {NOTE_KEY: note}
+        response |= {"output": output, "usage": _usage(usage.prompt_tokens, usage.tokens)}
+        return _numbered([*events, {"type": f"response.{status['status']}", "response": response}], self._next_number)
 
     def _whole(self) -> Document:
         # The server echoes the limit that it was sent. Unless that ended the answer, the caller expects its own.
@@ -240,13 +267,30 @@ class Responses(Generation):
         extras = any(self.document.get(key) for key in ("include", "enable_response_messages"))
         return super().can_assemble and not self.keeps_state(self.document) and not extras
 
+    def _refers_to_text(self) -> bool:
+        # A stored response must say what its caller was told.
+        return super()._refers_to_text() or self.keeps_state(self.document) or bool(self.document.get("include"))
+
+    def continued(self, text: str) -> Document | None:
+        # vLLM goes on from a last message that has this status.
+        begun = {"id": self._new_id("msg_"), "type": "message", "role": "assistant", "status": "in_progress"}
+        asked = self.document.get("input")
+        listed = {"input": [{"role": "user", "content": asked}]} if isinstance(asked, str) else {}
+        return with_last_message(self.document | listed, "input", begun | {"content": [_text_part(text)]})
+
+    def with_instruction(self, text: str) -> Document | None:
+        document = self.document
+        return with_suffix(document, "input", f"\n\n{text}") or with_user_text(document, "input", text, "input_text")
+
+    def _thinking_fields(self, limit: ThinkingLimit, tokens: int) -> Document | None:
+        return None if limit == "budget" else TEMPLATE_WITHOUT_THINKING | {"reasoning": {"effort": limit}}
+
     def _is_structured(self) -> bool:
         return super()._is_structured() or self._asks_for_json(self._format_in("text"))
 
-    def marked_as_capped(self, raw_answer: bytes, answer: Answer | None) -> bytes:
-        if answer is not None and not answer.hit_limit:  # it says `completed`
-            raw_answer = dump((parse(raw_answer) or {}) | _AT_THE_LIMIT)
-        return super().marked_as_capped(raw_answer, answer)
+    def as_stopped_at_limit(self, raw_answer: bytes, answer: Answer | None) -> bytes:
+        says_completed = answer is not None and not answer.hit_limit
+        return dump((parse(raw_answer) or {}) | _AT_THE_LIMIT) if says_completed else raw_answer
 
     def new_answer(self) -> Answer:
         return ResponsesAnswer(self, self._prompt_tokens_guess)

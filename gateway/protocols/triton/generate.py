@@ -6,10 +6,12 @@ import re
 from gateway.core import Request
 from gateway.core.bodies.body import Document, dump, parse, present, short_name
 from gateway.protocols.budget_field import NOTE_KEY
-from gateway.protocols.generation.answer import Answer, token_count, whole_number
+from gateway.protocols.generation.answer import Answer, Usage, token_count, whole_number
+from gateway.protocols.generation.edits import with_suffix
 from gateway.protocols.generation.request import Generation
 
 _SAMPLING = "sampling_parameters"  # the vLLM back end's: a JSON string that replaces `parameters`
+_IDENTITY = ("id", "model_name", "model_version")
 _CONSTRAINED = re.compile("guided|structured_outputs|response_format|json_schema")
 # More of these than there are tokens, for any usual tokeniser. Outside ASCII, a token may be one byte.
 _SMALLER_THAN_TOKENS = re.compile(rb"[A-Za-z]{1,4}|\S|\n")
@@ -47,7 +49,7 @@ class GenerateAnswer(Answer):
             self._count_content(text)
             if len(text) > 32:  # a whole answer comes as one event, and not every language puts spaces between words
                 self.pieces = max(self.pieces, pieces + len(_utf8(text)) // _MAX_BYTES_PER_TOKEN)
-        self._last = event
+        self._last, self.head = event, {key: event[key] for key in _IDENTITY if key in event}
         if counts := [token_count(count) or 0 for count in _listed(event.get("num_output_tokens"))]:
             self.counted_tokens = (self.counted_tokens or 0) + max(counts)
         reasons = _listed(event.get("finish_reason"))
@@ -78,9 +80,15 @@ class GenerateAnswer(Answer):
             return self.pieces + len(_utf8(text)) - len(text) >= 0.75 * cap
         return len(_SMALLER_THAN_TOKENS.findall(_utf8(text))) >= cap
 
-    def _ending(self, note: Document, tokens: int) -> list[Document]:
-        head: Document = {key: self._last[key] for key in ("id", "model_name", "model_version") if key in self._last}
-        return [{**head, "text_output": "", "finish_reason": "length", NOTE_KEY: note}]
+    def _text_events(self, text: str) -> list[Document]:
+        return [self.head | {"text_output": text}]
+
+    @property
+    def _states_usage(self) -> bool:
+        return False
+
+    def _ending(self, note: Document, usage: Usage, *, at_limit: bool) -> list[Document]:
+        return [self.head | {"text_output": "", "finish_reason": "length" if at_limit else "stop", NOTE_KEY: note}]
 
     def _whole(self) -> Document:
         return self._last | {"text_output": self.text}
@@ -123,6 +131,19 @@ class Generate(Generation):
     def _stated(self, *keys: str) -> list[object]:
         """Return the values of these keys from every place where a back end may read them."""
         return [place.get(key) for place in self._places.values() for key in keys]
+
+    @property
+    def _choices(self) -> int:
+        return max(whole_number(each) or 1 for each in self._stated("n", "beam_width"))
+
+    def _refers_to_text(self) -> bool:
+        return any(self._stated("logprobs", "return_logprobs", "return_log_probs"))
+
+    def streaming(self, document: Document) -> Document:
+        return document  # the route says whether it streams
+
+    def continued(self, text: str) -> Document | None:
+        return with_suffix(self.document, "text_input", text)
 
     def without_tool_calls(self) -> Document | None:
         return None

@@ -1,0 +1,25 @@
+"""The answer as far as a step has passed it on, from which the gateway can write the rest itself."""
+
+from gateway.layers.generation.attempt import GenerationAttempt
+from gateway.layers.generation.events import Event
+from gateway.protocols.generation.answer import Answer
+
+_MAX_UNREAD = 256  # memory bound. A shorter answer that needs no help is never read a second time.
+
+
+class Transcript:
+    def __init__(self, attempt: GenerationAttempt) -> None:
+        self._answer, self._unread = attempt.new_answer(), list[Event]()
+
+    def add(self, events: list[Event]) -> list[Event]:
+        self._unread += events
+        if len(self._unread) > _MAX_UNREAD:
+            self.read()
+        return events
+
+    def read(self) -> Answer:
+        answer, unread, self._unread = self._answer, self._unread, []
+        for event in unread:
+            for raw in event.raw.split(answer.framing.separator):  # the gateway's own may hold several
+                answer.read(raw)
+        return answer
