@@ -108,6 +108,8 @@ async def _play(server: Proxy, relay: Proxy, gateway: Proxy, seed: int) -> dict[
                 sys.exit(f"A call with {left_ms:.0f} ms got no answer: {await response.text()}")
             return _read(await response.read())
 
+    pace_ms = 0.0
+
     async def ms_per_token() -> float:
         began_at, length = time.monotonic(), _ROOM[0]
         calls = (ask(_PROMPTS["prose"][0], "", _BUDGET_MS, max_tokens=length, ignore_eos=True) for _ in range(_AT_ONCE))
