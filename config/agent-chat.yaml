@@ -62,7 +62,7 @@ pipelines:
       # Rather than lose the run, it waits through extraction's time too, which leaves room for a hedge.
       - name: safety
         upstream: safety
-        budget_ms: 120
+        budget_ms: 100
         priority: high
         owner: trust
         batch: {}
@@ -73,7 +73,7 @@ pipelines:
       # cut to leave it; after any other answer it borrows what is left.
       - name: extraction
         upstream: extraction
-        budget_ms: 80
+        budget_ms: 110
         optional: true
         priority: low
         hedge: {}

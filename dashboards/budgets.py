@@ -102,12 +102,21 @@ def _tiles() -> list[Panel]:
     ]
 
 
+def _about_use(name: str) -> str:
+    left_out = " Generation that borrows is left out, since its long answers are meant to take all of it."
+    return f"The {name} of a call's time over its stage's budget and what it could borrow." + left_out * (name != "p50")
+
+
+def _judged_use(name: str, over: str) -> str:
+    use = quantile(PERCENTILES[name], _USE, STAGES, "stage", over)
+    return use if name == "p50" else f"{use} unless on (stage) gateway_stage_fills_allowance{{{PIPELINE}}}"
+
+
 def _use_now(name: str) -> Panel:
     return bars(
         f"Budget use per stage, {name}",
-        f"A stage's {name} over its budget_ms: healthy up to 40%, at risk from 85%. A stage that borrows can pass "
-        "100%. Click a bar to see why.",
-        [Query(quantile(PERCENTILES[name], _USE, STAGES, "stage", LATELY), "{{stage}}")],
+        f"{_about_use(name)} Healthy up to 40%, at risk from 85%. Click a bar to see why.",
+        [Query(_judged_use(name, LATELY), "{{stage}}")],
         BUDGET_USE,
         label="stage",
         width=12,
@@ -117,8 +126,8 @@ def _use_now(name: str) -> Panel:
 
 
 def _use(name: str) -> Panel:
-    about = f"Each stage's {name} over its budget_ms. The lines are at 40% and 85%."
-    query = Query(quantile(PERCENTILES[name], _USE, STAGES, "stage"), "{{stage}}", has_exemplars=name == "p95")
+    about = f"{_about_use(name)} The lines are at 40% and 85%."
+    query = Query(_judged_use(name, STEP), "{{stage}}", has_exemplars=name == "p95")
     return graph(f"Budget use over time, {name}", about, SHARE, [query], BUDGET_USE).axis_soft_max(1)
 
 

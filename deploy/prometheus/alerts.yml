@@ -3,9 +3,12 @@ groups:
   - name: gateway-stage-alerts
     rules:
       - alert: StageP95NearBudget
+        # Long answers are meant to take all that generation can borrow. Its median and its shortened answers alert.
         expr: |
-          (stage:gateway_budget_use:p95_5m > 0.85 and stage:gateway_calls:increase5m >= 20)
-            * on (pipeline, stage) group_left (owner) stage:gateway_owner:info
+          (
+            stage:gateway_budget_use:p95_5m > 0.85 and stage:gateway_calls:increase5m >= 20
+              unless on (pipeline, stage) gateway_stage_fills_allowance
+          ) * on (pipeline, stage) group_left (owner) stage:gateway_owner:info
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -7,7 +7,16 @@ from gateway.core import UNANSWERED
 from gateway.runs.result import Result
 
 _UNANSWERED = frozenset(map(str, UNANSWERED))
-_AMOUNTS = ("queue_ms", "first_token_ms", "tokens", "ms_per_token", "request_bytes", "token_limit")
+_AMOUNTS = (
+    "queue_ms",
+    "first_token_ms",
+    "tokens",
+    "ms_per_token",
+    "request_bytes",
+    "token_limit",
+    "stage_budget_ms",
+    "usable_ms",
+)
 _LONGEST_MS, _LAST_DATE_MS = 1e10, 1e14  # chosen: 115 days and the year 5138; more than that is a damaged line
 # This runs for every line of a log, and a named tuple's own constructor and an enum's members are slow.
 _new, _WHOLE = tuple.__new__, Result.WHOLE
@@ -40,6 +49,8 @@ class Logged(NamedTuple):
     ms_per_token: float | None = None
     request_bytes: float | None = None
     token_limit: float | None = None
+    stage_budget_ms: float | None = None  # the one in force, if its stage borrows
+    usable_ms: float | None = None  # the same stage's time that counts as a budget use of 100%
     would: str | None = None
     owner: str | None = None
     priority: str | None = None

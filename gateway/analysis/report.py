@@ -1,9 +1,11 @@
 """A summary as the document that `report --json` prints, and from which its tables and its page are drawn."""
 
 from datetime import UTC, datetime
+from math import isclose
 from typing import Any
 
 from gateway.analysis.critical_path import phases, slow_runs
+from gateway.analysis.distribution import PERCENTILES
 from gateway.analysis.release_gate import Check, overall
 from gateway.analysis.runs import LoggedRun
 from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
@@ -43,6 +45,12 @@ def of_pipeline(measured: PipelineSummary, planned: Pipeline | None) -> Figures:
 
 def _of_stage(measured: StageSummary, planned: Stage | None, owner: str | None) -> Figures:
     budget_ms, times = planned.budget_ms if planned else None, measured.elapsed.figures()
+    use, has_borrowed = _use(times, budget_ms), len(measured.use) > 0
+    # Only the log has a learned budget, and what each call could borrow. A plan with another budget overrides it.
+    if has_borrowed and (budget_ms is None or isclose(budget_ms, measured.budget.percentile(0.5), rel_tol=0.002)):
+        budget_ms = budget_ms or round(measured.budget.percentile(0.5), 3)
+        use = {name: round(measured.use.percentile(share), 4) for name, share in PERCENTILES.items()}
+    can_be_cut = planned is None or (planned.partial and planned.until == "end")
     would = {outcome: count for outcome, count in measured.would.most_common() if outcome}
     return {
         "calls": measured.outcomes.total(),
@@ -51,7 +59,8 @@ def _of_stage(measured: StageSummary, planned: Stage | None, owner: str | None) 
         **times,
         **measured.first_token.figures("first_token_"),
         **measured.queue.figures("queue_"),
-        "budget_use": _use(times, budget_ms),
+        "budget_use": use,
+        "fills_allowance": has_borrowed and can_be_cut and measured.tokens > 0,
         "tokens": int(measured.tokens),
         "kept_off_by_breaker": measured.kept_off_by_breaker,
         **{str(result): measured.results[result] for result in Result},

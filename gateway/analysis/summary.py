@@ -25,6 +25,9 @@ class StageSummary:
     elapsed: Distribution = field(default_factory=Distribution)
     first_token: Distribution = field(default_factory=Distribution)
     queue: Distribution = field(default_factory=Distribution)
+    # Of the calls that could borrow:
+    budget: Distribution = field(default_factory=Distribution)
+    use: Distribution = field(default_factory=Distribution)
     # A defaultdict is quicker than a Counter.
     endings: defaultdict[tuple[str, Result], int] = field(default_factory=lambda: defaultdict(int))
     would: Counter[str] = field(default_factory=Counter)  # in observe mode
@@ -108,6 +111,9 @@ class Summary:
             return
         stage.elapsed.add(call.elapsed_ms)
         stage.owner = call.owner
+        if call.stage_budget_ms and call.usable_ms:
+            stage.budget.add(call.stage_budget_ms)
+            stage.use.add(call.elapsed_ms / call.usable_ms)
         if call.first_token_ms is not None:
             stage.first_token.add(call.first_token_ms)
         if call.queue_ms is not None:

@@ -51,7 +51,10 @@ def share(part: float | None, whole: float = 1) -> str:
     return f"{value:.3%}" if 0 < value < 0.0005 or 0.9995 <= value < 1 else f"{value:.1%}"
 
 
-def budget_use(use: float) -> Words:
+def budget_use(use: float, *, is_judged: bool = True) -> Words:
+    """The tail of a stage that fills its allowance is not judged: long answers are meant to take all of it."""
+    if not is_judged:
+        return Words(f"{use:.0%}")
     return Words(f"{use:.0%}", "good" if use <= _HEALTHY_USE else "warn" if use < _AT_RISK_USE else "bad")
 
 

@@ -12,6 +12,7 @@ from gateway.plan.stage_graph import StageGraph
 # Of the budget of the generation that takes the rest. Chosen to match the shipped plans' buffers and min_ms: an
 # earlier stage with a fallback may borrow a fifth of it, and one that would lose the run all but a third.
 _KEPT_OF_REST, _MIN_OF_REST = 0.8, 1 / 3
+_KEPT_IF_OPTIONAL = 0.7  # of a learned reserve. Chosen: its usual times, without the headroom for a straggler.
 _HEALTHY_BORROWING = 2  # chosen: a hedged straggler takes about twice the p95, and a stage slower than that is unwell
 
 
@@ -116,6 +117,8 @@ def schedule(
     budgets, equal_shares, taker = auto_budgets(pipeline, graph, whole_answers, measured)
 
     kept, minimums = dict(budgets), {name: stage.min_ms or budgets[name] for name, stage in stages.items()}
+    for name in (name for name in equal_shares if stages[name].optional):
+        kept[name] = max(_KEPT_IF_OPTIONAL * budgets[name], stages[name].min_ms or 0)
     if taker is not None:
         minimums[taker] = stages[taker].min_ms or _MIN_OF_REST * budgets[taker]
         kept[taker] = max(_KEPT_OF_REST * budgets[taker], minimums[taker])

@@ -1,7 +1,7 @@
 """Exact statistics of one pipeline's last few minutes, for the live page."""
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any, TypeVarTuple
 
@@ -17,7 +17,7 @@ MAX_SAMPLES = 1000  # memory bound
 Fields = TypeVarTuple("Fields")
 # Samples are plain tuples of plain values, the only container that the garbage collector learns to skip.
 _CallSample = tuple[
-    float, float, str | None, bool, str | None, tuple[str, ...], float | None, float | None, float | None
+    float, float, str | None, bool, str | None, tuple[str, ...], float | None, float | None, float | None, float | None
 ]
 _RunSample = tuple[float, float, str, bool, float, tuple[float, ...]]
 
@@ -39,8 +39,9 @@ class RollingStats:
         first_token_s = trace.first_token_at and trace.first_token_at - trace.context.started_at
         error = trace.error or (f"status_{trace.status}" if result and trace.status >= 400 else None)
         what = result, trace.linked, error, actions
+        use = trace.elapsed_s / trace.usable_s if trace.usable_s else None
         self._calls[trace.context.stage].append(
-            (now(), trace.elapsed_s, *what, trace.queue_s, first_token_s, trace.output.s_per_token)
+            (now(), trace.elapsed_s, *what, use, trace.queue_s, first_token_s, trace.output.s_per_token)
         )
 
     def run_ended(self, run: Run) -> None:
@@ -80,7 +81,7 @@ def _recent(samples: Iterable[tuple[float, *Fields]]) -> list[tuple[float, *Fiel
 def _of_calls(samples: list[_CallSample]) -> dict[str, Any]:
     if not samples:
         return {"count": 0}
-    _, elapsed_s, results, linked, errors, actions, queue_s, first_token_s, s_per_token = zip(*samples, strict=True)
+    _, elapsed_s, results, linked, errors, actions, use, queue_s, first_s, s_per_token = zip(*samples, strict=True)
     return {
         "count": len(samples),
         "linked": sum(linked),
@@ -88,12 +89,17 @@ def _of_calls(samples: list[_CallSample]) -> dict[str, Any]:
         "errors": Counter(filter(None, errors)),
         "actions": Counter(action for each in actions for action in each),
         "elapsed_ms": _percentiles_ms(elapsed_s),
+        "budget_use": _percentiles(use, lambda share: round(share, 4)),
         "queue_ms": _percentiles_ms(queue_s),
-        "first_token_ms": _percentiles_ms(first_token_s),
+        "first_token_ms": _percentiles_ms(first_s),
         "ms_per_token": _percentiles_ms(s_per_token),
     }
 
 
 def _percentiles_ms(times_s: Iterable[float | None]) -> dict[str, float] | None:
-    ordered = sorted(time_s for time_s in times_s if time_s is not None)
-    return {f"p{rank}": to_ms(percentile(ordered, rank / 100)) for rank in (50, 95, 99)} if ordered else None
+    return _percentiles(times_s, to_ms)
+
+
+def _percentiles(values: Iterable[float | None], shown: Callable[[float], float]) -> dict[str, float] | None:
+    ordered = sorted(value for value in values if value is not None)
+    return {f"p{rank}": shown(percentile(ordered, rank / 100)) for rank in (50, 95, 99)} if ordered else None

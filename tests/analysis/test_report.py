@@ -35,6 +35,15 @@ def test_the_critical_path_counts_each_moment_once_and_splits_it():
     assert path == approx(parts | {("a", "answer"): 60, ("c", "answer"): 90, ("(application)", "answer"): 50})
 
 
+@pytest.mark.parametrize(("planned_ms", "budget_ms", "use"), [("auto", 200, 0.6), (200, 200, 0.6), (600, 600, 0.5)])
+def test_a_stage_that_borrowed_goes_by_the_log_unless_the_plan_has_another_budget(planned_ms, budget_ms, use):
+    lines = logs.runs(30, answer=lambda _: (300, {"stage_budget_ms": 200, "usable_ms": 500, "tokens": 9}))
+    pipeline = {"budget_ms": 1000, "stages": [{"name": "answer", "budget_ms": planned_ms}]}
+    plan = Plan.model_validate({"pipelines": {"chat": pipeline}})
+    figures = report.of_pipelines(logs.summary(lines), plan)["chat"]["stages"]["answer"]
+    assert (figures["budget_ms"], figures["budget_use"]["p95"], figures["fills_allowance"]) == (budget_ms, use, True)
+
+
 def test_the_stage_that_makes_runs_slow_is_blamed_and_not_the_longest():
     def search(rng):
         return (400, {"queue_ms": 350, "owner": "data"}) if rng.random() < 0.06 else (50, {"owner": "data"})

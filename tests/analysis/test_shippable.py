@@ -93,7 +93,7 @@ def test_pipelines_with_no_traffic_can_be_enforced_too(tuned):
         "over": {"budget_ms": 100, "stages": [*called("a", budget_ms=10), *called("b", budget_ms=500, min_ms=400)]},
     }
     plan, _ = tuned(called("a"), logs.runs(100, a=around(50)), others)
-    assert [[stage.budget_ms for stage in plan.pipelines[name].stages] for name in others] == [[45, 45], [10, 80]]
+    assert [[stage.budget_ms for stage in plan.pipelines[name].stages] for name in others] == [[None, None], [10, 80]]
 
 
 @pytest.mark.parametrize(("took_ms", "outcome"), [(4000, "ok"), (900, "partial")])

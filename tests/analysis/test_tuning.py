@@ -68,6 +68,21 @@ def test_a_stage_that_always_timed_out_gets_more_time():
     assert figures["stages"]["answer"]["budget_ms"] > 300 and "were stopped early" in figures["notes"][0]
 
 
+def test_auto_budgets_stay_unless_stated_ones_do_clearly_better():
+    changes, figures = proposed(logs.runs(1000, search=around(50), answer=around(400)), mode="enforce")
+    assert not any(key.endswith(("budget_ms", "min_ms", "max_ms")) for _, key in changes)
+    assert figures["before"] == figures["after"] and "auto ones stay" in figures["notes"][0]
+
+
+def test_a_tail_that_auto_budgets_would_cut_off_gets_stated_ones():
+    def search(rng):
+        return 400 if rng.random() < 0.025 else 20
+
+    unlinked = [line | {"linked": False} for line in logs.runs(2000, search=search, answer=around(200, 0.1))]
+    changes, figures = proposed(unlinked, mode="enforce")
+    assert changes["search", "budget_ms"] > 400 and figures["after"]["degraded"] < figures["before"]["degraded"]
+
+
 def test_an_error_is_no_matter_of_budgets():
     def answer(rng):
         return (1, {"outcome": "error", "status": 502, "error": "upstream_error"}) if rng.random() < 0.1 else 300

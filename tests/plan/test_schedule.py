@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.plan.auto_budgets import Measured
 from gateway.plan.schedule import schedule
 from gateway.plan.schema.pipeline import Pipeline
 
@@ -52,3 +53,28 @@ def test_stages_that_each_use_all_they_get_never_overrun_and_never_starve_one_th
         allowance = time.allowance_ms(left)
         assert allowance <= min(left, time.max_ms) + 1e-9 and (allowance > 0 or time.optional)
         left -= allowance
+
+
+MIXED = st.lists(
+    st.tuples(
+        st.sampled_from([{}, {}, {"budget_ms": 100}, {"min_ms": 150}, {"max_ms": 50}, {"optional": True}]),
+        st.sets(st.integers(0, 5)),
+        st.builds(Measured, st.floats(0, 5000), st.floats(0, 5000), st.floats(0, 1), st.booleans()),
+    ),
+    min_size=1,
+    max_size=6,
+)
+
+
+@given(MIXED)
+def test_whatever_is_measured_auto_budgets_fit_every_chain_and_keep_their_limits(drawn):
+    stages = [
+        {"name": f"s{position}", "upstream": "u", "after": [f"s{n}" for n in after if n < position], **keys}
+        for position, (keys, after, _) in enumerate(drawn)
+    ]
+    measured = {stage["name"]: each for stage, (*_, each) in zip(stages, drawn, strict=True)}
+    times = schedule(Pipeline(budget_ms=1000, stages=stages), {}, measured)
+    assert times.buffer_ms >= 0
+    for stage, time in zip(stages, times.stages.values(), strict=True):
+        assert stage.get("min_ms", 1) <= time.budget_ms <= time.unlinked_ms <= stage.get("max_ms", 1000 + 1e-6)
+        assert time.before_ms + time.unlinked_ms <= 1000 + 1e-6

@@ -48,7 +48,8 @@ def of_pipeline(name: str, figures: Figures) -> Iterator[Block]:
 
 def _times_row(name: str, figures: Figures) -> list[str | Words]:
     calls, use = figures["calls" if "calls" in figures else "runs"], figures["budget_use"] or {}
-    uses: list[str | Words] = [budget_use(use[rank]) if use else "-" for rank in PERCENTILES]
+    judged = ["p50"] if figures.get("fills_allowance") else PERCENTILES
+    uses: list[str | Words] = [budget_use(use[rank], is_judged=rank in judged) if use else "-" for rank in PERCENTILES]
     times = (ms(figures[f"{rank}_ms"]) for rank in PERCENTILES)
     return [name, f"{calls:,}", *times, ms(figures["budget_ms"]), *uses, share(calls - figures["whole"], calls)]
 

@@ -33,7 +33,7 @@ def breaker(site: Site) -> Service:
 
     def describe() -> str:
         late_ms = round(live.thresholds.late_s * 1000, 1)
-        key = "slow_ms" if planned.slow_ms else "budget_ms" if site.stage.planned.budget_ms else "share in ms"
+        key = "slow_ms" if planned.slow_ms else "budget_ms"
         budget = f", against a {key} of {late_ms:g}" * (state.open_for is not Cause.FAILING)
         return f"upstream {upstream} is {state.open_for} ({state.evidence}{budget})"
 

@@ -152,4 +152,5 @@ def test_the_docs_walk_through(tmp_path):
     said, plan = (tmp_path / "out").read_text(), (tmp_path / "plan.yaml").read_text()
     assert code in (1, 3) and said.count("Pipeline chat: 60 runs") >= 3 and "Baseline: " in said, said
     assert re.findall(r"kind: (\w+)", plan) == ["triton", "qdrant", "openai", "triton", "triton"]
-    assert plan.count("budget_ms") == 6 and "<svg" in (tmp_path / "report.html").read_text()
+    assert plan.count("finish: {}") == 1 and "`finish`" not in said
+    assert plan.count("budget_ms:") == 6 and "<svg" in (tmp_path / "report.html").read_text()

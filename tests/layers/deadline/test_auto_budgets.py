@@ -6,6 +6,8 @@ from random import Random
 import pytest
 from pytest import approx
 
+from gateway.server.admin.status import describe
+from gateway.server.reload import PlanState
 from tests.layers.deadline.test_borrow import ASK, CHAT, EMBED, allowances, outcomes, run, servers, three_stages
 from tests.support.rig import Rig
 from tests.support.traffic import by_host, poisson, taking
@@ -62,6 +64,14 @@ async def test_what_was_learned_survives_a_reload_unless_the_upstream_changes():
     plan["pipelines"]["p"]["stages"][2]["upstream"] = "search"
     rig.follow(plan)
     assert budget_ms(rig, "check") == approx(333, abs=1)
+
+
+async def test_the_status_shows_the_budget_in_force():
+    rig = Rig(auto(), servers(50, 24, 60))
+    await runs(rig, 30)
+    _, answer, check = describe(rig.stacks, PlanState())["pipelines"]["p"]["stages"]
+    assert check.items() >= {"budget_ms": 95, "max_ms": 1200, "auto": True, "fills_allowance": False}.items()
+    assert answer.items() >= {"budget_ms": 1025, "max_ms": 1105, "fills_allowance": True}.items()
 
 
 async def test_a_call_that_ends_after_a_reload_does_not_bring_the_old_plan_back():

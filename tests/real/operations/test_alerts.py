@@ -137,11 +137,14 @@ DEGRADED = "{}% of the answers of chat/safety are shortened, replaced or lost."
 BURNING = "{}% of the last {} runs of chat were not answered on time."
 QUEUEING = "Requests are queueing in vLLM ({}) while its KV cache is full."
 OTHER_OWNER = series("gateway_stage_info", STAGE | {"owner": "other"}, "1+0x3 stale")
+FILLS = gauge("gateway_stage_fills_allowance", STAGE, 1)
 IDLE = series("gateway_breaker_idle", STAGE | {"upstream": "u"}, "0 0 0 1+0x20")
 DOWN, NAMED = "The gateway at a:8701 does not answer.", GATEWAY | {"job": "gateway"}
 CASES = [
     Case("StageP95NearBudget", "a tenth is above 85%", budget_use(0.5, 0.9), 20, OWNED, P95),
     Case("StageP95NearBudget", "its owner has changed", budget_use(0.5, 0.9) + OTHER_OWNER, 20, OWNED, P95),
+    Case("StageP95NearBudget", "its long answers fill their allowance", budget_use(0.5, 0.9) + FILLS, 20),
+    Case("StageP50NearBudget", "most answers fill their allowance", budget_use(0, 0.4) + FILLS, 20, OWNED, P50),
     Case("StageP95NearBudget", "only 4% are", budget_use(0.5, 0.96), 20),
     Case("StageP95NearBudget", "there are too few calls", budget_use(0, 0, calls=2), 20),
     Case("StageP50NearBudget", "most are above 85%", budget_use(0, 0.4), 20, OWNED, P50),

@@ -25,6 +25,11 @@ export function level(use) {
   return use >= AT_RISK ? "bad" : use > HEALTHY ? "warn" : "good";
 }
 
+/** Long answers are meant to take all the time that generation can borrow, so it goes by its median. */
+export function judgedRank(stage) {
+  return stage.fills_allowance ? "p50" : "p95";
+}
+
 /** The commonest errors and actions, as shares of the stage's calls. */
 export function causes(figures, actions = ACTIONS) {
   const errors = Object.entries(figures.errors).map(([code, count]) => [code.replaceAll("_", " "), count]);
@@ -95,10 +100,11 @@ function finding(pipeline, called, runs) {
     const words = `shortens or replaces ${percent(share(degrading, "shortened"))} of its answers`;
     return ["bad", degrading.name, words, degrading.outages.length ? trouble(degrading) : slowness(degrading)];
   }
-  const use = (stage) => (stage.budget_ms ? stage.figures.elapsed_ms.p95 / stage.budget_ms : 0);
+  const use = (stage) => (stage.budget_ms && stage.figures.budget_use?.[judgedRank(stage)]) ?? 0;
   const tightest = worstBy(use);
   if (tightest.budget_ms && (use(tightest) > HEALTHY || !runs.missed)) {
-    const words = `is the tightest stage, using ${percent(use(tightest))} of ${ms(tightest.budget_ms)} at p95`;
+    const time = tightest.borrows ? "the time that it can use" : ms(tightest.budget_ms);
+    const words = `is the tightest stage, using ${percent(use(tightest))} of ${time} at ${judgedRank(tightest)}`;
     return [level(use(tightest)), tightest.name, words, slowness(tightest)];
   }
   // No single call is slow, as in an agent loop, so the stage with most of a run's time is the one to look at.

@@ -1,7 +1,7 @@
 // The figures of one pipeline: the tiles, budget use, where the time goes, and its upstreams.
 
 import { counted, el, hue, ms, number, percent, placed, table, titled } from "./dom.js";
-import { AT_RISK, HEALTHY, causes, level, pace } from "./diagnosis.js";
+import { AT_RISK, HEALTHY, causes, judgedRank, level, pace } from "./diagnosis.js";
 
 const FULL_TRACK = 1.5;
 
@@ -30,20 +30,21 @@ export function tiles(pipeline, { runs, stages }) {
   ];
 }
 
-function useBars(pipeline, stage, elapsed) {
+function useBars(pipeline, stage, { elapsed_ms: elapsed, budget_use: uses }) {
   const bar = (name) => {
-    const use = elapsed[name] / stage.budget_ms;
+    const use = uses[name];
+    const isJudged = name === "p50" || name === judgedRank(stage);
     const marks = [HEALTHY, AT_RISK].map((share) => placed(el("i.mark"), share / FULL_TRACK));
-    const fill = placed(el(`i.fill.${level(use)}`), 0, use / FULL_TRACK);
+    const fill = placed(el(`i.fill.${isJudged ? level(use) : "hue-none"}`), 0, use / FULL_TRACK);
     const track = el("span.track", fill, marks, placed(el("i.mark.limit"), 1 / FULL_TRACK));
-    return el("div.use", el("span.muted", name), track, el(`b.${level(use)}`, percent(use)), ms(elapsed[name]));
+    return el("div.use", el("span.muted", name), track, el(`b.${isJudged ? level(use) : "muted"}`, percent(use)), ms(elapsed[name]));
   };
   const plain = (name) => {
     const fill = placed(el(`i.fill.${hue(pipeline, stage.name)}`), 0, elapsed[name] / pipeline.budget_ms);
     const track = titled("It has no budget of its own, so this is of the pipeline's", el("span.track", fill));
     return el("div.use", el("span.muted", name), track, el("b"), ms(elapsed[name]));
   };
-  return ["p50", "p95"].map(stage.budget_ms ? bar : plain);
+  return ["p50", "p95"].map(stage.budget_ms && uses ? bar : plain);
 }
 
 export function stages(pipeline, data) {
@@ -51,7 +52,7 @@ export function stages(pipeline, data) {
     const figures = data.stages[stage.name];
     const notes = [stage.owner && `owner ${stage.owner}`, stage.priority !== "normal" && `${stage.priority} priority`, stage.mode === "observe" && "observed"].filter(Boolean);
     const name = el("th", el(`i.dot.${hue(pipeline, stage.name)}`), stage.name, el("small", notes.join(", ")));
-    const budget = el("td.number", stage.budget_ms ? ms(stage.budget_ms) : "none");
+    const budget = el("td.number", stage.budget_ms ? ms(stage.budget_ms) : "none", stage.auto && el("small", "auto"));
     if (!figures?.count) {
       const note = el("td.muted", figures ? "No calls" : "Reserved for the application, and measured as its time between calls");
       note.colSpan = 5;
@@ -63,7 +64,7 @@ export function stages(pipeline, data) {
     };
     const why = el("td.why", [...pace(figures), causes(figures).join(", ")].map((line) => el("div", line)));
     const counts = [titled("calls", el("td.number", number(figures.count))), share("shortened", "warn"), share("failed", "bad")];
-    return el("tr", name, budget, el("td.bars", useBars(pipeline, stage, figures.elapsed_ms)), counts, why);
+    return el("tr", name, budget, el("td.bars", useBars(pipeline, stage, figures)), counts, why);
   });
   const figure = (heading) => el("th.number", heading);
   const hasBudgets = pipeline.stages.some((stage) => stage.budget_ms);
