@@ -16,6 +16,7 @@ from gateway.layers.deadline.budget import budget
 from gateway.layers.deadline.entry import entry
 from gateway.layers.deadline.forward import forward
 from gateway.layers.deadline.observe import observe
+from gateway.layers.deadline.run_on import run_on
 from gateway.layers.deadline.timeout import timeout
 from gateway.layers.finishing.brief import ask_briefly
 from gateway.layers.finishing.continuation import continue_streams
@@ -102,6 +103,7 @@ PER_REPLICA_SET: Order = (
     (buffer_response, ALL),  # above the timeout, so that a 200 followed by a stall is still a failure
     (timeout, ENFORCED | SIDE | HEALTH),  # low: further out it would look like the caller leaving, and forbid a cut
     (detect_events, WORK),  # below the timeout, since it may wait for the first bytes
+    (run_on, ENFORCED),  # below the timeout and every wait for a body, so that only a silent server is waited for
     (forward, ENFORCED),  # last, so that the time that it states is as fresh as can be
 )
 

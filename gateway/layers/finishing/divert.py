@@ -13,7 +13,8 @@ from gateway.layers.site import Site
 from gateway.protocols.generation.request import Generation
 
 # Tuned on test_divert.py: a call stays if its own chance, less the answers that it would spoil, is at least this.
-_WORTH_KEEPING = 0.5
+_WORTH_KEEPING = 0.1
+_HARM_FACTOR = 2.5
 _WORTH_KEEPING_IF_IDLE = 0.15  # chosen: the better model keeps its calls at low load, unless they are nearly hopeless
 _WOULD_FINISH = 0.75  # chosen: a weaker model must be clearly likelier to finish
 _MAX_UNMEASURED = 2  # chosen: the calls at once that find out the pace of a fallback's replica
@@ -53,7 +54,7 @@ def divert(site: Site) -> Service:
         room = forecast.room(replica, generation.model, generation, call.context.deadline_at - now(), replica.load + 1)
         if room is None or len(usual) < MIN_SAMPLES:
             return None
-        own_chance, harm = chance(usual, room, generation), forecast.harm(replica)
+        own_chance, harm = chance(usual, room, generation), _HARM_FACTOR * forecast.harm(replica)
         stays = own_chance - harm >= (_WORTH_KEEPING if replica.load else _WORTH_KEEPING_IF_IDLE)
         able = None if stays else next((r for r in later if r.chance(call, generation, usual) >= _WOULD_FINISH), None)
         # An idle replica gives no samples, so now and then it keeps a call.

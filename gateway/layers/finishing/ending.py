@@ -60,7 +60,7 @@ def _ending(call: Call, reply: Reply, text: str, sent: int, notice: str) -> endi
     if (ending := endings.ending(text[start:], max(sent - start, 0) if text[start:sent].strip() else 0)) is None:
         failure = TimedOut("no_answer_text", "Only a few words of the answer had time.")
         failure.output = reply.output
-        raise failure
+        raise failure.copy()
     length = max(start + ending.length, sent)
     call.trace.decide("ending", f"at the last {ending.place}, without {len(text) - length} characters")
     if notice and (ending.closing or ending.place in ("row", "line")):  # on that line it would break the Markdown
@@ -122,7 +122,9 @@ class _HeldToPlaces(Step):
         text = answer.text
         start = answer_start(text)
         find_end = endings.releasable if is_near else endings.before_open_number
-        return self._release(self._count_within(start + find_end(text[start:]))) + pings
+        if not ((length := find_end(text[start:])) or self.has_begun):  # reasoning that is still held waits too
+            return pings
+        return self._release(self._count_within(start + length)) + pings
 
     @property
     def _tokens_left(self) -> float:
@@ -152,6 +154,7 @@ class _HeldToPlaces(Step):
 
     def _end(self, answer: Answer) -> list[Event]:
         """Replaces what is held, the ending among it, with the rest of the readable text and a new ending."""
+        self._held = [event for event in self._held if not event.is_final]
         length, added, place = _ending(self.call, self.reply, answer.text, self._sent.read().text_length, self._notice)
         passed = self._release(self._count_within(length))
         own = self._own = self._sent.read()

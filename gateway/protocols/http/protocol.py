@@ -39,6 +39,7 @@ class HttpProtocol:
     traits_path: str | None = None  # its answer shows which server software it is
     has_sequences = False
     generates = False  # some of its routes generate text
+    loads_on_first_use = False  # a server of this kind may load a model when a request names it
     checks_origin = False  # a server of this kind may refuse a page that the plan's `cors` allows
     reads_requests = False  # whatever their size or compression, since it may edit them
 

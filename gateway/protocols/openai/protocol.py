@@ -78,7 +78,7 @@ class OpenAI(HttpProtocol):
     health_path = "/health"  # vLLM still lists its models after its engine has died
     traits_path = identity_path
     reads_requests = generates = True
-    checks_origin = True  # Ollama does
+    checks_origin = loads_on_first_use = True  # Ollama does
 
     def role(self, method: str, route: str) -> Role:
         # Each vLLM release adds operator routes, and its API key guards only /v1 and /v2.
