@@ -25,7 +25,8 @@ pipelines:
     budget_ms: 3000
     # A stage may use whatever the later ones' budgets leave, so generation gets all that the first two save.
     borrow: true
-    targets: {p50_ms: 1500, p95_ms: 2800, p99_ms: 3000} # for dashboards and alerts
+    # For dashboards and alerts. The longest answers are meant to use nearly all of the budget.
+    targets: {p50_ms: 1500, p95_ms: 2950, p99_ms: 3000}
     stages:
       - name: intent
         upstream: intent

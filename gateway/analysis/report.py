@@ -27,6 +27,7 @@ def of_pipeline(measured: PipelineSummary, planned: Pipeline | None) -> Figures:
     owners = {name: stages[name].owner if name in stages else measured.stages[name].owner for name in names}
     budget_ms, times = planned.budget_ms if planned else measured.budget_ms, measured.elapsed.figures()
     is_observed = any(stage.would for stage in measured.stages.values())
+    of_stages = {name: _of_stage(measured.stages[name], stages.get(name), owners[name]) for name in names}
     return {
         "runs": measured.runs,
         "unlinked_calls": measured.unlinked_calls,
@@ -34,11 +35,12 @@ def of_pipeline(measured: PipelineSummary, planned: Pipeline | None) -> Figures:
         **times,
         **measured.first_token.figures("first_token_"),
         "budget_use": _use(times, budget_ms),
+        "fills_allowance": any(each["fills_allowance"] for each in of_stages.values()),
         "on_time": measured.on_time,
         "whole_on_time": measured.whole_on_time,
         **{str(result): measured.results[result] for result in Result},
         "would_degrade": measured.would_degrade if is_observed else None,
-        "stages": {name: _of_stage(measured.stages[name], stages.get(name), owners[name]) for name in names},
+        "stages": of_stages,
         "slow_runs": slow_runs(measured, owners),
     }
 

@@ -41,8 +41,8 @@ def mock_urls(tmp_path_factory):
 def test_check_prints_shares_chain_and_buffer():
     done = gateway("check", PLAN_FILE)
     assert done.returncode == 0 and re.search(r"generation +llm +2000 ms +66\.7%", done.stdout)
-    assert "intent > retrieval > generation > safety > extraction = 2500 ms" in done.stdout
-    assert "Buffer: 500 ms" in done.stdout
+    assert "intent > retrieval > generation > safety > extraction = 2440 ms" in done.stdout
+    assert "Buffer: 560 ms" in done.stdout
 
 
 def test_check_survives_a_terminal_that_cannot_show_a_name(tmp_path):

@@ -94,6 +94,9 @@ async def test_with_every_stage_on_auto_the_demo_is_within_two_points_of_its_own
 async def test_the_demo_wastes_little_of_a_cut_run_and_no_stage_looks_at_risk():
     rig, *_, unused_when_cut_ms = await demo(3, is_auto=False)
     assert median(unused_when_cut_ms) < 0.05 * 3000
+    runs_ms = [line["elapsed_ms"] for line in rig.log.of("run")]
+    for name, target_ms in rig.stacks.plan.pipelines["chat"].targets.percentiles_ms.items():
+        assert percentile(runs_ms, int(name[1:]) / 100) <= target_ms, name
     for stage in STAGES:
         uses = [line["elapsed_ms"] / line["usable_ms"] for line in rig.log.of("call") if line["stage"] == stage]
         assert percentile(uses, 0.5 if rig.metric("stage_fills_allowance", stage=stage) else 0.95) < 0.85, stage
