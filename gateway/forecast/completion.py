@@ -30,6 +30,7 @@ class UnderWay(NamedTuple):
 
     pace: Pace
     lengths: Lengths
+    own_limit: int | None
     deadline_at: float
 
 
@@ -60,15 +61,15 @@ class CompletionForecast:
         """How many of the answers under way one more call would probably make miss their deadlines."""
         answers, lost = self.under_way[replica], 0.0
         compared = list(islice(answers.items(), 0, None, len(answers) // _MAX_COMPARED + 1))
-        for output, (pace, lengths, deadline_at) in compared:
+        for output, (pace, lengths, limit, deadline_at) in compared:
             before_s, after_s = (pace.load_curve.s_per_token(now(), replica.load + more) for more in (0, 1))
             if before_s and after_s and len(lengths) >= MIN_SAMPLES:
                 written, left_s = (now() - (output.first_token_at or now())) / before_s, max(deadline_at - now(), 0)
-                lost += lengths.share_within(written + left_s / before_s, past=written)
-                lost -= lengths.share_within(written + left_s / after_s, past=written)
+                lost += chance(lengths, written + left_s / before_s, limit, written)
+                lost -= chance(lengths, written + left_s / after_s, limit, written)
         return lost * len(answers) / max(len(compared), 1)
 
 
-def chance(lengths: Lengths, room: float, generation: Generation) -> float:
+def chance(lengths: Lengths, room: float, own_limit: int | None, written: float = 0) -> float:
     """The chance that an answer ends within `room` tokens, by itself or at the caller's own limit."""
-    return 1 if (limit := generation.own_limit) is not None and limit <= room else lengths.share_within(room)
+    return 1 if own_limit is not None and own_limit <= room else lengths.share_within(room, past=written)

@@ -65,7 +65,7 @@ class Forecast:
         need_s, left_s = self._need_s(wait), call.context.deadline_at - now()
         fits = need_s is None or need_s <= left_s
         if wait is not WaitKind.PLAIN:
-            self.per_token.refuses(now(), fits=fits)  # so that a faster pace ends the diversion too
-        if not self.of(wait).refuses(now(), fits=fits) or need_s is None:
+            self.per_token.probes.refuses(now(), fits=fits)  # so that a faster pace ends the diversion too
+        if not self.of(wait).probes.refuses(now(), fits=fits) or need_s is None:
             return None
         return f"The upstream needs about {need_s * 1000:.0f} ms and {max(left_s, 0) * 1000:.0f} ms were left."

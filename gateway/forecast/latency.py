@@ -17,11 +17,33 @@ def with_headroom(took_s: float) -> float:
     return _HEADROOM * took_s + _TIMER_SLACK_S
 
 
+class Probes:
+    """An estimate that turns calls away gets no new samples, so a few must pass."""
+
+    def __init__(self) -> None:
+        self._refusing_since = math.inf
+
+    @property
+    def is_refusing(self) -> bool:
+        return self._refusing_since < math.inf
+
+    def refuses(self, now: float, *, fits: bool) -> bool:
+        """Whether to refuse a call. While none fits, one is let through as a probe every few seconds."""
+        if fits:
+            self._refusing_since = math.inf
+            return False
+        if now - self._refusing_since >= _PROBE_EVERY_S:
+            self._refusing_since = now
+            return False
+        self._refusing_since = min(self._refusing_since, now)
+        return True
+
+
 class LatencyEstimate:
     def __init__(self, guess_s: float | None = None) -> None:
         self._guess_s = guess_s
         self._completed = Window()
-        self._refusing_since = math.inf
+        self.probes = Probes()
         self._too_short_s = 0.0
 
     def saw(self, now: float, took_s: float) -> None:
@@ -40,7 +62,7 @@ class LatencyEstimate:
 
     def _reset_if_recovered(self, now: float, took_s: float) -> None:
         """Drop the samples if a probe is much faster than the median, since diverted calls bring no new ones."""
-        if self._refusing_since < math.inf and took_s < _RECOVERED_RATIO * (self.typical_s(now) or 0):
+        if self.probes.is_refusing and took_s < _RECOVERED_RATIO * (self.typical_s(now) or 0):
             self._completed, self._guess_s = Window(), None
 
     def typical_s(self, now: float) -> float | None:
@@ -60,14 +82,3 @@ class LatencyEstimate:
         """How far into `span_s` such work can start and still finish; halfway while nothing is known."""
         slow_s = self.slow_s()
         return span_s / 2 if slow_s is None else span_s - with_headroom(slow_s)
-
-    def refuses(self, now: float, *, fits: bool) -> bool:
-        """Whether to refuse a call. While none fits, one is let through as a probe every few seconds."""
-        if fits:
-            self._refusing_since = math.inf
-            return False
-        if now - self._refusing_since >= _PROBE_EVERY_S:
-            self._refusing_since = now
-            return False
-        self._refusing_since = min(self._refusing_since, now)
-        return True

@@ -72,20 +72,18 @@ def _figures(budget_ms: float, runs: list[Asked]) -> dict[str, str]:
 
 
 def _use_by_stage(pipeline: Pipeline, calls: list[Line]) -> Table:
-    title = "Budget use by stage (over 100% is borrowed)"
-    table = _table(title, "stage", "budget", "p50", "p95", "outcomes", left=(0, 4))
+    table = _table("Budget use by stage", "stage", "budget", "p50", "p95", "outcomes", left=(0, 4))
     for stage in pipeline.stages:
         own = [call for call in calls if call["stage"] == stage.name]
         if not own:
             continue
-        times_ms = [percentile((call["elapsed_ms"] for call in own), share) for share in (0.5, 0.95)]
         outcomes = Counter(call["outcome"] for call in own).most_common()
         counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes)
-        if stage.budget_ms:
-            uses = (styled(budget_use(each / stage.budget_ms)) for each in times_ms)
-            table.add_row(stage.name, f"{stage.budget_ms:,.0f} ms", *uses, counts)
-        else:
-            table.add_row(stage.name, "auto", *(f"{each:,.0f} ms" for each in times_ms), counts)
+        uses = [call["elapsed_ms"] / (call.get("usable_ms") or stage.budget_ms) for call in own]
+        fills = "usable_ms" in own[-1] and any(call.get("tokens") for call in own)
+        cells = budget_use(percentile(uses, 0.5)), budget_use(percentile(uses, 0.95), is_judged=not fills)
+        budget = f"{stage.budget_ms or own[-1]['stage_budget_ms']:,.0f} ms" + " (auto)" * (stage.budget_ms is None)
+        table.add_row(stage.name, budget, *map(styled, cells), counts)
     return table
 
 

@@ -21,7 +21,7 @@ def ask_briefly(site: Site) -> Service:
             return await inner(call)
         replica, usual = call.attempt.replica, forecast.usual(generation.model, generation).text
         room = forecast.room(replica, generation.model, generation, call.context.deadline_at - now(), replica.load)
-        if room is None or len(usual) < MIN_SAMPLES or chance(usual, room, generation) >= _USUAL:
+        if room is None or len(usual) < MIN_SAMPLES or chance(usual, room, generation.own_limit) >= _USUAL:
             return await inner(call)
         words = max(int(room * _WORDS_PER_TOKEN * _MARGIN), _FEWEST_WORDS)
         if (document := generation.with_instruction(brief.replace("{words}", str(words)))) is None:

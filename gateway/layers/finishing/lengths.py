@@ -1,8 +1,9 @@
 """Learns how long a stage's answers are, and keeps the list of those that each replica is writing."""
 
+from collections.abc import Callable
 from functools import partial
 
-from gateway.core import Call, Outcome, Output, Reply, Service, now
+from gateway.core import Call, Output, Reply, Service, now
 from gateway.core.registry import Owner
 from gateway.forecast.completion import CompletionForecast, UnderWay, UsualLengths
 from gateway.layers.site import Site
@@ -28,6 +29,17 @@ def timed_text(site: Site, call: Call) -> Generation | None:
     return generation if generation.is_one_text and not generation.has_tools else None
 
 
+async def watched(inner: Service, call: Call, on_end: Callable[[], None]) -> Reply:
+    """Sends the call, and calls `on_end` once its attempt's output is complete, however it ends."""
+    try:
+        reply = await inner(call)
+    except BaseException:
+        on_end()
+        raise
+    on_end() if reply.stream is None else reply.on_close(lambda _: on_end())
+    return reply
+
+
 def learn_lengths(site: Site) -> Service:
     inner = site.inner()
     if (forecast := completion_forecast_of(site)) is None:
@@ -38,19 +50,13 @@ def learn_lengths(site: Site) -> Service:
             return await inner(call)
         replica, output, usual = call.attempt.replica, call.attempt.output, forecast.usual(generation.model, generation)
         answers, pace = forecast.under_way[replica], forecast.paces[replica].of(generation.model)
-        answers[output] = UnderWay(pace, usual.text, call.context.deadline_at)
+        answers[output] = UnderWay(pace, usual.text, generation.own_limit, call.context.deadline_at)
 
-        def ended(_: Outcome | None = None) -> None:
+        def ended() -> None:
             answers.pop(output, None)
             _learn(usual, output)
 
-        try:
-            reply = await inner(call)
-        except BaseException:
-            ended()
-            raise
-        ended() if reply.stream is None else reply.on_close(ended)
-        return reply
+        return await watched(inner, call, ended)
 
     return measured
 
