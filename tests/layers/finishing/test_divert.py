@@ -105,7 +105,7 @@ async def scene(rate, burstiness, slow_s=None, **stage):
 
     def call(*_):
         for each in large:
-            each.per_token = 48 if slow_s and slow_s[0] < asyncio.get_running_loop().time() - began < slow_s[1] else 16
+            each.per_token = 64 if slow_s and slow_s[0] < asyncio.get_running_loop().time() - began < slow_s[1] else 16
         return rig.call(GENERATE, story(math.ceil(rng.lognormvariate(math.log(48), 0.6))))
 
     began = asyncio.get_running_loop().time()
