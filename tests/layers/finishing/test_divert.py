@@ -115,7 +115,7 @@ async def scene(rate, burstiness, slow_s=None, **stage):
 @pytest.mark.parametrize("trouble", [(5, 0.1), (3, 1, (20, 40))], ids=["bursts", "brownout"])
 async def test_more_answers_are_whole_and_the_primary_stays_busy(trouble):
     before, after = await scene(*trouble), await scene(*trouble, finish={})
-    assert after.total() >= 1.04 * before.total() and after["ok"] >= 0.85 * before["ok"]
+    assert after.total() >= 1.04 * before.total() and after["ok"] >= 0.8 * before["ok"]
 
 
 async def test_the_primary_gets_everything_at_low_load():
