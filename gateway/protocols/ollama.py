@@ -154,6 +154,7 @@ class OllamaChat(Generation):
 
 class OllamaGenerate(OllamaChat):
     is_chat = False
+    always_continues = True
 
     def continued(self, text: str) -> Document | None:
         # Unless it is raw, the prompt becomes the user's turn of the template.

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from gateway.protocols.generation.endings import Ending, before_open_number, ending, is_in_code, releasable
+from gateway.protocols.generation import markdown
+from gateway.protocols.generation.endings import Ending, before_open_number, ending, releasable
 
 RUN_ON = "and the road went on " * 15
 TABLE = "| Plan | Price |\n|---|---|\n"
@@ -123,15 +124,10 @@ def test_only_a_sure_place_is_released(marked):
 
 @pytest.mark.parametrize(
     "marked",
-    ["¦", "order ¦1", "$¦1,250.", "at ¦12:", "1 or ¦2", "12 ¦", "end.¦", "3..¦", "رقم ¦١٢\u066b", "共¦三百", "12%¦"],
+    ["¦", "order ¦1", "$¦1,250.", "at ¦12:", "1 or ¦2", "¦12 ", "Pay ¦12 5", "end.¦", "3..¦", "رقم ¦١٢\u066b", "共¦三百", "12%¦"],
 )
 def test_a_number_that_may_go_on_is_found(marked):
     assert before_open_number(marked.replace("¦", "")) == marked.index("¦")
-
-
-def test_code_is_told_from_prose():
-    assert all(map(is_in_code, ["```", "```py\nx\n", "Use `ls", "Use ``a ` b", "~~~\n```\n"]))
-    assert not any(map(is_in_code, ["", "```\nx\n```", "Use `ls` and", "A \\` mark", "One ` here\nand", "**bold"]))
 
 
 ANSWERS = [
@@ -155,7 +151,7 @@ def test_a_stream_broken_off_anywhere_ends_at_a_place(answer):
         kept = text[: found.length]
         assert sent <= found.length <= len(text) and kept == kept.rstrip()
         assert found.place != "word" or not any(mark in kept for mark in ("card.", "flour.", "these.", "one.", "。"))
-        assert not is_in_code(kept + found.closing) and ("```" in kept or kept.count("**") % 2 == 0)
+        assert not markdown.closing(kept + found.closing) and ("```" in kept or kept.count("**") % 2 == 0)
         assert before_open_number(answer[: found.length + 1]) >= found.length or not answer[found.length].isdigit()
 
 

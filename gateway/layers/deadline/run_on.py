@@ -11,6 +11,7 @@ from gateway.core import Call, Reply, Service, now
 from gateway.core.call import settled, unwrap
 from gateway.core.failures import Failure
 from gateway.core.registry import Owner
+from gateway.core.timers import PRECISION_S
 from gateway.forecast.pace import MAX_MODELS
 from gateway.layers.resilience.race import close_unread
 from gateway.layers.site import Site
@@ -23,7 +24,7 @@ _PAUSE_S = 60.0  # chosen: between two, so that a server that is only slow gets 
 
 @dataclass(slots=True)
 class _Model:
-    unanswered: int = 0  # calls in a row that were given up before the server had sent anything
+    unanswered: int = 0  # calls in a row that timed out before the server had sent anything
     task: asyncio.Task[Reply | Failure] | None = None
     next_at: float = -math.inf
 
@@ -54,10 +55,12 @@ def run_on(site: Site) -> Service:
         known, name = models[call.attempt.replica], protocol.model(call.request) or ""
         model, is_free = known.get(name), call.request.repeatable and call.request.body is not None
         is_due = model and model.unanswered >= _UNANSWERED_CALLS and model.task is None and now() >= model.next_at
+        due_at = min(call.context.deadline_at, now() + site.stage.timeouts.first_token_s)
         try:
             reply = await (outliving(call, model) if model and is_due and is_free else inner(call))
         except asyncio.CancelledError:
-            known.setdefault(name, _Model()).unanswered += 1
+            if call.branch.was_overtaken or now() >= due_at - PRECISION_S:  # and not because the caller left
+                known.setdefault(name, _Model()).unanswered += 1
             raise
         if model is not None:
             model.unanswered = 0

@@ -62,7 +62,10 @@ def divert(site: Site) -> Service:
         own_chance, harm = chance(usual, room, generation.own_limit), forecast.harm(replica)
         stays = own_chance >= (max(_LEAST_CHANCE, _HARM_FACTOR * harm) if replica.load else _LEAST_CHANCE_IF_IDLE)
         able = None if stays else next((r for r in later if r.chance(call, generation, usual) >= _WOULD_FINISH), None)
-        if (not replica.load and not own.state.probes.refuses(now(), fits=able is None)) or able is None:
+        leaves = able is not None
+        if not replica.load:  # it would get no new samples
+            leaves = own.state.probes.refuses(now(), fits=not leaves)
+        if not leaves:
             return None
         spoils = f", and it would make {harm:.1f} of the answers under way miss" * (harm >= 0.05)
         return f"{own.name} has time for {room:.0f} tokens, enough for {own_chance:.0%} of answers{spoils}."
@@ -79,11 +82,14 @@ def divert(site: Site) -> Service:
             return await inner(call)
         call.attempt.output.note["diverted"] = own.name
         try:
-            return await inner(call)
+            reply = await inner(call)
         except Failure as failure:
             if failure.fault is Fault.UPSTREAM:
                 own.state.failed_at = now()
             raise
+        if reply.is_error:
+            own.state.failed_at = now()
+        return reply
 
     return routed
 

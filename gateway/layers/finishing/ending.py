@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import Any
 
 from gateway.core import Call, Outcome, Reply, Service, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, dump, parse
@@ -14,15 +13,14 @@ from gateway.layers.site import Site
 from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.generation import endings
 from gateway.protocols.generation.answer import Answer
+from gateway.protocols.generation.prose import TEXT_KEYS, end_text, is_prose
 from gateway.protocols.generation.reasoning import answer_start
 from gateway.protocols.generation.request import Generation
 
 _HELD_TOKENS = 48  # chosen: about two sentences, so that the one under way when holding begins nearly always ends
 _MIN_FOR_PACE = 4  # chosen: fewer gaps mostly measure timer jitter
-_TEXT_KEYS = ("content", "text", "delta", "response", "text_output", "output_text")
 # A token that may hold a digit, of any script. Other tokens can pass unread.
-_MAY_HAVE_DIGIT = re.compile(rf'"(?:{"|".join(_TEXT_KEYS)})": ?"(?:[^"\\]|\\.)*?(?:[0-9\x80-\xff]|\\u)'.encode())
-_JSON = re.compile(r'\s*(\{|\[\s*[\[{"])')
+_MAY_HAVE_DIGIT = re.compile(rf'"(?:{"|".join(TEXT_KEYS)})": ?"(?:[^"\\]|\\.)*?(?:[0-9\x80-\xff]|\\u)'.encode())
 
 
 def end_readably(site: Site) -> Service:
@@ -47,13 +45,6 @@ def end_readably(site: Site) -> Service:
     return ended
 
 
-def _is_prose(answer: Answer) -> bool:
-    """Whether the answer may be edited. A prompt alone can ask for JSON, so the text is looked at too."""
-    text = answer.text
-    is_text = bool(text) and answer.has_text and not (answer.has_tool_call or answer.garbled)
-    return is_text and not _JSON.match(text, answer_start(text))
-
-
 def _ending(call: Call, reply: Reply, text: str, sent: int, notice: str) -> endings.Ending:
     """Where the text is to end, with the notice in its closing. Raises Failure if too little of it is left."""
     start = answer_start(text)
@@ -70,21 +61,11 @@ def _ending(call: Call, reply: Reply, text: str, sent: int, notice: str) -> endi
 
 def _end_whole(call: Call, reply: Reply, generation: Generation, notice: str) -> None:
     whole = parse(reply.body) if len(reply.body) <= MAX_PARSED_BYTES else None
-    if whole is None or (answer := generation.answer_in(whole)) is None or not _is_prose(answer):
+    if whole is None or (answer := generation.answer_in(whole)) is None or not (answer.has_text and is_prose(answer)):
         return
     length, added, place = _ending(call, reply, answer.text, 0, notice)
-    whole = _replaced(whole, answer.text, answer.text[:length] + added)
+    end_text(whole, answer.text, length, added)
     reply.body = dump(whole | {NOTE_KEY: whole.get(NOTE_KEY, {}) | {"ending": place}})
-
-
-def _replaced(value: Any, old: str, new: str, key: str = "") -> Any:
-    """Replaces the answer's text wherever a document has it. Triton puts the prompt in front."""
-    if isinstance(value, dict):
-        return {name: _replaced(each, old, new, name) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_replaced(each, old, new, key) for each in value]
-    is_the_text = key in _TEXT_KEYS and isinstance(value, str) and value.endswith(old)
-    return value.removesuffix(old) + new if is_the_text else value
 
 
 class _HeldToPlaces(Step):
@@ -112,19 +93,22 @@ class _HeldToPlaces(Step):
             return self._sent.add(events)
         self.catch_up()
         answer, pings = self.answer, [event for event in events if event.kind is EventKind.PING]
-        length = answer.text_length
-        self._held += [e._replace(text_end=min(e.text_end, length)) for e in events if e.kind is not EventKind.PING]
-        is_shortened = self.reply.outcome is Outcome.PARTIAL
-        if not _is_prose(answer) or (not is_shortened and (self.is_over or any(e.is_final for e in events))):
-            return self._release(len(self._held)) + pings
-        if is_shortened:
+        said = (event for event in events if event.kind is not EventKind.PING)
+        self._held += [event._replace(text_end=min(event.text_end, answer.text_length)) for event in said]
+        if self.reply.outcome is Outcome.PARTIAL and answer.has_text and is_prose(answer):
             return self._end(answer)
-        text = answer.text
-        start = answer_start(text)
-        find_end = endings.releasable if is_near else endings.before_open_number
-        if not ((length := find_end(text[start:])) or self.has_begun):  # reasoning that is still held waits too
-            return pings
-        return self._release(self._count_within(start + length)) + pings
+        is_ending = self.is_over or any(event.is_final for event in events)
+        return self._release(len(self._held) if is_ending else self._count_to_pass(answer, is_near=is_near)) + pings
+
+    def _count_to_pass(self, answer: Answer, *, is_near: bool) -> int:
+        is_due = self.call.context.until_first_token and not self.has_begun
+        if is_due or answer.has_tool_call or not answer.has_text or (is_near and not is_prose(answer)):
+            return len(self._held)
+        if not is_near:
+            return self._count_within(answer.text_length - len(answer.tail) + endings.before_open_number(answer.tail))
+        start = answer_start(text := answer.text)
+        length = endings.releasable(text[start:])
+        return self._count_within(start + length) if length or self.has_begun else 0  # held reasoning waits too
 
     @property
     def _tokens_left(self) -> float:

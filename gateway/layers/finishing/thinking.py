@@ -52,7 +52,7 @@ def limit_thinking(site: Site) -> Service:
             return await inner(call)
         replica, output, model = call.attempt.replica, call.attempt.output, generation.model
         usual, left_s = forecast.usual(model, generation), call.context.deadline_at - now()
-        thinks = len(usual.thought) and usual.thought.share_within(0) < 1
+        thinks = len(usual.thought) and usual.thought.share_within(0) < 1 and not generation.forbids_thinking
         if not thinks or (room := forecast.room(replica, model, generation, left_s, replica.load)) is None:
             return await inner(call)
         quirks, note, refused = forecast.paces[replica].of(model).quirks, dict(output.note), []

@@ -73,9 +73,8 @@ async def _hold(reply: Reply, events: EventStream, until: Callable[[], bool], *,
         elif size := sum(len(event.raw) for event in events.ready[held_before:]):
             attempt.context.buffer_usage.grow(size)
             held_bytes += size
-    if (
-        answer := events.answer
-    ).error is not None:  # nothing has been sent yet, so it can have the status that it deserves
+    answer = events.answer
+    if answer.error is not None:  # nothing has been sent yet, so it can have the status that it deserves
         reply.stream, reply.body = None, dump(answer.error)
         with_true_status(reply, answer.error_status).close(Outcome.ERROR)
     elif attempt.breaks_last_call(answer):

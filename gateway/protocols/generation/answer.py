@@ -14,6 +14,7 @@ from gateway.protocols.generation.reasoning import ReasoningFilter
 MALFORMED = (TypeError, KeyError, IndexError, AttributeError, ValueError)
 
 _BYTES_FOR_A_PIECE = 60  # about the overhead of one short string in a list, in CPython
+_TAIL = 64  # chosen: characters, more than a number has
 _MAX_TOKENS = 100_000_000  # chosen: far more than any model's context
 _QUOTED_NUMBER = re.compile(r"\s*[-+]?[0-9]{1,18}(\.0*)?\s*")
 
@@ -41,6 +42,7 @@ class Answer(ABC):
         self.pieces = 0  # a floor on the tokens so far, since one event may carry several
         self.text_pieces = 0  # those of them that are the answer's text, and not reasoning
         self.text_length = 0  # in characters
+        self.tail = ""  # the end of the text, which costs nothing to look at
         self._characters = self._other_bytes = 0
         self._filters: dict[int, ReasoningFilter] = {}
         self.head: Document = {}  # the fields that each event repeats, such as the id
@@ -113,7 +115,7 @@ class Answer(ABC):
         if choice not in self._filters:
             self._filters[choice] = ReasoningFilter(starts_inside=self.starts_in_thought)
         self._filters[choice].feed(text)
-        self.text_length += len(text)
+        self.text_length, self.tail = self.text_length + len(text), self.tail[-_TAIL:] + text
         self.text_pieces = self.text_pieces + self.pieces - pieces if self.has_text else 0
 
     def tokens(self, cap: int | None) -> int:

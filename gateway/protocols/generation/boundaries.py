@@ -33,7 +33,7 @@ _WORD_END = regex.compile(
     rf"(?=[[\p{{L}}\p{{P}}]&&\p{{Grapheme_Cluster_Break=Other}}--{_DIGIT}])"
 )
 _WORD = regex.compile(rf"(?V1){_UNSPACED}{{1,2}}|[\p{{L}}\p{{N}}][\S--{_UNSPACED}]*")
-_SEPARATOR = r"[.,:/'\u2019_\-\u066b\u066c\uff0e\uff1a\p{Line_Break=Glue}]"
+_SEPARATOR = r"[ .,:/'\u2019_\-\u066b\u066c\uff0e\uff1a\p{Line_Break=Glue}]"
 _OPEN_NUMBER = regex.compile(rf"(?rV1)(?:{_DIGIT}++{_SEPARATOR}?){{1,64}}+")  # unbounded, it takes quadratic time
 _NEXT_GROUP = regex.compile(r"(?<=\b\d{1,3}) (?:\d{3}\b|\d{0,2}\Z)")
 

@@ -3,43 +3,49 @@
 from gateway.core.bodies.body import Document
 from gateway.protocols.generation.answer import Answer
 from gateway.protocols.generation.edits import TEMPLATE_WITHOUT_THINKING, merged
-from gateway.protocols.generation.endings import is_in_code
+from gateway.protocols.generation.prose import is_prose
 from gateway.protocols.generation.request import Generation
 
+PROBE = "The quick brown fox jumps over the"  # any model goes on from this in lower case, whatever it was asked
 _SAME_START = 24  # chosen: characters. A continuation hardly repeats so much of its answer's opening by chance.
-_BEFORE_A_CAPITAL = "([{<\"'“‘„«*_-–—/@#"  # noqa: RUF001
+_CLOSING_MARKS = tuple(".,;:!?)]}\uff0c\u3002")
 
 
-def request_for_rest(generation: Generation, begun: Answer) -> Document | None:
-    """Return the request for the rest of an answer, or None unless that is plain text and can be asked for."""
-    if begun.has_tool_call or begun.garbled or begun.finished or begun.text_length != len(begun.text):
+def request_for_rest(generation: Generation, begun: Answer, text: str | None = None) -> Document | None:
+    """Return the request that goes on from `begun`, or from `text` in its place. None if that cannot be asked for."""
+    if begun.finished or not is_prose(begun):
         return None
     # Templates trim white space at the end of a message, and tokenisers join it to the next word.
-    prefix = begun.text.rstrip()
+    prefix = text or begun.text.rstrip()
     if (document := generation.continued(prefix) if prefix else generation.document) is None:
         return None
     has_thought = begun.has_text and begun.pieces > begun.text_pieces
     return generation.streaming(merged(document, TEMPLATE_WITHOUT_THINKING) if has_thought else document)
 
 
-def new_text(shown: str, written: str, *, is_over: bool) -> str | None:
-    """Return what `written` adds to `shown`: nothing while it is too soon to say, and None if they cannot be joined."""
+def surely_goes_on(later: Answer) -> bool:
+    """Whether it opens as no new answer would: in lower case, or with a mark that closes something."""
+    start = later.text.lstrip()
+    return start[:1].islower() or start.startswith(_CLOSING_MARKS)
+
+
+def new_text(shown: str, written: str, *, goes_on: bool, is_over: bool) -> str | None:
+    """Return what `written` adds to `shown`: nothing while it is too soon to say, and None if they cannot be joined.
+
+    Unless the server `goes_on`, it has begun a new answer, which is of use only if it has the same words.
+    """
     begun, start = shown.strip(), written.lstrip()
-    if not (begun and start):
+    if not begun:
         return start if shown else written
-    if start.startswith(begun):  # it has started again, in the same words
+    opening = begun[:_SAME_START]
+    if goes_on and len(opening) == _SAME_START and opening.startswith(start[:_SAME_START]):
+        if len(start) < _SAME_START and not is_over:
+            return ""
+        goes_on = len(start) < _SAME_START
+    if not goes_on:
+        if not start.startswith(begun):
+            return "" if begun.startswith(start) and not is_over else None
         written = start[len(begun) :]
-    elif begun.startswith(start) and (not is_over or len(start) >= _SAME_START):
-        return None if is_over else ""
-    elif start.startswith(begun[:_SAME_START]) or _opens_an_answer(begun, written):
-        return None
     for character in shown[len(shown.rstrip()) :]:  # the white space that it writes again
         written = written.removeprefix(character)
     return written
-
-
-def _opens_an_answer(begun: str, written: str) -> bool:
-    """Whether it starts with a capital or a heading, where text that went on would have put a space first."""
-    first, last = written[0], begun[-1]
-    is_in_a_word = last.isupper() or last in _BEFORE_A_CAPITAL or (not last.isascii() and last.lower() == last.upper())
-    return (first.isupper() or first == "#") and not is_in_a_word and not is_in_code(begun)

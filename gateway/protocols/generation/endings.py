@@ -9,7 +9,7 @@ from gateway.protocols.generation import boundaries, markdown
 from gateway.protocols.generation.boundaries import before_open_number
 from gateway.protocols.generation.markdown import Fence, Span
 
-__all__ = ["Ending", "Place", "before_open_number", "ending", "is_in_code", "releasable"]
+__all__ = ["Ending", "Place", "before_open_number", "ending", "releasable"]
 
 Place = Literal["sentence", "item", "row", "line", "word"]
 
@@ -51,14 +51,6 @@ def releasable(text: str) -> int:
             return length
     length = _last_word(text, fences, near, 0)
     return length if boundaries.has_words(text[:length], FEWEST_WORDS) else 0
-
-
-def is_in_code(text: str) -> bool:
-    """Whether the text ends inside a code fence or an inline code span."""
-    if fence := markdown.fence_at(markdown.fences(text), len(text)):
-        return fence.end is None
-    line = text[markdown.line_start(text, len(text)) :]
-    return any(span.is_code and span.end > len(line) for span in markdown.spans(line))
 
 
 def _near(text: str) -> int:

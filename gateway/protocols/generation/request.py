@@ -66,6 +66,7 @@ class Generation(ABC):
     no_tools: ClassVar[object] = "none"
     framing: ClassVar[Framing] = SSE
     streams_by_default: ClassVar[bool] = False
+    always_continues: ClassVar[bool] = False  # text that is added to its prompt goes through no chat template
 
     def __init__(self, request: Request) -> None:
         document = request.document
@@ -180,6 +181,10 @@ class Generation(ABC):
         return max(0, *(whole_number(self._at(*path)) or 0 for path in _THINKING_BUDGETS))
 
     @property
+    def forbids_thinking(self) -> bool:
+        return any(whole_number(self._at(*path)) == 0 for path in _THINKING_BUDGETS)
+
+    @property
     def thinking_switches(self) -> str:
         """The settings that may decide whether the prompt's template opens a thought."""
         return repr((type(self).__name__, self.is_plain_text, *map(self.document.get, _THINKING_SWITCHES)))[:400]
@@ -197,10 +202,9 @@ class Generation(ABC):
         lowered = {key: cap for key, own in stated.items() if own is not None and (own > cap or own == _UNLIMITED)}
         return self._with_limits(lowered) if lowered else None
 
-    def after(self, written: int, limit: int) -> Document:
-        """Return the document with its limits counted on from `written` tokens, for the rest of an answer."""
-        fewest = {"min_tokens": max(self.lowest_cap - written, 0)} if "min_tokens" in self.document else {}
-        return (self.capped(limit - written) or self.document) | fewest
+    def limited_to(self, tokens: int) -> Document:
+        """Return the document for the rest of an answer, which has `tokens` left and no least length of its own."""
+        return {key: value for key, value in (self.capped(tokens) or self.document).items() if key != "min_tokens"}
 
     def streaming(self, document: Document) -> Document:
         return document | {"stream": True}

@@ -89,6 +89,7 @@ def _as_delta(choice: Document) -> Document:
 class Completions(Chat):
     default_limit = 16
     is_chat = False
+    always_continues = True
 
     @property
     def _prompts(self) -> int:

@@ -97,6 +97,7 @@ class GenerateAnswer(Answer):
 class Generate(Generation):
     limit_keys = ("sampling_param_max_tokens", "max_tokens")
     default_limit = 16  # the vLLM back end's
+    always_continues = True
     knows_shape = True  # the route says whether it streams
     # Back ends answer differently when they stream (vLLM's drops the prompt), and some cannot.
     can_assemble = can_store_stream = False

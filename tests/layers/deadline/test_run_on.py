@@ -71,3 +71,10 @@ async def test_other_requests_end_at_their_deadline(path, body, server):
     rig = Rig(one_stage("openai", 150, breaker=False), server)
     await calls(rig, 8, path, body)
     assert all(seen.aborted_at - seen.at <= 0.15 for seen in rig.seen) and len(rig.seen) == 8
+
+
+async def test_callers_that_leave_say_nothing_about_the_model():
+    rig = Rig(one_stage("openai", 150), hangs)
+    for _ in range(6):
+        await rig.call(EMBED, CHAT, leave_after=5)
+    assert not left_running(rig)

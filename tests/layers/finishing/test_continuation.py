@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gateway.protocols.generation.continuation import new_text
+from gateway.protocols.generation.continuation import PROBE, new_text
 from tests.support.apis import APIS, Speaker, read
 from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.traffic import THREE, TWO, by_host, host, poisson
@@ -27,9 +27,8 @@ def in_turn(*handlers):
 
 @BOTH_WAYS
 @pytest.mark.parametrize("fault", ["break", "abort", "stall"])
-@pytest.mark.parametrize("idle_ms", [None, 300])
-async def test_another_replica_goes_on_from_the_text_so_far(fault, stream, idle_ms):
-    rig = replicas(Writer(faults=[(fault, 21)]), idle_ms=idle_ms)
+async def test_another_replica_goes_on_from_the_text_so_far(fault, stream):
+    rig = replicas(Writer(faults=[(fault, 21)]), idle_ms=300)
     got = await rig.call(GENERATE, story(64, stream=stream))
     assert (got.text, got.finishes, got.note) == (text_of(64), ["stop"], {"continued": 1})
     assert {host(seen) for seen in rig.seen} == {"a", "b"} and rig.in_flight == 0
@@ -188,24 +187,68 @@ async def test_killing_one_of_two_replicas_under_load_fails_no_stream():
     assert {got.text for got in results} == {text_of(64)} and sum("continued" in got.note for got in results) > 5
 
 
+def breaking(shown, *rest, continues):
+    """Breaks after `shown`, and then writes `rest`. To the probe it answers as such a server would."""
+
+    def handler(seen):
+        if b"assistant" not in seen.body:
+            return streams(*words(shown), then=breaks)(seen)
+        said = [" lazy" if continues else "Sure"] if PROBE.encode() in seen.body else rest
+        return streams(*words(*said), chunk({}, "stop"), "[DONE]")(seen)
+
+    return handler
+
+
 @pytest.mark.parametrize(
-    ("shown", "written", "added"),
+    ("shown", "rest"),
     [
-        ("It left the", " depot", " depot"),
-        ("It left the dep", "ot today", "ot today"),
-        ("It left.\n\n", "\n\nNext", "Next"),
-        ("It left the ", " depot", "depot"),
-        ("Made in the U", "SA", "SA"),
-        ('She said "', "Go", "Go"),
-        ("```js\nget", "Name()", "Name()"),
-        ("包裹已经", "发出", "发出"),
-        ("It left the", "It le", ""),
-        ("It left the", "It left the depot", " depot"),
-        ("It left the depot on Monday and", "It left the depot on Monday, then", None),
-        ("It left the", "Certainly", None),
-        ("It left.", "# Your parcel", None),
-        ("Она ушла из", "Конечно", None),
+        ("It is Java", "Script."),
+        ("1", "10 dollars."),
+        ("It left.", " Next"),
+        ("包裹已经", "发出"),
+        ("See `get", "Name`"),
     ],
 )
-def test_what_a_continuation_adds(shown, written, added):
-    assert new_text(shown, written, is_over=False) == added
+async def test_an_opening_that_leaves_doubt_is_joined_once_a_probe_has_shown_that_the_server_goes_on(shown, rest):
+    rig = replicas(breaking(shown, *rest, continues=True))
+    assert [(await rig.call(GENERATE, story(9, stream=True))).text for _ in range(2)] == [shown + rest] * 2
+    assert sum(PROBE.encode() in seen.body for seen in rig.seen) == 1 and rig.in_flight == 0
+
+
+@pytest.mark.parametrize("shown", ["The refund is 12 and I", "```py\nreturn sorted(all)", "包裹已经"])
+@pytest.mark.parametrize("rest", ["Sure!", " Sure!", "**Answer**", "1. Wait.", "好的"])
+async def test_a_new_answer_is_never_joined_on(shown, rest):
+    got = await replicas(breaking(shown, rest, continues=False)).call(GENERATE, story(9, stream=True))
+    assert got.text == shown and "error" in got.events[-1]
+
+
+@BOTH_WAYS
+async def test_a_stall_that_cannot_be_continued_is_still_cut(stream):
+    again = streams(*words("Sure", " thing."), chunk({}, "stop"), "[DONE]")
+    rig = replicas(in_turn(Writer(faults=[("stall", 12)]), again, again), idle_ms=200)
+    got = await rig.call(GENERATE, story(64, stream=stream))
+    assert (got.text, got.note) == (text_of(12), {"cut": "idle_exceeded", "ending": "sentence"})
+
+
+@pytest.mark.parametrize("shown", ['{"items": "a', "Wait. <tool_call>{"])
+async def test_json_that_only_the_prompt_asked_for_is_not_continued(shown):
+    rig = replicas(breaking(shown, "b", continues=True))
+    assert "error" in (await rig.call(GENERATE, story(9, stream=True))).events[-1] and len(rig.seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("shown", "written", "goes_on", "added"),
+    [
+        ("It left the dep", "ot today", True, "ot today"),
+        ("It left.\n\n", "\n\nNext", True, "Next"),
+        ("It left the ", " depot", True, "depot"),
+        ("ha", " ha ha", True, " ha ha"),
+        ("it left the depot on Monday and", "it left", True, ""),
+        ("it left the depot on Monday and", "it left the depot on Monday and then", True, " then"),
+        ("It left the", "It le", False, ""),
+        ("It left the", "It left the depot", False, " depot"),
+        ("It left the", "It left on", False, None),
+    ],
+)
+def test_what_a_continuation_adds(shown, written, goes_on, added):
+    assert new_text(shown, written, goes_on=goes_on, is_over=False) == added

@@ -10,7 +10,7 @@ import pytest
 from gateway.lab.traffic import bursty_arrivals, open_loop
 from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.traffic import TWO, by_host, host, with_spare
-from tests.support.upstreams import TOOLS, hangs, unreachable
+from tests.support.upstreams import TOOLS, answers, hangs, unreachable
 from tests.support.virtual_time import pause
 from tests.support.writer import Writer, story
 
@@ -86,9 +86,11 @@ async def test_a_call_goes_past_a_fallback_that_would_not_finish_either():
     assert whole(results) == {"ok": 2, "fallback": 4} and results[-1].note == {"diverted": "third"}
 
 
-async def test_a_call_comes_back_from_a_fallback_that_is_down():
-    results = await burst(await warmed(unreachable), 4)
-    assert {got.outcome for got in results} <= {"ok", "partial"}
+@pytest.mark.parametrize("spare", [unreachable, answers(status=404)], ids=["is down", "refuses"])
+async def test_calls_come_back_from_a_fallback_that_fails_and_then_stay(spare):
+    rig = await warmed(spare)
+    results = await burst(rig, 4) + await burst(rig, 4)
+    assert {got.outcome for got in results} <= {"ok", "partial"} and rig.metric("decisions_total", action="divert") == 2
 
 
 async def test_a_fallback_that_hangs_loses_few_calls():

@@ -5,6 +5,7 @@ import json
 import pytest
 from openai.types.responses import Response
 
+from gateway.protocols.generation.prose import end_text
 from tests.support.apis import APIS, Speaker, read
 from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.upstreams import TOOLS, chunk, hangs, streams, words
@@ -91,7 +92,7 @@ async def test_an_open_fence_is_closed_before_the_notice(stream):
     assert got.text.endswith("total += step()\n```\n\n[more]") and got.note["ending"] == "line"
 
 
-@pytest.mark.parametrize("digits", ["12", "١٢"])
+@pytest.mark.parametrize("digits", ["12", "١٢", ("12", " 5")])
 async def test_a_stream_that_stalls_long_before_its_deadline_never_shows_part_of_a_number(digits):
     parts = ["We", " have", " sent", " you", " a", " refund", " for", " order", " " + digits[0], digits[1]]
     raw = [b"data: %b\n\n" % json.dumps(each, ensure_ascii=False).encode() for each in words(*parts)]
@@ -116,8 +117,9 @@ async def test_an_answer_that_the_gateway_did_not_shorten_is_left_alone(body, st
 
 
 @BOTH_WAYS
-async def test_json_that_only_the_prompt_asked_for_is_not_edited(stream):
-    tokens = ['{"steps": [', *['"Go on. Then', ' stop", '] * 99]
+@pytest.mark.parametrize("opening", ['{"steps": [', "[0, ", 'One moment. <tool_call>{"steps": ['])
+async def test_json_that_only_the_prompt_asked_for_is_not_edited(stream, opening):
+    tokens = [opening, *['"Go on. Then', ' stop", '] * 99]
     rig = finishing(300, Writer(tokens=lambda _: tokens), finish={"notice": " [more]"})
     got = await rig.call(GENERATE, story(600, stream=stream))
     assert got.text == "".join(tokens[:27]) and got.note == {"cut": "deadline_exceeded"}
@@ -146,3 +148,18 @@ async def test_what_was_held_is_sent_before_the_error_of_a_stream_that_cannot_go
 async def test_a_few_words_after_reasoning_that_was_sent_end_in_an_error():
     got = await finishing(300, Writer(thinks=24)).call(GENERATE, story(600, stream=True))
     assert not got.finishes and got.events[-1]["error"]["code"] == "no_answer_text"
+
+
+@pytest.mark.parametrize("tokens", [sentences, lambda _: ["1"] * 600], ids=["prose", "digits"])
+async def test_a_first_token_that_has_a_deadline_is_never_held(tokens):
+    rig = finishing(100, Writer(per_token=50, tokens=tokens), until="first_token", stream_ms=2000)
+    assert [(await rig.call(GENERATE, story(600, stream=True))).arrivals[0] for _ in "ab"] == pytest.approx([30, 30])
+
+
+@pytest.mark.parametrize(
+    ("length", "kept"), [(8, ["It left. [more]", ""]), (17, ["It left. It", " came. [more]"])], ids=["first", "last"]
+)
+def test_an_answer_in_several_blocks_ends_in_the_right_one(length, kept):
+    whole = {"content": [{"type": "text", "text": "It left. It"}, {"type": "text", "text": " came. Order 1"}]}
+    end_text(whole, "It left. It came. Order 1", length, " [more]")
+    assert [block["text"] for block in whole["content"]] == kept

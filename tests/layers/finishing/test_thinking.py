@@ -61,9 +61,11 @@ async def test_a_late_run_thinks_less_than_the_others():
     assert late.text == text_of(30) and late.note["thinking_budget"] < 30 and not on_time.note
 
 
-async def test_a_callers_own_budget_is_never_raised():
-    rig, results = await ask(Writer(thinks=450), 4, thinking_token_budget=40)
-    assert {seen.json["thinking_token_budget"] for seen in rig.seen} == {40} and not any(got.note for got in results)
+@pytest.mark.parametrize("own", [0, 40])
+async def test_a_callers_own_budget_is_never_raised(own):
+    rig, _ = await ask(Writer(thinks=450), 3)
+    got = await rig.call(GENERATE, story(30, thinking_token_budget=own))
+    assert rig.seen[-1].json["thinking_token_budget"] == own and got.text == text_of(30)
 
 
 async def test_the_callers_other_template_settings_stay():
