@@ -29,6 +29,7 @@ class Context:
     progress: int = 0  # calls of its run that came before it
     remaining_s: float = 0.0  # of its run, on arrival
     allowance_s: float = 0.0
+    uncut_allowance_s: float = 0.0  # in its place, if the body shows that a generation cannot be shortened
     deadline_at: float = math.inf
     until_first_token: bool = False  # the allowance covers only that wait
     told_early_s: float = 0.0  # the upstream is told a deadline that is this much sooner

@@ -9,6 +9,7 @@ from gateway.plan.schedule import Schedule, schedule
 from gateway.plan.schema.plan import Plan
 
 _CALLERS_DOING = Outcome.CANCELLED, Outcome.REJECTED
+_ABOUT_ITS_RESERVE = 1.5  # chosen: a call that had more was not held back by its reserve
 
 
 class LiveSchedule:
@@ -46,11 +47,14 @@ class LiveSchedule:
         for each in reserved:
             if gap_s is not None and self.current.stages[each].is_auto:
                 is_new |= self._times[each].saw(at, gap_s, is_answered=True)
-        if self.current.stages[stage].is_auto:
+        if (time := self.current.stages[stage]).is_auto:
             # With no stage for it, the gap would come out of the time that was left for this one.
             took_s = trace.elapsed_s + (0 if reserved else gap_s or 0)
             is_answered = trace.outcome is Outcome.OK and trace.status < 400
             is_new |= self._times[stage].saw(at, took_s, is_answered=is_answered)
+            was_short = trace.context.allowance_s * 1000 <= _ABOUT_ITS_RESERVE * (time.budget_ms or 0)
+            if was_short and time.waits() and (is_answered or trace.outcome is Outcome.TIMEOUT):
+                is_new |= self._times[stage].saw_when_short(took_s, timed_out=not is_answered)
         if is_new:
             self._update()
 

@@ -10,6 +10,7 @@ from gateway.plan.stage_graph import StageGraph
 LEAST_AUTO_MS = 1.0  # with less, no upstream is called
 _FIRST_GUESS = 0.5  # of an equal share. Chosen: most stages are far quicker than generation.
 _LEAST_SHARE = 0.02  # of the pipeline's budget. Chosen: it costs generation little, and lets a quick stage hiccup.
+_FAR_MORE = 2  # chosen: a guard that has slowed down must not pass for the main answer
 _LEAST_OF_REST = 0.5  # chosen: what generation keeps of the rest, however slowly the other stages answer
 
 
@@ -18,6 +19,8 @@ class Measured(NamedTuple):
 
     answered_ms: float = 0.0  # going by the calls that its upstream answered
     at_least_ms: float = 0.0  # going by those that ran out of time as well
+    usual_ms: float = 0.0  # the same, but leaving out its stragglers
+    when_short_ms: float = 0.0  # going by the calls that had little more than its reserve, as after a long answer
     doubt: float = 1.0  # how much of the first guess still holds: 1 with no calls, and 0 with enough
     generates: bool | None = None  # None until it has been called
 
@@ -31,7 +34,7 @@ class AutoBudgets(NamedTuple):
 def auto_budgets(
     pipeline: Pipeline, graph: StageGraph, generating: Collection[str], measured: Mapping[str, Measured]
 ) -> AutoBudgets:
-    """Each auto stage gets its reserve, and the generation that needs most takes the rest."""
+    """Each auto stage gets its reserve, and one generation takes the rest."""
     total_ms, autos = pipeline.budget_ms, {stage.name: stage for stage in pipeline.stages if pipeline.is_auto(stage)}
     least_ms = least_budgets_ms(pipeline)
     if not autos:
@@ -42,8 +45,7 @@ def auto_budgets(
         name: _wanted_ms(stage, measured.get(name, Measured()), equal_ms[name], total_ms)
         for name, stage in autos.items()
     }
-    candidates = [name for name in reversed(autos) if name in generating]
-    taker = max(candidates, key=lambda name: (not autos[name].optional, wanted_ms[name]), default=None)
+    taker = _taker([stage for name, stage in autos.items() if name in generating], measured)
 
     # Up to an equal share always fits. What a stage wants beyond that comes out of what is left.
     budgets_ms = least_ms | {name: min(wanted_ms[name], equal_ms[name]) for name in autos}
@@ -58,6 +60,14 @@ def auto_budgets(
     return AutoBudgets(budgets_ms, equal_ms, taker)
 
 
+def _taker(generating: list[Stage], measured: Mapping[str, Measured]) -> str | None:
+    """The first, since later ones get what it leaves. One that the plan marks, or that needs far more, comes before."""
+    candidates = [stage for stage in generating if not stage.optional] or generating
+    candidates = [stage for stage in candidates if stage.finish] or candidates
+    needs_ms = {stage.name: measured.get(stage.name, Measured()).at_least_ms for stage in candidates}
+    return next((name for name, ms in needs_ms.items() if _FAR_MORE * ms >= max(needs_ms.values())), None)
+
+
 def least_budgets_ms(pipeline: Pipeline) -> dict[str, float]:
     """Return the stated budgets, and the least that each auto stage must have."""
     return {
@@ -70,7 +80,9 @@ def _wanted_ms(stage: Stage, measured: Measured, equal_ms: float, total_ms: floa
     # An upstream that hangs would take any time that it got, so timeouts alone raise a reserve only so far.
     learned_ms = max(measured.answered_ms, min(measured.at_least_ms, equal_ms))
     if stage.optional:
-        learned_ms = min(learned_ms, equal_ms)
+        learned_ms = min(measured.usual_ms, equal_ms)
+    elif not stage.chain:  # with too little it loses the run, and then the other stages' time was of no use
+        learned_ms = max(learned_ms, measured.when_short_ms)
     guess_ms = measured.doubt * _FIRST_GUESS * equal_ms
     return _within_limits(stage, max(learned_ms, guess_ms, min(_LEAST_SHARE * total_ms, equal_ms), LEAST_AUTO_MS))
 

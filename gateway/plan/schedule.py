@@ -10,17 +10,20 @@ from gateway.plan.schema.upstream import Upstream
 from gateway.plan.stage_graph import StageGraph
 
 # Of the budget of the generation that takes the rest. Chosen to match the shipped plans' buffers and min_ms: an
-# earlier stage with a fallback may borrow a fifth of it, and one that would lose the run all but a third.
+# earlier stage with a fallback may borrow a fifth of it, and one that would lose the run all but a third. Either may
+# also have what that generation has been seen not to need.
 _KEPT_OF_REST, _MIN_OF_REST = 0.8, 1 / 3
 _KEPT_IF_OPTIONAL = 0.7  # of a learned reserve. Chosen: its usual times, without the headroom for a straggler.
-_HEALTHY_BORROWING = 2  # chosen: a hedged straggler takes about twice the p95, and a stage slower than that is unwell
+_MOST_WITH_FALLBACK = (
+    0.5  # of the pipeline's budget. Chosen: an auto stage that hangs leaves later ones the other half.
+)
 
 
 @dataclass(frozen=True, slots=True)
 class StageTime:
     budget_ms: float | None  # the one in force; None only in observe mode
     min_ms: float
-    max_ms: float  # infinite if it borrows and states none
+    max_ms: float  # may be infinite, if it borrows and states none
     unlinked_ms: float | None  # the allowance of a call that does not say what its run has left
     equal_share_ms: float | None  # of an auto stage, and None for any other
     optional: bool
@@ -72,12 +75,11 @@ class StageTime:
             )
         return max(allowance_ms, 0.0)
 
-    def usable_ms(self, allowance_ms: float) -> float | None:
-        """The time that counts as a budget use of 100%: its budget, and what it can borrow in good health."""
+    def usable_ms(self, remaining_ms: float, allowance_ms: float) -> float | None:
+        """The time that counts as a budget use of 100%: its budget, and what it can borrow at no later stage's cost."""
         if self.budget_ms is None or not self.borrows:
             return self.budget_ms
-        healthy_ms = math.inf if self.fills_allowance else _HEALTHY_BORROWING * (self.fair_ms or 0)
-        return max(self.budget_ms, min(allowance_ms, healthy_ms))
+        return max(self.budget_ms, min(allowance_ms, remaining_ms - self.later_ms))
 
 
 @dataclass(frozen=True)
@@ -113,22 +115,27 @@ def schedule(
     graph, stages, measured = StageGraph(pipeline), {stage.name: stage for stage in pipeline.stages}, measured or {}
     own = {name: (upstreams or {}).get(stage.upstream or "") for name, stage in stages.items()}
     generates = {name: _generates(stage, own[name], measured.get(name)) for name, stage in stages.items()}
-    whole_answers = [name for name, stage in stages.items() if generates[name] and stage.until == "end"]
-    budgets, equal_shares, taker = auto_budgets(pipeline, graph, whole_answers, measured)
+    budgets, equal_shares, taker = auto_budgets(pipeline, graph, [name for name in stages if generates[name]], measured)
 
     kept, minimums = dict(budgets), {name: stage.min_ms or budgets[name] for name, stage in stages.items()}
     for name in (name for name in equal_shares if stages[name].optional):
         kept[name] = max(_KEPT_IF_OPTIONAL * budgets[name], stages[name].min_ms or 0)
     if taker is not None:
-        minimums[taker] = stages[taker].min_ms or _MIN_OF_REST * budgets[taker]
-        kept[taker] = max(_KEPT_OF_REST * budgets[taker], minimums[taker])
+        known = measured.get(taker, Measured())
+        needed_ms = min(_KEPT_OF_REST * budgets[taker], math.inf if known.doubt else known.at_least_ms)
+        minimums[taker] = stages[taker].min_ms or min(_MIN_OF_REST * budgets[taker], needed_ms)
+        kept[taker] = max(needed_ms, minimums[taker])
     needs = {name: minimums[name] for name, stage in stages.items() if not stage.optional}
     called = {name: 1 for name, stage in stages.items() if stage.upstream is not None}
+    called_later, most = graph.later(called), {name: stage.max_ms or math.inf for name, stage in stages.items()}
+    for name in equal_shares:
+        if stages[name].chain and called_later[name] and not (generates[name] or stages[name].max_ms):
+            most[name] = max(_MOST_WITH_FALLBACK * pipeline.budget_ms, budgets[name])
     # An unlinked call cannot borrow, so the auto stages share the buffer beforehand.
     raised = graph.shared_out(pipeline.budget_ms, budgets, {name: budgets[name] for name in equal_shares})
-    unlinked = {name: min(raised[name], stage.max_ms or math.inf) for name, stage in stages.items()}
+    unlinked = {name: min(raised[name], most[name]) for name in stages}
     before, called_before = graph.before(unlinked), graph.before(called)
-    later, need, called_later = graph.later(kept), graph.later(needs), graph.later(called)
+    later, need = graph.later(kept), graph.later(needs)
 
     times = {}
     for name, stage in stages.items():
@@ -136,7 +143,7 @@ def schedule(
         times[name] = StageTime(
             budget_ms=budgets[name] or None,
             min_ms=minimums[name],
-            max_ms=stage.max_ms or (math.inf if borrows else budgets[name]),
+            max_ms=most[name] if borrows or stage.max_ms else budgets[name],
             unlinked_ms=unlinked[name] or None,
             equal_share_ms=equal_shares.get(name),
             optional=stage.optional,

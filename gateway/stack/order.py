@@ -12,7 +12,7 @@ from gateway.layers.buffering.buffer_response import buffer_response
 from gateway.layers.buffering.error_bodies import reject_error_bodies
 from gateway.layers.caching.cache import cache
 from gateway.layers.caching.coalesce import coalesce
-from gateway.layers.deadline.budget import budget
+from gateway.layers.deadline.budget import budget, wait_if_uncut
 from gateway.layers.deadline.entry import entry
 from gateway.layers.deadline.forward import forward
 from gateway.layers.deadline.observe import observe
@@ -57,6 +57,7 @@ PER_STAGE: Order = (
     (entry, WORK),  # on an entry route, in place of the next: it starts the run that the stages will join
     (budget, WORK),  # everything below works to the deadline that it sets
     (buffer_request, WORK | SIDE),  # under the deadline; above the fallbacks, which need the body to shape an answer
+    (wait_if_uncut, ENFORCED),  # needs the body; above all else that works to the deadline
     (keep_models_loaded, WORK),  # needs the body; above the fallbacks, which would hide its refusal
     (admit_runs, ENFORCED),  # above the fallbacks, which would let a refused run go on
     (observe, OBSERVED),  # where the fallbacks would be, to record what they would have done

@@ -124,7 +124,20 @@ def test_only_a_sure_place_is_released(marked):
 
 @pytest.mark.parametrize(
     "marked",
-    ["¦", "order ¦1", "$¦1,250.", "at ¦12:", "1 or ¦2", "¦12 ", "Pay ¦12 5", "end.¦", "3..¦", "رقم ¦١٢\u066b", "共¦三百", "12%¦"],
+    [
+        "¦",
+        "order ¦1",
+        "$¦1,250.",
+        "at ¦12:",
+        "1 or ¦2",
+        "¦12 ",
+        "Pay ¦12 5",
+        "end.¦",
+        "3..¦",
+        "رقم ¦١٢\u066b",
+        "共¦三百",
+        "12%¦",
+    ],
 )
 def test_a_number_that_may_go_on_is_found(marked):
     assert before_open_number(marked.replace("¦", "")) == marked.index("¦")

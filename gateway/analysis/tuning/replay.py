@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gateway.analysis.calls import Logged
 from gateway.analysis.runs import LoggedRun, is_let_down
 from gateway.analysis.tuning.censored_times import Needs, Times, needs_of, was_lost
-from gateway.forecast.recent_times import reserve_ms
+from gateway.forecast.recent_times import USUAL, reserve_ms
 from gateway.plan.auto_budgets import Measured
 from gateway.plan.schedule import Schedule, StageTime, schedule
 from gateway.plan.schema.pipeline import Pipeline, Stage
@@ -109,13 +109,14 @@ class Replay:
     def _as_learned(self, stage: Stage) -> Measured:
         if stage.upstream is None:
             own_ms = reserve_ms((self.application_ms / 1000).tolist())
-            return Measured(own_ms, own_ms, doubt=0)
+            return Measured(own_ms, own_ms, own_ms, doubt=0)
         if stage.name not in self.measured:
             return Measured()
         calls = self.calls[stage.name]
         answered_ms = reserve_ms(call.elapsed_ms / 1000 for call in calls if call.result is Result.WHOLE)
-        at_least_ms = reserve_ms((self.needs[stage.name].usable_ms / 1000).tolist())
-        return Measured(answered_ms, at_least_ms, doubt=0, generates=any(call.tokens for call in calls))
+        times_s = (self.needs[stage.name].usable_ms / 1000).tolist()
+        at_least_ms, usual_ms = reserve_ms(times_s), reserve_ms(times_s, USUAL)
+        return Measured(answered_ms, at_least_ms, usual_ms, doubt=0, generates=any(call.tokens for call in calls))
 
     def generates(self, stage: Stage) -> bool:
         """Return whether the stage generates text within its allowance, so that its time depends on the length."""

@@ -5,6 +5,7 @@ from functools import partial
 
 from gateway.core import MIN_USEFUL_S, Call, Context, Reply, Service
 from gateway.core.http import headers as h
+from gateway.forecast.forecast import WaitKind
 from gateway.layers.admission.cpu_shedding import CpuShedder
 from gateway.layers.deadline import budget_headers
 from gateway.layers.site import Site
@@ -79,6 +80,21 @@ def budget(site: Site) -> Service:
     return budgeted
 
 
+def wait_if_uncut(site: Site) -> Service:
+    """Gives the longer allowance to a generation whose body shows that it cannot be shortened, such as JSON."""
+    inner, protocol, forecast, time = site.inner(), site.protocol, site.forecast, site.stage.time
+
+    async def waiting(call: Call) -> Reply:
+        context, generation = call.context, protocol.generation(call.request)
+        is_uncut = generation and (not generation.is_plain_text or forecast.wait_kind(call) is WaitKind.WHOLE_TEXT)
+        if is_uncut and context.uncut_allowance_s > context.allowance_s:
+            context.allowance_s = context.uncut_allowance_s
+            context.deadline_at = deadline_of(context)
+        return await inner(call)
+
+    return waiting if time is not None and time.may_wait and protocol.generates else inner
+
+
 def deadline_of(context: Context) -> float:
     """The allowance's end, less a margin for late timers and for sending the answer. Chosen: 1 to 4 ms."""
     allowance_s = context.allowance_s
@@ -107,6 +123,8 @@ def _set_allowance(call: Call, time: StageTime, lag_s: float, *, knows_remaining
     if lag_s and not context.observed:
         allowance_ms = _allowance_with_lag_ms(time, context.remaining_s, lag_s, generates=generates)
     context.allowance_s = allowance_ms / 1000
+    if generates and time.may_wait:
+        context.uncut_allowance_s = _allowance_with_lag_ms(time, context.remaining_s, lag_s, generates=False) / 1000
     if abs(change_ms := allowance_ms - planned_ms) >= 1:
         reason = f"{change_ms:+.0f} ms, since the gateway's timers are {lag_s * 1000:.0f} ms late"
         call.trace.decide("lag_allowed", reason)
@@ -114,7 +132,9 @@ def _set_allowance(call: Call, time: StageTime, lag_s: float, *, knows_remaining
 
 def _note_budget(call: Call, time: StageTime) -> None:
     if time.budget_ms is not None:
-        call.trace.usable_s = (time.usable_ms(call.context.allowance_s * 1000) or 0) / 1000
+        call.trace.usable_s = (
+            time.usable_ms(call.context.remaining_s * 1000, call.context.allowance_s * 1000) or 0
+        ) / 1000
         call.trace.stage_budget_s = time.budget_ms / 1000 if time.borrows else None
 
 

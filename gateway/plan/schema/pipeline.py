@@ -160,8 +160,8 @@ class Pipeline(Block):
         return (stage.mode or self.mode) == "observe"
 
     def is_auto(self, stage: Stage) -> bool:
-        """Whether the stage's budget is learned. In observe mode, one that states none has none."""
-        return stage.budget_ms is None and not self.observes(stage)
+        """Whether the stage's budget is learned. An observed one's is only beside an enforced one that is."""
+        return stage.budget_ms is None and any(s.budget_ms is None and not self.observes(s) for s in self.stages)
 
     @property
     def entry_stage(self) -> Stage | None:

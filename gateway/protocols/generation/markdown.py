@@ -30,7 +30,6 @@ class Span(NamedTuple):
 
     start: int
     end: int  # past the line's end while it is open
-    is_code: bool
 
 
 def line_start(text: str, position: int) -> int:
@@ -85,17 +84,17 @@ def spans(line: str) -> list[Span]:
     for mark in _SPAN_MARK.finditer(line):
         if code:
             if mark[0].lstrip("\\") == code[0]:  # a backslash escapes nothing in code
-                found.append(Span(code.start(), mark.end(), True))
+                found.append(Span(code.start(), mark.end()))
                 code = None
         elif mark[0][0] == "`":
             code = mark
         elif mark[0][0] == "*":
             if bold:
-                found.append(Span(bold.start(), mark.end(), False))
+                found.append(Span(bold.start(), mark.end()))
                 bold = None
             elif not line[mark.end() : mark.end() + 1].isspace():
                 bold = mark
-    return found + [Span(mark.start(), len(line) + 1, mark is code) for mark in (bold, code) if mark]
+    return found + [Span(mark.start(), len(line) + 1) for mark in (bold, code) if mark]
 
 
 def after_markers(line: str) -> tuple[int, bool]:

@@ -163,9 +163,54 @@ async def test_the_longest_generation_takes_the_rest_and_not_another_call_to_a_m
     assert budget_ms(rig, "check") == approx(65, abs=1) and rig.log.of("call")[-2]["allowance_ms"] > 1100
 
 
-async def test_until_first_token_only_that_wait_is_reserved():
+async def test_until_first_token_that_wait_takes_the_rest():
     rig = Rig(auto(answer={"until": "first_token"}), servers(10, 300, 20))
     for number in range(25):
         await rig.call(f"/p/answer{CHAT}", ASK | {"stream": True}, run=f"r{number}")
         assert (await rig.call("/p/check/x", run=f"r{number}")).outcome == "ok"
-    assert [budget_ms(rig, name) for name in ("answer", "check")] == approx([50, 35], abs=1)
+    assert [budget_ms(rig, name) for name in ("answer", "check")] == approx([965, 35], abs=1)
+
+
+@pytest.mark.parametrize(("usual_ms", "long_ms", "every"), [(30, 150, 50), (1100, 1100, 1)], ids=["rare", "large"])
+async def test_a_check_that_loses_runs_after_long_answers_soon_gets_its_time(usual_ms, long_ms, every):
+    rig, lost = Rig(auto(3000), None), 0
+    for number in range(1, 8 * every + 1):
+        rig.upstream.handler = servers(20, 30, usual_ms) if number % every else servers(20, ENDLESS, long_ms)
+        lost += (await run(rig, f"r{number}"))[2].status != 200
+    assert lost == 2
+
+
+async def test_a_cold_first_call_does_not_set_the_reserve():
+    rig = Rig(auto(3000), servers(20, 20, 1200))
+    await run(rig, "cold")
+    rig.upstream.handler = servers(20, 170, 20)
+    assert all(outcomes(replies) == ["ok"] * 3 for replies in (await runs(rig, 10))[1:])
+
+
+@pytest.mark.parametrize("guard_tokens", [None, 2, 40], ids=["never called", "quick", "slow"])
+async def test_a_guard_model_does_not_take_the_rest_from_the_answer(guard_tokens):
+    rig = Rig(auto(3000, check={"kind": "openai"}), by_host(answer=Llm(length=30), check=Llm(length=guard_tokens)))
+    for number in range(30):
+        assert budget_ms(rig, "answer") >= 1800
+        for stage in ["answer", "check"][: 2 if guard_tokens else 1]:
+            await rig.call(f"/p/{stage}{CHAT}", ASK, run=f"r{number}")
+
+
+async def test_a_stage_with_a_fallback_may_have_what_generation_does_not_need_but_not_all():
+    rig = Rig(auto(3000, search={"fallback": "skip"}), servers(20, 20, 20))
+    await runs(rig, 25)
+    rig.upstream.handler = servers(1200, 20, 20)
+    assert outcomes(await run(rig, "slow")) == ["ok"] * 3 and allowances(rig)[0] == 1500
+
+
+async def test_an_enforced_stage_leaves_observed_ones_their_time():
+    rig = Rig(three_stages(3000, {}, {"mode": "enforce"}, {}, mode="observe"), servers(20, ENDLESS, 100))
+    assert all(sum(each.took for each in replies) <= 3000 for replies in await runs(rig, 25))
+
+
+async def test_the_stragglers_of_an_optional_stage_cost_generation_nothing():
+    rig = Rig(auto(3000, check={"optional": True}), None)
+    for number in range(60):
+        rig.upstream.handler = servers(20, 20, 50 if number % 15 else 900)
+        await run(rig, f"r{number}")
+    assert budget_ms(rig, "check") == approx(80, abs=1)

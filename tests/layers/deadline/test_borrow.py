@@ -5,7 +5,7 @@ from pytest import approx
 
 from tests.support.rig import Rig
 from tests.support.traffic import by_host, poisson
-from tests.support.upstreams import Llm, answers, hangs
+from tests.support.upstreams import TOOLS, Llm, answers, hangs
 
 CHAT, EMBED = "/v1/chat/completions", "/v1/embeddings"
 ASK = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
@@ -102,13 +102,20 @@ async def test_the_breaker_lets_a_stage_borrow_but_not_time_out(search_ms, is_op
     assert bool(rig.metric("breaker_trips_total")) == is_open
 
 
-@pytest.mark.parametrize(("search_ms", "is_at_risk"), [(150, False), (400, True)])
+@pytest.mark.parametrize(("search_ms", "is_at_risk"), [(400, False), (2000, True)])
 async def test_budget_use_allows_for_borrowing_but_shows_a_slowdown(search_ms, is_at_risk):
-    rig = Rig(three_stages(3000, 100, 600, 200, borrow=True), servers(search=search_ms, length=130))
+    rig = Rig(three_stages(3000, 100, 600, 200, borrow=True), servers(search=search_ms, length=60))
     assert outcomes(await run(rig, "a")) == ["ok"] * 3
     within = [
         rig.metric("stage_budget_utilization_ratio_bucket", stage=name, le="0.85") for name in ("search", "answer")
     ]
     assert within == [not is_at_risk, 1]
     assert [rig.metric("stage_fills_allowance", stage=name) for name in ("search", "answer")] == [0, 1]
-    assert rig.log.of("call")[0].items() >= {"stage_budget_ms": 100, "usable_ms": 200}.items()
+    assert rig.log.of("call")[0].items() >= {"stage_budget_ms": 100, "usable_ms": 2200}.items()
+
+
+@pytest.mark.parametrize("more", [{"tools": TOOLS}, {"response_format": {"type": "json_object"}}, {}])
+async def test_a_generation_waits_only_if_it_cannot_be_cut(more):
+    rig = Rig(three_stages(3000, 10, 1000, {"budget_ms": 1500, "min_ms": 100}, borrow=True), servers(length=180))
+    got = await rig.call(f"/p/answer{CHAT}", ASK | more, run="a")
+    assert (got.outcome, allowances(rig)) == (("ok", [2900]) if more else ("partial", [1500]))
