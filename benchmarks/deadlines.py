@@ -18,7 +18,7 @@ from gateway.cli.common import run_async
 from gateway.telemetry.percentile import percentile
 
 _BUDGET_MS, _STREAM_BUDGET_MS = 100, 10_000
-_STREAMS, _GAP_MS = 1000, 1000  # with the 100 calls a second that this makes, about half of a slow core
+_STREAMS, _GAP_MS = 1000, 50  # 20,000 tokens and 100 new calls a second
 _LARGE_BYTES = 30_000_000
 
 
@@ -44,6 +44,7 @@ def _timeouts(proxy: Proxy, rounds: int = 50) -> list[float]:
 
 
 def _cut_streams(proxy: Proxy) -> list[float]:
+    """It fails if a call is shed."""
     return run_async(_lateness_ms(proxy, _STREAM_BUDGET_MS, _STREAMS, 2, chat(10_000, _GAP_MS), 200))
 
 
@@ -80,8 +81,8 @@ def run(repeats: int) -> None:
             plan["pipelines"][name] = proxies.plan_for(upstream, _STREAM_BUDGET_MS)["pipelines"]["p"]
         plan["pipelines"]["large"]["stages"][0]["model"] = "other"
         with (
-            proxies.floor(upstream, "aiohttp", _BUDGET_MS) as timer,
-            proxies.floor(upstream, "aiohttp", _STREAM_BUDGET_MS) as stream_timer,
+            proxies.plain_timer(upstream, _BUDGET_MS) as timer,
+            proxies.plain_timer(upstream, _STREAM_BUDGET_MS) as stream_timer,
             proxies.gateway(plan) as gateway,
         ):
             for proxy in (timer, gateway):

@@ -5,53 +5,51 @@ import contextlib
 from collections.abc import Mapping
 from random import Random
 
-import aiohttp
-
 from benchmarks import scores
 from benchmarks.programs import free_port, python, running
 from benchmarks.scenes import ALL_SCENES, CALM_RATE, CAPACITY, SCENES, SERVERS, Scene
 from benchmarks.scores import Score
 from benchmarks.setups import SETUPS, Setup, SetupMaker
 from gateway.cli.common import run_async
-from gateway.lab.traffic import Asked, ask, bursty_arrivals, open_loop
+from gateway.core import Reply
+from gateway.core.http import headers as h
+from gateway.lab.http_client import HttpClient
+from gateway.lab.traffic import Asked, ask, bursty_arrivals, open_loop, stated_outcome
 
-_BUDGET_S, _PATIENCE_S = 3, 20
+_BUDGET_S = 3
 
 
-def _outcome_of(headers: Mapping[str, str]) -> str:
-    has_fallen_back = headers.get("x-litellm-attempted-fallbacks", "0") != "0"
-    return "fallback" if has_fallen_back else headers.get("x-budget-outcome", "ok")
+def _outcome_of(headers: h.Headers) -> str:
+    has_fallen_back = h.first(headers, b"x-litellm-attempted-fallbacks") not in (None, b"0")
+    return "fallback" if has_fallen_back else stated_outcome(headers)
+
+
+class _CountingClient(HttpClient):
+    def __init__(self, key: str) -> None:
+        super().__init__()
+        self._key, self.posts = {"authorization": f"Bearer {key}"}, 0
+
+    async def fetch(self, url: str, headers: Mapping[str, str] | None = None, body: bytes | None = None) -> Reply:
+        self.posts += body is not None
+        return await super().fetch(url, {**(headers or {}), **self._key}, body)
 
 
 async def _play(scene: Scene, seed: int, setup: Setup, counter_url: str) -> Score:
-    calls = 0
-
-    async def counted(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
-        nonlocal calls
-        calls += request.method == "POST"
-        return await send(request)
-
     async def surplus() -> int:
-        async with session.get(counter_url) as response:
-            return int(await response.text()) - calls
+        return int((await client.fetch(counter_url)).body) - client.posts
 
     async def traffic(name: str, rate: float, seconds: float, burstiness: float) -> list[Asked]:
         async def one_run(number: int, due_at: float) -> Asked:
-            return await ask(session, setup.urls[number % len(setup.urls)], f"{name}-{number}", due_at, _outcome_of)
+            return await ask(client, setup.urls[number % len(setup.urls)], f"{name}-{number}", due_at, _outcome_of)
 
         return await open_loop(bursty_arrivals(rate, seconds, burstiness, Random(seed)), one_run)
 
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(_PATIENCE_S),
-        headers={"authorization": f"Bearer {setup.key}"},
-        middlewares=[counted],
-    ) as session:
+    with _CountingClient(setup.key) as client:
         if scene.warm_up_s:
             await traffic("warm-up", CALM_RATE, scene.warm_up_s, 1)
-        surplus_before, calls_before = await surplus(), calls
+        surplus_before, calls_before = await surplus(), client.posts
         runs = await traffic("run", scene.rate, scene.seconds, scene.burstiness)
-        return scores.of(runs, _BUDGET_S, (await surplus() - surplus_before) / (calls - calls_before))
+        return scores.of(runs, _BUDGET_S, (await surplus() - surplus_before) / (client.posts - calls_before))
 
 
 def side_by_side(scene: str, seed: int, setups: Mapping[str, SetupMaker]) -> dict[str, Score]:

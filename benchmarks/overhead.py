@@ -13,7 +13,11 @@ from gateway.cli.common import run_async
 from gateway.telemetry.percentile import percentile
 
 CONNECTIONS = 32
-_STREAMS, _TOKENS, _GAP_MS = 20, 100, 20
+_BUDGET_MS = 10_000
+_STREAMS, _TOKENS, _GAP_MS = 300, 120, 25
+_FEW_STREAMS = 20  # all that LiteLLM's core can carry
+_SHORT_TOKENS, _SPREAD_S = 20, 0.5  # the streams start over so long, or their calls would fill the core
+_RESILIENT = {"hedge": {}, "retry": {}, "fallback": [{"upstream": "spare"}, "skip"]}
 _RUN_IDS = itertools.count()
 
 
@@ -45,30 +49,37 @@ async def busy(
         return times_ms, (proxy.cpu_s() - used_s) / len(times_ms) * 1e6, len(times_ms) / took_s
 
 
-async def token_us(proxy: Proxy) -> float:
+async def token_us(proxy: Proxy, streams: int) -> float:
     """Long answers less short ones, so that the calls' own cost drops out. Each token arrives by itself."""
 
     async def used_s(tokens: int) -> float:
         async def stream(position: int, wire: Wire) -> None:
-            await asyncio.sleep(position * _GAP_MS / _STREAMS / 1000)
+            await asyncio.sleep(position / streams * _SPREAD_S)
             await wire.post(*chat(tokens, _GAP_MS))
 
-        async with wires(proxy, _STREAMS) as opened:
+        async with wires(proxy, streams) as opened:
             before_s = proxy.cpu_s()
             await asyncio.gather(*itertools.starmap(stream, enumerate(opened)))
             return proxy.cpu_s() - before_s
 
-    short_s, long_s = await used_s(5), await used_s(5 + _TOKENS)
-    return (long_s - short_s) / (_STREAMS * _TOKENS) * 1e6
+    short_s, long_s = await used_s(_SHORT_TOKENS), await used_s(_SHORT_TOKENS + _TOKENS)
+    return (long_s - short_s) / (streams * _TOKENS) * 1e6
 
 
 async def cost_of(proxy: Proxy, seconds: float) -> Cost:
     # Streams first: a proxy may still be reporting the runs of a busy spell after its end.
-    per_token_us = await token_us(proxy)
+    per_token_us = await token_us(proxy, _FEW_STREAMS if proxy.name == "LiteLLM" else _STREAMS)
     times_ms, *_ = await busy(proxy, 1, seconds)
     _, call_us, calls_a_second = await busy(proxy, CONNECTIONS, seconds)
     await asyncio.sleep(1.2)
     return Cost(percentile(times_ms, 0.5), percentile(times_ms, 0.99), call_us, calls_a_second, per_token_us)
+
+
+def _resilient_plan(upstream: Proxy) -> proxies.Document:
+    plan = proxies.plan_for(upstream, _BUDGET_MS, **_RESILIENT)
+    plan["upstreams"]["spare"] = dict(plan["upstreams"]["u"])
+    plan["upstreams"]["u"]["max_concurrency"] = 2 * _STREAMS
+    return plan
 
 
 def run(repeats: int, seconds: float = 3) -> None:
@@ -77,9 +88,10 @@ def run(repeats: int, seconds: float = 3) -> None:
         starting = (
             proxies.nginx({"": ([direct.url], "")}),
             proxies.vllm_router(direct),
-            proxies.floor(direct),
-            proxies.gateway(proxies.plan_for(direct, 10_000)),
-            proxies.floor(direct, "httpx"),
+            proxies.gateway(proxies.plan_for(direct, _BUDGET_MS)),
+            proxies.gateway(proxies.plan_for(direct, _BUDGET_MS, finish={}), name="gateway, `finish`"),
+            proxies.gateway(proxies.plan_for(direct, _BUDGET_MS, mode="observe"), name="gateway, observing"),
+            proxies.gateway(_resilient_plan(direct), name="gateway, resilient"),
             proxies.litellm([("m", direct.url, {})]),
         )
         everyone = [direct, *map(cleanup.enter_context, starting)]
@@ -94,8 +106,8 @@ def _show(rounds: list[dict[str, Cost]], megabytes: dict[str, float]) -> None:
     def added(name: str, figure: str) -> list[float]:
         return [getattr(each[name], figure) - getattr(each["direct"], figure) for each in rounds]
 
-    def ratios(figure: str, other: str) -> list[float]:
-        return [own / its for own, its in zip(added("gateway", figure), added(other, figure), strict=True)]
+    def ratios(figure: str, name: str, other: str = "vllm-router") -> list[float]:
+        return [own / its for own, its in zip(added(name, figure), added(other, figure), strict=True)]
 
     def row(name: str) -> list[str]:
         costs = (tables.spread(added(name, figure)) for figure in ("p50_ms", "p99_ms", "call_us", "token_us"))
@@ -109,8 +121,11 @@ def _show(rounds: list[dict[str, Cost]], megabytes: dict[str, float]) -> None:
         map(row, megabytes),
     )
     tables.show_targets(
-        tables.against("CPU a call, over the floor's", ratios("call_us", "floor"), 2),
-        tables.against("CPU a call, in 25ths of LiteLLM's", [25 * each for each in ratios("call_us", "LiteLLM")], 1),
-        tables.against("CPU a token, over the floor's", ratios("token_us", "floor"), 1.5),
-        tables.against("Added p50, over the floor's", ratios("p50_ms", "floor"), 1.5),
+        tables.against("CPU a call, over vllm-router's", ratios("call_us", "gateway"), 2),
+        tables.against("CPU a token, over vllm-router's", ratios("token_us", "gateway"), 1.35),
+        tables.against("The same with `finish`", ratios("token_us", "gateway, `finish`"), 2),
+        tables.against("Added p50, over vllm-router's", ratios("p50_ms", "gateway"), 1),
+        tables.against(
+            "CPU a resilient call, over a plain one's", ratios("call_us", "gateway, resilient", "gateway"), 1.3
+        ),
     )

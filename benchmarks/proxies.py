@@ -69,7 +69,7 @@ def plan_for(upstream: Proxy, budget_ms: float, stages: int = 1, **keys: object)
 
 @contextlib.contextmanager
 def gateway(
-    plan: Document, *, wrapper: tuple[object, ...] = (), environment: Document | None = None
+    plan: Document, *, name: str = "gateway", wrapper: tuple[object, ...] = (), environment: Document | None = None
 ) -> Iterator[Proxy]:
     """With its metrics and its log on, as always."""
     port, admin_port = free_port(), free_port()
@@ -78,14 +78,14 @@ def gateway(
         options = "--port", port, "--admin-port", admin_port, "--log-file", log, "--stop-delay-s", 0
         command = [*wrapper, *python("gateway", "serve", path, *options)]
         with running(command, port, cores="proxy", environment=environment) as program:
-            yield Proxy("gateway", port, program, "/p/s", admin_port=admin_port, log=log)
+            yield Proxy(name, port, program, "/p/s", admin_port=admin_port, log=log)
 
 
 @contextlib.contextmanager
-def floor(upstream: Proxy, client: str = "aiohttp", *limit_ms: float) -> Iterator[Proxy]:
-    command = python("benchmarks.floor", port := free_port(), client, upstream.url, *limit_ms)
+def plain_timer(upstream: Proxy, limit_ms: float) -> Iterator[Proxy]:
+    command = python("benchmarks.plain_timer", port := free_port(), upstream.port, limit_ms)
     with running(command, port, cores="proxy") as program:
-        yield Proxy("floor" if client == "aiohttp" else f"floor with {client}", port, program)
+        yield Proxy("a plain timer", port, program)
 
 
 @contextlib.contextmanager

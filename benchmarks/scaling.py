@@ -50,7 +50,7 @@ async def _with_kilobytes(gateway: Proxy, count: int) -> float:
 
 
 _CASES: list[tuple[str, str, int, Measure]] = [
-    ("Connections", "a call", 10, _with_connections),  # hundreds that never pause would rightly be shed
+    ("Connections", "a call", 100, _with_connections),
     ("Stages", "a call", 5, _with_stages),
     ("KB of a body that is parsed", "a KB", 90, _with_kilobytes),
     ("KB of a body that is scanned", "a KB", 3000, _with_kilobytes),

@@ -17,7 +17,7 @@ from gateway.lab.qdrant import qdrant_app
 from gateway.lab.randomness import Chance, Latency
 from gateway.lab.servers import EXTRACTION, INTENT, SAFETY, simulated_servers
 from gateway.lab.triton import triton_app
-from gateway.server.http1.hosting import Host, listen
+from gateway.server.hosting import Host, listen
 
 SERVERS = ("intent", "retrieval", "generation", "safety", "extraction", "second_generation", "small_generation")
 SEQUENCES = 8  # with more at once on a replica, a usual answer no longer fits its stage

@@ -13,7 +13,7 @@ from gateway.core.clock import new_event_loop
 from gateway.plan.loading.load import Loaded
 from gateway.plan.problems import PlanError
 from gateway.plan.schema.values import Url
-from gateway.server.http1.hosting import CannotListen, allow_many_sockets, listen
+from gateway.server.hosting import CannotListen, allow_many_sockets, listen
 
 T = TypeVar("T")
 

@@ -1,7 +1,7 @@
 """`gateway serve`: runs the proxy until a signal stops it."""
 
-import asyncio
 import contextlib
+import gc
 import os
 import socket
 import sys
@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 
 from gateway.cli.common import fail, listen_or_fail, load_or_fail, run_async, say
 from gateway.plan.schema.plan import Plan
-from gateway.server.garbage import collect_when_due
 from gateway.server.gateway import Gateway
-from gateway.server.http1.hosting import CannotListen, on_signal, url_of
+from gateway.server.hosting import CannotListen, on_signal, url_of
 from gateway.server.keys import exposure
 from gateway.server.reload import PlanFile
 from gateway.store.sharing import NoStoreClient
@@ -54,10 +53,9 @@ def run(
         on_signal("SIGHUP", read_and_open_again)
         on_signal("SIGUSR1", log.reopen)
         _announce(plan, data, admin)
-        collecting = asyncio.create_task(collect_when_due(gateway.buffers, gateway.open_connections))
+        gc.freeze()  # what is loaded by now stays, and walking it would make deadlines late
         with unblocking_stderr():
             await gateway.run()
-        collecting.cancel()
 
     with contextlib.closing(log), contextlib.ExitStack() as cleanup:
         spans = _start_tracing(plan, cleanup)

@@ -13,6 +13,8 @@ EVENT_STREAM = b"text/event-stream"
 # A longer reply flows to the caller as it arrives, so one call cannot hold much memory.
 MAX_HELD_BYTES = 8 << 20
 
+Sink = Callable[[bytes], bool]  # takes a chunk, or returns False and changes nothing
+
 
 class Stream:
     """The rest of a reply's body. This base class is one that has ended."""
@@ -22,6 +24,13 @@ class Stream:
     async def read(self) -> bytes:
         """The next bytes, or b"" at the end. Raises Failure."""
         return b""
+
+    def bypass(self, sink: Sink) -> None:
+        """Lets chunks go from the socket to `sink` without waking the reader's task, which costs more than all else.
+
+        A chunk is offered only while a `read` is waiting, so the order holds, and `read` gives any that is not taken.
+        A wrapper passes on a sink of its own that does its bookkeeping, or nothing if it must see every chunk.
+        """
 
     def abort(self, failure: Failure) -> None:
         """Stops the upstream now. The read in progress, or the next one, meets `failure`."""

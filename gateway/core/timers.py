@@ -5,7 +5,6 @@ sockets. These first let it read what has arrived, which may be an answer that c
 import asyncio
 import contextlib
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any
 
 from gateway.core.clock import now
@@ -36,32 +35,36 @@ class Timer:
 
 
 class Timeout:
-    """Like `asyncio.timeout_at`. When it is due, `moved_to` may give a later time."""
+    """Like `asyncio.timeout_at`, for a plain `with`. When it is due, `moved_to` may give a later time."""
 
-    __slots__ = ("_at", "_moved_to", "_timeout", "_timer")
+    __slots__ = ("_at", "_earlier_cancels", "_has_expired", "_moved_to", "_task", "_timer")
 
     def __init__(self, at: float, moved_to: Callable[[], float] | None = None) -> None:
-        self._at, self._moved_to, self._timeout = at, moved_to, asyncio.Timeout(None)
+        self._at, self._moved_to, self._has_expired = at, moved_to, False
 
-    async def __aenter__(self) -> None:
-        await self._timeout.__aenter__()
-        self._timer = Timer(self._at, self._expire)
+    def __enter__(self) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task, self._earlier_cancels = task, task.cancelling()
+        self._timer: Timer | asyncio.Handle = Timer(self._at, self._expire)
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
         self._timer.cancel()
-        await self._timeout.__aexit__(kind, error, traceback)
+        if self._has_expired and self._task.uncancel() <= self._earlier_cancels and kind is asyncio.CancelledError:
+            raise TimeoutError
 
     def _expire(self) -> None:
         if self._moved_to is not None and (at := self._moved_to()) > self._at + _TURN_S:
             self._at, self._timer = at, Timer(max(at, now() + _LATE_S), self._expire)
-        else:
-            self._timeout.reschedule(0)
+        else:  # in the next turn, so that a task that has just been woken takes its result first
+            self._timer = self._task.get_loop().call_soon(self._cancel_task)
+
+    def _cancel_task(self) -> None:
+        self._has_expired = True
+        self._task.cancel()
 
 
 async def wait_until(at: float, future: asyncio.Future[Any]) -> None:
     """Waits for the future until `at`, without cancelling it."""
-    with contextlib.suppress(TimeoutError):
-        async with Timeout(at):
-            await asyncio.wait([future])
+    with contextlib.suppress(TimeoutError), Timeout(at):
+        await asyncio.wait([future])

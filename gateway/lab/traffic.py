@@ -6,10 +6,13 @@ from random import Random
 from statistics import median
 from typing import NamedTuple, TypeVar
 
-import aiohttp
+import orjson
 
 from gateway.core import now
 from gateway.core.bodies.body import Document
+from gateway.core.failures import Failure
+from gateway.core.http import headers as h
+from gateway.lab.http_client import JSON, HttpClient
 from gateway.lab.llm import MODEL
 from gateway.runs.result import Result
 
@@ -55,37 +58,33 @@ async def open_loop(offsets: list[float], act: Callable[[int, float], Awaitable[
     return await asyncio.gather(*(when_due(number, started_at + offset) for number, offset in enumerate(offsets)))
 
 
-def new_session() -> aiohttp.ClientSession:
-    patience = aiohttp.ClientTimeout(total=_LONGEST_CALL_S)
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=patience)
-
-
 class _NoAnswer(Exception):
     pass
 
 
-def _stated_outcome(headers: Mapping[str, str]) -> str:
-    return headers.get("X-Budget-Outcome", "ok")
+def stated_outcome(headers: h.Headers) -> str:
+    return h.as_text(h.first(headers, h.OUTCOME) or b"ok")
 
 
 async def ask(
-    session: aiohttp.ClientSession,
+    client: HttpClient,
     urls: Mapping[str, str],
     run_id: str,
     due_at: float,
-    outcome_of: Callable[[Mapping[str, str]], str] = _stated_outcome,
+    outcome_of: Callable[[h.Headers], str] = stated_outcome,
 ) -> Asked:
     """Send one question through the five stages. With and without the gateway, only `urls` differs."""
     outcomes: dict[str, str] = {}
 
     async def call(stage: str, path: str, body: Document) -> Document:
-        headers = {"X-Budget-Id": run_id, "X-Request-Id": run_id}
-        async with session.post(urls[stage] + path, json=body, headers=headers) as response:
-            if response.status != 200:
-                raise _NoAnswer
-            outcomes[stage] = outcome_of(response.headers)
-            answer: Document = await response.json()
-            return answer
+        headers = {**JSON, "X-Budget-Id": run_id, "X-Request-Id": run_id}
+        async with asyncio.timeout(_LONGEST_CALL_S):
+            reply = await client.fetch(urls[stage] + path, headers, orjson.dumps(body))
+        if reply.status != 200:
+            raise _NoAnswer
+        outcomes[stage] = outcome_of(reply.headers)
+        answer: Document = orjson.loads(reply.body)
+        return answer
 
     async def infer(stage: str, text: str) -> None:
         tensor = {"name": "TEXT", "datatype": "BYTES", "shape": [1], "data": [text]}
@@ -103,7 +102,7 @@ async def ask(
         choice = completion["choices"][0]
         for stage in ("safety", "extraction"):
             await infer(stage, choice["message"]["content"])
-    except (_NoAnswer, aiohttp.ClientError, TimeoutError):
+    except (_NoAnswer, Failure, TimeoutError):
         return Asked(now() - due_at, Result.FAILED, 0)
     troubles = {stage: outcome for stage, outcome in outcomes.items() if outcome != "ok"}
     return Asked(

@@ -5,6 +5,7 @@ It still runs for each stage's first call, such as speech for the first sentence
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from gateway.core import Trace
 
@@ -36,11 +37,17 @@ def _wait_of(trace: Trace) -> Span:
 class Pauses:
     """The pauses of one run."""
 
-    def __init__(self) -> None:
-        self.elsewhere: list[Span] = []  # as the store last told
+    def __init__(
+        self, elsewhere: Iterable[Span] = (), past: Iterable[Span] = (), first_waits: Iterable[tuple[str, Span]] = ()
+    ) -> None:
+        self.elsewhere = list(elsewhere)  # as the store last told
         self._under_way: list[Trace] = []
-        self._past: list[Span] = []
-        self._first_calls: dict[str, Trace | Span] = {}  # by stage
+        self._past = list(past)
+        self._first_calls: dict[str, Trace | Span] = dict(first_waits)  # by stage
+
+    def saved(self) -> tuple[Any, ...]:
+        """The arguments that would make it again. No call may be under way."""
+        return self.elsewhere, self._past, list(self._first_calls.items())
 
     def follow(self, trace: Trace) -> None:
         def ended(trace: Trace) -> None:

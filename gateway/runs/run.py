@@ -1,6 +1,8 @@
 """A run's life cycle: which calls belong to it, when it is over, and when it is reported."""
 
 import asyncio
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
@@ -40,12 +42,15 @@ class Run:
     clock: RunClock
     sharing: RunSharing
     reports: Reports
+    on_finished: Callable[["Run"], None]  # called when only its clock is needed any more
     state: RunState = RunState.OPEN
     is_entered: bool = False  # it began at an entry route, of this gateway or another
     entry: Trace | None = None
     has_ended: bool = False  # its entry call, or else a last stage, has answered
     calls: list[Trace] = field(default_factory=list)
     call_count: int = 0
+    answered: int = 0  # of its calls
+    joining: int = 0  # calls that are waiting for the store
     elapsed_s: float = 0.0
     result: Result = Result.WHOLE
     reached_last_stage: bool = False
@@ -54,8 +59,9 @@ class Run:
     _was_let_down: bool = False
     _is_superseded: bool = False
     _in_flight: int = 0
-    _answered: int = 0
-    _timer: asyncio.Handle | None = None
+    _due_at: float | None = None  # when to look again whether it is over
+    _timer: asyncio.TimerHandle | None = None
+    _timer_at: float = math.inf
 
     def __post_init__(self) -> None:
         self.path = CriticalPath(self.clock.started_at)
@@ -63,7 +69,7 @@ class Run:
     @property
     def progress(self) -> int:
         """How many of its calls are under way or have been answered."""
-        return self._in_flight + self._answered
+        return self._in_flight + self.answered
 
     @property
     def on_time(self) -> bool:
@@ -85,7 +91,7 @@ class Run:
 
         None while another call is under way, or if an earlier one may have gone to another gateway.
         """
-        if self._in_flight > 1 or not self.sharing.is_ours or self.call_count < depth:
+        if self._in_flight > 1 or self.state is RunState.SETTLED or not self.sharing.is_ours or self.call_count < depth:
             return None
         return max(self.clock.less_pauses(trace.context.started_at) - self.clock.started_at - self.elapsed_s, 0)
 
@@ -138,14 +144,22 @@ class Run:
 
         def ended(trace: Trace) -> None:
             self._in_flight -= 1
-            self._answered += trace.outcome not in UNANSWERED
+            self.answered += trace.outcome not in UNANSWERED
             if is_last_stage and not self.is_entered:
                 self._end(is_correlated=is_correlated)
             self._count(trace, is_last_stage=is_last_stage)
             if self._is_idle:
                 self._wake_at(now() + QUIET_S if self.state is RunState.CLOSED else self._over_at(now(), trace))
+            else:
+                self._finish_if_unused()
 
         trace.on_finish(ended)
+
+    def _finish_if_unused(self) -> None:
+        has_nothing_to_report = self.state is RunState.SETTLED or not self.sharing.is_ours
+        if has_nothing_to_report and not (self._in_flight or self.joining or self.entry or self.sharing.claim):
+            self._stop_timer()
+            self.on_finished(self)
 
     def _end(self, *, is_correlated: bool) -> None:
         if is_correlated and not self.has_ended:
@@ -182,14 +196,28 @@ class Run:
         return min(quiet_at, deadline_at) if self.reached_last_stage else deadline_at
 
     def _wake_at(self, at: float | None) -> None:
+        """A timer that is set too early is left to fire, and is moved only then, not for every call."""
+        self._due_at = None if at is None else at + (0 if self.sharing.store is None else _TELLING_S)
+        if self._due_at is not None and self._due_at < self._timer_at:
+            self._start_timer(self._due_at)
+
+    def _start_timer(self, at: float) -> None:
+        self._stop_timer()
+        self._timer, self._timer_at = asyncio.get_running_loop().call_at(at, self._woken), at
+
+    def _stop_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        wait_s = 0 if self.sharing.store is None else _TELLING_S
-        self._timer = None if at is None else asyncio.get_running_loop().call_at(at + wait_s, self._woken)
+        self._timer, self._timer_at = None, math.inf
 
     def _woken(self) -> None:
-        self._timer = None
-        self.sharing.collect(self.clock, self._review)
+        fired_at = self._timer_at
+        self._stop_timer()
+        if self._due_at is not None and self._due_at > fired_at:
+            self._start_timer(self._due_at)
+        elif self._due_at is not None:
+            self._due_at = None
+            self.sharing.collect(self.clock, self._review)
 
     def collect(self) -> None:
         """Asks for the calls that other gateways have had."""
@@ -211,7 +239,7 @@ class Run:
         if self.entry is not None or self._is_superseded:
             self.settle()
             return
-        if not self._is_idle or self._timer is not None:
+        if not self._is_idle or self._due_at is not None:
             return  # it has gone on while the store was asked
         clock = self.clock
         answered_at = clock.started_at + self.elapsed_s + clock.paused_s
@@ -243,3 +271,4 @@ class Run:
         if was_closed:
             self.reports.run_settled(self)
         self.calls, self.entry = [], None
+        self._finish_if_unused()

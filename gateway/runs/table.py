@@ -12,6 +12,7 @@ from gateway.core import Trace
 from gateway.plan.compile import PipelineSpec
 from gateway.plan.schedule import StageTime
 from gateway.runs.clock import RunClock
+from gateway.runs.finished import FinishedRuns
 from gateway.runs.ids import RunIds
 from gateway.runs.pauses import Pauses
 from gateway.runs.run import Reports, Run
@@ -28,6 +29,7 @@ class Runs:
         self.evicted = 0  # runs forgotten early because the table was full
         self._pipeline, self._reports, self.ids = pipeline, reports, RunIds(pipeline)
         self._runs: OrderedDict[str, Run] = OrderedDict()
+        self._finished = FinishedRuns()
         self._unlinked: OrderedDict[str, Trace] = OrderedDict()
         self._unlinked_streams: FIFOCache[str, Trace] = FIFOCache(_MAX_UNLINKED_STREAMS)  # their pauses count
         self._last_stages, self._has_pauses, self._memory_s = frozenset[str](), False, _MIN_MEMORY_S
@@ -40,7 +42,7 @@ class Runs:
         self._store = None if link is None else RunStore(link, self._pipeline, self._memory_s)
 
     def __len__(self) -> int:
-        return len(self._runs)
+        return len(self._runs) + len(self._finished)
 
     def make_up_id(self, trace: Trace) -> str:
         run_id = self.ids.make_up(trace.context.started_unix, trace.context.remaining_s)
@@ -56,11 +58,13 @@ class Runs:
         if is_new := run is None or (may_restart and run.has_ended):
             run = self._start(trace)
         assert run is not None
+        run.joining += 1
         try:
             if self._store is not None:
                 await self._ask_store(self._store, run, trace, time, is_known=not is_new, is_correlated=is_correlated)
         finally:  # even if its caller has left, or nothing would ever report the run
-            run = self._runs.get(run.id, run)
+            run.joining -= 1
+            run = self._known(run.id, run.budget_s) or run
             run.add(trace, is_last_stage=time.is_last, is_correlated=is_correlated)
         return run
 
@@ -138,14 +142,28 @@ class Runs:
                 self._runs.move_to_end(oldest.id)
                 break
             self._runs.popitem(last=False)  # its timer still reports it
-        run = self._runs.get(run_id)
+        self._finished.forget_before(forget_before)
+        run = self._known(run_id, trace.context.budget_s)
         return run if run is not None and run.clock.last_active_at >= forget_before else None
+
+    def _known(self, run_id: str, budget_s: float) -> Run | None:
+        run = self._runs.get(run_id)
+        if run is None and (run := self._finished.take(run_id, partial(self._run, run_id, budget_s))) is not None:
+            self._runs[run_id] = run
+        return run
+
+    def _run(self, run_id: str, budget_s: float, clock: RunClock, token: str) -> Run:
+        sharing = RunSharing(self._store, run_id, token)
+        return Run(self._pipeline, run_id, budget_s, clock, sharing, self._reports, self._finish)
+
+    def _finish(self, run: Run) -> None:
+        if self._runs.get(run.id) is run:
+            self._finished.add(self._runs.pop(run.id))
 
     def _new(self, trace: Trace) -> Run:
         context, pauses = trace.context, Pauses() if self._has_pauses else None
         clock = RunClock(context.started_at, context.started_unix, context.started_at + context.remaining_s, pauses)
-        sharing = RunSharing(self._store, context.budget_id, f"{random.getrandbits(64):016x}")
-        return Run(self._pipeline, context.budget_id, context.budget_s, clock, sharing, self._reports)
+        return self._run(context.budget_id, context.budget_s, clock, f"{random.getrandbits(64):016x}")
 
     def _start(self, trace: Trace) -> Run:
         context = trace.context
@@ -168,23 +186,22 @@ class Runs:
     def _keep(self, run: Run) -> Run:
         if (earlier := self._runs.pop(run.id, None)) is not None:
             earlier.supersede()
+        self._finished.forget(run.id)
         self._runs[run.id] = run
-        if len(self._runs) > MAX_RUNS:
+        if len(self) > MAX_RUNS:
             self.evicted += 1
-            self._runs.popitem(last=False)[1].settle()
+            self._finished.forget_oldest() if self._finished else self._runs.popitem(last=False)[1].settle()
         return run
 
     def _agree(self, offered: Run, clock: StoredClock) -> None:
         """Agrees with the store on which run has this id. Its answer may come after the call has gone on."""
-        run = self._runs.get(offered.id)
+        run = self._known(offered.id, offered.budget_s)
         if run is not None and run.sharing.token != clock.token:
             if clock.token == offered.sharing.token:
                 run = self._keep(offered)
             else:
                 if run.sharing.is_agreed:  # another gateway has started the id's next run
-                    sharing = RunSharing(self._store, run.id, clock.token)
-                    run = Run(run.pipeline, run.id, run.budget_s, replace(run.clock), sharing, self._reports)
-                    self._keep(run)
+                    run = self._keep(self._run(run.id, run.budget_s, replace(run.clock), clock.token))
                 run.set_clock(clock.started_at, min(clock.had_s, run.budget_s))
                 run.is_entered, run.clock.margin_s = clock.margin_s is not None, clock.margin_s or 0
                 run.hand_over(clock.token)
@@ -198,7 +215,7 @@ class Runs:
 
     def close(self) -> None:
         """Report every run that is still open."""
-        for run in self._runs.values():
+        for run in list(self._runs.values()):
             run.settle()
 
 

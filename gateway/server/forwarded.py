@@ -4,20 +4,20 @@ from functools import lru_cache
 from ipaddress import ip_address, ip_network
 
 from gateway.core.http import headers as h
-from gateway.server.http1.asgi import Message
+from gateway.server.caller import Caller
 
 _FORWARDED_FOR = b"x-forwarded-for"
 _CLAIMS = (b"x-forwarded-", b"forwarded", b"x-real-ip")
 
 
-def with_origin(headers: h.Headers, scope: Message, prefix: str, trusted_proxies: tuple[str, ...]) -> h.Headers:
-    address = (scope.get("client") or ["unknown"])[0]
+def with_origin(headers: h.Headers, caller: Caller, prefix: str, trusted_proxies: tuple[str, ...]) -> h.Headers:
+    address = caller.peer.address
     if not _is_among(address, trusted_proxies):
         # A WSGI server reads an underscore as a hyphen.
         headers = [pair for pair in headers if not pair[0].replace(b"_", b"-").startswith(_CLAIMS)]
     own = {
-        b"x-forwarded-host": h.first(scope["headers"], b"host"),
-        b"x-forwarded-proto": scope.get("scheme", "http").encode(),
+        b"x-forwarded-host": h.first(caller.head.headers, b"host"),
+        b"x-forwarded-proto": caller.peer.scheme.encode(),
         h.FORWARDED_PREFIX: prefix.encode(),
     }
     added = [(name, value) for name, value in own.items() if value and h.first(headers, name) is None]

@@ -9,16 +9,15 @@ from random import Random
 from typing import TYPE_CHECKING
 
 from gateway.core import now
-from gateway.core.bodies.buffers import Buffers
 from gateway.forecast.loop_lag import LoopLag
 from gateway.layers.site import Dependencies
 from gateway.plan.schema.plan import Plan
 from gateway.server.admin.app import admin_app
 from gateway.server.admin.state_metrics import StateMetrics
-from gateway.server.http1.hosting import CannotListen, Host
-from gateway.server.http1.proxy import Proxy
+from gateway.server.hosting import CannotListen, Host
 from gateway.server.keys import exposure
 from gateway.server.listeners import Listeners
+from gateway.server.proxy import Proxy
 from gateway.server.reload import CannotApply, PlanFile, PlanState
 from gateway.stack.stacks import Stacks
 from gateway.store.sharing import NoStoreClient, Sharing, check_client
@@ -63,13 +62,6 @@ class Gateway:
         self._longest_budget_s = _longest_budget_s(plan)
         self._is_stopping, self._is_forced, self._delay_s = asyncio.Event(), False, 0.0
 
-    @property
-    def buffers(self) -> Buffers:
-        return self._proxy.buffers
-
-    def open_connections(self) -> int:
-        return self._listeners.open_connections
-
     def is_ready(self) -> bool:
         return self._listeners.have_started and not self._is_stopping.is_set()
 
@@ -110,7 +102,8 @@ class Gateway:
 
     async def run(self) -> None:
         """Serves until `stop`, and then until the calls under way have ended."""
-        async with contextlib.aclosing(self._transport), self._tasks as tasks:
+        async with contextlib.AsyncExitStack() as cleanup, self._tasks as tasks:
+            cleanup.callback(self._transport.close)
             tasks.create_task(self._admin.run_until_stopped())
             lag = tasks.create_task(watch_loop_lag(self._recorder.metrics.loop_lag, self._proxy.loop_lag))
             self._watch_replicas()

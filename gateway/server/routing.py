@@ -8,8 +8,8 @@ from gateway.core.failures import Rejected
 from gateway.core.http import headers as h
 from gateway.plan.problems import suggest
 from gateway.protocols.paths import route_of
+from gateway.server.caller import Caller
 from gateway.server.forwarded import with_origin
-from gateway.server.http1.asgi import Message
 from gateway.server.keys import Keys, digest_of
 from gateway.stack.stacks import Endpoint, Stacks
 
@@ -18,18 +18,9 @@ _NOT_FORWARDED = (b"host", b"expect", b"proxy-authorization", h.ENTRY)
 _NOT_FORWARDED_WITH_KEYS = (*_NOT_FORWARDED, h.GATEWAY_KEY)
 
 
-def declared_size(headers: h.Headers) -> int | None:
-    """Return the size that a request declares for its body, or None if the body is chunked."""
-    if h.first(headers, b"transfer-encoding") is not None:
-        return None
-    return int(h.first(headers, h.CONTENT_LENGTH) or 0)
-
-
-def route(
-    stacks: Stacks, keys: Keys | None, scope: Message, port: int | None, upload: Upload, trace: Trace
-) -> tuple[Endpoint, Request]:
-    """Return a request's endpoint and its Request, or raise Rejected. `port` is set if it is a stage's own."""
-    target = scope["raw_path"].decode("latin-1")
+def route(stacks: Stacks, keys: Keys | None, caller: Caller, upload: Upload, trace: Trace) -> tuple[Endpoint, Request]:
+    """Return a request's endpoint and its Request, or raise Rejected."""
+    head, target, port = caller.head, caller.head.path, caller.peer.stage_port
     if port is None:
         _, pipeline, stage, rest = [*target.split("/", 3), "", "", ""][:4]
         pipeline, stage = unquote(pipeline), unquote(stage)
@@ -38,7 +29,7 @@ def route(
         endpoint, rest, way_in = stacks.by_port.get(port), target.removeprefix("/"), "ports"
     # First, since a 404 lists the plan's names.
     if keys is not None and not (endpoint and way_in in keys.open):
-        keys.check(scope["headers"])
+        keys.check(head.headers)
     if endpoint is None and port is not None:
         raise Rejected(404, "unknown_stage", f"Port {port} no longer belongs to a stage.")
     if endpoint is None:
@@ -46,15 +37,14 @@ def route(
     context, spec = trace.context, endpoint.spec
     context.pipeline, context.stage, context.observed = spec.pipeline, spec.planned.name, spec.observed
     trace.owner, context.budget_s = spec.planned.owner, endpoint.budget_s
-    headers = h.without(h.end_to_end(scope["headers"]), _NOT_FORWARDED if keys is None else _NOT_FORWARDED_WITH_KEYS)
-    headers.append((b"via", scope["http_version"].encode() + b" latency-budget-gateway"))
+    headers = h.without(h.end_to_end(head.headers), _NOT_FORWARDED if keys is None else _NOT_FORWARDED_WITH_KEYS)
+    headers.append((b"via", head.version.encode() + b" latency-budget-gateway"))
     if context.stage == ENTRY:
-        headers = with_origin(headers, scope, f"/{spec.name}", tuple(stacks.plan.trusted_proxies))
+        headers = with_origin(headers, caller, f"/{spec.name}", tuple(stacks.plan.trusted_proxies))
     path = f"/{rest}"
     prefix = f"/{spec.name}" if port is None else ""
-    query = h.as_text(scope["query_string"])  # forwarded unchanged, since the parser accepts only ASCII
-    key = b"" if keys is None else digest_of(scope["headers"])
-    return endpoint, Request(scope["method"], path, route_of(path), query, headers, upload, prefix, key)
+    key = b"" if keys is None else digest_of(head.headers)
+    return endpoint, Request(head.method, path, route_of(path), head.query, headers, upload, prefix, key)
 
 
 def _unknown(stacks: Stacks, pipeline: str, stage: str) -> Rejected:

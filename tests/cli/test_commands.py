@@ -16,7 +16,7 @@ from qdrant_client import QdrantClient
 
 from gateway.lab.processes import child
 from gateway.lab.servers import PLAN_FILE
-from gateway.server.http1.hosting import listen
+from gateway.server.hosting import listen
 from tests.support.ports import absent_url
 
 

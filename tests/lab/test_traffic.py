@@ -1,23 +1,21 @@
 import asyncio
-import contextlib
 from types import SimpleNamespace
 
 import pytest
 
+from gateway.core import json_reply
 from gateway.lab.traffic import STAGES, Asked, ask, unused_share
 from gateway.runs.result import Result
 
 
-def session_with(outcomes, finish_reason):
-    async def body():
+def client_with(outcomes, finish_reason):
+    async def fetch(url, *_):
         choice = {"message": {"content": "It has left."}, "finish_reason": finish_reason}
-        return {"result": {"points": []}, "choices": [choice], "usage": {"completion_tokens": 5}}
+        reply = json_reply({"result": {"points": []}, "choices": [choice], "usage": {"completion_tokens": 5}})
+        reply.headers.append((b"x-budget-outcome", outcomes.get(url.partition("/")[0], "ok").encode()))
+        return reply
 
-    def post(url, **_):
-        headers = {"X-Budget-Outcome": outcomes.get(url.partition("/")[0], "ok")}
-        return contextlib.nullcontext(SimpleNamespace(status=200, headers=headers, json=body))
-
-    return SimpleNamespace(post=post)
+    return SimpleNamespace(fetch=fetch)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +29,7 @@ def session_with(outcomes, finish_reason):
     ],
 )
 def test_the_small_models_answer_is_whole_only_if_nothing_was_lost(outcomes, finish_reason, is_whole, by_small_model):
-    asked = asyncio.run(ask(session_with(outcomes, finish_reason), {stage: stage for stage in STAGES}, "run", 0))
+    asked = asyncio.run(ask(client_with(outcomes, finish_reason), {stage: stage for stage in STAGES}, "run", 0))
     assert (asked.is_whole, asked.is_finished_by_small_model) == (is_whole, by_small_model)
     assert (asked.was_cut, asked.tokens) == (finish_reason == "length", 3)
 

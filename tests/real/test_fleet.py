@@ -15,7 +15,7 @@ import aiohttp
 import pytest
 
 from gateway.lab.processes import child
-from gateway.server.http1.hosting import listen, url_of
+from gateway.server.hosting import listen, url_of
 from tests.real.programs import INSTALLED, accepts, server, valkey
 from tests.support.loopback import Upstream
 from tests.support.ports import free_port

@@ -1,6 +1,5 @@
 import asyncio
 import gc
-import weakref
 from functools import partial
 from random import Random
 
@@ -8,15 +7,13 @@ import pytest
 
 from benchmarks import mischief
 from gateway.core import Branch, Call, Outcome, Reply, Request, Trace
-from gateway.core.bodies.buffers import Buffers
 from gateway.core.failures import Failure
-from gateway.server.garbage import MAX_STRANDED_BYTES, collect_when_due
 from gateway.server.http1.connection import Connection
 from tests.support.loopback import running, until
 from tests.support.random_plans import random_call, random_plan, random_upstream
-from tests.support.rig import Rig, one_stage
+from tests.support.rig import Rig
 from tests.support.traffic import poisson
-from tests.support.upstreams import answers, hangs
+from tests.support.upstreams import hangs
 from tests.support.virtual_time import pause
 
 PARTS = Call, Request, Branch, Trace, Reply, Failure
@@ -92,47 +89,3 @@ async def test_a_call_leaves_no_cycle_whether_it_succeeds_fails_or_is_cancelled(
     outcomes = {line["outcome"] for rig in rigs for line in rig.log.of("call")}
     assert outcomes == set(Outcome) - {Outcome.REJECTED}
     assert parts_of_calls(cycles()) == []
-
-
-class Knot:
-    def __init__(self):
-        self.itself = self
-
-
-@pytest.mark.parametrize(("status", "is_collected"), [(200, False), (503, True)])
-async def test_large_bodies_bring_a_collection_only_if_their_calls_failed(status, is_collected):
-    rig, body = Rig(one_stage("http", 1000), answers(status=status)), b"x" * (MAX_STRANDED_BYTES // 4)
-    collecting = asyncio.create_task(collect_when_due(rig.proxy.buffers, lambda: 0))
-    await pause(1)
-    knot = weakref.ref(Knot())
-    for _ in range(5):
-        await rig.call("/p/s/x", body)
-    await pause(1000)
-    was_collected = knot() is None
-    collecting.cancel()
-    await asyncio.wait([collecting])
-    assert was_collected is is_collected and gc.isenabled()
-
-
-@pytest.mark.parametrize(
-    ("knots", "open_calls", "connections", "is_collected"),
-    [
-        (1, 0, 0, False),
-        (150_000, 0, 0, True),
-        (150_000, 500, 0, False),
-        (150_000, 0, 2000, False),
-        (500_000, 0, 2000, True),
-    ],
-)
-async def test_a_collection_comes_when_the_garbage_is_worth_the_pause(knots, open_calls, connections, is_collected):
-    collecting = asyncio.create_task(collect_when_due(Buffers(), lambda: connections))
-    calls = [asyncio.create_task(pause(1000)) for _ in range(open_calls)]
-    await pause(1)
-    knot = weakref.ref(Knot())
-    for _ in range(knots):
-        Knot()
-    await pause(900)
-    was_collected = knot() is None
-    collecting.cancel()
-    await asyncio.wait([collecting, *calls])
-    assert was_collected is is_collected

@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 
-from gateway.server.http1.hosting import listen
+from gateway.server.hosting import listen
 from gateway.server.reload import PlanFile
 from tests.support.loopback import running, until
 from tests.support.ports import free_port

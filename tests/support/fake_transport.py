@@ -22,7 +22,7 @@ class Seen(Stream):
         self.aborted_at, self.was_refused = None, False
         self.head = asyncio.get_running_loop().create_future()
         self._chunks = asyncio.Queue()
-        self._failure = None
+        self._failure, self._sink, self._reader = None, None, None
 
     @property
     def json(self):
@@ -37,7 +37,12 @@ class Seen(Stream):
         self.head.set_result((status, [(name.encode(), as_bytes(value)) for name, value in fields.items()]))
 
     def write(self, chunk):
-        self._chunks.put_nowait(chunk)
+        is_awaited = self._reader is not None and not self._reader.cancelling() and self._chunks.empty()
+        if not (is_awaited and self._sink and isinstance(chunk, bytes) and chunk and self._sink(chunk)):
+            self._chunks.put_nowait(chunk)
+
+    def bypass(self, sink):
+        self._sink = sink
 
     def event(self, data):
         self.write(f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n".encode())
@@ -62,7 +67,11 @@ class Seen(Stream):
         self.write(b"")
 
     async def read(self):
-        chunk = self._failure or await self._chunks.get()
+        self._reader = asyncio.current_task()
+        try:
+            chunk = self._failure or await self._chunks.get()
+        finally:
+            self._reader = None
         if isinstance(chunk, Failure):
             raise chunk.copy()
         return chunk
@@ -73,6 +82,7 @@ class Seen(Stream):
             self.write(failure)
 
     def stop(self):
+        self._sink = None
         if self.task.done() or self.aborted_at is not None:
             return False
         self.aborted_at = now()

@@ -9,7 +9,7 @@ import h11
 
 from gateway.plan.schema.plan import Plan
 from gateway.server.gateway import Gateway
-from gateway.server.http1.hosting import listen, url_of
+from gateway.server.hosting import listen, url_of
 from gateway.server.reload import PlanFile
 from tests.support.rig import Got, Lines
 

@@ -6,7 +6,7 @@ import itertools
 import os
 import socket
 
-from gateway.server.http1.hosting import CannotListen, listen
+from gateway.server.hosting import CannotListen, listen
 
 # Below those that the system hands out, so that a listener on port 0 or a connection never takes one.
 _candidates = (20_000 + number % 12_000 for number in itertools.count(os.getpid() * 200))

@@ -1,23 +1,21 @@
-"""The whole data plane, called as ASGI, in front of the fake transport."""
+"""The whole data plane, between a fake caller and the fake transport."""
 
-import asyncio
 import json
 from dataclasses import dataclass, field
 from random import Random
 
-from gateway.core import now
 from gateway.forecast.loop_lag import LoopLag
 from gateway.layers.site import Dependencies
 from gateway.plan.schema.plan import Plan
 from gateway.server.admin.state_metrics import StateMetrics
-from gateway.server.http1.asgi import HANG_UP
-from gateway.server.http1.proxy import Proxy
+from gateway.server.caller import Head, Peer
+from gateway.server.proxy import Proxy
 from gateway.server.reload import PlanState
 from gateway.stack.stacks import Stacks
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.tracing.spans import Spans
+from tests.support.fake_caller import FakeCaller
 from tests.support.fake_transport import FakeTransport, as_bytes
-from tests.support.virtual_time import pause
 
 GENERATE = "/p/s/v1/chat/completions"
 
@@ -155,29 +153,9 @@ class Rig:
         fields = {"content-type": "application/json", **framing, "x-remaining-budget-ms": left, "x-budget-id": run}
         fields = [(k.encode(), as_bytes(v)) for k, v in (fields | dict(headers)).items() if v is not None]
         path, _, query = path.partition("?")
-        scope = {"method": method, "path": path, "raw_path": path.encode(), "query_string": query.encode()}
-        scope |= {"http_version": "1.1", "headers": fields, "client": (self.peer, 1), HANG_UP: lambda: None}
-        got, began, parts = Got(), now(), list(raw) if isinstance(raw, tuple) else [raw]
-
-        async def receive():
-            while parts:
-                if isinstance(part := parts.pop(0), bytes):
-                    return {"type": "http.request", "body": part, "more_body": bool(parts)}
-                await pause(part)
-            await (asyncio.Future() if leave_after is None else pause(leave_after - (now() - began) * 1000))
-            return {"type": "http.disconnect"}
-
-        async def send(message):
-            if message["type"] == "http.response.start":
-                got.status, got.fields = message["status"], message["headers"]
-                return
-            if message.get("body"):
-                got.body += message["body"]
-                got.arrivals.append((now() - began) * 1000)
-            got.whole = not message.get("more_body")
-            if read_ms and not got.whole:
-                await pause(read_ms)
-
-        await asyncio.create_task(self.proxy(scope, receive, send))
-        got.took = (now() - began) * 1000
-        return got
+        head = Head(
+            method, path, query, "1.1", fields, None if isinstance(raw, tuple) else int(dict(fields)[b"content-length"])
+        )
+        caller = FakeCaller(head, Peer(self.peer, "http", None), Got(), raw, leave_after, read_ms)
+        await self.proxy.serve(caller)
+        return caller.got

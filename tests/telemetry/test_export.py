@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
 from gateway.lab.processes import child
-from gateway.server.http1.hosting import listen, url_of
+from gateway.server.hosting import listen, url_of
 from gateway.telemetry.tracing import CannotTrace, destination
 from tests.support.ports import absent_url
 from tests.support.rig import one_stage

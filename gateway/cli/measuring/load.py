@@ -10,7 +10,6 @@ from random import Random
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-import aiohttp
 import orjson
 import typer
 from rich.progress import Progress
@@ -21,6 +20,9 @@ from gateway.analysis.runs import assemble
 from gateway.cli.common import fail, load_or_fail, run_async, say, url_or_fail
 from gateway.cli.measuring import load_output, logs
 from gateway.cli.output import new_progress, show, show_json
+from gateway.core.failures import Failure
+from gateway.core.http import headers as h
+from gateway.lab.http_client import HttpClient
 from gateway.lab.load import results, scenario
 from gateway.lab.load.arrivals import MAX_RUNS, Shape, TooManyRuns, lasting, offsets_s
 from gateway.lab.load.bodies import Bodies
@@ -29,7 +31,8 @@ from gateway.lab.load.script import Script, Scripts
 from gateway.plan.loading.load import Loaded, load
 from gateway.plan.problems import PlanError
 from gateway.plan.schema.plan import Plan
-from gateway.server.http1.hosting import on_signal
+from gateway.server.hosting import on_signal
+from gateway.transport.connector import NoConnection, NoTls
 
 _PAUSE_S = 2.0  # plus one budget, between a search's steps; chosen: lets the servers recover from the last
 _START_S = 15.0  # chosen: time for a gateway that a script has only just started
@@ -200,20 +203,19 @@ async def _require_gateway(url: str, loaded: Loaded, name: str) -> None:
     plan = loaded.plan
     headers, code = {"X-Gateway-Key": plan.auth.keys_[0]} if plan.auth else {}, None
     try:
-        async with aiohttp.ClientSession() as session, asyncio.timeout(_START_S):
-            while True:
-                try:
-                    response = await session.get(f"{url}/{name}/", headers=headers)
-                    break
-                except aiohttp.ClientConnectorError as error:  # a script may have started it only just now
-                    if not isinstance(error.os_error, ConnectionRefusedError):
-                        raise
-                    await asyncio.sleep(0.2)
-            if "X-Budget-Outcome" in response.headers:
-                code = (await response.json(content_type=None)).get("code")
-    except aiohttp.ClientSSLError:
+        with HttpClient() as client:
+            async with asyncio.timeout(_START_S):
+                while True:
+                    try:
+                        reply = await client.fetch(f"{url}/{name}/", headers)
+                        break
+                    except NoConnection:  # a script may have started it only just now
+                        await asyncio.sleep(0.2)
+        if h.first(reply.headers, h.OUTCOME):
+            code = orjson.loads(reply.body).get("code")
+    except NoTls:
         fail(f"The certificate of {url} is not trusted. Name its authority's file in SSL_CERT_FILE.")
-    except (aiohttp.ClientError, TimeoutError, ValueError):
+    except (Failure, TimeoutError, ValueError):
         fail(f"No gateway answers at {url}. Start `gateway serve`, or give --url, or --direct.")
     if code == "invalid_key" and loaded.unset:
         fail(f"The gateway wants a key, and the plan's {', '.join(loaded.unset)} is not set here.")

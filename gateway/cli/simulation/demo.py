@@ -17,12 +17,13 @@ from rich.progress import Progress
 from gateway.cli.common import fail, run_async
 from gateway.cli.simulation import demo_report
 from gateway.core.bodies.body import Document
+from gateway.lab.http_client import JSON, HttpClient
 from gateway.lab.llm import MODEL
 from gateway.lab.processes import DidNotStart, child
 from gateway.lab.servers import PLAN_FILE
-from gateway.lab.traffic import Asked, ask, bursty_arrivals, new_session, open_loop
+from gateway.lab.traffic import Asked, ask, bursty_arrivals, open_loop
 from gateway.plan.loading.load import load
-from gateway.server.http1.hosting import CannotListen, listen
+from gateway.server.hosting import CannotListen, listen
 from gateway.telemetry.waterfall import Line
 
 _RUNS_A_SECOND = 6
@@ -78,13 +79,13 @@ def _is_free(port: int) -> bool:
 
 
 async def _drive(arms: list[dict[str, str]], offsets: list[float], tick: Callable[[], None]) -> list[list[Asked]]:
-    async with new_session() as session:
+    with HttpClient() as client:
 
         async def drive(urls: Mapping[str, str]) -> list[Asked]:
             async def one(number: int, due_at: float) -> Asked:
                 # Without the gateway, the replicas take turns.
                 turn = {"generation": urls["second_generation"]} if number % 2 and "second_generation" in urls else {}
-                asked = await ask(session, {**urls, **turn}, f"run-{number + 1}", due_at)
+                asked = await ask(client, {**urls, **turn}, f"run-{number + 1}", due_at)
                 tick()
                 return asked
 
@@ -93,14 +94,14 @@ async def _drive(arms: list[dict[str, str]], offsets: list[float], tick: Callabl
         # A server that is still starting would spoil the first runs.
         for urls in arms:
             for stage, path in (("generation", "/health"), ("retrieval", "/"), ("extraction", "/v2/health/ready")):
-                await (await session.get(urls[stage] + path)).read()
+                await client.fetch(urls[stage] + path)
         return await asyncio.gather(*map(drive, arms))
 
 
 async def _ask_late(generation_url: str) -> Document:
-    url, headers = f"{generation_url}/v1/chat/completions", {"X-Remaining-Budget-Ms": str(_LEFT_MS)}
-    async with new_session() as session, session.post(url, json=_LONG_ANSWER, headers=headers) as response:
-        completion: Document = await response.json()
+    url, headers = f"{generation_url}/v1/chat/completions", {**JSON, "X-Remaining-Budget-Ms": str(_LEFT_MS)}
+    with HttpClient() as client:
+        completion: Document = json.loads((await client.fetch(url, headers, json.dumps(_LONG_ANSWER).encode())).body)
         return completion
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 from gateway.cli.common import listen_or_fail, run_async, say
 from gateway.lab.servers import simulated_servers
-from gateway.server.http1.hosting import Host, on_signal, url_of
+from gateway.server.hosting import Host, on_signal, url_of
 
 
 def run(host: str, first_port: int, seed: int) -> None:

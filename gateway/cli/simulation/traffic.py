@@ -7,16 +7,16 @@ import uuid
 from collections import Counter
 from random import Random
 
-import aiohttp
-
 from gateway.cli.common import fail, run_async, say, url_or_fail
 from gateway.core import now
-from gateway.lab.traffic import STAGES, ask, new_session
+from gateway.core.failures import Failure
+from gateway.lab.http_client import HttpClient
+from gateway.lab.traffic import STAGES, ask
 from gateway.runs.result import Result
-from gateway.server.http1.hosting import on_signal
+from gateway.server.hosting import on_signal
 
 _BURSTINESS = 0.5
-_REPORT_EVERY_S = 10
+_REPORT_EVERY_S, _PATIENCE_S = 10, 20
 
 
 def run(address: str, rate: float, seconds: float | None, seed: int) -> None:
@@ -30,7 +30,7 @@ async def _drive(urls: dict[str, str], rate: float, seconds: float | None, rng: 
     results: Counter[Result] = Counter()
 
     async def one(due_at: float) -> None:
-        asked = await ask(session, urls, uuid.uuid4().hex[:12], due_at)
+        asked = await ask(client, urls, uuid.uuid4().hex[:12], due_at)
         results[asked.result] += 1
 
     def report() -> None:
@@ -48,8 +48,8 @@ async def _drive(urls: dict[str, str], rate: float, seconds: float | None, rng: 
             # After a suspension, what was missed is not sent all at once.
             due_at = max(due_at, now() - 1) + rng.gammavariate(_BURSTINESS, 1 / (rate * _BURSTINESS))
 
-    async with new_session() as session:
-        await _require_the_demos_plan(session, urls["generation"])
+    with HttpClient() as client:
+        await _require_the_demos_plan(client, urls["generation"])
         say(f"Sending {rate:g} runs a second to {urls['generation'].removesuffix('/generation')}. Ctrl-C stops it.")
         async with asyncio.TaskGroup() as tasks:
             arriving = tasks.create_task(arrive())
@@ -58,12 +58,12 @@ async def _drive(urls: dict[str, str], rate: float, seconds: float | None, rng: 
     report()
 
 
-async def _require_the_demos_plan(session: aiohttp.ClientSession, generation_url: str) -> None:
+async def _require_the_demos_plan(client: HttpClient, generation_url: str) -> None:
     start = "Start `gateway mock` and `gateway serve config/agent-chat.yaml` first."
     status = None
-    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-        async with session.get(f"{generation_url}/v1/models") as response:
-            status = response.status
+    with contextlib.suppress(Failure, TimeoutError):
+        async with asyncio.timeout(_PATIENCE_S):
+            status = (await client.fetch(f"{generation_url}/v1/models")).status
     if status is None:
         fail(f"No gateway answers at {generation_url}. {start}")
     if status == 404:

@@ -13,7 +13,6 @@ FREE_BYTES = 64 << 10  # chosen: more than a usual prompt or answer
 class Buffers:
     limit_bytes: float = math.inf
     held_bytes: int = 0
-    stranded_bytes: int = 0  # of calls that met a failure, which may keep them until the next garbage collection
 
 
 class BufferUsage:
@@ -30,7 +29,7 @@ class BufferUsage:
         if buffers is not None and self._size + size > FREE_BYTES and buffers.held_bytes + size > buffers.limit_bytes:
             held = f"{buffers.held_bytes / (1 << 20):.0f} MB of requests and answers"
             # At once, or all that grow in this turn of the loop would be refused with it.
-            self._give_back(buffers, met_failure=True)
+            self._give_back(buffers)
             this = "the upstream's answer" if self._is_for_answers else "this"
             cause = f"The gateway holds {held}, and limits.buffer_mb leaves no room for {this}."
             raise Shed("buffers_full", cause, None if self._is_for_answers else 1, sent=self._is_for_answers)
@@ -42,13 +41,12 @@ class BufferUsage:
             self._buffers.held_bytes += size
             self._size += size
 
-    def release(self, *, met_failure: bool = False) -> None:
+    def release(self) -> None:
         """Free these bytes and stop counting, since a request that others share may outlive its first caller."""
         if self._buffers is not None:
-            self._give_back(self._buffers, met_failure=met_failure)
+            self._give_back(self._buffers)
             self._buffers = None
 
-    def _give_back(self, buffers: Buffers, *, met_failure: bool) -> None:
+    def _give_back(self, buffers: Buffers) -> None:
         buffers.held_bytes -= self._size
-        buffers.stranded_bytes += self._size * met_failure
         self._size = 0

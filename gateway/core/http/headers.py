@@ -1,4 +1,4 @@
-"""HTTP headers as ASGI has them: ordered, repeatable byte pairs with lower-case names."""
+"""HTTP headers as ordered, repeatable byte pairs with lower-case names."""
 
 import re
 from collections.abc import Container

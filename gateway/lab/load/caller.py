@@ -1,19 +1,23 @@
 """Makes one call as an application would, and says what its user got."""
 
+import asyncio
 import contextlib
 import itertools
+import zlib
 from collections.abc import Callable
 from ssl import SSLContext
 from typing import Any, NamedTuple
 
-import aiohttp
 import orjson
 
-from gateway.core import Request, now
+from gateway.core import Reply, Request, now
 from gateway.core.bodies.body import Body, parse
+from gateway.core.bodies.compression import decompress
 from gateway.core.bodies.upload import Upload
 from gateway.core.failures import Failure
 from gateway.core.http import headers as h
+from gateway.lab.http_client import HttpClient, chunks_of
+from gateway.lab.traffic import stated_outcome
 from gateway.plan.schema.pipeline import Stage
 from gateway.plan.schema.plan import Plan
 from gateway.plan.schema.values import DNS
@@ -25,7 +29,8 @@ from gateway.protocols.paths import route_of
 from gateway.runs.result import Result
 
 _MAX_KEPT_BYTES = 8 << 20  # of an answer; chosen: bounds the memory of an endless stream
-_FLOWING = ("text/event-stream", "audio/", "application/x-ndjson")
+_MIN_PATIENCE_S, _PATIENCE_IN_BUDGETS = 60, 10  # chosen: long enough to measure answers that are very late
+_FLOWING = (b"text/event-stream", b"audio/", b"application/x-ndjson")
 _CUT = b'"x_budget":{"cut"'
 
 
@@ -46,17 +51,18 @@ class Caller:
     def __init__(self, plan: Plan, pipeline: str, stage: Stage, url: str | None) -> None:
         upstream = plan.upstreams[stage.upstreams[0]]
         self.stage, self._protocol, self._is_direct = stage, PROTOCOLS[upstream.kind], url is None
-        self._tls: SSLContext | bool = True
+        self._patience_s = max(_MIN_PATIENCE_S, _PATIENCE_IN_BUDGETS * plan.pipelines[pipeline].budget_ms / 1000)
+        self._tls: SSLContext | None = None
         if url is None:
             self._bases = itertools.cycle([each.removeprefix(DNS) for each in upstream.all_urls])
-            self._headers, self._tls = dict(upstream.headers), upstream.tls.context if upstream.tls else True
+            self._headers, self._tls = dict(upstream.headers), upstream.tls.context if upstream.tls else None
         else:
             self._bases = itertools.cycle([f"{url}/{pipeline}/{stage.name}"])
             self._headers = {"X-Gateway-Key": plan.auth.keys_[0]} if plan.auth else {}
 
     async def call(
         self,
-        session: aiohttp.ClientSession,
+        client: HttpClient,
         method: str,
         target: str,
         headers: dict[str, str],
@@ -74,32 +80,31 @@ class Caller:
         url += f"?{query}" * bool(query)
         try:
             raw = bytes(request.body.raw) if request.body else b""
-            async with session.request(
-                method, url, data=raw or None, headers=headers, ssl=self._tls, allow_redirects=False
-            ) as response:
-                return await self._read(response, self._protocol.generation(request), on_first_token)
+            async with asyncio.timeout(self._patience_s), client.stream(method, url, headers, raw, self._tls) as reply:
+                return await self._read(reply, self._protocol.generation(request), on_first_token)
         except TimeoutError:
             return Got(0, "timeout", Result.FAILED, problem="No answer came within the time limit.")
-        except (aiohttp.ClientError, OSError, Failure) as error:
-            broke = "No connection could be made." if isinstance(error, aiohttp.ClientConnectorError) else None
-            return Got(0, "error", Result.FAILED, problem=broke or "The answer broke off.")
+        except Failure as failure:
+            problem = "The answer broke off." if failure.sent else "No connection could be made."
+            return Got(0, "error", Result.FAILED, problem=problem)
 
-    async def _read(
-        self, response: aiohttp.ClientResponse, request: Generation | None, on_first_token: Callable[[], object]
-    ) -> Got:
-        status, outcome = response.status, response.headers.get("X-Budget-Outcome", "ok")
-        flows = status < 400 and (response.content_type.startswith(_FLOWING) or self.stage.until == "first_token")
+    async def _read(self, reply: Reply, request: Generation | None, on_first_token: Callable[[], object]) -> Got:
+        status, outcome = reply.status, stated_outcome(reply.headers)
+        flows = status < 400 and (h.media_type(reply.headers).startswith(_FLOWING) or self.stage.until == "first_token")
         framing = SSE if request is None else request.framing
-        has_events = status < 400 and response.content_type.encode(errors="replace") == framing.media_type
+        has_events = status < 400 and h.media_type(reply.headers) == framing.media_type
         answer = request.new_answer() if request is not None and has_events else None
         splitter, body, first_token_at, was_cut = Splitter(framing), bytearray(), None, False
-        async for chunk in response.content.iter_any():
+        async for chunk in chunks_of(reply):
             body += chunk[: max(_MAX_KEPT_BYTES - len(body), 0)]
             for event in splitter.feed(chunk) if answer is not None else ():
                 was_cut |= answer is not None and answer.read(event) and _CUT in event
             if flows and first_token_at is None and (answer is None or answer.pieces):
                 first_token_at = now()
                 on_first_token()
+        if h.is_compressed(reply.headers):  # the scenario's headers have asked for that
+            with contextlib.suppress(zlib.error):
+                body = bytearray().join(decompress(bytes(body)))
         has_broken_off = answer is not None and not answer.may_end_here
         if request is not None and answer is None and status < 400:
             answer = request.answer_in(parse(bytes(body)))
@@ -108,7 +113,7 @@ class Caller:
             return Got(status, outcome if outcome in ("timeout", "shed") else "error", Result.FAILED, problem=problem)
         if outcome == "ok" and was_cut:  # a stream's header is as of its first token
             outcome = "partial"
-        is_fresh = outcome == "cached" and "cache_hit" in response.headers.get("X-Budget-Decisions", "")
+        is_fresh = outcome == "cached" and b"cache_hit" in (h.first(reply.headers, h.DECISIONS) or b"")
         if outcome == "static" and not self.stage.can_do_without:
             return Got(status, outcome, Result.FAILED, problem="An apology stood in for the answer.")
         result = Result.WHOLE if outcome == "ok" or is_fresh else Result.SHORTENED

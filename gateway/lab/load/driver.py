@@ -9,13 +9,12 @@ from functools import partial
 from random import Random
 from typing import Any
 
-import aiohttp
-
 from gateway.analysis.calls import Logged
 from gateway.analysis.distribution import Distribution
 from gateway.analysis.runs import LoggedRun
 from gateway.analysis.summary import Summary
 from gateway.core import now, unix_time
+from gateway.lab.http_client import HttpClient
 from gateway.lab.load.bodies import Bodies, filled_text
 from gateway.lab.load.caller import Caller, Got, as_json, saved_form
 from gateway.lab.load.scenario import Scenario
@@ -26,9 +25,7 @@ from gateway.runs.result import Result
 MAX_OPEN_RUNS = 5000  # chosen: bounds this process's sockets and memory when the servers stall
 PERIODS = 10
 
-_MIN_PATIENCE_S, _PATIENCE_IN_BUDGETS = 60, 10  # chosen: long enough to measure answers that are very late
 _TICK_S = 0.01  # chosen: as fine as the least lag that spoils a result
-_KEEP_ALIVE_S = 4  # model servers close idle connections after 5 s
 
 
 @dataclass
@@ -75,11 +72,7 @@ class Driver:
     async def drive(self, due: Iterable[tuple[float, Script]], seconds: float) -> Driven:
         """Send the runs and return their figures. `due` gives each run's offset in seconds, in order."""
         driven, mark = Driven(seconds=seconds), secrets.token_hex(3)  # a gateway remembers ids
-        patience = aiohttp.ClientTimeout(total=max(_MIN_PATIENCE_S, _PATIENCE_IN_BUDGETS * self.budget_ms / 1000))
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
-        async with aiohttp.ClientSession(
-            connector=connector, timeout=patience, cookie_jar=aiohttp.DummyCookieJar()
-        ) as session:
+        with HttpClient() as client:
             watching, running = asyncio.create_task(_watch_lag(driven.lag)), set[asyncio.Task[None]]()
             began_at, self.unix_offset_s = now(), unix_time() - now()
             async with asyncio.TaskGroup() as tasks:
@@ -93,7 +86,7 @@ class Driver:
                         driven.not_started += 1
                         continue
                     period = min(int(PERIODS * offset_s / seconds), PERIODS - 1) if seconds else 0
-                    run = _Run(self, session, driven, script, number, f"load-{mark}-{number}")
+                    run = _Run(self, client, driven, script, number, f"load-{mark}-{number}")
                     running.add(task := tasks.create_task(run.go(began_at + offset_s, period)))
                     task.add_done_callback(running.discard)
                     await asyncio.sleep(0)
@@ -115,9 +108,9 @@ async def _watch_lag(lag: Distribution) -> None:
 
 class _Run:
     def __init__(
-        self, driver: Driver, session: aiohttp.ClientSession, driven: Driven, script: Script, number: int, run_id: str
+        self, driver: Driver, client: HttpClient, driven: Driven, script: Script, number: int, run_id: str
     ) -> None:
-        self._driver, self._session, self._driven, self._script = driver, session, driven, script
+        self._driver, self._client, self._driven, self._script = driver, client, driven, script
         self._number, self._id, self._answer = number, run_id, ""
         self._calls: list[Logged] = []
         # True once the steps that wait for it may start, and false if they never will.
@@ -156,7 +149,7 @@ class _Run:
         headers |= {name: fill(value) for name, value in request.headers.items()}
         path, began_at = path or fill(request.path), now()
         method = request.method or ("POST" if body else "GET")
-        got = await caller.call(self._session, method, path, headers, body, let_go if streams else lambda: None)
+        got = await caller.call(self._client, method, path, headers, body, let_go if streams else lambda: None)
         self._note(step, got, began_at, (got.first_token_at if streams else None) or now())
         if (save := self._driver.on_answer) is not None:
             about = {"run": self._number, "budget_id": self._id, "stage": step.stage, "priority": step.priority}

@@ -53,7 +53,7 @@ def buffer_request(site: Site) -> Service:
         context, upload = call.context, call.request.upload
         give_up_at = now() + _WAIT_WITH_NO_TIME_S if context.allowance_s < _NO_TIME_S else context.deadline_at
         try:
-            async with Timeout(give_up_at):
+            with Timeout(give_up_at):
                 return await read(call)
         except TimeoutError:
             if not upload.complete:

@@ -4,7 +4,7 @@ from gateway.core import UNANSWERED, Call, Classification, Outcome, Reply, Servi
 from gateway.core.attempt import AttemptRecord
 from gateway.core.failures import Failure, Fault, TimedOut, UpstreamFailed, outcome_of
 from gateway.core.http import headers as h
-from gateway.core.reply import EVENT_STREAM, MAX_HELD_BYTES
+from gateway.core.reply import EVENT_STREAM, MAX_HELD_BYTES, Sink
 from gateway.layers.site import Site
 
 _MEDIA_STREAMS = b"audio/", b"video/", b"multipart/x-mixed"
@@ -99,6 +99,10 @@ class _FirstByteWatch(Stream):
         if chunk:
             self._call.begin_output()
         return chunk
+
+    def bypass(self, sink: Sink) -> None:
+        output = self._call.attempt.output
+        self._stream.bypass(lambda chunk: output.first_token_at is not None and sink(chunk))
 
     def abort(self, failure: Failure) -> None:
         self._stream.abort(failure)

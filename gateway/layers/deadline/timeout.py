@@ -4,6 +4,7 @@ import math
 
 from gateway.core import Call, Reply, Service, Stream, now
 from gateway.core.failures import DeadlineExceeded, Failure, Fault, Stalled, TimedOut, upload_stalled
+from gateway.core.reply import Sink
 from gateway.core.timers import PRECISION_S, Timeout, Timer
 from gateway.layers.site import Site, Traffic
 from gateway.plan.compile import Timeouts
@@ -20,7 +21,7 @@ def timeout(site: Site) -> Service:
             raise TimedOut("no_time_left", _NO_TIME_LEFT, Fault.CALLER, sent=False)
         watchdog = _Watchdog(call, timeouts, sent_at)
         try:
-            async with Timeout(watchdog.due_at(), watchdog.due_at if call.context.paused_between else None):
+            with Timeout(watchdog.due_at(), watchdog.due_at if call.context.paused_between else None):
                 reply = await inner(call)
         except TimeoutError:
             raise watchdog.failure() from None
@@ -90,6 +91,14 @@ class _Watchdog(Stream):
         if chunk and self._any_byte_is_progress:
             self.progress()
         return chunk
+
+    def bypass(self, sink: Sink) -> None:
+        def watched(chunk: bytes) -> bool:
+            if is_taken := sink(chunk):
+                self.progress()
+            return is_taken
+
+        self._stream.bypass(watched if self._any_byte_is_progress else sink)
 
     def abort(self, failure: Failure) -> None:
         self._stream.abort(failure)

@@ -8,6 +8,7 @@ from cachetools import TTLCache
 
 from gateway.core import MIN_USEFUL_S, Attempt, Branch, Call, Classification, Outcome, Reply, Service, now
 from gateway.core.failures import Failure, Stalled, TimedOut, UpstreamFailed
+from gateway.core.reply import Sink
 from gateway.layers.finishing.splice import Break, Splice
 from gateway.layers.finishing.transcript import Transcript
 from gateway.layers.generation.events import Event, EventStream, Step
@@ -72,6 +73,14 @@ class _Continued(Step):
 
     def transform(self, events: list[Event]) -> list[Event]:
         return events if self._breaks else self._sent.add(events)  # a splice writes into the transcript itself
+
+    def bypass(self, sink: Sink) -> None:
+        def pass_token(chunk: bytes) -> bool:
+            if is_taken := sink(chunk):
+                self._sent.add_token(chunk)
+            return is_taken
+
+        self.source.bypass(pass_token)
 
     async def advance(self) -> None:
         try:

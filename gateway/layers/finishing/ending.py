@@ -6,7 +6,7 @@ import re
 from gateway.core import Call, Outcome, Reply, Service, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, dump, parse
 from gateway.core.failures import TimedOut
-from gateway.core.reply import ClosedOnError
+from gateway.core.reply import ClosedOnError, Sink
 from gateway.layers.finishing.transcript import Transcript
 from gateway.layers.generation.events import Event, EventKind, EventStream, Step
 from gateway.layers.site import Site
@@ -99,6 +99,17 @@ class _HeldToPlaces(Step):
             return self._end(answer)
         is_ending = self.is_over or any(event.is_final for event in events)
         return self._release(len(self._held) if is_ending else self._count_to_pass(answer, is_near=is_near)) + pings
+
+    def bypass(self, sink: Sink) -> None:
+        def pass_token(chunk: bytes) -> bool:
+            self._tokens += 1
+            if self._held or self._tokens_left < _HELD_TOKENS or _MAY_HAVE_DIGIT.search(chunk) or not sink(chunk):
+                self._tokens -= 1  # `transform` will count it
+                return False
+            self._sent.add_token(chunk)
+            return True
+
+        self.source.bypass(pass_token)
 
     def _count_to_pass(self, answer: Answer, *, is_near: bool) -> int:
         is_due = self.call.context.until_first_token and not self.has_begun

@@ -9,17 +9,21 @@ _MAX_UNREAD = 256  # memory bound. A shorter answer that needs no help is never 
 
 class Transcript:
     def __init__(self, attempt: GenerationAttempt) -> None:
-        self._answer, self._unread = attempt.new_answer(), list[Event]()
+        self._answer, self._unread = attempt.new_answer(), list[bytes]()
 
     def add(self, events: list[Event]) -> list[Event]:
-        self._unread += events
+        for event in events:
+            self.add_token(event.raw)
+        return events
+
+    def add_token(self, raw: bytes) -> None:
+        self._unread.append(raw)
         if len(self._unread) > _MAX_UNREAD:
             self.read()
-        return events
 
     def read(self) -> Answer:
         answer, unread, self._unread = self._answer, self._unread, []
         for event in unread:
-            for raw in event.raw.split(answer.framing.separator):  # the gateway's own may hold several
+            for raw in event.split(answer.framing.separator):  # the gateway's own may hold several
                 answer.read(raw)
         return answer

@@ -92,6 +92,7 @@ async def _collect(reply: Reply, events: EventStream) -> NotUnderstood | None:
     def is_of_no_use() -> bool:
         return (answer := events.answer).garbled or attempt.breaks_last_call(answer)
 
+    events.bypass(lambda _: True)  # the decoder keeps their text
     try:
         await _hold(reply, events, is_of_no_use, keeps=False)
     except Unexplained:  # a stream that has only broken off is worth asking for again, unstreamed

@@ -8,6 +8,8 @@ from gateway.layers.generation.events import Event, EventStream, Step
 class _Cut(Step):
     """Ends an answer with the text that it has, when its time runs out or a more urgent call needs its slot."""
 
+    ignores_plain_tokens = True
+
     def __init__(self, call: Call, reply: Reply, source: EventStream) -> None:
         super().__init__(call, reply, source)
         call.branch.offer_cut(self._preempt)

@@ -7,7 +7,7 @@ from gateway.core.bodies.body import MAX_PARSED_BYTES
 from gateway.core.bodies.compression import decompressed_start
 from gateway.core.failures import Failure, TimedOut, Unexplained, UpstreamFailed
 from gateway.core.http import headers as h
-from gateway.core.reply import ClosedOnError
+from gateway.core.reply import ClosedOnError, Sink
 from gateway.core.timers import Timeout
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.generation.decoder import Decoder
@@ -45,7 +45,8 @@ class _DecodedStream(EventStream):
         super().__init__(attempt)
         self._upstream, self._reply = upstream, reply
         self._first_chunk, self._source = upstream.body, upstream.stream or Stream()
-        self._silent_s = 0.0  # since the last token
+        self._asked_at = now()  # when the wait for the next chunk began
+        self._silent_s = 0.0  # since the last token, before that wait
         self._closing_s = 0.0  # of silence since the answer finished
         self._uncounted_bytes = self._held_bytes = 0
         upstream.on_close(self._decoder.learn)
@@ -67,7 +68,8 @@ class _DecodedStream(EventStream):
                 self.attempt.quirks.saw_no_close(now(), self._closing_s)
             return self._complete(was_closed=False)
         self._uncounted_bytes += len(chunk)
-        if decoder.passes_unread(chunk):
+        if decoder.may_pass_unread(chunk):
+            decoder.keep_unread(chunk, now())
             self.ready.append(Event(chunk, EventKind.TOKENS))
             self._silent_s = 0.0
             return self._source.progress()
@@ -90,24 +92,41 @@ class _DecodedStream(EventStream):
             self._complete(was_closed=True)
         return None
 
+    def bypass(self, sink: Sink) -> None:
+        decoder, output = self._decoder, self.attempt.output
+
+        def pass_token(chunk: bytes) -> bool:
+            if not (decoder.may_pass_unread(chunk) and sink(chunk)):
+                return False
+            decoder.keep_unread(chunk, arrived_at := now())
+            if (gap_s := self._silent_s + arrived_at - self._asked_at) > output.longest_gap_s:
+                output.longest_gap_s = gap_s
+            self._asked_at, self._silent_s = arrived_at, 0.0
+            self._uncounted_bytes += len(chunk)
+            self._source.progress()
+            return True
+
+        self._source.bypass(pass_token)
+
     async def _next_chunk(self) -> bytes:
         """Reads a chunk, and counts the wait as the upstream's silence. Waiting for the caller does not count."""
         if self._first_chunk:
             chunk, self._first_chunk = self._first_chunk, b""
             return chunk
-        asked_at, attempt = now(), self.attempt
+        asked_at = self._asked_at = now()
+        attempt = self.attempt
         try:
             if not self.answer.finished:
                 return await self._source.read()
             left_s = attempt.context.deadline_at - asked_at  # none, once a stream outlives its first token's deadline
             wait_s = attempt.quirks.closing_wait_s(asked_at, self._closing_s + left_s if left_s > 0 else math.inf)
-            async with Timeout(asked_at + wait_s - self._closing_s):
+            with Timeout(asked_at + wait_s - self._closing_s):
                 return await self._source.read()
         finally:
             if self.answer.finished:
                 self._closing_s += now() - asked_at
             elif self.answer.pieces:
-                self._silent_s += now() - asked_at
+                self._silent_s += now() - self._asked_at
                 attempt.output.longest_gap_s = max(attempt.output.longest_gap_s, self._silent_s)
 
     def _fail(self) -> None:

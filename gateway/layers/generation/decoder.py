@@ -25,13 +25,14 @@ class Decoder:
     def held_bytes(self) -> int:
         return self.answer.kept_bytes + self._splitter.held_bytes
 
-    def passes_unread(self, chunk: bytes) -> bool:
-        """The fast path: True if `chunk` is one whole event that only adds text. It must then not be fed."""
-        if not (self._room and len(chunk) <= _MAX_BYTES_EACH and self._is_plain(chunk)):
-            return False
+    def may_pass_unread(self, chunk: bytes) -> bool:
+        """The fast path: whether `chunk` is one whole event that only adds text, and there is room to keep it."""
+        return self._room > 0 and len(chunk) <= _MAX_BYTES_EACH and self._is_plain(chunk) is not None
+
+    def keep_unread(self, chunk: bytes, arrived_at: float) -> None:
+        """Takes such a chunk, in place of `feed`."""
         self._room -= 1
-        self._unread.append((chunk, now(), self._attempt.replica.load))
-        return True
+        self._unread.append((chunk, arrived_at, self._attempt.replica.load))
 
     def catch_up(self) -> None:
         """Reads the tokens that have passed unread."""

@@ -8,6 +8,8 @@ from gateway.layers.generation.events import EventStream, Step
 class _Encode(Step):
     """Gives the caller the events as bytes. A failure becomes an error event, since the status has been sent."""
 
+    ignores_plain_tokens = True
+
     def __init__(self, call: Call, reply: Reply, source: EventStream) -> None:
         super().__init__(call, reply, source)
         reply.body, self.ready = self.peek(), []

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gateway.core import Call, Outcome, Reply, Service, Stream
 from gateway.core.failures import Failure, UpstreamFailed
-from gateway.core.reply import ClosedOnError
+from gateway.core.reply import ClosedOnError, Sink
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.site import Site
 from gateway.protocols.generation.answer import Answer
@@ -69,6 +69,8 @@ class EventStream(Stream, ABC):
 class Step(EventStream):
     """Passes every event on. A subclass overrides `transform` to hold back, change or add some."""
 
+    ignores_plain_tokens = False  # then they may bypass it, and go from socket to socket
+
     def __init__(self, call: Call, reply: Reply, source: EventStream) -> None:
         super().__init__(source.attempt)
         self.call, self.reply, self.source = call, reply, source
@@ -111,6 +113,10 @@ class Step(EventStream):
         if held_back := self.source.take():
             self.ready += self.transform(held_back)
         self.is_over = True
+
+    def bypass(self, sink: Sink) -> None:
+        if self.ignores_plain_tokens:
+            self.source.bypass(sink)
 
     def catch_up(self) -> None:
         self.source.catch_up()

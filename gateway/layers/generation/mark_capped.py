@@ -13,6 +13,7 @@ def no_text_within_cap(attempt: GenerationAttempt) -> TimedOut:
 class _MarkCapped(Step):
     """Says in its last events that the cap ended an answer. Those that seem to be the last wait until that is sure."""
 
+    ignores_plain_tokens = True
     _held: tuple[Event, ...] = ()
 
     @staticmethod

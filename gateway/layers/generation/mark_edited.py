@@ -5,6 +5,7 @@ from gateway.layers.generation.events import Event, Step
 
 
 class _MarkEdited(Step):
+    ignores_plain_tokens = True
     _is_marked = False
 
     @staticmethod

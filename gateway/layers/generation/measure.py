@@ -4,7 +4,7 @@ import math
 
 from gateway.core import Call, Outcome, Reply, Service, Stream, now
 from gateway.core.failures import Failure, UpstreamFailed
-from gateway.core.reply import MAX_HELD_BYTES
+from gateway.core.reply import MAX_HELD_BYTES, Sink
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.generation.decoder import Decoder
 from gateway.layers.site import Site
@@ -47,6 +47,22 @@ class _Tap(Stream):
             self._decode(chunk)
         return chunk
 
+    def bypass(self, sink: Sink) -> None:
+        def pass_token(chunk: bytes) -> bool:
+            if not self._is_decoding:
+                return sink(chunk)
+            # Until then, each token might be the one from which enforcing could have cut the answer.
+            is_settled = self._is_cuttable or not self._attempt.generation.is_plain_text or self._is_past_deadline
+            if is_taken := is_settled and self._decoder.may_pass_unread(chunk) and sink(chunk):
+                self._decoder.keep_unread(chunk, now())
+            return is_taken
+
+        self._source.bypass(pass_token)
+
+    @property
+    def _is_past_deadline(self) -> bool:
+        return now() >= self._attempt.context.deadline_at
+
     def abort(self, failure: Failure) -> None:
         self._source.abort(failure)
 
@@ -65,6 +81,6 @@ class _Tap(Stream):
         except Failure as failure:
             self._is_decoding, self._reply.outcome, attempt.trace.error = False, Outcome.ERROR, failure.code
         self._is_decoding &= answer.kept_bytes <= MAX_HELD_BYTES  # no deadline ends it, so the rest passes unread
-        if now() < attempt.context.deadline_at and attempt.can_cut(answer) != self._is_cuttable:
+        if not self._is_past_deadline and attempt.can_cut(answer) != self._is_cuttable:
             self._is_cuttable = not self._is_cuttable
             attempt.trace.cuttable_at = now() if self._is_cuttable else math.inf

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from gateway.core import now
 from gateway.layers.admission.limiter import ConcurrencyLimiter
 from gateway.plan.schema.plan import Plan
-from gateway.server.http1.proxy import Proxy
+from gateway.server.proxy import Proxy
 from gateway.server.reload import PlanState
 from gateway.stack.stacks import Stacks
 from gateway.store.sharing import Sharing

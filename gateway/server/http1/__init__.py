@@ -1,1 +1,1 @@
-"""The HTTP/1.1 listener, on uvicorn."""
+"""The HTTP/1.1 listener: an asyncio protocol over httptools."""

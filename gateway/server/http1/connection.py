@@ -1,33 +1,37 @@
-"""uvicorn's HTTP/1.1 connection, with what a proxy needs and ASGI cannot ask for."""
+"""A caller's connection. Its requests are answered one at a time, in order, and it bounds what they may cost."""
 
 import asyncio
-import weakref
+import socket
+import struct
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
-
-from gateway.server.http1.asgi import HANG_UP, ON_LEAVE
+from gateway.core import Outcome, now
+from gateway.core.http import headers as h
+from gateway.core.http import http1
+from gateway.server.caller import Caller, Head, Peer
+from gateway.server.hosting import KEEP_ALIVE_S
+from gateway.server.http1.exchange import Exchange, response_head
+from gateway.server.http1.requests import MAX_HEAD_BYTES, HeadTooLarge, RequestReader
 
 WRITE_STALL_S = 60.0  # as nginx's send_timeout
-MAX_HEAD_BYTES = 64 << 10  # a memory bound
 MAX_PIPELINED = 64  # a memory bound
 
-_REFUSAL = b"HTTP/1.1 %b\r\ncontent-type: text/plain\r\ncontent-length: %d\r\nconnection: close\r\n%b\r\n%b"
-_SHED, _REJECTED = b"x-budget-outcome: shed\r\nretry-after: 1\r\n", b"x-budget-outcome: rejected\r\n"
-_REFUSALS = {
-    "too_many_connections": (b"503 Service Unavailable", _SHED),
-    "head_too_large": (b"431 Request Header Fields Too Large", _REJECTED),
-    "too_many_pipelined": (b"429 Too Many Requests", _REJECTED),
-    "not_http": (b"400 Bad Request", _REJECTED),
-}
-_LINGER_S = 0.5  # chosen: for a refused caller to read why
+_READ_AHEAD_BYTES = 64 << 10  # a memory bound, on requests that the proxy has not taken up yet
+# Closing with unread bytes resets a connection, and the caller might never read its answer. Chosen: time to read it.
+_LINGER_S, _LINGER_FOR_UPLOAD_S = 0.5, 2.0
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_STATUSES = {"too_many_connections": 503, "head_too_large": 431, "too_many_pipelined": 429, "not_http": 400}
+
+
+class _TooManyPipelined(http1.InvalidMessage):
+    pass
 
 
 @dataclass(slots=True)
-class Connections:
+class ConnectionLimit:
     """What the connections of all ports share."""
 
     count_refusal: Callable[[str], None]
@@ -35,185 +39,204 @@ class Connections:
     open: int = 0
 
 
-class Connection(HttpToolsProtocol):
-    _stall_timer: asyncio.TimerHandle | None = None
-    _on_leave: Callable[[], None] | None = None
-    _answering: RequestResponseCycle | None = None  # uvicorn's `cycle` is the last request, which may still be waiting
-    _head_bytes = 0  # that have come since the last part of a body; trailers count too
-    _is_refused = False
+@dataclass(slots=True, eq=False)
+class Port:
+    """What the connections of one port share."""
 
-    def __init__(self, all_connections: Connections, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self._all = all_connections
+    serve: Callable[[Caller], object]
+    limit: ConnectionLimit
+    stage_port: int | None = None
+    connections: set["Connection"] = field(default_factory=set)
+    is_retiring: bool = False  # each connection closes after its next answer
 
-    # 1. Limits on what a caller can make the gateway keep before any call has begun.
+
+class Connection(asyncio.Protocol):
+    _transport: asyncio.Transport
+
+    def __init__(self, port: Port) -> None:
+        self._port, self._loop = port, asyncio.get_running_loop()
+        self.writable = asyncio.Event()
+        self.writable.set()
+        self._exchanges: deque[Exchange] = deque()  # the first is being answered
+        self._arriving: Exchange | None = None  # the one whose body is being read
+        self._takes_requests = True
+        self._refusal = b""  # sent after the answers to the requests before it
+        self._read_ahead_bytes = 0
+        self._idle_since = now()
+        self._stall_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
-        # uvicorn waits for ever for a first request, and for any head that has begun.
-        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
-        self._all.open += 1
-        if self._all.open > self._all.most:
-            cause = f"The gateway has {self._all.most} connections, the plan's limits.max_connections."
+        port, limit, self._transport = self._port, self._port.limit, transport
+        address = (transport.get_extra_info("peername") or ["unknown"])[0]
+        self._peer = Peer(address, "https" if transport.get_extra_info("sslcontext") else "http", port.stage_port)
+        self._reader, self._timer = RequestReader(self), self._loop.call_later(KEEP_ALIVE_S, self._check_idle)
+        port.connections.add(self)
+        limit.open += 1
+        if limit.open > limit.most:
+            cause = f"The gateway has {limit.most} connections, the plan's limits.max_connections."
             self._refuse("too_many_connections", cause)
 
-    def _refuse_head(self) -> None:
-        self._refuse("head_too_large", f"The request's line and headers are larger than {MAX_HEAD_BYTES >> 10} KB.")
+    def connection_lost(self, error: Exception | None) -> None:
+        self._port.connections.discard(self)
+        self._port.limit.open -= 1
+        self._timer.cancel()
+        self._cancel_stall_timer()
+        self._reader.close()
+        self._drop_exchanges()
 
-    def _refuse(self, reason: str, cause: str) -> None:
-        if self._is_refused:
+    # Reading
+
+    def data_received(self, data: bytes) -> None:
+        if not self._takes_requests:
             return
-        self._is_refused = True
-        self._all.count_refusal(reason)
-        call = None if self._answering is None or self._answering.response_complete else self._answering
-        if call is not None and (call.response_started or not call.more_body):
-            self.transport.abort()  # it would land inside another request's answer, or be taken for it
-            return
-        status, headers = _REFUSALS[reason]
-        self.transport.write(_REFUSAL % (status, len(cause), headers, cause.encode()))
-        if call is not None:
-            self._hang_up()
-        else:  # closing with unread bytes resets the connection, and the caller might never read the answer
-            self.loop.call_later(_LINGER_S, self._close)
-
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        if not self._is_refused:
-            super().on_body(body)
-
-    # 2. Ending a response so that the caller sees that it is incomplete.
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self.scope[HANG_UP] = self._hang_up  # type: ignore[literal-required]
-
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._answering = cycle
-        super()._start_asgi_task(cycle, app)
-
-    def _hang_up(self) -> None:
-        if self._answering is not None:
-            self._answering.disconnected = True
-            self._close()
-
-    # 3. Noticing a caller that has left, or has stopped reading.
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._start_stall_timer()
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        if not self.transport.is_closing():
-            self._cancel_stall_timer()
-
-    def on_response_complete(self) -> None:
-        super().on_response_complete()
-        if self.transport.is_closing():
-            self._close()
+        try:
+            self._reader.feed(data)
+        except HeadTooLarge:
+            self._refuse("head_too_large", f"The request's line and headers are larger than {MAX_HEAD_BYTES >> 10} KB.")
+        except _TooManyPipelined:
+            self._refuse("too_many_pipelined", f"More than {MAX_PIPELINED} requests are waiting on one connection.")
+        except http1.InvalidMessage as error:
+            cause = f"This is not an HTTP/1.1 request that the gateway can forward ({error}). gRPC is not covered."
+            self._refuse("not_http", cause)
+        if self._exchanges and self._exchanges[-1].is_waiting:
+            self._read_ahead_bytes += len(data)
+            if self._read_ahead_bytes > _READ_AHEAD_BYTES:
+                self._transport.pause_reading()
 
     def eof_received(self) -> None:
         self._close()
 
-    def timeout_keep_alive_handler(self) -> None:
+    def read_on(self, exchange: Exchange) -> None:
+        """Reads again if it had paused, and no other request is waiting behind this one."""
+        if not self._exchanges or exchange is self._exchanges[-1]:
+            if self._read_ahead_bytes > _READ_AHEAD_BYTES and not self._transport.is_closing():
+                self._transport.resume_reading()
+            self._read_ahead_bytes = 0
+
+    def request_began(self, head: Head, *, keeps_alive: bool) -> None:
+        if len(self._exchanges) > MAX_PIPELINED:
+            raise _TooManyPipelined
+        if self._takes_requests:
+            self._arriving = exchange = Exchange(self, head, self._peer, keeps_alive=keeps_alive)
+            self._exchanges.append(exchange)
+            if len(self._exchanges) == 1:
+                self._port.serve(exchange)
+
+    def body_grew(self, chunk: bytes) -> None:
+        if self._arriving is not None:
+            self._arriving.add(chunk, last=False)
+
+    def request_ended(self) -> None:
+        exchange, self._arriving = self._arriving, None
+        if exchange is not None:
+            exchange.add(b"", last=True)
+            self._takes_requests = exchange.keeps_alive
+            if not (exchange.keeps_alive or self._exchanges):  # it had its answer before it had sent all
+                self._close()
+
+    def _refuse(self, reason: str, cause: str) -> None:
+        if not self._takes_requests:
+            return
+        broken, self._arriving, self._takes_requests = self._arriving, None, False
+        self._port.limit.count_refusal(reason)
+        if broken is not None and broken.has_begun:  # a refusal would land inside its answer
+            self._hang_up(broken)
+            return
+        if broken is not None:
+            self._exchanges.remove(broken)
+            broken.leave()
+        self._refusal = _refusal(_STATUSES[reason], cause.encode())
+        if not self._exchanges:
+            self._send_refusal()
+
+    def _send_refusal(self) -> None:
+        self.send(self._refusal)
+        self._close_within(_LINGER_S)
+
+    # Writing
+
+    @property
+    def is_retiring(self) -> bool:
+        return self._port.is_retiring
+
+    def send(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def answered(self, exchange: Exchange) -> None:
+        self._exchanges.popleft()
+        self._idle_since = now()
+        self.read_on(exchange)
+        if not exchange.has_ended:
+            self._hang_up(exchange)
+        elif not exchange.keeps_alive:
+            self._close() if exchange.is_read else self._close_within(_LINGER_FOR_UPLOAD_S)
+        elif self._exchanges:
+            self._port.serve(self._exchanges[0])
+        elif self._refusal:
+            self._send_refusal()
+
+    def pause_writing(self) -> None:
+        self.writable.clear()
+        self._start_stall_timer()
+
+    def resume_writing(self) -> None:
+        self.writable.set()
+        if not self._transport.is_closing():
+            self._cancel_stall_timer()
+
+    # Closing
+
+    def close_when_idle(self) -> None:
+        if self._exchanges:
+            self._exchanges[0].keeps_alive = False
+        else:
+            self._close()
+
+    def _check_idle(self) -> None:
+        """An unfinished head counts as idle. The timer is moved only when it fires, not for every request."""
+        left_s = KEEP_ALIVE_S if self._exchanges else self._idle_since + KEEP_ALIVE_S - now()
+        if left_s > 0:
+            self._timer = self._loop.call_later(left_s, self._check_idle)
+        else:
+            self._close()
+
+    def _hang_up(self, exchange: Exchange) -> None:
+        """Closes so that the caller can tell that its answer is incomplete."""
+        if exchange.has_begun and not (exchange.has_ended or exchange.shows_its_end or self._transport.is_closing()):
+            self._transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            self._transport.abort()
         self._close()
 
+    def _close_within(self, seconds: float) -> None:
+        self._timer.cancel()
+        self._timer = self._loop.call_later(seconds, self._close)
+
     def _close(self) -> None:
-        """A transport waits for its last bytes to leave, however long that takes."""
-        if not self.transport.is_closing():
-            self.transport.close()
-        if self.parser is not None:  # or it is lost already
-            self._start_stall_timer()
+        self._drop_exchanges()
+        if not self._transport.is_closing():
+            self._start_stall_timer()  # a transport waits for its last bytes to leave, however long that takes
+            self._transport.close()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._all.open -= 1
-        self._cancel_stall_timer()
-        self._unset_keepalive_if_required()
-        if self._answering is not None and not self._answering.response_complete:
-            self._answering.disconnected = True
-            self._answering.message_event.set()
-        if self._on_leave is not None:
-            self._on_leave()
-        self.scope = self.cycle = self._answering = None  # type: ignore[assignment]  # they point back here
-
-    def _call_on_leave(self, callback: Callable[[], None] | None) -> None:
-        self._on_leave = callback
+    def _drop_exchanges(self) -> None:
+        self._takes_requests, self._arriving = False, None
+        while self._exchanges:
+            self._exchanges.pop().leave()
+        self.writable.set()
 
     def _start_stall_timer(self) -> None:
-        self._stall_timer = self._stall_timer or self.loop.call_later(WRITE_STALL_S, self.transport.abort)
+        self._stall_timer = self._stall_timer or self._loop.call_later(WRITE_STALL_S, self._transport.abort)
 
     def _cancel_stall_timer(self) -> None:
         if self._stall_timer is not None:
             self._stall_timer.cancel()
             self._stall_timer = None
 
-    # 4. Declining an upgrade. Java's client offers HTTP/2 on every request, and the parser would drop its body.
 
-    def on_headers_complete(self) -> None:
-        may_be_large, self._head_bytes = self._head_bytes > MAX_HEAD_BYTES, 0
-        if self._is_refused or self.parser.should_upgrade():
-            return
-        if may_be_large and len(self._head_without_upgrade()) > MAX_HEAD_BYTES:
-            self._refuse_head()
-        elif len(self.pipeline) >= MAX_PIPELINED:
-            self._refuse("too_many_pipelined", "Too many requests are waiting on one connection.")
-        else:
-            self._unset_keepalive_if_required()
-            super().on_headers_complete()
-            self.cycle.transport = _HeadWithBody(self.cycle)  # type: ignore[assignment]
-            self.headers = []  # uvicorn would add trailers to the request's headers
-
-    def on_message_complete(self) -> None:
-        if not (self._is_refused or self.parser.should_upgrade()):
-            super().on_message_complete()
-            self.scope[ON_LEAVE] = self._call_on_leave  # type: ignore[literal-required]
-
-    def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data)
-        while data and not self._is_refused:
-            try:
-                self.parser.feed_data(data)
-                if self._head_bytes > MAX_HEAD_BYTES:
-                    self._refuse_head()
-                return
-            except httptools.HttpParserUpgrade as upgrade:
-                if self.parser.get_method() == b"CONNECT":
-                    self._refuse_garbage()
-                data = self._head_without_upgrade() + data[upgrade.args[0] :]
-                self.parser, self._head_bytes = httptools.HttpRequestParser(self), len(data)
-            except httptools.HttpParserError:
-                self._refuse_garbage()
-
-    def _refuse_garbage(self) -> None:
-        self._refuse("not_http", "This is not an HTTP/1.1 request that the gateway can forward. gRPC is not covered.")
-
-    def _head_without_upgrade(self) -> bytes:
-        lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())]
-        for name, value in self.headers:
-            if name in (b"connection", b"proxy-connection"):
-                value = b",".join(token for token in value.split(b",") if token.strip().lower() != b"upgrade")
-            lines.append(b"%b: %b" % (name, value))
-        return b"\r\n".join([*lines, b"", b""])
-
-
-class _HeadWithBody:
-    """Stands in for a response's transport until its head can leave with the start of its body, as one packet."""
-
-    __slots__ = ("_cycle", "_head", "_transport")
-
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle, self._transport, self._head = weakref.proxy(cycle), cycle.transport, b""
-
-    def write(self, data: bytes) -> None:
-        cycle = self._cycle
-        if not cycle.response_started or cycle.scope["method"] == "HEAD":
-            self._transport.write(data)
-        elif not self._head:
-            self._head = data
-        else:
-            cycle.transport = self._transport
-            self._transport.writelines((self._head, data))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
+def _refusal(status: int, cause: bytes) -> bytes:
+    headers = [(h.CONTENT_TYPE, b"text/plain"), (h.CONTENT_LENGTH, b"%d" % len(cause)), http1.CLOSE]
+    if status == 503:
+        headers += [(h.OUTCOME, Outcome.SHED.encode()), (b"retry-after", b"1")]
+    else:
+        headers.append((h.OUTCOME, Outcome.REJECTED.encode()))
+    return response_head(status, headers) + cause

@@ -8,7 +8,7 @@ import struct
 import httpx
 import pytest
 
-from gateway.server.http1 import connection, hosting
+from gateway.server.http1 import connection
 from tests.support.loopback import running, until
 from tests.support.ports import absent_url
 from tests.support.rig import GENERATE, one_stage
@@ -136,13 +136,13 @@ async def test_a_caller_that_never_reads_the_last_bytes_loses_its_connection(fie
 
     monkeypatch.setattr(connection.Connection, "connection_made", with_a_small_buffer)
     monkeypatch.setattr(connection, "WRITE_STALL_S", 0.1)
-    monkeypatch.setattr(hosting, "_KEEP_ALIVE_S", 1)
+    monkeypatch.setattr(connection, "KEEP_ALIVE_S", 1)
     async with running(HTTP, answers("x" * 50_000)) as rig:
         with socket.socket() as caller:
             caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
             caller.connect(("127.0.0.1", httpx.URL(rig.url).port))
             caller.send("\r\n".join(["GET /p/s/x HTTP/1.1", "Host: gateway", *fields, "", ""]).encode())
-            await until(lambda: rig.log.raw and not made[0].connections)
+            await until(lambda: rig.log.raw and not made[0]._port.connections)
     assert rig.log.of("call")[0]["status"] == 200
 
 
@@ -164,13 +164,16 @@ async def test_garbage_behind_a_request_is_not_answered_inside_its_answer():
     async def begins(peer):
         peer.begin("audio/pcm")
         peer.write(b"sound")
-        await hangs(peer)
+        await may_end.wait()
 
+    may_end = asyncio.Event()
     async with running(HTTP, begins) as rig:
         (client := await rig.connect()).send("GET /p/s/x")
         await client.reader.readuntil(b"sound\r\n")
         client.writer.write(b"\x00 garbage\r\n\r\n")
-        assert await client.reader.read() == b""
+        await asyncio.sleep(0.05)
+        may_end.set()
+        assert (await client.reader.read()).startswith(b"0\r\n\r\nHTTP/1.1 400 ")
 
 
 async def test_garbage_inside_a_body_gets_400():

@@ -1,12 +1,13 @@
 """Everything that a caller or an upstream can make grow is refused past its limit, and the rest goes on."""
 
 import asyncio
+import re
 
 import httpx
 import pytest
 
-from gateway.server.http1 import connection, hosting
-from tests.support.loopback import running, until
+from gateway.server.http1 import connection
+from tests.support.loopback import running
 from tests.support.ports import free_port
 from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.traffic import with_spare
@@ -110,18 +111,18 @@ async def test_a_large_body_is_not_taken_for_part_of_a_head():
 
 @pytest.mark.sockets
 async def test_a_flood_of_requests_on_one_connection_closes_it(capfd):
-    async with running(one_stage("http", 30_000), hangs) as up:
+    async with running(one_stage("http", 30_000), answers()) as up:
         client = await up.connect()
         client.writer.write(b"GET /p/s/x HTTP/1.1\r\nhost: gateway\r\n\r\n" * (2 * connection.MAX_PIPELINED))
-        await until(lambda: up.log.raw)
-        assert [line["outcome"] for line in up.log.of("call")] == ["cancelled"]
+        statuses = re.findall(rb"HTTP/1.1 (\d+)", await client.reader.read())
+    assert statuses == [b"200"] * (connection.MAX_PIPELINED + 1) + [b"429"]
     assert capfd.readouterr().err == ""
 
 
 @pytest.mark.sockets
 @pytest.mark.parametrize("sent", [b"", b"GET /p/s/x HTTP/1.1\r\nhost: gate"])
 async def test_a_head_that_never_ends_loses_its_connection(sent, monkeypatch):
-    monkeypatch.setattr(hosting, "_KEEP_ALIVE_S", 0.1)
+    monkeypatch.setattr(connection, "KEEP_ALIVE_S", 0.1)
     async with running(one_stage("http", 30_000), answers()) as up:
         client = await up.connect()
         client.writer.write(sent)

@@ -26,7 +26,7 @@ def reply_for(failure: Failure, protocol: HttpProtocol, route: str, trace: Trace
 def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.Headers:
     context = trace.context
     headers = h.without(reply.headers, _OURS)
-    if reply.status in BODILESS:  # uvicorn would expect a 304 to have the length that it states
+    if reply.status in BODILESS:  # some clients would wait for a body of that length
         headers = h.without(headers, (h.CONTENT_LENGTH,))
     elif reply.stream is None and (method != "HEAD" or reply.body):
         headers = h.replaced(headers, h.CONTENT_LENGTH, b"%d" % len(reply.body))

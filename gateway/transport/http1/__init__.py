@@ -1,0 +1,1 @@
+"""The HTTP/1.1 client: an asyncio protocol over httptools."""

@@ -1,0 +1,69 @@
+"""Stands in for a listener's connection under virtual time."""
+
+import asyncio
+
+from gateway.core import now
+from gateway.core.failures import Failure
+from gateway.server.caller import Caller, CallerLeft
+from tests.support.virtual_time import pause
+
+
+class FakeCaller(Caller):
+    def __init__(self, head, peer, got, body, leave_after, read_ms):
+        """`body` is bytes, or a tuple of chunks and pauses in ms. Reading each part of a stream takes `read_ms`."""
+        self.head, self.peer, self.got = head, peer, got
+        self._parts, self._leave_after, self._read_ms = (
+            list(body) if isinstance(body, tuple) else [body],
+            leave_after,
+            read_ms,
+        )
+        self._began_at, self._busy_until, self._sending = now(), None, None
+
+    @property
+    def _elapsed_ms(self):
+        return (now() - self._began_at) * 1000
+
+    def listen(self, upload, interrupt):
+        self._sending = asyncio.create_task(self._send(upload, interrupt))
+
+    async def _send(self, upload, interrupt):
+        try:
+            while self._parts:
+                part = self._parts.pop(0)
+                upload.add(part, last=not self._parts) if isinstance(part, bytes) else await pause(part)
+        except Failure as failure:
+            interrupt(failure.copy())
+        if self._leave_after is not None:
+            await pause(self._leave_after - self._elapsed_ms)
+            interrupt(CallerLeft())
+
+    def answer(self, status, headers, body):
+        self.begin(status, headers)
+        self.write(body)
+        self.end()
+
+    def begin(self, status, headers):
+        self.got.status, self.got.fields = status, headers
+
+    def write(self, chunk):
+        if chunk:
+            self.got.body += chunk
+            self.got.arrivals.append(self._elapsed_ms)
+        self._busy_until = now() + self._read_ms / 1000 if self._read_ms else None
+
+    def end(self):
+        self.got.whole, self._busy_until = True, None
+
+    @property
+    def has_room(self):
+        return self._busy_until is None
+
+    async def room(self):
+        if self._busy_until is not None:
+            await asyncio.sleep(self._busy_until - now())
+            self._busy_until = None
+
+    def close(self):
+        self.got.took = self._elapsed_ms
+        if self._sending is not None:
+            self._sending.cancel()
