@@ -17,7 +17,7 @@ _BUDGET_MS = 10_000
 _STREAMS, _TOKENS, _GAP_MS = 300, 120, 25
 _FEW_STREAMS = 20  # all that LiteLLM's core can carry
 _SHORT_TOKENS, _SPREAD_S = 20, 0.5  # the streams start over so long, or their calls would fill the core
-_RESILIENT = {"hedge": {}, "retry": {}, "fallback": [{"upstream": "spare"}, "skip"]}
+_RESILIENT: proxies.Document = {"hedge": {}, "retry": {}, "fallback": [{"upstream": "spare"}, "skip"]}
 _RUN_IDS = itertools.count()
 
 

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import time
+import tracemalloc
+import uuid
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -13,6 +15,9 @@ from benchmarks.overhead import CONNECTIONS, busy
 from benchmarks.proxies import Proxy
 from benchmarks.wire import EMBED, Wire, wires
 from gateway.cli.common import run_async
+from gateway.core import ENTRY, Context, Outcome, Trace, now, unix_time
+from gateway.runs.run import Run
+from gateway.runs.table import MAX_RUNS, Runs
 
 _SECONDS = 3
 _RUN_IDS = itertools.count()
@@ -49,6 +54,27 @@ async def _with_kilobytes(gateway: Proxy, count: int) -> float:
     return (await busy(gateway, 2, _SECONDS, request, calls_a_run=0))[1] / count
 
 
+class _Unreported:
+    def run_closed(self, run: Run) -> None: ...
+
+    def run_settled(self, run: Run) -> None: ...
+
+
+async def _bytes_of_a_finished_run() -> float:
+    """In a full table, with a UUID for each id."""
+    tracemalloc.start()
+    runs = Runs("p", _Unreported())
+    for _ in range(MAX_RUNS):
+        trace = Trace(Context(now(), unix_time(), budget_s=1, remaining_s=1, stage=ENTRY))
+        await runs.enter_as(str(uuid.uuid4()), trace, 0)
+        trace.finish(Outcome.OK, now())
+        await asyncio.sleep(0)
+    runs.close()
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return size / len(runs)
+
+
 _CASES: list[tuple[str, str, int, Measure]] = [
     ("Connections", "a call", 100, _with_connections),
     ("Stages", "a call", 5, _with_stages),
@@ -74,5 +100,6 @@ def run(repeats: int) -> None:
                 what = f"{name}: {size:,} and {10 * size:,}"
                 rows.append([what, unit, *map(tables.spread, zip(*pairs, strict=True))])
                 targets.append(tables.against(f"{name} times ten: CPU {unit}", [b / a for a, b in pairs], 1.5))
+    targets.append(tables.against("Bytes for a finished run", [run_async(_bytes_of_a_finished_run())], 300))
     tables.show("Scaling: µs of CPU.", ["", "for", "smaller", "larger"], rows)
     tables.show_targets(*targets)

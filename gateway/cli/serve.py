@@ -22,6 +22,8 @@ from gateway.telemetry.tracing import CannotTrace, destination
 if TYPE_CHECKING:  # OpenTelemetry is an extra
     from gateway.telemetry.tracing.spans import Spans
 
+_NEW_OBJECTS = 50_000  # before a collection. Chosen: calls leave no cycles, so the default of 700 only costs time.
+
 
 def run(
     path: Path, address: tuple[str, int], admin_address: tuple[str, int], log_file: Path | None, stop_delay_s: float
@@ -54,6 +56,7 @@ def run(
         on_signal("SIGUSR1", log.reopen)
         _announce(plan, data, admin)
         gc.freeze()  # what is loaded by now stays, and walking it would make deadlines late
+        gc.set_threshold(_NEW_OBJECTS)
         with unblocking_stderr():
             await gateway.run()
 

@@ -41,7 +41,6 @@ class Trace:
     is_from_peer: bool = False  # another gateway had the call, and has told of it
     run_started_at: float | None = None  # tells apart the runs of an id that is used again
     paused_s: float = 0.0  # for which its run's clock had stood still when it came
-    uncharged_s: float = 0.0  # of an entry call: the same, while it waited for its first byte
     usable_s: float | None = None  # the time that counts as a budget use of 100%
     stage_budget_s: float | None = None  # the one in force, of a stage that borrows
     advice: Callable[[], str] | None = None  # for the caller, and written only if the call times out
@@ -61,6 +60,7 @@ class Trace:
     would: Outcome | None = None  # observe mode: the outcome that enforcing would have given
 
     ended_at: float | None = None
+    elapsed_s: float = 0.0  # what it is charged: with `until: first_token` only that wait, and no pause of its run
     outcome: Outcome = Outcome.CANCELLED
     status: int = 499  # nginx's code for a caller that left before any reply
     error: str | None = None
@@ -76,6 +76,8 @@ class Trace:
 
     def finish(self, outcome: Outcome, now: float) -> None:
         self.outcome, self.ended_at = outcome, now
+        charged_until = (self.context.is_charged_to_first_token and self.first_token_at) or now
+        self.elapsed_s = charged_until - self.context.started_at
         while self._listeners:
             self._listeners.pop()(self)
 
@@ -111,10 +113,3 @@ class Trace:
         """Whether it counts as its stage's latency."""
         is_work = self.context.stage not in ("", ENTRY) and not self.context.is_side_call
         return is_work and self.outcome is not Outcome.REJECTED
-
-    @property
-    def elapsed_s(self) -> float:
-        """The time that a finished call is charged: with `until: first_token`, only that wait."""
-        assert self.ended_at is not None
-        until = (self.context.is_charged_to_first_token and self.first_token_at) or self.ended_at
-        return until - self.context.started_at - self.uncharged_s

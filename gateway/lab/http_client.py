@@ -39,7 +39,7 @@ class HttpClient:
         parsed = URL(url)
         origin = origin_of(str(parsed.origin()), tls)
         fields = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-        head = request_head(method, parsed.raw_path_qs, origin.host_header, fields, len(body))
+        head = request_head(method, parsed.raw_path_qs, origin.host_header, fields, len(body), {})
         connection = self._pool.take(origin) or await self._connector.connect(origin, Connection)
         reply = await Exchange(connection, method, partial(self._pool.keep, origin)).send(head + body)
         with ClosedOnError(reply):

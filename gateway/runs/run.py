@@ -125,7 +125,7 @@ class Run:
 
         def ended(trace: Trace) -> None:
             if (pauses := self.clock.pauses) is not None:  # the application may have held a stream back to check it
-                trace.uncharged_s = pauses.between(trace.context.started_at, trace.first_token_at or now())
+                trace.elapsed_s -= pauses.between(trace.context.started_at, trace.first_token_at or now())
             self._end(is_correlated=is_correlated)
             self._judge(trace)
             self._wake_at(now())

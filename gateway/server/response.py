@@ -10,6 +10,7 @@ from gateway.protocols.http.protocol import HttpProtocol
 BODILESS = (204, 304)
 
 _OURS = frozenset({h.REMAINING, h.BUDGET_ID, h.OUTCOME, h.DECISIONS, h.UNTIL})
+_OURS_AND_LENGTH = _OURS | {h.CONTENT_LENGTH}
 _SHOULD_RETRY = b"x-should-retry"
 
 
@@ -25,11 +26,13 @@ def reply_for(failure: Failure, protocol: HttpProtocol, route: str, trace: Trace
 
 def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.Headers:
     context = trace.context
-    headers = h.without(reply.headers, _OURS)
-    if reply.status in BODILESS:  # some clients would wait for a body of that length
-        headers = h.without(headers, (h.CONTENT_LENGTH,))
+    if reply.status in BODILESS:  # some clients would wait for a body of the stated length
+        headers = h.without(reply.headers, _OURS_AND_LENGTH)
     elif reply.stream is None and (method != "HEAD" or reply.body):
-        headers = h.replaced(headers, h.CONTENT_LENGTH, b"%d" % len(reply.body))
+        headers = h.without(reply.headers, _OURS_AND_LENGTH)
+        headers.append((h.CONTENT_LENGTH, b"%d" % len(reply.body)))
+    else:
+        headers = h.without(reply.headers, _OURS)
     headers.append((h.OUTCOME, reply.reported_outcome.encode()))
     if context.budget_id:
         left_ms = (context.started_at + context.remaining_s - now) * 1000

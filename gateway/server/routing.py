@@ -14,8 +14,8 @@ from gateway.server.keys import Keys, digest_of
 from gateway.stack.stacks import Endpoint, Stacks
 
 # The server has answered `Expect` by reading the body.
-_NOT_FORWARDED = (b"host", b"expect", b"proxy-authorization", h.ENTRY)
-_NOT_FORWARDED_WITH_KEYS = (*_NOT_FORWARDED, h.GATEWAY_KEY)
+_NOT_FORWARDED = h.HOP_BY_HOP | {b"host", b"expect", b"proxy-authorization", h.ENTRY}
+_NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {h.GATEWAY_KEY}
 
 
 def route(stacks: Stacks, keys: Keys | None, caller: Caller, upload: Upload, trace: Trace) -> tuple[Endpoint, Request]:
@@ -23,7 +23,8 @@ def route(stacks: Stacks, keys: Keys | None, caller: Caller, upload: Upload, tra
     head, target, port = caller.head, caller.head.path, caller.peer.stage_port
     if port is None:
         _, pipeline, stage, rest = [*target.split("/", 3), "", "", ""][:4]
-        pipeline, stage = unquote(pipeline), unquote(stage)
+        if "%" in target:
+            pipeline, stage = unquote(pipeline), unquote(stage)
         endpoint, way_in = stacks.endpoints.get(pipeline, {}).get(stage), stage == ENTRY and "entry"
     else:
         endpoint, rest, way_in = stacks.by_port.get(port), target.removeprefix("/"), "ports"
@@ -37,7 +38,7 @@ def route(stacks: Stacks, keys: Keys | None, caller: Caller, upload: Upload, tra
     context, spec = trace.context, endpoint.spec
     context.pipeline, context.stage, context.observed = spec.pipeline, spec.planned.name, spec.observed
     trace.owner, context.budget_s = spec.planned.owner, endpoint.budget_s
-    headers = h.without(h.end_to_end(head.headers), _NOT_FORWARDED if keys is None else _NOT_FORWARDED_WITH_KEYS)
+    headers = h.end_to_end(head.headers, _NOT_FORWARDED if keys is None else _NOT_FORWARDED_WITH_KEYS)
     headers.append((b"via", head.version.encode() + b" latency-budget-gateway"))
     if context.stage == ENTRY:
         headers = with_origin(headers, caller, f"/{spec.name}", tuple(stacks.plan.trusted_proxies))

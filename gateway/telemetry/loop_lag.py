@@ -4,17 +4,16 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from prometheus_client import Histogram
-
 from gateway.core import now
 from gateway.forecast.loop_lag import TICK_S, LoopLag
+from gateway.telemetry.series import Buckets
 
 _IDLE_TURN_S = 0.001  # of CPU; chosen: far more than an empty turn of the loop takes
 _MAX_MISSED_TICKS = 600  # chosen: bounds the work of recording one stall
 
 
 async def watch_loop_lag(
-    histogram: Histogram, loop_lag: LoopLag, cpu_time: Callable[[], float] = time.thread_time
+    histogram: Buckets, loop_lag: LoopLag, cpu_time: Callable[[], float] = time.thread_time
 ) -> None:
     """Measure the event loop's lag until cancelled."""
     async with asyncio.TaskGroup() as tasks:
@@ -32,7 +31,7 @@ async def _watch_for_idle(loop_lag: LoopLag, cpu_time: Callable[[], float]) -> N
             await asyncio.sleep(TICK_S)
 
 
-async def _watch_timer(histogram: Histogram, loop_lag: LoopLag) -> None:
+async def _watch_timer(histogram: Buckets, loop_lag: LoopLag) -> None:
     while True:
         due_at = now() + TICK_S
         await asyncio.sleep(TICK_S)

@@ -1,19 +1,18 @@
 """Prometheus metrics. Every label comes from the plan or from a fixed list, never from a caller."""
 
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Iterable
 from itertools import chain
-from typing import Any
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from gateway.core import ENTRY, Outcome, Trace
 from gateway.plan.schema.pipeline import Pipeline, Stage
 from gateway.plan.schema.plan import Plan
 from gateway.runs.result import REFUSED, Result, service_of
 from gateway.runs.run import Run
-from gateway.telemetry.histogram import MovableHistogram
+from gateway.telemetry.series import Histogram, Labels, Values
 
 _STAGE = ("pipeline", "stage")
 DURATION_EDGES_S = (
@@ -32,21 +31,20 @@ _PER_TOKEN_EDGES_S = (0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05
 
 class Metrics:
     def __init__(self, plan: Plan) -> None:
-        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         prometheus_client.ProcessCollector(registry=self.registry)
-        self._duration = self._movable("stage_duration_seconds", "Time charged to a stage.")
+        self._duration = self._histogram("stage_duration_seconds", "Time charged to a stage.")
         self._utilization = self._histogram(
             "stage_budget_utilization_ratio", "Time charged to a stage, over what it could use.", _UTILIZATION_EDGES
         )
-        self._first_token = self._movable(
+        self._first_token = self._histogram(
             "time_to_first_token_seconds", "From a call's arrival to its first token or byte."
         )
         self._per_token = self._histogram("time_per_token_seconds", "Mean over one answer.", _PER_TOKEN_EDGES_S)
         self._queue = self._histogram("queue_wait_seconds", "From a request being read to being sent.", _WAIT_EDGES_S)
-        self.loop_lag = self._histogram("event_loop_lag_seconds", "How late a timer fires.", _WAIT_EDGES_S, ())
-        self._run_duration = self._movable(
-            "pipeline_duration_seconds", "From a linked run's start to its last answer.", ("pipeline",)
+        self.loop_lag = self._histogram("event_loop_lag_seconds", "How late a timer fires.", _WAIT_EDGES_S, ()).of[()]
+        self._run_duration = self._histogram(
+            "pipeline_duration_seconds", "From a linked run's start to its last answer.", labels=("pipeline",)
         )
         self._batch_size = self._histogram("batch_size", "Inputs in the request that a call went in.", _BATCH_EDGES)
         self._by_priority = self._counter("priority_calls", "Calls that had a priority.", *_STAGE, "priority", "result")
@@ -70,8 +68,9 @@ class Metrics:
         self._unrouted = self._counter("unrouted_calls", "Calls that named no stage of the plan.")
         self._unauthorized = self._counter("unauthorized_calls", "Calls that had no known key.")
         self._refused = self._counter("refused_connections", "Connections ended before a call began.", "reason")
-        self._refused.labels("too_many_connections")  # an alert cannot see a series' first rise unless it began at 0
-        self._in_flight = Gauge("in_flight", "Calls under way.", _STAGE, namespace="gateway", registry=self.registry)
+        self._refused.declare("too_many_connections")  # an alert cannot see a series' first rise unless it began at 0
+        self._in_flight = Values(GaugeMetricFamily, "gateway_in_flight", "Calls under way.", _STAGE)
+        self.registry.register(self._in_flight)
 
         self.follow(plan)
 
@@ -83,103 +82,94 @@ class Metrics:
         self._first_token.move_to(_edges(s.budget_ms if s.until == "first_token" else s.first_token_ms for s in stages))
         limits_ms = ((each.budget_ms, *each.targets.percentiles_ms.values()) for each in pipelines)
         self._run_duration.move_to(_edges(chain.from_iterable(limits_ms)))
-        # The library's own lookup checks the labels and takes a lock, which is most of what counting a call costs.
-        self._series: Callable[..., Any] = cache(lambda metric, *labels: metric.labels(*labels))
         for name, pipeline in plan.pipelines.items():
             self._declare_pipeline(name, pipeline)
 
     def connection_refused(self, reason: str) -> None:
-        self._refused.labels(reason).inc()
+        self._refused.of[(reason,)] += 1
 
     def call_began(self, trace: Trace) -> None:
-        self._series(self._in_flight, trace.context.pipeline, trace.context.stage).inc()
+        self._in_flight.of[trace.context.pipeline, trace.context.stage] += 1
 
     def call_ended(self, trace: Trace) -> None:
         if not trace.context.stage:
-            (self._unauthorized if trace.error == "invalid_key" else self._unrouted).inc()
+            (self._unauthorized if trace.error == "invalid_key" else self._unrouted).of[()] += 1
             return
-        stage, series = (trace.context.pipeline, trace.context.stage), self._series
-        series(self._in_flight, *stage).dec()
-        series(self._side_calls if trace.context.is_side_call else self._calls, *stage, trace.outcome).inc()
+        stage = trace.context.pipeline, trace.context.stage
+        self._in_flight.of[stage] -= 1
+        (self._side_calls if trace.context.is_side_call else self._calls).of[*stage, trace.outcome] += 1
         if not trace.is_timed:
             return
-        exemplar = _exemplar(trace.trace_id)
-        series(self._duration, *stage).observe(trace.elapsed_s, exemplar)
+        exemplar = trace.trace_id
+        self._duration.of[stage].observe(trace.elapsed_s, exemplar)
         if trace.usable_s:
-            series(self._utilization, *stage).observe(trace.elapsed_s / trace.usable_s, exemplar)
+            self._utilization.of[stage].observe(trace.elapsed_s / trace.usable_s, exemplar)
         if (result := service_of(trace)) is not None:
-            series(self._answers, *stage, result).inc()
+            self._answers.of[*stage, result] += 1
             if trace.is_ranked:
-                series(self._by_priority, *stage, trace.context.priority.word, result).inc()
+                self._by_priority.of[*stage, trace.context.priority.word, result] += 1
         if trace.batch_size is not None:
-            series(self._batch_size, *stage).observe(trace.batch_size)
+            self._batch_size.of[stage].observe(trace.batch_size)
         if trace.linked:
-            series(self._linked, *stage).inc()
+            self._linked.of[stage] += 1
         if (queue_s := trace.queue_s) is not None:
-            series(self._queue, *stage).observe(queue_s, exemplar)
+            self._queue.of[stage].observe(queue_s, exemplar)
         if trace.first_token_at is not None:
-            series(self._first_token, *stage).observe(trace.first_token_at - trace.context.started_at, exemplar)
+            self._first_token.of[stage].observe(trace.first_token_at - trace.context.started_at, exemplar)
         if trace.output.s_per_token is not None:
-            series(self._per_token, *stage).observe(trace.output.s_per_token, exemplar)
+            self._per_token.of[stage].observe(trace.output.s_per_token, exemplar)
         if trace.output.tokens is not None and trace.output.tokens > 0:
-            series(self._tokens, *stage).inc(trace.output.tokens)
+            self._tokens.of[stage] += trace.output.tokens
         for decision in trace.decisions:
-            series(self._decisions, *stage, decision.action).inc()
+            self._decisions.of[*stage, decision.action] += 1
             if decision.action in self._by_action:
-                series(self._by_action[decision.action], *stage).inc()
+                self._by_action[decision.action].of[stage] += 1
 
     def run_ended(self, run: Run) -> None:
         trace_id = next((call.trace_id for call in reversed(run.calls) if call.trace_id), None)
-        series = self._series
-        series(self._run_duration, run.pipeline).observe(run.elapsed_s, _exemplar(trace_id))
-        series(self._runs, run.pipeline, run.result, str(run.on_time).lower()).inc()
+        self._run_duration.of[(run.pipeline,)].observe(run.elapsed_s, trace_id)
+        self._runs.of[run.pipeline, run.result, str(run.on_time).lower()] += 1
         if run.missed:
-            series(self._missed, run.pipeline).inc()
-        series(self._application_time, run.pipeline).inc(run.path.application_s)
+            self._missed.of[(run.pipeline,)] += 1
+        self._application_time.of[(run.pipeline,)] += run.path.application_s
         for stage, spent_s in run.path.stages_s.items():
-            series(self._stage_time, run.pipeline, stage).inc(spent_s)
+            self._stage_time.of[run.pipeline, stage] += spent_s
 
     def _declare_pipeline(self, name: str, pipeline: Pipeline) -> None:
         # A series that starts at its first event hides that event from rate().
         for metric in (self._run_duration, self._missed, self._application_time):
-            metric.labels(name)
+            metric.declare(name)
         for result in Result:
             for on_time in ("true", "false"):
-                self._runs.labels(name, result, on_time)
+                self._runs.declare(name, result, on_time)
         for stage in pipeline.stages:
             if stage.upstream is not None:
                 self._declare_stage(name, stage, has_budget=bool(stage.budget_ms) or pipeline.is_auto(stage))
         for outcome in Outcome if pipeline.entry else ():
-            self._calls.labels(name, ENTRY, outcome)
+            self._calls.declare(name, ENTRY, outcome)
 
     def _declare_stage(self, pipeline: str, stage: Stage, *, has_budget: bool) -> None:
         labels = pipeline, stage.name
         if has_budget:
-            self._utilization.labels(*labels)
+            self._utilization.declare(*labels)
         for metric in (self._duration, self._queue, self._in_flight, self._linked, self._stage_time):
-            metric.labels(*labels)
+            metric.declare(*labels)
         for counter in self._by_action.values():
-            counter.labels(*labels)
+            counter.declare(*labels)
         for outcome in Outcome:
-            self._calls.labels(*labels, outcome)
+            self._calls.declare(*labels, outcome)
         for result in (*Result, REFUSED):
-            self._answers.labels(*labels, result)
+            self._answers.declare(*labels, result)
         for action in _GRAPHED_ACTIONS:
-            self._decisions.labels(*labels, action)
+            self._decisions.declare(*labels, action)
 
-    def _histogram(self, name: str, about: str, edges: Iterable[float], labels: Iterable[str] = _STAGE) -> Histogram:
-        return Histogram(name, about, labels, namespace="gateway", registry=self.registry, buckets=list(edges))
-
-    def _movable(self, name: str, about: str, labels: Iterable[str] = _STAGE) -> MovableHistogram:
-        self.registry.register(histogram := MovableHistogram(name, about, labels))
+    def _histogram(self, name: str, about: str, edges: Iterable[float] = (), labels: Labels = _STAGE) -> Histogram:
+        self.registry.register(histogram := Histogram(f"gateway_{name}", about, labels, edges))
         return histogram
 
-    def _counter(self, name: str, about: str, *labels: str) -> Counter:
-        return Counter(name, about, labels, namespace="gateway", registry=self.registry)
-
-
-def _exemplar(trace_id: str | None) -> dict[str, str] | None:
-    return None if trace_id is None else {"trace_id": trace_id}
+    def _counter(self, name: str, about: str, *labels: str) -> Values:
+        self.registry.register(counter := Values(CounterMetricFamily, f"gateway_{name}", about, labels))
+        return counter
 
 
 def _edges(budgets_ms: Iterable[float | None]) -> list[float]:

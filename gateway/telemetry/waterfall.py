@@ -17,46 +17,46 @@ Line = dict[str, Any]
 def call_line(trace: Trace) -> Line:
     context = trace.context
     assert trace.ended_at is not None
-    line: Line = {"v": FORMAT_VERSION, "event": _event(trace), "ts": _timestamp(context.started_unix)}
+    started_at, output, event = context.started_at, trace.output, _event(trace)
+    line: Line = {"v": FORMAT_VERSION, "event": event, "ts": _timestamp(context.started_unix)}
     if context.stage:
-        line |= {"pipeline": context.pipeline, "stage": context.stage}
-    if line["event"] == "call":
-        line |= {
-            "budget_id": context.budget_id,
-            "linked": trace.linked,
-            "budget_ms": to_ms(context.budget_s),
-            "remaining_in_ms": to_ms(context.remaining_s),
-            "allowance_ms": to_ms(context.allowance_s),
-            "remaining_out_ms": to_ms(context.remaining_s - trace.elapsed_s),
-        }
-    line |= {"elapsed_ms": to_ms(trace.elapsed_s), "outcome": trace.outcome, "status": trace.status}
-    priority = context.priority if trace.is_ranked else trace.asked_priority
-    details = {
-        "error": trace.error,
-        "shortened": trace.shortened or None,
-        "apologised": trace.apologised or None,
-        "mode": "observe" if context.observed else None,
-        "would": trace.would,
-        "run_age_ms": to_ms(context.started_at - (trace.run_started_at or 0)) if trace.is_correlated else None,
-        "stage_budget_ms": trace.stage_budget_s and to_ms(trace.stage_budget_s),
-        "usable_ms": trace.stage_budget_s and trace.usable_s and to_ms(trace.usable_s),
-        "paused_ms": to_ms(trace.paused_s) or None,
-        "owner": trace.owner,
-        "trace_id": trace.trace_id,
-        "priority": None if priority is None else priority.word,
-        "batch_size": trace.batch_size,
-        "queue_ms": trace.queue_s and to_ms(trace.queue_s),
-        "total_ms": to_ms(trace.ended_at - context.started_at) if context.is_charged_to_first_token else None,
-        "first_token_ms": trace.first_token_at and to_ms(trace.first_token_at - context.started_at),
-        "ms_per_token": trace.output.s_per_token and to_ms(trace.output.s_per_token),
-        "tokens": trace.output.tokens,
-        "token_limit": trace.output.token_limit,
-        "token_cap": trace.output.token_cap,
-        "request_bytes": trace.request_bytes,
-        "attempts": [_attempt(attempt, context.started_at, trace.ended_at) for attempt in context.attempts],
-        "decisions": [decision._asdict() for decision in trace.decisions],
-    }
-    return line | present(details)
+        line["pipeline"], line["stage"] = context.pipeline, context.stage
+    if event == "call":
+        line["budget_id"], line["linked"] = context.budget_id, trace.linked
+        line["budget_ms"], line["remaining_in_ms"] = to_ms(context.budget_s), to_ms(context.remaining_s)
+        line["allowance_ms"] = to_ms(context.allowance_s)
+        line["remaining_out_ms"] = to_ms(context.remaining_s - trace.elapsed_s)
+    line["elapsed_ms"], line["outcome"], line["status"] = to_ms(trace.elapsed_s), trace.outcome, trace.status
+    priority, queue_s = context.priority if trace.is_ranked else trace.asked_priority, trace.queue_s
+    details = (
+        ("error", trace.error),
+        ("shortened", trace.shortened or None),
+        ("apologised", trace.apologised or None),
+        ("mode", "observe" if context.observed else None),
+        ("would", trace.would),
+        ("run_age_ms", to_ms(started_at - (trace.run_started_at or 0)) if trace.is_correlated else None),
+        ("stage_budget_ms", trace.stage_budget_s and to_ms(trace.stage_budget_s)),
+        ("usable_ms", trace.stage_budget_s and trace.usable_s and to_ms(trace.usable_s)),
+        ("paused_ms", (trace.paused_s and to_ms(trace.paused_s)) or None),
+        ("owner", trace.owner),
+        ("trace_id", trace.trace_id),
+        ("priority", None if priority is None else priority.word),
+        ("batch_size", trace.batch_size),
+        ("queue_ms", queue_s and to_ms(queue_s)),
+        ("total_ms", to_ms(trace.ended_at - started_at) if context.is_charged_to_first_token else None),
+        ("first_token_ms", output.first_token_at and to_ms(output.first_token_at - started_at)),
+        ("ms_per_token", output.s_per_token and to_ms(output.s_per_token)),
+        ("tokens", output.tokens),
+        ("token_limit", output.token_limit),
+        ("token_cap", output.token_cap),
+    )
+    for key, value in details:
+        if value is not None:
+            line[key] = value
+    line["request_bytes"] = trace.request_bytes
+    line["attempts"] = [_attempt(attempt, started_at, trace.ended_at) for attempt in context.attempts]
+    line["decisions"] = [decision._asdict() for decision in trace.decisions]
+    return line
 
 
 def run_line(run: Run) -> Line:
@@ -98,9 +98,13 @@ def _event(trace: Trace) -> str:
 
 
 def _attempt(attempt: AttemptRecord, started_at: float, ended_at: float) -> Line:
-    times = {"start_ms": to_ms(attempt.started_at - started_at), "elapsed_ms": to_ms(attempt.duration_s(ended_at))}
-    where = {"upstream": attempt.upstream, "replica": attempt.replica, "role": attempt.role}
-    return where | times | present({"status": attempt.status, "error": attempt.error})
+    line: Line = {"upstream": attempt.upstream, "replica": attempt.replica, "role": attempt.role}
+    line["start_ms"], line["elapsed_ms"] = to_ms(attempt.started_at - started_at), to_ms(attempt.duration_s(ended_at))
+    if attempt.status is not None:
+        line["status"] = attempt.status
+    if attempt.error is not None:
+        line["error"] = attempt.error
+    return line
 
 
 def _timestamp(unix_time: float) -> str:

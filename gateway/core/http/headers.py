@@ -56,10 +56,12 @@ def replaced(headers: Headers, name: bytes, value: bytes) -> Headers:
     return [*without(headers, (name,)), (name, value)]
 
 
-def end_to_end(headers: Headers) -> Headers:
-    """Drop the hop-by-hop headers, including those that `Connection` names."""
-    named = [token.strip().lower() for key, value in headers if key == b"connection" for token in value.split(b",")]
-    return without(headers, HOP_BY_HOP.union(named) if named else HOP_BY_HOP)
+def end_to_end(headers: Headers, dropped: frozenset[bytes] = HOP_BY_HOP) -> Headers:
+    """Drop the hop-by-hop headers, including those that `Connection` names. `dropped` may list more."""
+    kept = [pair for pair in headers if pair[0] not in dropped]
+    if first(headers, b"connection") is None:
+        return kept
+    return without(kept, {token.strip().lower() for token in b",".join(every(headers, b"connection")).split(b",")})
 
 
 def media_type(headers: Headers) -> bytes:

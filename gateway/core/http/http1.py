@@ -27,11 +27,10 @@ def chunk(data: bytes) -> bytes:
 
 def is_chunked(version: str, headers: h.Headers) -> bool:
     """Whether a body comes in chunks. Raises InvalidMessage for the doubtful framing that the parser lets through."""
-    codings = h.every(headers, CHUNKED[0])
     if version not in _VERSIONS:
         raise InvalidMessage(f"it is of HTTP/{version}")
-    if not codings:
+    if h.first(headers, CHUNKED[0]) is None:
         return False
-    if version == "1.0" or len(codings) > 1 or codings[0].lower() != CHUNKED[1]:
+    if version == "1.0" or b",".join(h.every(headers, CHUNKED[0])).lower() != CHUNKED[1]:
         raise InvalidMessage("its Transfer-Encoding is not the plain `chunked` of HTTP/1.1")
     return True

@@ -52,15 +52,16 @@ def run_on(site: Site) -> Service:
         return unwrap(task.result())
 
     async def watched(call: Call) -> Reply:
-        known, name = models[call.attempt.replica], protocol.model(call.request) or ""
-        model, is_free = known.get(name), call.request.repeatable and call.request.body is not None
+        known, sent_at = models[call.attempt.replica], now()
+        model = known.get(protocol.model(call.request) or "") if known else None
+        is_free = call.request.repeatable and call.request.body is not None
         is_due = model and model.unanswered >= _UNANSWERED_CALLS and model.task is None and now() >= model.next_at
-        due_at = min(call.context.deadline_at, now() + site.stage.timeouts.first_token_s)
         try:
             reply = await (outliving(call, model) if model and is_due and is_free else inner(call))
         except asyncio.CancelledError:
+            due_at = min(call.context.deadline_at, sent_at + site.stage.timeouts.first_token_s)
             if call.branch.was_overtaken or now() >= due_at - PRECISION_S:  # and not because the caller left
-                known.setdefault(name, _Model()).unanswered += 1
+                known.setdefault(protocol.model(call.request) or "", _Model()).unanswered += 1
             raise
         if model is not None:
             model.unanswered = 0

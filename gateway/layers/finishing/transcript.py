@@ -5,6 +5,7 @@ from gateway.layers.generation.events import Event
 from gateway.protocols.generation.answer import Answer
 
 _MAX_UNREAD = 256  # memory bound. A shorter answer that needs no help is never read a second time.
+_RUN = 32  # chosen: tokens that are alike are read as one, and an odd event spoils that for only so many
 
 
 class Transcript:
@@ -23,7 +24,6 @@ class Transcript:
 
     def read(self) -> Answer:
         answer, unread, self._unread = self._answer, self._unread, []
-        for event in unread:
-            for raw in event.split(answer.framing.separator):  # the gateway's own may hold several
-                answer.read(raw)
+        for start in range(0, len(unread), _RUN):
+            answer.read_all(unread[start : start + _RUN])
         return answer

@@ -9,7 +9,7 @@ from gateway.protocols.framing import Splitter
 
 # Between tokens the processor's caches go cold, so reading one by itself costs several times what it does in a batch.
 # Plain tokens therefore pass unread, and are read before anything depends on them. Both limits are memory bounds.
-_MAX_UNREAD, _MAX_BYTES_EACH = 32, 1024
+_MAX_UNREAD, _MAX_BYTES_EACH = 64, 1024
 
 
 class Decoder:
@@ -37,9 +37,9 @@ class Decoder:
     def catch_up(self) -> None:
         """Reads the tokens that have passed unread."""
         unread, self._unread, self._room = self._unread, [], 0
-        for chunk, arrived_at, load in unread:
-            self.answer.read(chunk.removesuffix(self.answer.framing.separator))
-            self._meter.saw(arrived_at, self.answer.pieces, load)
+        counts = self.answer.read_all([chunk for chunk, _, _ in unread])
+        for (_, arrived_at, load), pieces in zip(unread, counts, strict=True):
+            self._meter.saw(arrived_at, pieces, load)
 
     def feed(self, chunk: bytes) -> list[Event]:
         """The events that `chunk` completes; b"" is the end of the body. Raises Failure."""

@@ -1,7 +1,7 @@
 """A generated answer as a stream of events, and the base of the steps that transform it."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from enum import StrEnum, auto
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class NotUnderstood(UpstreamFailed):
         self.is_habit = is_habit  # the replica's next answer is likely to be the same
 
 
-class EventStream(Stream, ABC):
+class EventStream(Stream):  # no ABC: every call meets `isinstance` on it several times, which that makes slow
     """Events collect in `ready` until they are taken. Failures stay exceptions, up to the `encode` layer."""
 
     def __init__(self, attempt: GenerationAttempt) -> None:

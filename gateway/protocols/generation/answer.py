@@ -79,6 +79,15 @@ class Answer(ABC):
             self.error, self.is_error_hidden = details if "error" in details else {"error": details}, True
         return data is not None
 
+    def read_all(self, chunks: list[bytes]) -> list[int]:
+        """Take in whole events with their separators, and return the count of `pieces` after each chunk."""
+        counts = []
+        for chunk in chunks:
+            for raw_event in chunk.split(self.framing.separator)[:-1]:
+                self.read(raw_event)
+            counts.append(self.pieces)
+        return counts
+
     def feed(self, event: Document) -> None:
         self._has_event = True
         try:

@@ -1,12 +1,16 @@
 """Assembles a chat or text completion from its stream's chunks, each of which holds a list of choices."""
 
+import re
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import ClassVar
 
 from gateway.core.bodies.body import Document, parse
 from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.errors import openai_error
 from gateway.protocols.framing import token_pattern
 from gateway.protocols.generation.answer import Answer, Usage, merge, token_count
+from gateway.protocols.openai.token_runs import texts_of
 
 MAX_CHOICES = 1024  # memory bound
 ONLY_IN_CHUNKS = ("choices", "usage", "obfuscation")
@@ -38,7 +42,9 @@ class ChoicesAnswer(Answer):
     requires_last_event = False
     error_document = staticmethod(openai_error)
     closing = b"data: [DONE]\n\n"
-    plain_token = token_pattern('"finish_reason":null', '"(?:content|text|reasoning|reasoning_content)":"[^"]')
+    plain_token: ClassVar[re.Pattern[bytes]] = token_pattern(
+        '"finish_reason":null', '"(?:content|text|reasoning|reasoning_content)":"[^"]'
+    )
 
     def __init__(self, choices: int, prompt_tokens_guess: int, *, chat: bool, wants_usage: bool) -> None:
         super().__init__(choices, prompt_tokens_guess)
@@ -49,6 +55,19 @@ class ChoicesAnswer(Answer):
         self._usage_after: dict[int, Document] = {}
         self._is_counted = False  # the usage is of all that has been written
         self._changed_reason = self._has_reason_field = False
+
+    def read_all(self, chunks: list[bytes]) -> list[int]:
+        """Tokens that differ only in their text are read as one, which costs a tenth of reading each."""
+        counts = super().read_all(chunks[:1])
+        is_plain = (
+            len(chunks) > 1 and len(self._choices) == 1 and self.has_text and self.plain_token.fullmatch(chunks[0])
+        )
+        if not (is_plain and (texts := texts_of(chunks))):
+            return counts + super().read_all(chunks[1:])
+        counts = list(accumulate([len(text.split()) or 1 for text in texts[1:]], initial=self.pieces))
+        self._feed_delta(next(iter(self._choices.values())), {"content": "".join(texts[1:])})
+        self.text_pieces, self.pieces = self.text_pieces + counts[-1] - self.pieces, counts[-1]
+        return counts
 
     def _feed(self, event: Document) -> None:
         head, pieces = self.head, self.pieces

@@ -1,6 +1,7 @@
 """A call's request as it is sent."""
 
 import math
+from collections.abc import Mapping
 
 from gateway.core import Call, now
 from gateway.core.bodies.chunks import paced
@@ -16,20 +17,27 @@ def framed(call: Call, target: str, host: bytes, *, closes: bool) -> tuple[bytes
     request, context = call.request, call.context
     raw = None if request.body is None else request.body.raw
     size = request.upload.declared_size if raw is None else len(raw)
-    headers = request.headers
+    own = dict([http1.CLOSE]) if closes else {}
     if context.deadline_at < math.inf:
-        left_ms = (context.deadline_at - context.told_early_s - now()) * 1000
-        headers = h.replaced(headers, h.REMAINING, b"%d" % max(left_ms, 0))
-    head = request_head(request.method, target, host, [*headers, http1.CLOSE] if closes else headers, size)
+        own[h.REMAINING] = b"%d" % max((context.deadline_at - context.told_early_s - now()) * 1000, 0)
+    head = request_head(request.method, target, host, request.headers, size, own)
     if isinstance(raw, bytes):
         return head + raw, None
     pieces = request.upload.flow() if raw is None else paced(raw.parts)
     return head, _in_chunks(pieces) if size is None else pieces
 
 
-def request_head(method: str, target: str, host: bytes, headers: h.Headers, size: int | None) -> bytes:
-    """A `Host` among the headers replaces `host`. With no size, the body is to be chunked."""
-    sent = [(b"host", h.first(headers, b"host") or host), *h.without(headers, (b"host", h.CONTENT_LENGTH))]
+def request_head(
+    method: str, target: str, host: bytes, headers: h.Headers, size: int | None, own: Mapping[bytes, bytes]
+) -> bytes:
+    """`own` replaces any `headers` of the same names, and their `Host` replaces `host`. No size means chunked."""
+    sent = [(b"host", host)]
+    for pair in headers:
+        if (name := pair[0]) == b"host":
+            sent[0] = pair
+        elif name != h.CONTENT_LENGTH and name not in own:
+            sent.append(pair)
+    sent += own.items()
     if size is None:
         sent.append(http1.CHUNKED)
     elif size or method not in _BODILESS_METHODS:

@@ -155,3 +155,29 @@ async def test_there_is_no_hidden_connection_limit():
         clients = [await rig.connect() for _ in range(all_here.parties)]
         results = await asyncio.gather(*(client.call("GET /p/s/x") for client in clients))
     assert {got.status for got in results} == {200}
+
+
+@pytest.mark.parametrize("breaks_off", [False, True])
+async def test_an_http_1_0_caller_gets_no_chunks_and_a_reset_if_its_stream_breaks(breaks_off):
+    heard = asyncio.Event()
+
+    async def speaks(peer):
+        peer.begin("audio/wav")
+        peer.write(b"RIFF")
+        await heard.wait()
+        peer.drop() if breaks_off else peer.write(b"rest")
+
+    async with running(PLAN, speaks) as rig:
+        client = await rig.connect()
+        client.writer.write(b"GET /p/s/speak HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")
+        head = await client.reader.readuntil(b"\r\n\r\nRIFF")
+        heard.set()
+        (rest,) = await asyncio.gather(client.reader.read(), return_exceptions=True)
+    assert b"connection: close" in head and b"chunked" not in head
+    assert isinstance(rest, ConnectionResetError) if breaks_off else rest == b"rest"
+
+
+async def test_a_target_may_be_a_whole_url():
+    async with running(PLAN, echo) as rig:
+        got = await (await rig.connect()).call("GET http://gateway/p/s/x?y=1")
+    assert (got.status, rig.seen[0].target) == (200, "/x?y=1")

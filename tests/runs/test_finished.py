@@ -1,0 +1,33 @@
+import gc
+import uuid
+
+from tests.support.rig import GENERATE, Rig, five_stages, one_stage
+from tests.support.upstreams import STREAM, Llm, answers
+from tests.support.virtual_time import pause
+
+
+async def test_a_finished_run_keeps_no_object_that_the_collector_would_walk():
+    rig = Rig(one_stage("http", 100), answers())
+    for _ in range(20):
+        await rig.call("/p/s/x", run=str(uuid.uuid4()))
+    await pause(2000)
+    runs = rig.stacks.runs["p"]
+    assert len(runs) == len(runs._finished) == 20 and not any(map(gc.is_tracked, runs._finished._packed.values()))
+
+
+async def test_late_calls_stay_late_and_their_run_is_counted_once():
+    rig = Rig(five_stages(), answers())
+    await rig.call("/chat/extraction/x", run="r")
+    for _ in range(3):
+        await pause(5000)
+        assert (await rig.call("/chat/intent/x", run="r")).status == 504
+    assert rig.metric("runs_total") == len(rig.log.of("run")) == len(rig.stacks.runs["chat"]._finished) == 1
+
+
+async def test_a_finished_runs_pauses_are_part_of_its_clock():
+    rig = Rig(one_stage("openai", 5000, until="first_token"), Llm(ttft=100, per_token=100, length=61))
+    await rig.call(GENERATE, STREAM, run="r")
+    await pause(2000)
+    assert len(rig.stacks.runs["p"]._finished) == 1
+    await rig.call(GENERATE, STREAM, run="r")
+    assert 2800 <= rig.last_line["remaining_in_ms"] <= 2900
