@@ -36,10 +36,9 @@ class Head(NamedTuple):
 class Caller(ABC):
     """One request, and the means to answer it. Once the caller has left, writing does nothing."""
 
-    __slots__ = ("head", "peer")
-
-    head: Head
-    peer: Peer
+    def __init__(self, head: Head, peer: Peer) -> None:
+        self.head, self.peer = head, peer
+        self.sent_bytes, self.last_sent = 0, b""  # by `write`
 
     @abstractmethod
     def listen(self, upload: Upload, interrupt: Interrupt) -> None:
@@ -58,6 +57,12 @@ class Caller(ABC):
 
     @abstractmethod
     def write(self, chunk: bytes) -> None: ...
+
+    def offer(self, chunk: bytes) -> bool:
+        """Writes the chunk if there is room."""
+        if has_room := self.has_room:
+            self.write(chunk)
+        return has_room
 
     @abstractmethod
     def end(self) -> None: ...

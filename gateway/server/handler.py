@@ -53,7 +53,6 @@ class Handler:
         self._route = caller.head.path
         self._reply: Reply | None = None
         self._head_sent = False
-        self._sent_bytes, self._last_sent = 0, b""  # of a stream
         self._task: asyncio.Task[Any] | None = None  # while it can be interrupted
         self._interruption: Failure | CallerLeft | None = None
 
@@ -140,8 +139,8 @@ class Handler:
         if self._reply is None or not self._head_sent:
             return False
         has_said_all = self._reply.stream is not None and self._reply.stream.has_said_all
-        is_at_length = h.first(self._reply.headers, h.CONTENT_LENGTH) == b"%d" % self._sent_bytes
-        return has_said_all or is_at_length or self._last_sent.rstrip().endswith(_LAST_EVENTS)
+        is_at_length = h.first(self._reply.headers, h.CONTENT_LENGTH) == b"%d" % self._caller.sent_bytes
+        return has_said_all or is_at_length or self._caller.last_sent.rstrip().endswith(_LAST_EVENTS)
 
     def _check(self) -> None:
         serving, size = self._serving, self._upload.declared_size or 0
@@ -176,10 +175,10 @@ class Handler:
         if not (context.observed or context.is_charged_to_first_token):
             limit = Timer(context.started_at + context.allowance_s + _SLOW_READER_GRACE_S, self._give_up_on_reader)
         try:
-            stream.bypass(self._write_if_room)
+            stream.bypass(caller.offer)
             chunk = reply.body
             while True:
-                self._write(chunk)
+                caller.write(chunk)
                 if not caller.has_room:
                     await caller.room()
                 if not (chunk := await stream.read()):
@@ -188,15 +187,6 @@ class Handler:
         finally:
             if limit is not None:
                 limit.cancel()
-
-    def _write(self, chunk: bytes) -> None:
-        self._caller.write(chunk)
-        self._sent_bytes, self._last_sent = self._sent_bytes + len(chunk), chunk
-
-    def _write_if_room(self, chunk: bytes) -> bool:
-        if has_room := self._caller.has_room:
-            self._write(chunk)
-        return has_room
 
     def _give_up_on_reader(self) -> None:
         self._interrupt(TimedOut("caller_too_slow", "The caller stopped reading.", Fault.CALLER))

@@ -11,7 +11,8 @@ from tests.support.virtual_time import pause
 class FakeCaller(Caller):
     def __init__(self, head, peer, got, body, leave_after, read_ms):
         """`body` is bytes, or a tuple of chunks and pauses in ms. Reading each part of a stream takes `read_ms`."""
-        self.head, self.peer, self.got = head, peer, got
+        super().__init__(head, peer)
+        self.got = got
         self._parts, self._leave_after, self._read_ms = (
             list(body) if isinstance(body, tuple) else [body],
             leave_after,
@@ -46,6 +47,7 @@ class FakeCaller(Caller):
         self.got.status, self.got.fields = status, headers
 
     def write(self, chunk):
+        self.sent_bytes, self.last_sent = self.sent_bytes + len(chunk), chunk
         if chunk:
             self.got.body += chunk
             self.got.arrivals.append(self._elapsed_ms)

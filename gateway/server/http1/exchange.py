@@ -35,13 +35,9 @@ class Wire(Protocol):
 
 
 class Exchange(Caller):
-    __slots__ = (
-        *("_early_chunks", "_interrupt", "_is_chunked", "_unsent_bytes", "_upload", "_wire"),
-        *("has_begun", "has_ended", "has_left", "is_read", "keeps_alive"),
-    )
-
     def __init__(self, wire: Wire, head: Head, peer: Peer, *, keeps_alive: bool) -> None:
-        self._wire, self.head, self.peer, self.keeps_alive = wire, head, peer, keeps_alive
+        super().__init__(head, peer)
+        self._wire, self.keeps_alive = wire, keeps_alive
         self.is_read = False  # all of the request has arrived
         self.has_begun = self.has_ended = False  # its answer
         self.has_left = False
@@ -49,7 +45,7 @@ class Exchange(Caller):
         self._upload: Upload | None = None
         self._interrupt: Interrupt | None = None
         self._is_chunked = False
-        self._unsent_bytes: int | None = None  # of an answer's stated length
+        self._length: int | None = None  # that a stream's head states
 
     @property
     def is_waiting(self) -> bool:
@@ -97,7 +93,7 @@ class Exchange(Caller):
 
     def begin(self, status: int, headers: h.Headers) -> None:
         if (length := h.first(headers, h.CONTENT_LENGTH)) is not None:
-            self._unsent_bytes = int(length)
+            self._length = int(length)
         elif self.head.version == "1.1":  # for HTTP/1.0, the end of the connection is the end of the body
             self._is_chunked, headers = True, [*headers, http1.CHUNKED]
         self._send_head(status, headers, b"")
@@ -110,22 +106,21 @@ class Exchange(Caller):
             self._wire.send(head + body)
 
     def write(self, chunk: bytes) -> None:
-        if self._unsent_bytes is not None:
-            self._unsent_bytes -= len(chunk)
-            if self._unsent_bytes < 0:  # the rest would be taken for the next answer
-                raise ValueError("An answer is longer than its Content-Length.")
+        self.sent_bytes, self.last_sent = self.sent_bytes + len(chunk), chunk
+        if self._length is not None and self.sent_bytes > self._length:  # the rest would pass for the next answer
+            raise ValueError("An answer is longer than its Content-Length.")
         if chunk:
             self._wire.send(http1.chunk(chunk) if self._is_chunked else chunk)
 
     def end(self) -> None:
-        self.has_ended = not self._unsent_bytes
+        self.has_ended = self._length in (None, self.sent_bytes)
         if self._is_chunked:
             self._wire.send(http1.LAST_CHUNK)
 
     @property
     def shows_its_end(self) -> bool:
         """Whether the answer's framing lets the caller tell a part from the whole."""
-        return self._is_chunked or self._unsent_bytes is not None
+        return self._is_chunked or self._length is not None
 
     @property
     def has_room(self) -> bool:
