@@ -71,7 +71,7 @@ class Trace:
             self.decisions.append(Decision(action, reason))
 
     def on_finish(self, listener: Callable[["Trace"], None]) -> None:
-        """`listener` gets the finished record, at once if the call has ended."""
+        """`listener` gets the finished record, at once if the call has ended. The latest listener is first."""
         self._listeners.append(listener) if self.ended_at is None else listener(self)
 
     def finish(self, outcome: Outcome, now: float) -> None:

@@ -46,8 +46,9 @@ class Pauses:
         self._first_calls: dict[str, Trace | Span] = dict(first_waits)  # by stage
 
     def saved(self) -> tuple[Any, ...]:
-        """The arguments that would make it again. No call may be under way."""
-        return self.elsewhere, self._past, list(self._first_calls.items())
+        """The arguments that would make it again. Every call must have ended, even if `follow` has not heard of it."""
+        past = [*self._past, *filter(None, map(pause_of, self._under_way))]
+        return self.elsewhere, past, list(zip(self._first_calls, self._waits, strict=True))
 
     def follow(self, trace: Trace) -> None:
         def ended(trace: Trace) -> None:
@@ -65,12 +66,16 @@ class Pauses:
         trace.on_finish(ended)
 
     def between(self, since: float, until: float) -> float:
-        waits = [_wait_of(each) if isinstance(each, Trace) else each for each in self._first_calls.values()]
+        waits = self._waits
         return covered([*self._spans, *waits], since, until) - covered(waits, since, until)
 
     @property
     def last_end(self) -> float:
         return max((end for _, end in self._spans), default=-math.inf)
+
+    @property
+    def _waits(self) -> list[Span]:
+        return [_wait_of(each) if isinstance(each, Trace) else each for each in self._first_calls.values()]
 
     @property
     def _spans(self) -> list[Span]:

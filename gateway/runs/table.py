@@ -158,7 +158,8 @@ class Runs:
 
     def _finish(self, run: Run) -> None:
         if self._runs.get(run.id) is run:
-            self._finished.add(self._runs.pop(run.id))
+            self._finished.add(run)
+            del self._runs[run.id]
 
     def _new(self, trace: Trace) -> Run:
         context, pauses = trace.context, Pauses() if self._has_pauses else None

@@ -86,9 +86,9 @@ class Handler:
             self._reply.close(outcome)
         trace.request_bytes = self._upload.declared_size or self._upload.size
         self._upload.forget()
-        trace.finish(outcome, now())
         # uvloop sends the answer at the end of this turn, and it need not wait for the log.
         loop.call_soon(self._serving.recorder.call_ended, trace)
+        trace.finish(outcome, now())
 
     @property
     def holds_a_run(self) -> bool:
@@ -121,7 +121,10 @@ class Handler:
         try:
             reply = self._reply = await endpoint.service(call)
             self._trace.output = reply.output or self._trace.output
-            self._answer(reply) if reply.stream is None else await self._stream(reply, reply.stream)
+            if reply.stream is None:
+                self._answer(reply)
+            else:
+                await self._stream(reply, reply.stream)
         except asyncio.CancelledError:
             if self._interruption is None or task.uncancel():
                 raise

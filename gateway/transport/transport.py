@@ -74,6 +74,10 @@ class Transport:
 
 def _send(call: Call, connection: Connection, origin: Origin, target: str, pool: Pool | None) -> Awaitable[Reply]:
     """With no pool, the connection is closed afterwards."""
-    start, rest = framed(call, target, origin.host_header, closes=pool is None)
+    try:
+        start, rest = framed(call, target, origin.host_header, closes=pool is None)
+    except Exception:
+        connection.transport.close()
+        raise
     keep = None if pool is None else partial(pool.keep, origin)
     return Exchange(connection, call.request.method, keep).send(start, rest)

@@ -31,3 +31,14 @@ async def test_a_finished_runs_pauses_are_part_of_its_clock():
     assert len(rig.stacks.runs["p"]._finished) == 1
     await rig.call(GENERATE, STREAM, run="r")
     assert 2800 <= rig.last_line["remaining_in_ms"] <= 2900
+
+
+async def test_a_late_call_to_a_new_stage_of_a_run_with_pauses_stays_late_and_is_logged():
+    plan = one_stage("openai", 500, until="first_token")
+    plan["pipelines"]["p"]["budget_ms"] = 1000
+    plan["pipelines"]["p"]["stages"].append({"name": "last", "upstream": "u", "budget_ms": 500})
+    rig = Rig(plan, Llm(ttft=10, length=3))
+    await rig.call("/p/last/v1/chat/completions", STREAM, run="r")
+    await pause(3000)
+    assert [(await rig.call(GENERATE, STREAM, run="r")).status for _ in range(3)] == [504] * 3
+    assert (len(rig.log.of("call")), rig.in_flight) == (4, 0)

@@ -1,5 +1,6 @@
 """Keys, certificates and the stages' own ports."""
 
+import asyncio
 import ssl
 
 import httpx
@@ -102,3 +103,16 @@ async def test_an_upstream_with_a_private_authority_that_wants_a_client_certific
             assert got.status == 200 and rig.seen[0].header("host").startswith(name)
         else:
             assert got.status == 502 and words in got.json["detail"] and not rig.seen
+
+
+@pytest.mark.sockets
+async def test_an_idle_tls_connection_does_not_hold_up_a_stop(tmp_path):
+    authority = trustme.CA()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own.pem")
+    plan = one_stage("http", 30_000) | {"tls": {"cert": "own.pem"}}
+    async with running(plan, answers(), path=tmp_path / "plan.yaml") as rig:
+        client = await rig.connect(ssl=trusting(authority))
+        assert (await client.call("GET /p/s/x")).status == 200
+        client.writer.transport.pause_reading()  # as a pooled connection, which nobody reads
+        rig.stop()
+        await asyncio.wait_for(asyncio.shield(rig.serving), 20)

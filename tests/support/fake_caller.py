@@ -69,3 +69,4 @@ class FakeCaller(Caller):
         self.got.took = self._elapsed_ms
         if self._sending is not None:
             self._sending.cancel()
+        self._sending = None

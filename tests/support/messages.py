@@ -1,6 +1,7 @@
 """HTTP/1.1 messages to test parsers with, what h11 makes of them, and a transport that needs no socket."""
 
 import asyncio
+from itertools import product
 from typing import NamedTuple
 
 import h11
@@ -61,16 +62,15 @@ def messages(draw, start_lines, *, may_have_body=True):
     return head + b"Transfer-Encoding: %b\r\n\r\n%b0\r\n%b\r\n" % (coding, chunks, trailer)
 
 
-@st.composite
-def damaged(draw, valid):
-    """With one byte replaced, added or lost."""
-    raw = draw(valid)
-    at, lost = draw(st.integers(0, len(raw) - 1)), draw(st.integers(0, 1))
-    return (
-        raw[:at]
-        + draw(st.sampled_from([b"", b"\r", b"\n", b" ", b":", b"0", b"9", b"\x00", b"\xff"]))
-        + raw[at + lost :]
-    )
+def damaged(start):
+    """Messages that begin so, in every form with one byte replaced, added or lost."""
+    with_length = start + b"X-Tag: a b\r\nContent-Length: 2\r\n\r\nab"
+    in_chunks = start + b"Transfer-Encoding: chunked\r\n\r\n2;x=y\r\nab\r\n0\r\nX-Late: 1\r\n\r\n"
+    for raw in (with_length, in_chunks):
+        for at, lost, added in product(
+            range(len(raw)), (0, 1), (b"", b"\r", b"\n", b" ", b":", b"0", b"\x00", b"\xff")
+        ):
+            yield raw[:at] + added + raw[at + lost :]
 
 
 def pieces_of(raw, rng):

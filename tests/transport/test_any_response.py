@@ -86,12 +86,14 @@ def test_ambiguous_framing_is_refused(ending, rng):
     assert received(START + ending, rng) in (("upstream_invalid", False), ("upstream_broke_off", False))
 
 
-@settings(max_examples=1000)
-@given(damaged(RESPONSES), RNGS)
-def test_a_damaged_response_is_refused_or_read_as_h11_reads_it(raw, rng):
-    response, _ = received(raw, rng)
-    raw = re.sub(rb"(HTTP/1.1 \d{3} )[^\r\n]*", rb"\1", raw.lstrip(b"\r\n"))  # no reason phrase is passed on
-    assert isinstance(response, str) or response == read_by_h11(raw, answering="GET", is_closed=True)[0]
+def test_a_damaged_response_is_refused_or_read_as_h11_reads_it():
+    rng, differences = Random(1), []
+    for raw in damaged(START):
+        response, _ = received(raw, rng)
+        plain = re.sub(rb"(HTTP/1.1 \d{3} )[^\r\n]*", rb"\1", raw.lstrip(b"\r\n"))  # no reason phrase is passed on
+        if not isinstance(response, str) and response != read_by_h11(plain, answering="GET", is_closed=True)[0]:
+            differences.append(raw)
+    assert differences == []
 
 
 @pytest.mark.parametrize("head", [b"x: y\r\n" * 129, b"x: " + b"y" * 70_000 + b"\r\n", b"x" * 70_000])

@@ -1,6 +1,7 @@
 """A caller's connection. Its requests are answered one at a time, in order, and it bounds what they may cost."""
 
 import asyncio
+import contextlib
 import socket
 import struct
 from collections import deque
@@ -169,8 +170,10 @@ class Connection(asyncio.Protocol):
         self.read_on(exchange)
         if not exchange.has_ended:
             self._hang_up(exchange)
+        elif not (exchange.keeps_alive or exchange.is_read):
+            self._close_within(_LINGER_FOR_UPLOAD_S)
         elif not exchange.keeps_alive:
-            self._close() if exchange.is_read else self._close_within(_LINGER_FOR_UPLOAD_S)
+            self._close()
         elif self._exchanges:
             self._port.serve(self._exchanges[0])
         elif self._refusal:
@@ -216,6 +219,10 @@ class Connection(asyncio.Protocol):
         self._drop_exchanges()
         if not self._transport.is_closing():
             self._start_stall_timer()  # a transport waits for its last bytes to leave, however long that takes
+            if self._peer.scheme == "https" and not self._transport.get_write_buffer_size():
+                # Or TLS would wait 30 s for the caller's own goodbye, which one with an idle connection never sends.
+                with contextlib.suppress(OSError), self._transport.get_extra_info("socket").dup() as duplicate:
+                    duplicate.shutdown(socket.SHUT_RD)
             self._transport.close()
 
     def _drop_exchanges(self) -> None:

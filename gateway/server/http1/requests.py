@@ -29,6 +29,7 @@ class RequestReader:
     def __init__(self, events: RequestEvents) -> None:
         self._events, self._parser = events, httptools.HttpRequestParser(self)
         self._target, self._headers = b"", h.Headers()
+        self._chunks: list[bytes] = []  # of a body, joined for each read, since tiny ones would cost much memory
         self._head_bytes = 0  # that the parser has passed on, of this head or of trailers
         self._held_bytes = 0  # that have come since it last passed on a head or part of a body
 
@@ -45,6 +46,7 @@ class RequestReader:
                 raise error.__context__ or error from None
             except httptools.HttpParserError as error:
                 raise http1.InvalidMessage(str(error)) from None
+        self._pass_on_body()
         if self._held_bytes > MAX_HEAD_BYTES:
             raise HeadTooLarge
 
@@ -80,12 +82,18 @@ class RequestReader:
 
     def on_body(self, chunk: bytes) -> None:
         self._held_bytes = 0
-        self._events.body_grew(chunk)
+        self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
         if not self._parser.should_upgrade():
             self._target, self._headers, self._head_bytes = b"", [], 0  # trailers are dropped
+            self._pass_on_body()
             self._events.request_ended()
+
+    def _pass_on_body(self) -> None:
+        if self._chunks:
+            chunks, self._chunks = self._chunks, []
+            self._events.body_grew(b"".join(chunks))
 
     def _decline_upgrade(self) -> bytes:
         """Returns the head without its offer, to be read again.

@@ -15,7 +15,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self) -> None:
         self.user: ConnectionEvents | None = None
-        self.idle_since: float | None = None  # None until it has been in a pool
+        self.idle_since = 0.0  # while it is in a pool
         self.writable = asyncio.Event()
         self.writable.set()
 
@@ -25,6 +25,9 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
+        if transport.get_extra_info("sslcontext"):
+            # While reading is paused, uvloop's TLS would read ahead, meet the end, and drop what it has not decrypted.
+            transport.set_read_buffer_limits(high=1, low=0)
 
     def data_received(self, data: bytes) -> None:
         if self.user is None:  # such as a 408 for an idle connection, which is no answer to the next request

@@ -136,7 +136,10 @@ class Exchange(Stream):
             return
         self._read_on()
         self._detach(connection)
-        self._keep(connection) if self._keep and self._response.keeps_alive else connection.transport.close()
+        if self._keep is not None and self._response.keeps_alive:
+            self._keep(connection)
+        else:
+            connection.transport.close()
 
     def _drop(self) -> None:
         """Closes the connection at once. A tidy close would wait for a stalled upstream to read all of the upload."""

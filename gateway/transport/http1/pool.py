@@ -38,7 +38,7 @@ class Pool:
                 connection.transport.abort()
 
     def _is_fit(self, connection: Connection) -> bool:
-        return connection.is_open and now() - (connection.idle_since or 0) < self._keep_s
+        return connection.is_open and now() - connection.idle_since < self._keep_s
 
     def _close_old(self) -> None:
         for origin, idle in list(self._idle.items()):

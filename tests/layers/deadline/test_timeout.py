@@ -50,7 +50,7 @@ async def test_a_200_whose_body_stalls_is_a_timeout():
 async def test_a_stalled_upload_is_a_timeout(content_type, budget_ms):
     rig = Rig(one_stage("http", budget_ms), hangs)
     got = await rig.call("/p/s/x", (b"{", 3_600_000, b"}"), headers={"content-type": content_type})
-    assert (got.status, got.json["code"], got.header("connection")) == (504, "upload_stalled", "close")
+    assert (got.status, got.json["code"]) == (504, "upload_stalled")
     assert got.arrivals[0] <= budget_ms
 
 

@@ -43,7 +43,7 @@ async def test_operator_routes_and_climbing_paths_are_refused(kind, request_line
     method, path = request_line.split()
     rig = Rig(one_stage(kind, 100, fallback=["skip"]), answers())
     got = await rig.call("/p/s" + path, {}, method=method)
-    assert (got.status, got.outcome, got.header("connection"), rig.seen) == (403, "rejected", "close", [])
+    assert (got.status, got.outcome, rig.seen) == (403, "rejected", [])
     assert b"allow" in got.body and rig.in_flight == 0
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from gateway.core.bodies.upload import Upload
 from gateway.core.http import headers as h
 from gateway.server.caller import CallerLeft
 from gateway.server.http1.connection import Connection, ConnectionLimit, Port
+from gateway.server.http1.requests import RequestReader
 from tests.support.messages import AMBIGUOUS, Message, Recording, damaged, messages, pieces_of, read_by_h11
 from tests.support.virtual_time import VirtualLoop, pause
 
@@ -93,11 +95,14 @@ def test_what_h11_refuses_gets_400(raw):
     assert read_by_h11(raw)[0] is None and (requests, [each.start for each in answers]) == ([], [(400,)])
 
 
-@settings(max_examples=1000)
-@given(damaged(REQUESTS), RNGS)
-def test_a_damaged_request_is_refused_or_read_as_h11_reads_it(raw, rng):
-    requests, _ = served(raw, rng)
-    assert requests[:1] in ([], [read_by_h11(raw.lstrip(b"\r\n"))[0]])  # RFC 9112 allows empty lines in front
+def test_a_damaged_request_is_refused_or_read_as_h11_reads_it():
+    rng, differences = Random(1), []
+    for raw in damaged(START):
+        # RFC 9112 lets a parser skip empty lines in front, and more spaces in the request line. Neither is passed on.
+        line, line_end, rest = raw.lstrip(b"\r\n").partition(b"\r\n")
+        if served(raw, rng)[0][:1] not in ([], [read_by_h11(line.replace(b"  ", b" ") + line_end + rest)[0]]):
+            differences.append(raw)
+    assert differences == []
 
 
 async def test_reading_pauses_behind_a_request_that_is_being_answered():
@@ -110,3 +115,10 @@ async def test_reading_pauses_behind_a_request_that_is_being_answered():
     echo.wire.deliver(b"x" * 100_000)
     await pause(5)
     assert [len(request.body) for request in echo.requests] == [0, 200_000]
+
+
+def test_the_tiny_chunks_of_one_read_are_kept_as_one():
+    chunks = []
+    events = SimpleNamespace(request_began=lambda *_, **__: None, body_grew=chunks.append)
+    RequestReader(events).feed(START + b"Transfer-Encoding: chunked\r\n\r\n" + b"2\r\nab\r\n" * 1000)
+    assert chunks == [b"ab" * 1000]
