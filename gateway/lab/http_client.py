@@ -41,7 +41,7 @@ class HttpClient:
         fields = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         head = request_head(method, parsed.raw_path_qs, origin.host_header, fields, len(body), {})
         connection = self._pool.take(origin) or await self._connector.connect(origin, Connection)
-        reply = await Exchange(connection, method, partial(self._pool.keep, origin)).send(head + body)
+        reply = await Exchange(connection, method, partial(self._pool.keep, origin)).send((head, body))
         with ClosedOnError(reply):
             yield reply
         reply.close(Outcome.OK)

@@ -58,11 +58,9 @@ class Caller(ABC):
     @abstractmethod
     def write(self, chunk: bytes) -> None: ...
 
+    @abstractmethod
     def offer(self, chunk: bytes) -> bool:
-        """Writes the chunk if there is room."""
-        if has_room := self.has_room:
-            self.write(chunk)
-        return has_room
+        """Writes the chunk if that is quick and there is room, and returns whether it did."""
 
     @abstractmethod
     def end(self) -> None: ...

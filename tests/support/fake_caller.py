@@ -53,6 +53,11 @@ class FakeCaller(Caller):
             self.got.arrivals.append(self._elapsed_ms)
         self._busy_until = now() + self._read_ms / 1000 if self._read_ms else None
 
+    def offer(self, chunk):
+        if has_room := self.has_room:
+            self.write(chunk)
+        return has_room
+
     def end(self):
         self.got.whole, self._busy_until = True, None
 

@@ -118,6 +118,9 @@ class Recording:
     def write(self, data):
         self.written += data
 
+    def writelines(self, pieces):
+        self.write(b"".join(pieces))
+
     def close(self):
         if not self._is_closing:
             self._is_closing = True

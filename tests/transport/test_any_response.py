@@ -23,7 +23,7 @@ RNGS = st.integers(0, 1000).map(Random)
 async def read(exchange, *, bypasses=False):
     chunks = []
     try:
-        reply = await exchange.send(b"")
+        reply = await exchange.send(())
         if reply.stream is not None and bypasses:
             reply.stream.bypass(lambda chunk: len(chunk) % 2 and not chunks.append(chunk))
         while reply.stream is not None and (chunk := await reply.stream.read()):
@@ -103,7 +103,7 @@ def test_a_head_past_the_limits_is_refused(head):
 
 async def test_reading_pauses_while_nobody_takes_the_body():
     wire = Recording(connection := Connection())
-    sending = asyncio.create_task(Exchange(connection, "GET", None).send(b""))
+    sending = asyncio.create_task(Exchange(connection, "GET", None).send(()))
     await pause(1)
     wire.deliver(START + b"\r\n")
     stream = (await sending).stream

@@ -50,7 +50,8 @@ class Upload:
         """Wait for the whole body, or return None as soon as it is known to be larger than `limit`."""
         while max(self.size, self.declared_size or 0) <= limit:
             if self.complete:
-                return b"".join(self._chunks)
+                self._chunks = [body] if (body := b"".join(self._chunks)) else []  # so that it is not kept twice
+                return body
             await self._growth()
         return None
 

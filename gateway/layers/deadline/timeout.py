@@ -98,7 +98,8 @@ class _Watchdog(Stream):
                 self.progress()
             return is_taken
 
-        self._stream.bypass(watched if self._any_byte_is_progress else sink)
+        # Only tokens bypass a decoder, and only after the first, so they matter here only for `idle_ms`.
+        self._stream.bypass(watched if self._any_byte_is_progress or self._timeouts.idle_s < math.inf else sink)
 
     def abort(self, failure: Failure) -> None:
         self._stream.abort(failure)

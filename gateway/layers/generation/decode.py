@@ -68,8 +68,7 @@ class _DecodedStream(EventStream):
                 self.attempt.quirks.saw_no_close(now(), self._closing_s)
             return self._complete(was_closed=False)
         self._uncounted_bytes += len(chunk)
-        if decoder.may_pass_unread(chunk):
-            decoder.keep_unread(chunk, now())
+        if decoder.passes_unread(chunk, now()):
             self.ready.append(Event(chunk, EventKind.TOKENS))
             self._silent_s = 0.0
             return self._source.progress()
@@ -96,14 +95,12 @@ class _DecodedStream(EventStream):
         decoder, output = self._decoder, self.attempt.output
 
         def pass_token(chunk: bytes) -> bool:
-            if not (decoder.may_pass_unread(chunk) and sink(chunk)):
+            if not decoder.passes_unread(chunk, arrived_at := now(), sink):
                 return False
-            decoder.keep_unread(chunk, arrived_at := now())
             if (gap_s := self._silent_s + arrived_at - self._asked_at) > output.longest_gap_s:
                 output.longest_gap_s = gap_s
             self._asked_at, self._silent_s = arrived_at, 0.0
             self._uncounted_bytes += len(chunk)
-            self._source.progress()
             return True
 
         self._source.bypass(pass_token)

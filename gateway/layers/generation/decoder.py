@@ -2,6 +2,7 @@
 
 from gateway.core import Call, Outcome, now
 from gateway.core.failures import Unexplained
+from gateway.core.reply import Sink
 from gateway.forecast.pace_meter import PaceMeter
 from gateway.layers.generation.attempt import GenerationAttempt
 from gateway.layers.generation.events import Event, EventKind
@@ -25,14 +26,16 @@ class Decoder:
     def held_bytes(self) -> int:
         return self.answer.kept_bytes + self._splitter.held_bytes
 
-    def may_pass_unread(self, chunk: bytes) -> bool:
-        """The fast path: whether `chunk` is one whole event that only adds text, and there is room to keep it."""
-        return self._room > 0 and len(chunk) <= _MAX_BYTES_EACH and self._is_plain(chunk) is not None
+    def passes_unread(self, chunk: bytes, arrived_at: float, sink: Sink | None = None) -> bool:
+        """The fast path: True if `chunk` is one whole event that only adds text, and any `sink` has taken it.
 
-    def keep_unread(self, chunk: bytes, arrived_at: float) -> None:
-        """Takes such a chunk, in place of `feed`."""
+        It must then not be fed.
+        """
+        if not (self._room and len(chunk) <= _MAX_BYTES_EACH and self._is_plain(chunk)) or (sink and not sink(chunk)):
+            return False
         self._room -= 1
         self._unread.append((chunk, arrived_at, self._attempt.replica.load))
+        return True
 
     def catch_up(self) -> None:
         """Reads the tokens that have passed unread."""

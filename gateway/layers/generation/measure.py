@@ -53,9 +53,7 @@ class _Tap(Stream):
                 return sink(chunk)
             # Until then, each token might be the one from which enforcing could have cut the answer.
             is_settled = self._is_cuttable or not self._attempt.generation.is_plain_text or self._is_past_deadline
-            if is_taken := is_settled and self._decoder.may_pass_unread(chunk) and sink(chunk):
-                self._decoder.keep_unread(chunk, now())
-            return is_taken
+            return is_settled and self._decoder.passes_unread(chunk, now(), sink)
 
         self._source.bypass(pass_token)
 

@@ -56,8 +56,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, port: Port) -> None:
         self._port, self._loop = port, asyncio.get_running_loop()
-        self.writable = asyncio.Event()
-        self.writable.set()
+        self.has_room, self._got_room = True, asyncio.Event()
         self._exchanges: deque[Exchange] = deque()  # the first is being answered
         self._arriving: Exchange | None = None  # the one whose body is being read
         self._takes_requests = True
@@ -180,11 +179,20 @@ class Connection(asyncio.Protocol):
             self._send_refusal()
 
     def pause_writing(self) -> None:
-        self.writable.clear()
+        self.has_room = False
+        self._got_room.clear()
         self._start_stall_timer()
 
+    async def room(self) -> None:
+        if not self.has_room:
+            await self._got_room.wait()
+
+    def _make_room(self) -> None:
+        self.has_room = True
+        self._got_room.set()
+
     def resume_writing(self) -> None:
-        self.writable.set()
+        self._make_room()
         if not self._transport.is_closing():
             self._cancel_stall_timer()
 
@@ -229,7 +237,7 @@ class Connection(asyncio.Protocol):
         self._takes_requests, self._arriving = False, None
         while self._exchanges:
             self._exchanges.pop().leave()
-        self.writable.set()
+        self._make_room()
 
     def _start_stall_timer(self) -> None:
         self._stall_timer = self._stall_timer or self._loop.call_later(WRITE_STALL_S, self._transport.abort)

@@ -1,6 +1,5 @@
 """One request on a caller's connection, and its answer."""
 
-import asyncio
 from http import HTTPStatus
 from typing import Protocol
 
@@ -22,10 +21,12 @@ def response_head(status: int, headers: h.Headers) -> bytes:
 class Wire(Protocol):
     """What an exchange needs of its connection."""
 
-    writable: asyncio.Event
+    has_room: bool
 
     @property
     def is_retiring(self) -> bool: ...
+
+    async def room(self) -> None: ...
 
     def send(self, data: bytes) -> None: ...
 
@@ -112,6 +113,13 @@ class Exchange(Caller):
         if chunk:
             self._wire.send(http1.chunk(chunk) if self._is_chunked else chunk)
 
+    def offer(self, chunk: bytes) -> bool:
+        if not (self._is_chunked and self._wire.has_room):  # other framing is rare, and is left to `write`
+            return False
+        self.sent_bytes, self.last_sent = self.sent_bytes + len(chunk), chunk
+        self._wire.send(http1.chunk(chunk))
+        return True
+
     def end(self) -> None:
         self.has_ended = self._length in (None, self.sent_bytes)
         if self._is_chunked:
@@ -124,10 +132,10 @@ class Exchange(Caller):
 
     @property
     def has_room(self) -> bool:
-        return self._wire.writable.is_set()
+        return self._wire.has_room
 
     async def room(self) -> None:
-        await self._wire.writable.wait()
+        await self._wire.room()
 
     def close(self) -> None:
         self._early_chunks = self._upload = self._interrupt = None

@@ -1,7 +1,7 @@
 """One request and its response, on one connection."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from gateway.core import Outcome, Reply, Stream
 from gateway.core.failures import Failure, UpstreamFailed
@@ -31,14 +31,14 @@ class Exchange(Stream):
         self._failure: Failure | None = None
         connection.user = self
 
-    async def send(self, start: bytes, rest: Pieces | None = None) -> Reply:
+    async def send(self, start: Sequence[bytes], rest: Pieces | None = None) -> Reply:
         """Sends these framed bytes, and returns at the response's head. What has not come by then is the stream."""
         connection, response = self._connection, self._response
         try:
             if connection is None or not connection.is_open:
                 self.closed(tidily=False)
             else:
-                connection.transport.write(start)
+                connection.transport.writelines(start)
                 self._uploading = None if rest is None else self._loop.create_task(_upload(connection, rest))
             while not response.status:
                 await self._arrival()

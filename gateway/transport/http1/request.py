@@ -1,7 +1,7 @@
 """A call's request as it is sent."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gateway.core import Call, now
 from gateway.core.bodies.chunks import paced
@@ -12,7 +12,7 @@ from gateway.transport.http1.exchange import Pieces
 _BODILESS_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE")
 
 
-def framed(call: Call, target: str, host: bytes, *, closes: bool) -> tuple[bytes, Pieces | None]:
+def framed(call: Call, target: str, host: bytes, *, closes: bool) -> tuple[Sequence[bytes], Pieces | None]:
     """What can be sent at once, and the rest if the body is large or still arriving."""
     request, context = call.request, call.context
     raw = None if request.body is None else request.body.raw
@@ -22,9 +22,9 @@ def framed(call: Call, target: str, host: bytes, *, closes: bool) -> tuple[bytes
         own[h.REMAINING] = b"%d" % max((context.deadline_at - context.told_early_s - now()) * 1000, 0)
     head = request_head(request.method, target, host, request.headers, size, own)
     if isinstance(raw, bytes):
-        return head + raw, None
+        return (head, raw), None
     pieces = request.upload.flow() if raw is None else paced(raw.parts)
-    return head, _in_chunks(pieces) if size is None else pieces
+    return (head,), _in_chunks(pieces) if size is None else pieces
 
 
 def request_head(

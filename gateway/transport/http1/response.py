@@ -18,20 +18,26 @@ class ResponseReader:
         self.is_complete = False
         self.ends_with_connection = False
         self.keeps_alive = False
-        self._method = method
+        self._has_no_body = method == "HEAD"
         self._held_bytes = 0  # that have come since the parser last passed something on
+        self.on_body = self.chunks.append  # with no Python frame, since each token comes this way
         self._parser = httptools.HttpResponseParser(self)
 
     def feed(self, data: bytes) -> None:
         """Raises InvalidMessage. Bytes after the end of the response only make the connection unfit for reuse."""
-        self._held_bytes += len(data)
+        self._held_bytes, chunk_count = self._held_bytes + len(data), len(self.chunks)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.keeps_alive = False
             if not self.is_complete:
                 raise http1.InvalidMessage(str(error.__context__ or error)) from None
-        if self._held_bytes > MAX_HEADER_BYTES and not self.is_complete:
+        if len(self.chunks) > chunk_count:
+            self._held_bytes = 0
+            if self._has_no_body:  # the parser knows nothing of HEAD
+                self.chunks.clear()
+                self.keeps_alive = False
+        elif self._held_bytes > MAX_HEADER_BYTES and not self.is_complete:
             raise http1.InvalidMessage("a header is too large")
 
     def close(self) -> None:
@@ -55,18 +61,14 @@ class ResponseReader:
         if not 100 <= status <= 599 or status == 101:
             raise http1.InvalidMessage(f"its status is {status}")
         if status < 200:
+            if is_chunked or h.first(headers, h.CONTENT_LENGTH) not in (None, b"0"):
+                raise http1.InvalidMessage("an interim answer has a body")
             self.headers = []
             return
         self.status, self.headers, self._held_bytes = status, h.end_to_end(headers), 0
-        self.is_complete = self._method == "HEAD" or status in (204, 304)
+        self.is_complete = self._has_no_body = self._has_no_body or status in (204, 304)
         self.ends_with_connection = not (is_chunked or h.first(headers, h.CONTENT_LENGTH))
         self.keeps_alive = parser.should_keep_alive() and status != 500  # uvicorn then closes, without saying so
-
-    def on_body(self, chunk: bytes) -> None:
-        if self.is_complete or not self.status:
-            raise http1.InvalidMessage("it has a body where none may be")
-        self._held_bytes = 0
-        self.chunks.append(chunk)
 
     def on_message_complete(self) -> None:
         self.is_complete = bool(self.status)
