@@ -100,8 +100,10 @@ class Connection(asyncio.Protocol):
             self._refuse("not_http", cause)
         if self._exchanges and self._exchanges[-1].is_waiting:
             self._read_ahead_bytes += len(data)
-            if self._read_ahead_bytes > _READ_AHEAD_BYTES:
-                self._transport.pause_reading()
+        if max(self._read_ahead_bytes, len(data)) > _READ_AHEAD_BYTES:
+            # A fast upload is paused for one turn too, or uvloop would read 8 MB of it before any timer could fire.
+            self._transport.pause_reading()
+            self._loop.call_soon(self._resume_reading)
 
     def eof_received(self) -> None:
         self._close()
@@ -109,9 +111,13 @@ class Connection(asyncio.Protocol):
     def read_on(self, exchange: Exchange) -> None:
         """Reads again if it had paused, and no other request is waiting behind this one."""
         if not self._exchanges or exchange is self._exchanges[-1]:
-            if self._read_ahead_bytes > _READ_AHEAD_BYTES and not self._transport.is_closing():
-                self._transport.resume_reading()
-            self._read_ahead_bytes = 0
+            was_paused, self._read_ahead_bytes = self._read_ahead_bytes > _READ_AHEAD_BYTES, 0
+            if was_paused:
+                self._resume_reading()
+
+    def _resume_reading(self) -> None:
+        if self._read_ahead_bytes <= _READ_AHEAD_BYTES and not self._transport.is_closing():
+            self._transport.resume_reading()
 
     def request_began(self, head: Head, *, keeps_alive: bool) -> None:
         if len(self._exchanges) > MAX_PIPELINED:
