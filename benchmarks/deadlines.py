@@ -7,6 +7,7 @@ import gzip
 import http.client
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 
 import orjson
@@ -18,8 +19,10 @@ from gateway.cli.common import run_async
 from gateway.telemetry.percentile import percentile
 
 _BUDGET_MS, _STREAM_BUDGET_MS = 100, 10_000
-_STREAMS, _GAP_MS = 1000, 50  # 20,000 tokens and 100 new calls a second
+_STREAMS, _TOKENS_A_SECOND = 1000, (10_000, 20_000)  # with 100 new calls a second
 _LARGE_BYTES = 30_000_000
+
+Repeats = list[list[float]]
 
 
 async def _lateness_ms(
@@ -43,9 +46,11 @@ def _timeouts(proxy: Proxy, rounds: int = 50) -> list[float]:
     return run_async(_lateness_ms(proxy, _BUDGET_MS, 20, rounds, STALL, 504))
 
 
-def _cut_streams(proxy: Proxy) -> list[float]:
+def _cut_streams(proxy: Proxy, tokens_a_second: int) -> list[float]:
     """It fails if a call is shed."""
-    return run_async(_lateness_ms(proxy, _STREAM_BUDGET_MS, _STREAMS, 2, chat(10_000, _GAP_MS), 200))
+    return run_async(
+        _lateness_ms(proxy, _STREAM_BUDGET_MS, _STREAMS, 2, chat(10_000, 1000 * _STREAMS / tokens_a_second), 200)
+    )
 
 
 @contextlib.contextmanager
@@ -85,35 +90,33 @@ def run(repeats: int) -> None:
             proxies.plain_timer(upstream, _STREAM_BUDGET_MS) as stream_timer,
             proxies.gateway(plan) as gateway,
         ):
+            streaming = gateway._replace(prefix="/streams/s")
             for proxy in (timer, gateway):
                 _timeouts(proxy, 5)  # to warm it up
-            plain, quiet, beside_large, plain_streams, streams = [], [], [], [], []
+            plain, quiet, beside_large = [], [], []
+            streams: defaultdict[tuple[str, int], Repeats] = defaultdict(list)
             for _ in range(repeats):
                 plain.append(_timeouts(timer))
                 quiet.append(_timeouts(gateway))
                 with _large_bodies(gateway):
                     beside_large.append(_timeouts(gateway))
-                plain_streams.append(_cut_streams(stream_timer))
-                streams.append(_cut_streams(gateway._replace(prefix="/streams/s")))
-    _show(plain, quiet, beside_large, plain_streams, streams)
+                for rate, proxy in itertools.product(_TOKENS_A_SECOND, (stream_timer, streaming)):
+                    streams[proxy.name, rate].append(_cut_streams(proxy, rate))
+    _show(plain, quiet, beside_large, streams)
 
 
-def _at(share: float, repeats: list[list[float]]) -> list[float]:
+def _at(share: float, repeats: Repeats) -> list[float]:
     return [percentile(each, share) for each in repeats]
 
 
-def _show(*cases: list[list[float]]) -> None:
-    plain, quiet, beside_large, _, streams = cases
-    cutting = (f"{who}, cutting {_STREAMS:,} open streams" for who in ("a plain timer", "gateway"))
-    names = "a plain timer", "gateway", "gateway, beside 30 MB bodies", *cutting
-    rows = (
-        [name, *(tables.spread(_at(share, case)) for share in (0.5, 0.99, 0.999, 1))]
-        for name, case in zip(names, cases, strict=True)
-    )
+def _show(plain: Repeats, quiet: Repeats, beside_large: Repeats, streams: dict[tuple[str, int], Repeats]) -> None:
+    cases = {"a plain timer": plain, "gateway": quiet, "gateway, beside 30 MB bodies": beside_large}
+    cases |= {f"{who}, {_STREAMS:,} streams, {rate:,} tokens a second": each for (who, rate), each in streams.items()}
+    rows = ([name, *(tables.spread(_at(q, case)) for q in (0.5, 0.99, 0.999, 1))] for name, case in cases.items())
     tables.show("Deadlines: ms past the budget.", ["", "p50", "p99", "p99.9", "worst"], rows)
     later = [own - its for own, its in zip(_at(0.99, quiet), _at(0.99, plain), strict=True)]
     slips = [worst - usual for worst, usual in zip(_at(1, beside_large), _at(0.5, quiet), strict=True)]
-    misses = [[abs(late_ms) for late_ms in each] for each in streams]
+    misses = [[abs(late_ms) for late_ms in each] for each in streams["gateway", _TOKENS_A_SECOND[-1]]]
     tables.show_targets(
         tables.against("p99, ms later than a plain timer's", later, 2),
         tables.against("Median, ms early", [-each for each in _at(0.5, quiet)], 5),

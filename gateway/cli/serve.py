@@ -22,7 +22,9 @@ from gateway.telemetry.tracing import CannotTrace, destination
 if TYPE_CHECKING:  # OpenTelemetry is an extra
     from gateway.telemetry.tracing.spans import Spans
 
-_NEW_OBJECTS = 50_000  # before a collection. Chosen: calls leave no cycles, so the default of 700 only costs time.
+# The growth in objects that starts a garbage collection. Chosen: more than 1,000 open streams hold, since walking
+# those makes every deadline 30 ms late, and calls leave no cycles to find.
+_NEW_OBJECTS = 300_000
 
 
 def run(

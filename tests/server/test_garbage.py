@@ -10,8 +10,9 @@ from gateway.core import Branch, Call, Outcome, Reply, Request, Trace
 from gateway.core.failures import Failure
 from gateway.server.http1.connection import Connection
 from tests.support.loopback import running, until
+from tests.support.ports import absent_url
 from tests.support.random_plans import random_call, random_plan, random_upstream
-from tests.support.rig import Rig
+from tests.support.rig import Rig, one_stage
 from tests.support.traffic import poisson
 from tests.support.upstreams import hangs
 from tests.support.virtual_time import pause
@@ -77,6 +78,14 @@ async def test_a_call_over_real_connections_leaves_no_cycle_when_it(cycles, rude
         assert {line["outcome"] for line in up.log.of("call")} - {"ok"}
         assert parts_of_calls(cycles()) == []
         server.close()
+
+
+@pytest.mark.sockets
+@pytest.mark.parametrize("url", [absent_url, lambda: "https://127.0.0.1:{port}"], ids=["refused", "no TLS"])
+async def test_a_call_that_gets_no_connection_leaves_no_cycle(cycles, url):
+    async with running(one_stage("http", 30_000, upstream={"urls": url()}), hangs) as up:
+        assert (await (await up.connect()).call("POST /p/s/x", body=b"x")).json["code"] == "upstream_unreachable"
+        assert parts_of_calls(cycles()) == []
 
 
 async def test_a_call_leaves_no_cycle_whether_it_succeeds_fails_or_is_cancelled(cycles):
