@@ -104,7 +104,7 @@ class Caller:
                 on_first_token()
         if h.is_compressed(reply.headers):  # the scenario's headers have asked for that
             with contextlib.suppress(zlib.error):
-                body = bytearray().join(decompress(bytes(body)))
+                body = _decompressed(bytes(body))
         has_broken_off = answer is not None and not answer.may_end_here
         if request is not None and answer is None and status < 400:
             answer = request.answer_in(parse(bytes(body)))
@@ -118,6 +118,16 @@ class Caller:
             return Got(status, outcome, Result.FAILED, problem="An apology stood in for the answer.")
         result = Result.WHOLE if outcome == "ok" or is_fresh else Result.SHORTENED
         return Got(status, outcome, result, first_token_at, *_written(answer, outcome), bytes(body))
+
+
+def _decompressed(raw: bytes) -> bytearray:
+    """As much as is kept of any answer. Raises zlib.error."""
+    body = bytearray()
+    for part in decompress(raw):
+        body += part
+        if len(body) >= _MAX_KEPT_BYTES:
+            break
+    return body[:_MAX_KEPT_BYTES]
 
 
 def _written(answer: Answer | None, outcome: str) -> tuple[int | None, str | None]:
