@@ -50,6 +50,7 @@ class Host(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_DRAIN_S,
         )
         super().__init__(config)
         self._listener = listener
@@ -57,8 +58,8 @@ class Host(uvicorn.Server):
     async def run_until_stopped(self) -> None:
         await self.serve([self._listener])
 
-    def stop(self, patience_s: int = _DRAIN_S) -> None:
-        self.config.timeout_graceful_shutdown, self.should_exit = patience_s, True
+    def stop(self) -> None:
+        self.should_exit = True
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -29,11 +29,11 @@ class Unreachable(UpstreamFailed):
 
 
 class NoConnection(Unreachable):
-    pass
+    """None of the host's addresses accepted a connection."""
 
 
 class NoTls(Unreachable):
-    pass
+    """The TLS handshake failed, or the certificate was refused."""
 
 
 class Origin(NamedTuple):

@@ -58,7 +58,7 @@ def replaced(headers: Headers, name: bytes, value: bytes) -> Headers:
 
 def end_to_end(headers: Headers, dropped: frozenset[bytes] = HOP_BY_HOP) -> Headers:
     """Drop the hop-by-hop headers, including those that `Connection` names. `dropped` may list more."""
-    kept = [pair for pair in headers if pair[0] not in dropped]
+    kept = without(headers, dropped)
     if first(headers, b"connection") is None:
         return kept
     return without(kept, {token.strip().lower() for token in b",".join(every(headers, b"connection")).split(b",")})

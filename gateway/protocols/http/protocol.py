@@ -2,7 +2,7 @@
 
 import re
 from enum import Enum, auto
-from http import HTTPStatus
+from http.client import responses
 from itertools import starmap
 from urllib.parse import urlsplit
 
@@ -23,7 +23,6 @@ SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 _VERSION_SUFFIX = re.compile(r"//.+(/v\d+)$")
 _VERSION = re.compile(r"/v\d+$")
 _PARSE_ERROR = re.compile(rb"json\.exception\.parse_error|failed to parse the request JSON")  # llama-server, Triton
-_TITLES = {status.value: status.phrase for status in HTTPStatus}
 
 
 class Role(Enum):
@@ -170,7 +169,7 @@ class HttpProtocol:
 
     def error(self, route: str, status: int, code: str, message: str) -> Reply:
         """Return an error in the format that this protocol's client library reads; here, RFC 9457."""
-        problem = {"title": _TITLES.get(status, "Error"), "status": status, "detail": message, "code": code}
+        problem = {"title": responses.get(status, "Error"), "status": status, "detail": message, "code": code}
         return json_reply({"type": "about:blank", **problem}, status, b"application/problem+json")
 
 

@@ -57,7 +57,7 @@ class ChoicesAnswer(Answer):
         self._changed_reason = self._has_reason_field = False
 
     def read_all(self, chunks: list[bytes]) -> list[int]:
-        """Tokens that differ only in their text are read as one, which costs a tenth of reading each."""
+        """Tokens that differ only in their text are read as one, so that their JSON is not parsed for each."""
         counts = super().read_all(chunks[:1])
         is_plain = (
             len(chunks) > 1 and len(self._choices) == 1 and self.has_text and self.plain_token.fullmatch(chunks[0])

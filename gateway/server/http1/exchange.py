@@ -1,6 +1,6 @@
 """One request on a caller's connection, and its answer."""
 
-from http import HTTPStatus
+from http.client import responses
 from typing import Protocol
 
 from gateway.core.bodies.upload import Upload
@@ -9,8 +9,7 @@ from gateway.core.http import headers as h
 from gateway.core.http import http1
 from gateway.server.caller import Caller, CallerLeft, Head, Interrupt, Peer
 
-_PHRASES = {status.value: status.phrase for status in HTTPStatus}
-_STATUS_LINES = {status: f"HTTP/1.1 {status} {_PHRASES.get(status, '')}".encode() for status in range(200, 600)}
+_STATUS_LINES = {status: f"HTTP/1.1 {status} {responses.get(status, '')}".encode() for status in range(200, 600)}
 _CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 
