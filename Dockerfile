@@ -7,11 +7,11 @@ ENV UV_PROJECT_ENVIRONMENT=/opt/gateway UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 UV_P
 WORKDIR /source
 # The dependencies first, so that a change to the code reuses their layer.
 COPY pyproject.toml uv.lock ./
-RUN /opt/uv/bin/uv sync --frozen --no-default-groups --extra otel --extra store --no-install-project
+RUN /opt/uv/bin/uv sync --frozen --no-default-groups --extra grpc --extra otel --extra store --no-install-project
 COPY README.md ./
 COPY config config
 COPY gateway gateway
-RUN /opt/uv/bin/uv sync --frozen --no-default-groups --extra otel --extra store --no-editable
+RUN /opt/uv/bin/uv sync --frozen --no-default-groups --extra grpc --extra otel --extra store --no-editable
 
 FROM ${BASE}
 COPY --from=build /opt/gateway /opt/gateway

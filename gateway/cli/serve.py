@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from gateway.cli.common import fail, listen_or_fail, load_or_fail, run_async, say
 from gateway.plan.schema.plan import Plan
 from gateway.server.gateway import Gateway
-from gateway.server.hosting import CannotListen, on_signal, url_of
+from gateway.server.hosting import CannotListen, address_of, on_signal, url_of
 from gateway.server.keys import exposure
 from gateway.server.reload import PlanFile
 from gateway.store.sharing import NoStoreClient
@@ -75,9 +75,13 @@ def _announce(plan: Plan, data: socket.socket, admin: socket.socket) -> None:
     for name, pipeline in plan.pipelines.items():
         for stage in pipeline.called:
             mode = " (observe)" if pipeline.observes(stage) else ""
-            version = "/v1" if plan.upstreams[stage.upstreams[0]].kind == "openai" else ""
+            upstream = plan.upstreams[stage.upstreams[0]]
+            version = "/v1" if upstream.kind == "openai" else ""
             own = f" and {url_of(data, scheme, stage.port)}{version}" if stage.port else ""
-            lines.append(f"  {url_of(data, scheme)}/{name}/{stage.name}{version}{own} -> {stage.upstream}{mode}")
+            over_http = f"{url_of(data, scheme)}/{name}/{stage.name}{version}{own}" * upstream.speaks_http
+            over_grpc = f"gRPC on {address_of(data, stage.grpc_port)}" if stage.grpc_port else ""
+            as_stage = f" as {name}/{stage.name}" * (not over_http)
+            lines.append(f"  {' and '.join(filter(None, (over_http, over_grpc)))}{as_stage} -> {stage.upstream}{mode}")
     say("\n".join(lines))
 
 

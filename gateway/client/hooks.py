@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from gateway.client.current import headers, stop_clock
+from gateway.client.grpc_hooks import as_metadata, attach_to_channel, attach_to_qdrant_grpc
 
 Client = TypeVar("Client")
 
@@ -15,20 +16,22 @@ _sent_at: WeakKeyDictionary[object, float] = WeakKeyDictionary()  # by request
 def attach(client: Client) -> Client:
     """Make a client send the current budget with each request, and return the client.
 
-    It may be one of httpx, httpx2, the OpenAI or Anthropic SDK, qdrant-client or tritonclient.http.
+    It may be one of httpx, httpx2, the OpenAI or Anthropic SDK, qdrant-client or tritonclient, or a gRPC channel.
     """
     given: Any = client
     if hasattr(given, "event_hooks"):
         _attach_to_httpx(given)
     elif hasattr(getattr(given, "_client", None), "event_hooks"):  # the SDKs retry above it
         _attach_to_httpx(given._client)
-    elif hasattr(given, "register_plugin") and ".grpc" not in type(given).__module__:
+    elif hasattr(given, "register_plugin"):
         _attach_to_triton(given)
     elif hasattr(given, "query_points"):
         _attach_to_qdrant(given)
+    elif hasattr(given, "unary_unary"):
+        attach_to_channel(given)
     else:
         name = f"{type(client).__module__}.{type(client).__qualname__}"
-        raise TypeError(f"attach() does not know {name}. Send gateway.client.headers() with each of its HTTP requests.")
+        raise TypeError(f"attach() does not know {name}. Send gateway.client.headers() with each of its requests.")
     return client
 
 
@@ -66,7 +69,8 @@ def _attach_to_httpx(client: Any) -> None:
 
 def _attach_to_qdrant(client: Any) -> None:
     if client.init_options.get("prefer_grpc"):
-        raise TypeError("The gateway does not cover gRPC. Make the Qdrant client without prefer_grpc.")
+        attach_to_qdrant_grpc(client)
+        return
     try:
         rest = client.http.client
     except NotImplementedError:  # local mode, as in an application's tests, sends nothing
@@ -81,11 +85,12 @@ def _attach_to_qdrant(client: Any) -> None:
 
 def _attach_to_triton(client: Any) -> None:
     earlier = client.plugin()  # it takes only one, which may be the application's own for credentials
+    is_grpc = any(".grpc" in each.__module__ for each in type(client).__mro__)
 
     def stamped(request: Any) -> None:
         if earlier is not None:
             earlier(request)
-        ours = headers()
+        ours = as_metadata() if is_grpc else headers()
         names = {name.lower() for name in ours}
         # A new mapping, since the old one is the caller's and may be used again.
         request.headers = {name: value for name, value in request.headers.items() if name.lower() not in names} | ours

@@ -3,7 +3,7 @@
 from gateway.core.attempt import Attempt, Output, Replica, Traits
 from gateway.core.call import Branch, Call, Service
 from gateway.core.clock import now, to_ms, unix_time
-from gateway.core.context import ENTRY, MIN_USEFUL_S, Context
+from gateway.core.context import ENTRY, MIN_USEFUL_S, Context, WireProtocol
 from gateway.core.outcome import UNANSWERED, Classification, Outcome
 from gateway.core.priority import PRIORITIES, Priority
 from gateway.core.reply import Reply, Stream, json_reply
@@ -14,5 +14,5 @@ from gateway.core.trace import Trace
 __all__ = [
     "ENTRY", "MIN_USEFUL_S", "PRIORITIES", "UNANSWERED", "Attempt", "Branch", "Call", "Classification", "Context",
     "Outcome", "Output", "Priority", "Replica", "Reply", "Request", "Service", "Stream", "Trace", "Traits",
-    "json_reply", "now", "to_ms", "unix_time",
+    "WireProtocol", "json_reply", "now", "to_ms", "unix_time",
 ]

@@ -3,9 +3,17 @@
 import math
 from dataclasses import dataclass, field
 from ssl import SSLContext
-from typing import Literal
+from typing import Literal, NamedTuple
 
 BranchRole = Literal["first", "hedge", "retry", "fallback"]
+
+
+class Pems(NamedTuple):
+    """The contents of a plan's `tls` files, for gRPC, which cannot use an SSLContext."""
+
+    ca: bytes | None = None
+    cert: bytes | None = None
+    key: bytes | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +31,7 @@ class Replica:
     url: str
     host: str | None = None  # with its port: the name under which it was found, if its URL has only an address
     traits: Traits = field(default_factory=Traits)
+    grpc_url: str = ""  # its address for gRPC calls, if it gets any
     answered_at: float = -math.inf  # when a call last got an answer or a token, unless one has failed since
     in_flight: int = 0
     load: int = 0  # those of them that are a stage's work: a health check slows no answer
@@ -72,5 +81,6 @@ class Attempt:
     url: str = ""
     tls: SSLContext | None = None  # None for the system's authorities
     output: Output = field(default_factory=Output)
+    pems: Pems | None = None  # in place of `tls`, for gRPC
     has_second_best: bool = False  # it is being asked again, and its first answer stands if that fails
     reads_tokens: bool = False  # if the reply is a token stream, a layer above will decode it and report progress

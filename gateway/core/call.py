@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from gateway.core.attempt import Attempt, BranchRole
 from gateway.core.clock import now, unix_time
-from gateway.core.context import Context
+from gateway.core.context import Context, WireProtocol
 from gateway.core.failures import Failure
 from gateway.core.reply import Reply
 from gateway.core.request import Request
@@ -69,9 +69,11 @@ class Call:
     chosen: Attempt | None = None  # None until a replica has been chosen
 
     @classmethod
-    def of_gateway(cls, request: Request, deadline_at: float = math.inf) -> "Call":
+    def of_gateway(
+        cls, request: Request, deadline_at: float = math.inf, wire: WireProtocol = WireProtocol.HTTP
+    ) -> "Call":
         """A side call of the gateway's own, such as a health check. It is not logged."""
-        context = Context(now(), unix_time(), is_side_call=True, deadline_at=deadline_at)
+        context = Context(now(), unix_time(), wire=wire, is_side_call=True, is_unary=True, deadline_at=deadline_at)
         return cls(request, context, Trace(context), Branch())
 
     @property

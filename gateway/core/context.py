@@ -3,13 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 
 from gateway.core.attempt import AttemptRecord
 from gateway.core.bodies.buffers import BufferUsage
+from gateway.core.http import headers as h
 from gateway.core.priority import Priority
 
 ENTRY = "entry"  # in place of a stage's name: the application's own endpoint
 MIN_USEFUL_S = 0.001  # with less, the upstream would be told that it has 0 ms, so it is not called
+
+
+class WireProtocol(StrEnum):
+    """How a call reached the gateway, and so how it reaches its upstream."""
+
+    HTTP = auto()
+    GRPC = auto()
+    WEBSOCKET = auto()
 
 
 @dataclass(slots=True, eq=False)
@@ -22,8 +32,12 @@ class Context:
     stage: str = ""
     observed: bool = False
     budget_s: float = 0.0  # the pipeline's
+    wire: WireProtocol = WireProtocol.HTTP
+    caller_leaves_at: float = math.inf  # by its grpc-timeout
     # dispatch
     is_side_call: bool = False
+    is_session: bool = False  # a WebSocket or Triton's two-way stream, whose allowance covers only its opening
+    is_unary: bool = False  # its gRPC method is known to take one message and give one
     # budget; entry for an entry call, and dispatch for a side call
     budget_id: str = ""  # names its run
     progress: int = 0  # calls of its run that came before it
@@ -54,7 +68,17 @@ class Context:
 
     @property
     def is_charged_to_first_token(self) -> bool:
+        return self.is_session or self.stops_run_clock
+
+    @property
+    def stops_run_clock(self) -> bool:
+        """Whether its run's clock stands still from its first token to its end."""
         return self.until_first_token and not self.is_assembled
+
+    def time_left_header(self, now: float) -> dict[bytes, bytes]:
+        """What an upstream is told of its time, if it has a limit."""
+        left_s = self.deadline_at - self.told_early_s - now
+        return {h.REMAINING: b"%d" % max(left_s * 1000, 0)} if left_s < math.inf else {}
 
     def has_time(self, now: float) -> bool:
         return self.deadline_at - now >= MIN_USEFUL_S

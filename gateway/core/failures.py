@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 # Stable: callers and log readers may match on them. docs/http.md explains them.
 # fmt: off
 ErrorCode = Literal[
-    "unknown_pipeline", "unknown_stage", "invalid_key", "operator_route", "path_climbs", "websocket_unsupported",
+    "unknown_pipeline", "unknown_stage", "invalid_key", "operator_route", "path_climbs", "wrong_protocol",
     "invalid_budget_header", "invalid_budget_id", "invalid_priority", "priority_not_editable", "not_mergeable",
-    "body_too_large", "invalid_query", "upload_stalled", "caller_too_slow",
+    "body_too_large", "invalid_query", "invalid_message", "origin_refused", "upload_stalled", "caller_too_slow",
     "no_time_left", "too_little_time", "deadline_exceeded", "first_token_exceeded", "idle_exceeded", "stream_exceeded",
     "overtaken", "preempted", "no_answer_text", "would_be_cut",
     "queue_full", "queue_timeout", "queue_too_long", "later_stage_overloaded", "gateway_saturated", "buffers_full",

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from gateway.core import grpc
 from gateway.core.attempt import Output
 from gateway.core.bodies.body import dump
 from gateway.core.failures import Failure, outcome_of
@@ -61,6 +62,7 @@ class Reply:
     output: Output | None = None
     is_fallback: bool = False  # it comes from a fallback upstream
     is_token_stream: bool = False  # which a layer above will decode
+    is_session: bool = False  # the upstream has opened one, and its stream lasts as long
     is_unscored: bool = False  # it says nothing new about the upstream's health, as when a batch shares one answer
     closed_as: Outcome | None = None
     _listeners: list[Callable[[Outcome], None]] = field(default_factory=list)
@@ -70,6 +72,12 @@ class Reply:
 
     def set_status(self, status: int) -> None:
         self.status, self.classification = status, Classification.of(status)
+
+    @property
+    def status_name(self) -> str:
+        """Its status as the upstream gave it."""
+        code = grpc.code_in(self.trailers)
+        return code.name if code else str(self.status)
 
     @property
     def is_error(self) -> bool:

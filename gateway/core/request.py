@@ -1,5 +1,6 @@
 """What a caller asks for. It is never changed: an edit makes a new one, so two attempts cannot disturb each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +25,7 @@ class Request:
     repeatable: bool = False  # an upstream may safely get it twice
     sequence: bytes | None = None  # requests with the same one share state on a server
     stored_id: str | None = None  # of what it needs from the one server that has stored it
+    message_edits: tuple[Callable[[bytes], bytes], ...] = ()  # for each message of a gRPC request that flows
     # Its protocol parses it on first use and keeps the result here. `replace` does not copy it.
     operation: Any = field(default=None, init=False)
 
@@ -36,7 +38,7 @@ class Request:
         edited = Request(self.method, self.path, self.route, self.query, headers, self.upload, self.prefix)
         edited.key_digest, edited.body = self.key_digest, self.body
         edited.repeatable, edited.sequence = self.repeatable, self.sequence
-        edited.stored_id, edited.operation = self.stored_id, self.operation
+        edited.stored_id, edited.operation, edited.message_edits = self.stored_id, self.operation, self.message_edits
         return edited
 
     def with_body(self, body: Body) -> "Request":

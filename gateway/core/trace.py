@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from gateway.core.attempt import Output
 from gateway.core.context import ENTRY, Context
 from gateway.core.failures import Failure
+from gateway.core.grpc import Code
 from gateway.core.outcome import Outcome
 from gateway.core.priority import Priority
 
@@ -63,6 +64,7 @@ class Trace:
     elapsed_s: float = 0.0  # what it is charged: with `until: first_token` only that wait, and no pause of its run
     outcome: Outcome = Outcome.CANCELLED
     status: int = 499  # nginx's code for a caller that left before any reply
+    grpc_status: Code | None = None
     error: str | None = None
     _listeners: list[Callable[["Trace"], None]] = field(default_factory=list)
 

@@ -13,9 +13,13 @@ class WaitKind(StrEnum):
     """What a call waits for. Each kind has its own estimate."""
 
     PLAIN = auto()  # for an answer, or for its first byte
+    OPENING = auto()  # for a session to open, which says nothing of how long work takes
     FIRST_TOKEN = auto()
     SIZED_TO_FIT = auto()  # for all of a generated answer, which the cap makes as long as the time allows
     WHOLE_TEXT = auto()  # for all of a generated answer of whatever length
+
+
+_FOR_TOKENS = (WaitKind.FIRST_TOKEN, WaitKind.SIZED_TO_FIT)
 
 
 def assembles(spec: GenerationSpec, generation: Generation, *, saves_cpu: bool) -> bool:
@@ -40,7 +44,7 @@ class Forecast:
     def wait_kind(self, call: Call) -> WaitKind:
         generation = self._protocol.generation(call.request)
         if generation is None:
-            return WaitKind.PLAIN
+            return WaitKind.OPENING if call.context.is_session else WaitKind.PLAIN
         if generation.streams_each_token or assembles(self._spec, generation, saves_cpu=call.context.saves_cpu):
             return WaitKind.FIRST_TOKEN
         return WaitKind.SIZED_TO_FIT if self._spec.may_cap and generation.can_cap else WaitKind.WHOLE_TEXT
@@ -55,7 +59,7 @@ class Forecast:
 
     def _need_s(self, wait: WaitKind) -> float | None:
         typical_s = self.of(wait).typical_s(now())
-        if typical_s is None or wait in (WaitKind.PLAIN, WaitKind.WHOLE_TEXT) or not self._spec.may_cap:
+        if typical_s is None or wait not in _FOR_TOKENS or not self._spec.may_cap:
             return typical_s
         return typical_s + (self._spec.fewest_tokens - 1) * (self.per_token.typical_s(now()) or 0)
 
@@ -64,7 +68,7 @@ class Forecast:
         wait = self.wait_kind(call)
         need_s, left_s = self._need_s(wait), call.context.deadline_at - now()
         fits = need_s is None or need_s <= left_s
-        if wait is not WaitKind.PLAIN:
+        if wait not in (WaitKind.PLAIN, WaitKind.OPENING):
             self.per_token.probes.refuses(now(), fits=fits)  # so that a faster pace ends the diversion too
         if not self.of(wait).probes.refuses(now(), fits=fits) or need_s is None:
             return None

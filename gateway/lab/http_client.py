@@ -15,6 +15,7 @@ from gateway.transport.http1.connection import Connection
 from gateway.transport.http1.exchange import Exchange
 from gateway.transport.http1.pool import Pool
 from gateway.transport.http1.request import request_head
+from gateway.transport.http1.response import ResponseReader
 
 JSON = {"content-type": "application/json"}
 
@@ -41,7 +42,7 @@ class HttpClient:
         fields = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         head = request_head(method, parsed.raw_path_qs, origin.host_header, fields, len(body), {})
         connection = self._pool.take(origin) or await self._connector.connect(origin, Connection)
-        reply = await Exchange(connection, method, partial(self._pool.keep, origin)).send((head, body))
+        reply = await Exchange(connection, ResponseReader(method), partial(self._pool.keep, origin)).send((head, body))
         with ClosedOnError(reply):
             yield reply
         reply.close(Outcome.OK)

@@ -6,7 +6,7 @@ from enum import Flag, auto
 from random import Random
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from gateway.core import Call, Service, Trace
+from gateway.core import Call, Service, Trace, WireProtocol
 from gateway.core.registry import Owner, Registry
 from gateway.forecast.forecast import Forecast
 from gateway.forecast.live_schedule import LiveSchedule
@@ -17,7 +17,7 @@ from gateway.layers.admission.limiters import Limiters
 from gateway.plan.compile import PipelineSpec, RouteSpec, StageBudget, StageSpec
 from gateway.plan.schema.plan import Plan
 from gateway.plan.schema.upstream import Upstream
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import protocol_of
 from gateway.protocols.http.protocol import HttpProtocol
 from gateway.runs.run import Reports
 from gateway.runs.table import Runs
@@ -88,6 +88,7 @@ class Site:
     traffic: Traffic
     below: Order
     shard: ReplicaSet | None = None
+    wire: WireProtocol = WireProtocol.HTTP  # gRPC has a stack of its own, with the same state. WebSocket uses HTTP's.
 
     def inner(self, **changes: Any) -> Service:
         """Builds the layers below. A layer that forks calls this once for each route, shard or kind of traffic."""
@@ -112,7 +113,7 @@ class Site:
 
     @property
     def protocol(self) -> HttpProtocol:
-        return PROTOCOLS[self.upstream.kind]
+        return protocol_of(self.upstream.kind, self.wire)
 
     @property
     def replica_sets(self) -> list[ReplicaSet]:
@@ -135,4 +136,5 @@ class Site:
         """The forecast for this shard or, above the shards, for the whole route."""
         members = tuple(each.members for each in ([self.shard] if self.shard else self.replica_sets))
         name = "shard_forecast" if self.shard else "forecast"
-        return self.state(name, lambda: Forecast(self.protocol, self.route.generation), (self.route, members))
+        protocol = protocol_of(self.upstream.kind, WireProtocol.HTTP)  # both stacks share it
+        return self.state(name, lambda: Forecast(protocol, self.route.generation), (self.route, members))

@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gateway.core import ENTRY, WireProtocol
 from gateway.plan.schedule import Schedule, StageTime, schedule
 from gateway.plan.schema.mechanisms import Finish, Tokens
 from gateway.plan.schema.pipeline import DEFAULT_IDLE_MS, Pipeline, Stage
 from gateway.plan.schema.plan import Plan
 
 _TIMER_SLACK_S = 0.002  # timers have a precision of 1 ms, so a gap that idle_ms ended may measure a little less
+_WEBSOCKET_IDLE_MS = 300_000  # as Envoy's stream idle timeout. Nothing else would free a session whose caller is gone.
 _FAIR_SHARE = 0.8  # chosen: some time is always spent before sending, so asking for all would excuse every timeout
 
 
@@ -72,6 +74,7 @@ class StageSpec(NamedTuple):
     observed: bool
     time: StageTime | None  # before anything is learned; None for the entry route
     timeouts: Timeouts
+    session_timeouts: dict[WireProtocol, Timeouts]  # once one is open
     thresholds: SlowThresholds
     routes: tuple[RouteSpec, ...]  # its own first
 
@@ -136,7 +139,9 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> PipelineSpec:
 
 def _stage(pipeline: str, stage: Stage, observed: bool, times: Schedule) -> StageSpec:
     time, thresholds = times.stages.get(stage.name), slow_thresholds(stage, times)
-    return StageSpec(pipeline, stage, observed, time, _timeouts(stage), thresholds, _routes(stage))
+    return StageSpec(
+        pipeline, stage, observed, time, _timeouts(stage), _session_timeouts(stage), thresholds, _routes(stage)
+    )
 
 
 def _timeouts(stage: Stage) -> Timeouts:
@@ -144,6 +149,15 @@ def _timeouts(stage: Stage) -> Timeouts:
     idle_ms = stage.idle_ms or (DEFAULT_IDLE_MS if until_first_token else None)
     limits_s = ((limit_ms or math.inf) / 1000 for limit_ms in (stage.first_token_ms, idle_ms, stage.stream_ms))
     return Timeouts(until_first_token, *limits_s)
+
+
+def _session_timeouts(stage: Stage) -> dict[WireProtocol, Timeouts]:
+    own = _timeouts(stage)
+    idle_ms = None if stage.name == ENTRY else stage.idle_ms  # an entry stage's is meant for a stream of tokens
+    return {
+        WireProtocol.GRPC: own,
+        WireProtocol.WEBSOCKET: Timeouts(idle_s=(idle_ms or _WEBSOCKET_IDLE_MS) / 1000, stream_s=own.stream_s),
+    }
 
 
 def slow_thresholds(stage: Stage, times: Schedule) -> SlowThresholds:

@@ -24,7 +24,7 @@ def covered(spans: Iterable[Span], since: float, until: float) -> float:
 
 
 def pause_of(trace: Trace) -> Span | None:
-    if not trace.context.is_charged_to_first_token or trace.first_token_at is None:
+    if not trace.context.stops_run_clock or trace.first_token_at is None:
         return None
     return trace.first_token_at, math.inf if trace.ended_at is None else trace.ended_at
 

@@ -1,11 +1,13 @@
 """Handles CORS for every upstream, so that a page can also read fallbacks and the gateway's own errors."""
 
 from gateway.core import Outcome, Reply
+from gateway.core.failures import Rejected
 from gateway.core.http import headers as h
 from gateway.plan.schema.access import Cors
 
 _EXPOSE = b"access-control-expose-headers"
 _EXPOSED = (h.OUTCOME, h.DECISIONS, h.REMAINING, h.BUDGET_ID, b"server-timing, age, retry-after, x-should-retry")
+_NOT_AMONG = "This origin is not among the plan's cors.origins."
 _MAX_AGE_S = b"600"  # chosen: few preflights, and yet an edit of the origins soon takes effect
 
 
@@ -17,7 +19,7 @@ class CorsPolicy:
     def preflight(self, request: h.Headers) -> Reply:
         vary = (b"vary", b"origin, access-control-request-method, access-control-request-headers")
         if not (allowing := self._allowing(request)):
-            cause = b"This origin is not among the plan's cors.origins."
+            cause = _NOT_AMONG.encode()
             about = [(h.CONTENT_TYPE, b"text/plain"), (h.CONTENT_LENGTH, b"%d" % len(cause))]
             return Reply(403, [vary, *about, (h.OUTCOME, Outcome.REJECTED.encode())], cause)
         asked = {
@@ -26,6 +28,13 @@ class CorsPolicy:
             b"access-control-max-age": _MAX_AGE_S,
         }
         return Reply(204, [vary, *allowing, *((name, value) for name, value in asked.items() if value)])
+
+    def check_handshake(self, request: h.Headers) -> None:
+        """Refuse a WebSocket from another page. A browser asks nobody before it opens one."""
+        origin = h.first(request, b"origin")
+        is_own = origin is None or origin.partition(b"://")[2] == h.first(request, b"host")
+        if not (is_own or self._allowing(request)):
+            raise Rejected(403, "origin_refused", _NOT_AMONG)
 
     def without_allowed_origin(self, request: h.Headers) -> h.Headers:
         """Remove an allowed `Origin`, for an upstream that would check it again by its own list."""

@@ -103,7 +103,7 @@ class Gateway:
     async def run(self) -> None:
         """Serves until `stop`, and then until the calls under way have ended."""
         async with contextlib.AsyncExitStack() as cleanup, self._tasks as tasks:
-            cleanup.callback(self._transport.close)
+            cleanup.push_async_callback(self._transport.close)
             tasks.create_task(self._admin.run_until_stopped())
             lag = tasks.create_task(watch_loop_lag(self._recorder.metrics.loop_lag, self._proxy.loop_lag))
             self._watch_replicas()

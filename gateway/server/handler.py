@@ -5,10 +5,9 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-from gateway.core import ENTRY, Branch, Call, Context, Outcome, Reply, Stream, Trace, now, unix_time
+from gateway.core import ENTRY, Branch, Call, Context, Outcome, Reply, Stream, Trace, WireProtocol, grpc, now, unix_time
 from gateway.core.bodies.buffers import Buffers, BufferUsage
-from gateway.core.bodies.upload import Upload
-from gateway.core.failures import Failure, Fault, InternalError, Rejected, Shed, TimedOut, too_large
+from gateway.core.failures import Failure, Fault, InternalError, Shed, TimedOut, too_large
 from gateway.core.http import headers as h
 from gateway.core.timers import Timer
 from gateway.protocols import likely_protocol
@@ -16,7 +15,7 @@ from gateway.protocols.http.protocol import HttpProtocol
 from gateway.server.caller import Caller, CallerLeft
 from gateway.server.cors import CorsPolicy
 from gateway.server.keys import Keys
-from gateway.server.response import BODILESS, reply_for, response_headers
+from gateway.server.response import reply_for, response_headers
 from gateway.server.routing import route
 from gateway.stack.stacks import Stacks
 from gateway.telemetry.recorder import Recorder
@@ -46,9 +45,11 @@ class Handler:
         self._serving, self._caller = serving, caller
         self._request_bytes = BufferUsage(serving.buffers)
         self._answer_bytes = BufferUsage(serving.buffers, is_for_answers=True)
-        self._context = Context(now(), unix_time(), self._answer_bytes)
+        self._context = Context(
+            now(), unix_time(), self._answer_bytes, wire=caller.wire, caller_leaves_at=caller.leaves_at
+        )
         self._trace = Trace(self._context)
-        self._upload = Upload(caller.head.declared_size, serving.max_body_bytes, self._request_bytes)
+        self._upload = caller.new_upload(serving.max_body_bytes, self._request_bytes)
         self._protocol: HttpProtocol | None = None
         self._route = caller.head.path
         self._reply: Reply | None = None
@@ -91,8 +92,8 @@ class Handler:
         trace.finish(outcome, now())
 
     @property
-    def holds_a_run(self) -> bool:
-        return self._context.stage == ENTRY and self._trace.linked
+    def is_with_application(self) -> bool:
+        return self._context.stage == ENTRY and (self._trace.linked or self._context.is_session)
 
     def end_stream(self) -> None:
         if self._reply is not None and self._reply.stream is not None:
@@ -147,8 +148,8 @@ class Handler:
 
     def _check(self) -> None:
         serving, size = self._serving, self._upload.declared_size or 0
-        if (h.first(self._caller.head.headers, b"upgrade") or b"").lower() == b"websocket":
-            raise Rejected(400, "websocket_unsupported", "WebSocket is not covered; connect to the server directly.")
+        if self._context.wire is WireProtocol.WEBSOCKET and serving.cors is not None:
+            serving.cors.check_handshake(self._caller.head.headers)
         if size > serving.max_body_bytes:
             raise too_large(serving.max_body_bytes)
         self._request_bytes.check(size)
@@ -157,19 +158,30 @@ class Handler:
 
     def _fail(self, failure: Failure) -> Outcome:
         self._trace.error = failure.code
-        if not self._head_sent:  # otherwise the answer is left without its end, so that it is not taken for whole
-            protocol = self._protocol or likely_protocol(self._route)
-            self._answer(reply_for(failure, protocol, self._route, self._trace, now()))
+        protocol = self._protocol or likely_protocol(self._route, self._context.wire)
+        reply = reply_for(failure, protocol, self._route, self._trace, now())
+        if self._head_sent:  # the answer is left without its end, so that it is not taken for whole
+            self._caller.break_off(reply.trailers)
+            self._note_status(reply)
+        else:
+            self._answer(reply)
         return failure.outcome
 
     def _headers(self, reply: Reply) -> h.Headers:
         head, cors = self._caller.head, self._serving.cors
         headers = response_headers(reply, self._trace, head.method, now())
-        return headers if cors is None else cors.applied(headers, head.headers)
+        return (
+            headers if cors is None or self._context.wire is WireProtocol.GRPC else cors.applied(headers, head.headers)
+        )
 
     def _answer(self, reply: Reply) -> None:
-        self._caller.answer(reply.status, self._headers(reply), b"" if reply.status in BODILESS else reply.body)
+        self._caller.answer(reply, self._headers(reply))
         self._trace.status, self._head_sent = reply.status, True
+        self._note_status(reply)
+
+    def _note_status(self, reply: Reply) -> None:
+        if self._context.wire is WireProtocol.GRPC:
+            self._trace.grpc_status = grpc.code_in(reply.trailers)
 
     async def _stream(self, reply: Reply, stream: Stream) -> None:
         caller, context, limit = self._caller, self._context, None
@@ -186,7 +198,8 @@ class Handler:
                     await caller.room()
                 if not (chunk := await stream.read()):
                     break
-            caller.end()
+            caller.end(reply.trailers)
+            self._note_status(reply)
         finally:
             if limit is not None:
                 limit.cancel()

@@ -32,9 +32,13 @@ def listen(host: str, port: int) -> socket.socket:
     raise CannotListen(f"Cannot listen on {host}:{port}: {reason}.")
 
 
-def url_of(listener: socket.socket, scheme: str = "http", port: int | None = None) -> str:
+def address_of(listener: socket.socket, port: int | None = None) -> str:
     host, own_port, *_ = listener.getsockname()
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port or own_port}"
+    return f"{f'[{host}]' if ':' in host else host}:{port or own_port}"
+
+
+def url_of(listener: socket.socket, scheme: str = "http", port: int | None = None) -> str:
+    return f"{scheme}://{address_of(listener, port)}"
 
 
 class Host(uvicorn.Server):

@@ -5,58 +5,104 @@ import contextlib
 import socket
 import ssl
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
+from gateway.core.attempt import Pems
+from gateway.core.grpc import longest_message
 from gateway.plan.schema.plan import Plan
+from gateway.server.caller import ConnectionLimit
 from gateway.server.hosting import CannotListen, listen
-from gateway.server.http1.connection import ConnectionLimit, Port
+from gateway.server.http1.connection import Port
 from gateway.server.http1.listener import Listener
 from gateway.server.proxy import Proxy
+
+# The gRPC library has its own limit on a message. With this much room, the gateway's refusal is usually the one seen.
+_MESSAGE_ROOM = 2
+
+
+class _Key(NamedTuple):
+    name: str  # in the plan
+    port: int | None
+
+
+_MAIN = _Key("port", None)
+
+
+class _AnyListener(Protocol):
+    has_started: bool
+
+    def retire_connections(self) -> None: ...
+
+    def stop(self, *, at_once: bool = False) -> None: ...
+
+    async def run(self) -> None: ...
 
 
 class Listeners:
     def __init__(self, main: socket.socket, plan: Plan, count_refusal: Callable[[str], None]) -> None:
         self._address, self._limit = main.getsockname()[0], ConnectionLimit(count_refusal)
-        self._tls = self._first_tls = None if plan.tls is None else plan.tls.context
+        self._tls, self._first_tls = plan.tls, None if plan.tls is None else plan.tls.context
         if self._first_tls is not None:
             self._first_tls.sni_callback = self._use_the_latest_certificate
-        self._unserved: dict[int | None, socket.socket] = {None: main}
-        self._by_port: dict[int | None, Listener] = {}
-        self._tasks: dict[Listener, asyncio.Task[None]] = {}
+        self._unserved = {_MAIN: main}
+        self._by_port: dict[_Key, _AnyListener] = {}
+        self._tasks: dict[_AnyListener, asyncio.Task[None]] = {}
+        self._max_message_mb = 0.0
         self.follow(plan)
 
     def _use_the_latest_certificate(self, connection: Any, _name: str | None, _context: ssl.SSLContext) -> None:
-        connection.context = self._tls
+        connection.context = self._tls and self._tls.context
+
+    def _latest_pems(self) -> Pems:
+        return self._tls.pems if self._tls else Pems()
 
     def follow(self, plan: Plan) -> None:
         """Match the open ports to a plan, or raise CannotListen and change nothing. New ports wait for `serve`."""
         if (plan.tls is None) != (self._tls is None):
             raise CannotListen("Turning `tls` on or off takes a restart.")
-        stages = {s.port: f"{name}/{s.name}" for name, each in plan.pipelines.items() for s in each.called if s.port}
+        stages = {
+            _Key(key, port): f"{name}/{stage.name}"
+            for name, pipeline in plan.pipelines.items()
+            for stage in pipeline.called
+            for key, port in (("port", stage.port), ("grpc_port", stage.grpc_port))
+            if port
+        }
+        keeps_grpc = any(key.name == "grpc_port" and key in stages for key in self._by_port)
+        if keeps_grpc and plan.limits.max_body_mb > self._max_message_mb:
+            raise CannotListen(f"With a gRPC port, a limits.max_body_mb over {self._max_message_mb:g} takes a restart.")
         with contextlib.ExitStack() as undo:
-            opened: dict[int | None, socket.socket] = {}
-            for port in stages.keys() - self._by_port.keys() - self._unserved.keys():
+            opened: dict[_Key, socket.socket] = {}
+            for key in stages.keys() - self._by_port.keys() - self._unserved.keys():
                 try:
-                    opened[port] = undo.enter_context(listen(self._address, port))
+                    opened[key] = undo.enter_context(listen(self._address, key.port or 0))
                 except CannotListen as error:
-                    raise CannotListen(f"{error} Give stage {stages[port]} another `port`.") from None
+                    raise CannotListen(f"{error} Give stage {stages[key]} another `{key.name}`.") from None
             undo.pop_all()
         self._unserved.update(opened)
-        self._limit.most = plan.limits.max_connections
-        self._tls = plan.tls.context if plan.tls else None
-        for gone in [port for port in self._by_port if port is not None and port not in stages]:
+        self._limit.most, self._tls = plan.limits.max_connections, plan.tls
+        if not keeps_grpc:
+            self._max_message_mb = _MESSAGE_ROOM * plan.limits.max_body_mb
+        for gone in [key for key in self._by_port if key != _MAIN and key not in stages]:
             self._by_port.pop(gone).stop()
 
     def serve(self, proxy: Proxy, tasks: asyncio.TaskGroup) -> None:
         while self._unserved:
-            port, listening = self._unserved.popitem()
-            listener = self._by_port[port] = Listener(listening, Port(proxy.serve, self._limit, port), self._first_tls)
+            key, listening = self._unserved.popitem()
+            listener = self._by_port[key] = self._listener(key, listening, proxy)
             self._tasks[listener] = tasks.create_task(listener.run())
         self._tasks = {listener: task for listener, task in self._tasks.items() if not task.done()}
 
+    def _listener(self, key: _Key, listening: socket.socket, proxy: Proxy) -> _AnyListener:
+        if key.name == "port":
+            return Listener(listening, Port(proxy.serve, self._limit, key.port), self._first_tls)
+        from gateway.server.grpc.listener import GrpcListener
+
+        most_bytes = longest_message(self._max_message_mb * (1 << 20))
+        return GrpcListener(listening, proxy.serve, self._limit, most_bytes, self._latest_pems if self._tls else None)
+
     @property
     def have_started(self) -> bool:
-        return None in self._by_port and self._by_port[None].has_started
+        return _MAIN in self._by_port and all(listener.has_started for listener in self._by_port.values())
 
     def retire_connections(self) -> None:
         for listener in self._by_port.values():

@@ -37,7 +37,7 @@ class Proxy(Serving):
             # Before keys and routes: a browser sends no key with it, and would hide a 404 for the call itself.
             if self.cors is not None and h.is_preflight(caller.head.method, caller.head.headers):
                 reply = self.cors.preflight(caller.head.headers)
-                caller.answer(reply.status, reply.headers, reply.body)
+                caller.answer(reply, reply.headers)
                 await caller.room()
                 caller.close()
             else:
@@ -47,7 +47,7 @@ class Proxy(Serving):
 
     @property
     def has_entry_calls(self) -> bool:
-        return any(handler.holds_a_run for handler in self._handlers)
+        return any(handler.is_with_application for handler in self._handlers)
 
     def end_streams(self) -> None:
         """Ends every open stream the way its deadline would."""

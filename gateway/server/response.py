@@ -2,7 +2,7 @@
 
 import math
 
-from gateway.core import Outcome, Reply, Trace
+from gateway.core import Outcome, Reply, Trace, WireProtocol
 from gateway.core.failures import Failure, Shed
 from gateway.core.http import headers as h
 from gateway.protocols.http.protocol import HttpProtocol
@@ -18,7 +18,8 @@ def reply_for(failure: Failure, protocol: HttpProtocol, route: str, trace: Trace
     reply = failure.answer or protocol.error(route, failure.status, failure.code, trace.describe(failure, now))
     reply.outcome = failure.outcome
     if isinstance(failure, Shed) and failure.retry_after_s is not None:
-        reply.headers.append((b"retry-after", b"%d" % max(math.ceil(failure.retry_after_s), 1)))
+        fields = reply.trailers if trace.context.wire is WireProtocol.GRPC else reply.headers  # where its client looks
+        fields.append((b"retry-after", b"%d" % max(math.ceil(failure.retry_after_s), 1)))
     if failure.code == "invalid_key":
         reply.headers.append((b"www-authenticate", b"X-Gateway-Key"))
     return reply
@@ -37,7 +38,7 @@ def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.H
     if context.budget_id:
         left_ms = (context.started_at + context.remaining_s - now) * 1000
         headers += [(h.BUDGET_ID, context.budget_id.encode()), (h.REMAINING, b"%d" % max(left_ms, 0))]
-    if context.is_charged_to_first_token and reply.stream is not None:
+    if context.stops_run_clock and reply.stream is not None:
         headers.append((h.UNTIL, b"first_token"))
     if trace.decisions:
         headers.append((h.DECISIONS, ", ".join(decision.action for decision in trace.decisions).encode()))

@@ -2,7 +2,7 @@
 
 from urllib.parse import unquote
 
-from gateway.core import ENTRY, Request, Trace
+from gateway.core import ENTRY, Request, Trace, WireProtocol
 from gateway.core.bodies.upload import Upload
 from gateway.core.failures import Rejected
 from gateway.core.http import headers as h
@@ -14,23 +14,27 @@ from gateway.server.keys import Keys, digest_of
 from gateway.stack.stacks import Endpoint, Stacks
 
 # The server has answered `Expect` by reading the body.
-_NOT_FORWARDED = h.HOP_BY_HOP | {b"host", b"expect", b"proxy-authorization", h.ENTRY}
+_NOT_FORWARDED = h.HOP_BY_HOP | {b"host", b"expect", b"proxy-authorization", h.ENTRY, h.STAGE}
 _NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {h.GATEWAY_KEY}
 
 
 def route(stacks: Stacks, keys: Keys | None, caller: Caller, upload: Upload, trace: Trace) -> tuple[Endpoint, Request]:
     """Return a request's endpoint and its Request, or raise Rejected."""
     head, target, port = caller.head, caller.head.path, caller.peer.stage_port
+    is_grpc = caller.wire is WireProtocol.GRPC
     if port is None:
         _, pipeline, stage, rest = [*target.split("/", 3), "", "", ""][:4]
         if "%" in target:
             pipeline, stage = unquote(pipeline), unquote(stage)
         endpoint, way_in = stacks.endpoints.get(pipeline, {}).get(stage), stage == ENTRY and "entry"
     else:
-        endpoint, rest, way_in = stacks.by_port.get(port), target.removeprefix("/"), "ports"
+        endpoint = _by_metadata(stacks, port, head.headers) if is_grpc else stacks.by_port.get(port)
+        rest, way_in = target.removeprefix("/"), "ports"
     # First, since a 404 lists the plan's names.
     if keys is not None and not (endpoint and way_in in keys.open):
         keys.check(head.headers)
+    if endpoint is None and port in stacks.by_grpc_port:
+        raise _unknown_on_port(list(stacks.by_grpc_port[port]), head.headers)
     if endpoint is None and port is not None:
         raise Rejected(404, "unknown_stage", f"Port {port} no longer belongs to a stage.")
     if endpoint is None:
@@ -46,6 +50,20 @@ def route(stacks: Stacks, keys: Keys | None, caller: Caller, upload: Upload, tra
     prefix = f"/{spec.name}" if port is None else ""
     key = b"" if keys is None else digest_of(head.headers)
     return endpoint, Request(head.method, path, route_of(path), head.query, headers, upload, prefix, key)
+
+
+def _by_metadata(stacks: Stacks, port: int, headers: h.Headers) -> Endpoint | None:
+    endpoints, named = stacks.by_grpc_port.get(port, {}), h.first(headers, h.STAGE)
+    if named is not None:
+        return endpoints.get(h.as_text(named).strip("/ "))
+    return next(iter(endpoints.values())) if len(endpoints) == 1 else None
+
+
+def _unknown_on_port(known: list[str], headers: h.Headers) -> Rejected:
+    if (named := h.first(headers, h.STAGE)) is not None:
+        return Rejected(404, "unknown_stage", f"On this port: {_not_among('stage', h.as_text(named), known)}")
+    cause = f"Stages share this port, so send the metadata x-budget-stage, with one of: {', '.join(known)}."
+    return Rejected(404, "unknown_stage", cause)
 
 
 def _unknown(stacks: Stacks, pipeline: str, stage: str) -> Rejected:

@@ -7,6 +7,7 @@ from gateway.layers.admission.concurrency_limit import limit_concurrency
 from gateway.layers.admission.orphaned_work import count_orphaned_work
 from gateway.layers.admission.run_admission import admit_runs
 from gateway.layers.batching.batch import batch
+from gateway.layers.buffering.buffer_message import buffer_message
 from gateway.layers.buffering.buffer_request import buffer_request
 from gateway.layers.buffering.buffer_response import buffer_response
 from gateway.layers.buffering.error_bodies import reject_error_bodies
@@ -57,6 +58,7 @@ PER_STAGE: Order = (
     (entry, WORK),  # on an entry route, in place of the next: it starts the run that the stages will join
     (budget, WORK),  # everything below works to the deadline that it sets
     (buffer_request, WORK | SIDE),  # under the deadline; above the fallbacks, which need the body to shape an answer
+    (buffer_message, WORK | SIDE),  # the same for gRPC
     (wait_if_uncut, ENFORCED),  # needs the body; above all else that works to the deadline
     (keep_models_loaded, WORK),  # needs the body; above the fallbacks, which would hide its refusal
     (admit_runs, ENFORCED),  # above the fallbacks, which would let a refused run go on

@@ -1,9 +1,11 @@
 """Builds every stage's stack from a plan. Building changes nothing that is in use; `commit` does, in one step."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from gateway.core import Service
+from gateway.core import Call, Reply, Service, WireProtocol
+from gateway.core.failures import Rejected
 from gateway.core.registry import Owner, Registry
 from gateway.forecast.live_schedule import LiveSchedule
 from gateway.forecast.pace import Paces
@@ -50,10 +52,21 @@ class Stacks:
         state = self.upstreams, self.limiters, self.cache, self.runs, self.schedules, self.paces
         shared = Shared(plan, dependencies, registry, link, *state, order.PER_REPLICA_SET)
         self.endpoints: dict[str, dict[str, Endpoint]] = {}
+        self.by_grpc_port: dict[int, dict[str, Endpoint]] = {}  # and then by "pipeline/stage"
         for name, pipeline in compile_plan(plan).items():
             registry.on_commit(partial(self.runs[name].follow, pipeline, link))
             _follow_schedule(shared, name, pipeline)
-            self.endpoints[name] = {key: _endpoint(shared, pipeline, stage) for key, stage in pipeline.stages.items()}
+            self.endpoints[name] = {}
+            for key, stage in pipeline.stages.items():
+                traffic = Traffic.OBSERVED if stage.observed else Traffic.ENFORCED
+                site = Site(shared, pipeline, stage, stage.routes[0], traffic, order.ORDER)
+                self.endpoints[name][key] = _endpoint(site)
+                shared.services[stage.name] = self.endpoints[name][key].service
+                if (port := stage.planned.grpc_port) is not None:
+                    self.by_grpc_port.setdefault(port, {})[stage.name] = _endpoint(
+                        replace(site, wire=WireProtocol.GRPC)
+                    )
+                _check_health(site)
         everything = [each for stages in self.endpoints.values() for each in stages.values()]
         self.by_port = {each.spec.planned.port: each for each in everything if each.spec.planned.port}
 
@@ -71,11 +84,16 @@ def _follow_schedule(shared: Shared, name: str, pipeline: PipelineSpec) -> None:
     shared.registry.on_commit(partial(shared.schedules[name].follow, shared.plan, name, pipeline, budgets, times))
 
 
-def _endpoint(shared: Shared, pipeline: PipelineSpec, stage: StageSpec) -> Endpoint:
-    traffic = Traffic.OBSERVED if stage.observed else Traffic.ENFORCED
-    site = Site(shared, pipeline, stage, stage.routes[0], traffic, order.ORDER)
-    for route in () if stage.observed else stage.routes:  # observe mode sends nothing of its own
-        for replica_set in shared.upstreams.by_upstream[route.upstream]:
-            replica_set.check_health(site.direct(replica_set, Traffic.HEALTH))
-    service = shared.services[stage.name] = site.inner()
-    return Endpoint(stage, pipeline.budget_s, site.protocol, service)
+def _endpoint(site: Site) -> Endpoint:
+    async def refuse(call: Call) -> Reply:
+        cause = f"Its upstream speaks only gRPC. Call the gateway over gRPC, on port {site.stage.planned.grpc_port}."
+        raise Rejected(400, "wrong_protocol", cause)
+
+    is_spoken = site.upstream.speaks_http or site.wire is WireProtocol.GRPC
+    return Endpoint(site.stage, site.pipeline.budget_s, site.protocol, site.inner() if is_spoken else refuse)
+
+
+def _check_health(site: Site) -> None:
+    for route in () if site.stage.observed else site.stage.routes:  # observe mode sends nothing of its own
+        for replica_set in site.shared.upstreams.by_upstream[route.upstream]:
+            replica_set.check_health(replace(site, wire=replica_set.health_wire).direct(replica_set, Traffic.HEALTH))

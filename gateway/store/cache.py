@@ -17,10 +17,12 @@ class Entry(NamedTuple):
     body: bytes
     stored_at: float
     expires_at: float
+    trailers: tuple[tuple[bytes, bytes], ...] = ()
 
     @property
     def size(self) -> int:
-        return len(self.body) + sum(len(name) + len(value) + 128 for name, value in self.headers) + _OVERHEAD_BYTES
+        fields = *self.headers, *self.trailers
+        return len(self.body) + sum(len(name) + len(value) + 128 for name, value in fields) + _OVERHEAD_BYTES
 
 
 class Cache:

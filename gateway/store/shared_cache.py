@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import orjson
@@ -22,8 +23,8 @@ class SharedCache:
     def put(self, key: bytes, entry: Entry) -> None:
         life_ms = int((entry.expires_at - entry.stored_at) * 1000)
         if life_ms > 0 and entry.size <= MAX_SHARED_BYTES:
-            headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in entry.headers]
-            raw = b"%b\n%b" % (orjson.dumps([entry.status, headers, life_ms]), entry.body)
+            head = [entry.status, _as_text(entry.headers), life_ms, _as_text(entry.trailers)]
+            raw = b"%b\n%b" % (orjson.dumps(head), entry.body)
             self.link.ask("SET", self._key(key), raw, "PX", life_ms)
 
     def fetch(self, key: bytes) -> asyncio.Future[Any]:
@@ -35,12 +36,21 @@ class SharedCache:
     def _keep(self, key: bytes, raw: bytes, left_ms: int) -> None:
         head, _, body = raw.partition(b"\n")
         with contextlib.suppress(ValueError, TypeError, AttributeError):  # from another release, perhaps
-            status, pairs, life_ms, *_ = orjson.loads(head)
-            headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in pairs]
+            status, headers, life_ms, *more = orjson.loads(head)
+            trailers = tuple(_as_bytes(more[0] if more else ()))
             expires_at, known = now() + left_ms / 1000, self._own.get(key)
-            entry = Entry(int(status), headers, body, expires_at - life_ms / 1000, expires_at)
+            stored_at = expires_at - life_ms / 1000
+            entry = Entry(int(status), _as_bytes(headers), body, stored_at, expires_at, trailers)
             if known is None or known.stored_at < entry.stored_at:
                 self._own.put(key, entry)
 
     def _key(self, key: bytes) -> str:
         return f"{self.link.prefix}:answer:{key.hex()}"
+
+
+def _as_text(fields: Iterable[tuple[bytes, bytes]]) -> list[tuple[str, str]]:
+    return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in fields]
+
+
+def _as_bytes(fields: Iterable[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode("latin-1"), value.encode("latin-1")) for name, value in fields]

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from gateway.core import Trace, to_ms, unix_time
+from gateway.core import Trace, WireProtocol, to_ms, unix_time
 from gateway.core.attempt import AttemptRecord
 from gateway.core.bodies.body import present
 from gateway.runs.run import Run
@@ -29,6 +29,8 @@ def call_line(trace: Trace) -> Line:
     line["elapsed_ms"], line["outcome"], line["status"] = to_ms(trace.elapsed_s), trace.outcome, trace.status
     priority, queue_s = context.priority if trace.is_ranked else trace.asked_priority, trace.queue_s
     details = (
+        ("protocol", None if context.wire is WireProtocol.HTTP else context.wire),
+        ("grpc_status", None if trace.grpc_status is None else trace.grpc_status.name),
         ("error", trace.error),
         ("shortened", trace.shortened or None),
         ("apologised", trace.apologised or None),

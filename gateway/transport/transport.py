@@ -1,18 +1,24 @@
-"""Which connection a request may take."""
+"""Which protocol and which connection a request may take."""
 
 import asyncio
 from collections.abc import Awaitable
 from functools import partial
+from typing import TYPE_CHECKING
 
-from gateway.core import Call, Outcome, Reply, now
+from gateway.core import Call, Outcome, Reply, WireProtocol, now
 from gateway.core.failures import UpstreamFailed
 from gateway.transport import connection_reuse
 from gateway.transport.connector import Connector, Origin, origin_of
 from gateway.transport.http1.connection import Connection
 from gateway.transport.http1.exchange import Exchange
 from gateway.transport.http1.pool import Pool
-from gateway.transport.http1.request import framed
+from gateway.transport.http1.request import framed, handshake
+from gateway.transport.http1.response import ResponseReader
+from gateway.transport.http1.websocket import WebSocket
 from gateway.upstreams.per_replica import PerReplica
+
+if TYPE_CHECKING:  # gRPC is an extra
+    from gateway.transport.grpc.transport import GrpcTransport
 
 
 class Transport:
@@ -21,12 +27,19 @@ class Transport:
     def __init__(self) -> None:
         self._connector, self._pooled, self._handed_over = Connector(), Pool(), Pool(connection_reuse.WINDOW_S)
         self._reuses = PerReplica(connection_reuse.ConnectionReuse)
+        self._grpc: GrpcTransport | None = None
 
     async def __call__(self, call: Call) -> Reply:
+        if (wire := call.context.wire) is WireProtocol.GRPC:
+            self._grpc = self._grpc or _new_grpc_transport()
+            return await self._grpc(call)
         attempt, query, pool = call.attempt, call.request.query, None
         scheme, _, host, path = attempt.url.split("/", 3)
         origin = origin_of(f"{scheme}//{host}", attempt.tls, attempt.replica.host)
         target = f"/{path}?{query}" if query else f"/{path}"
+        if wire is WireProtocol.WEBSOCKET:
+            session = WebSocket(await self._connector.connect(origin, Connection))
+            return await session.open(handshake(call, target, origin.host_header), call.request)
         # An upstream may close an idle connection just as a request goes out, and nothing shows whether
         # it read that request. So only a call that may be sent twice takes a pooled connection.
         if call.request.repeatable:
@@ -67,9 +80,17 @@ class Transport:
             reply.on_close(watch)
         return reply
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._pooled.close()
         self._handed_over.close()
+        if self._grpc is not None:
+            await self._grpc.close()
+
+
+def _new_grpc_transport() -> "GrpcTransport":
+    from gateway.transport.grpc.transport import GrpcTransport
+
+    return GrpcTransport()
 
 
 def _send(call: Call, connection: Connection, origin: Origin, target: str, pool: Pool | None) -> Awaitable[Reply]:
@@ -80,4 +101,4 @@ def _send(call: Call, connection: Connection, origin: Origin, target: str, pool:
         connection.transport.close()
         raise
     keep = None if pool is None else partial(pool.keep, origin)
-    return Exchange(connection, call.request.method, keep).send(start, rest)
+    return Exchange(connection, ResponseReader(call.request.method), keep).send(start, rest)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from urllib.parse import urlsplit
 
 from gateway.core import Replica, Service, Traits
@@ -35,20 +35,29 @@ class ResolvedUrls:
         self.traits = Traits()
         self.addresses: dict[str, list[str]] = {}  # by URL, as last resolved
 
-    def replicas(self, urls: list[str]) -> list[Replica]:
-        """One replica for each address. Until a name has been resolved, it is itself the one replica."""
-        by_url: dict[str, str | None] = {}
-        for url in urls:
-            parts = urlsplit(url.removeprefix(DNS))
-            port = "" if parts.port is None else f":{parts.port}"
-            found = [parts._replace(netloc=address + port).geturl() for address in self.addresses.get(url, ())]
-            by_url |= dict.fromkeys(found or [parts.geturl()], parts.netloc if found else None)
-        return [Replica(self._upstream, url, host, self.traits) for url, host in by_url.items()]
+    def replicas(self, urls: Mapping[str, str]) -> list[Replica]:
+        """One replica for each address. Until a name has been resolved, it is itself the one replica.
+
+        `urls` gives each URL's gRPC address, which may be empty.
+        """
+        by_url: dict[str, Replica] = {}
+        for url, grpc_url in urls.items():
+            addresses: list[str | None] = [*self.addresses.get(url, ())] or [None]
+            for address in addresses:
+                host, found = address and urlsplit(url.removeprefix(DNS)).netloc, _at(url, address)
+                by_url[found] = Replica(self._upstream, found, host, self.traits, grpc_url and _at(grpc_url, address))
+        return list(by_url.values())
+
+
+def _at(url: str, address: str | None) -> str:
+    parts = urlsplit(url.removeprefix(DNS))
+    port = "" if parts.port is None else f":{parts.port}"
+    return parts._replace(netloc=parts.netloc if address is None else address + port).geturl()
 
 
 class Discovery:
     def __init__(
-        self, members: Membership, resolved: ResolvedUrls, urls: list[str], ramp_s: float, lookup: Resolve
+        self, members: Membership, resolved: ResolvedUrls, urls: Mapping[str, str], ramp_s: float, lookup: Resolve
     ) -> None:
         self._members, self._resolved, self._urls, self._ramp_s, self._lookup = members, resolved, urls, ramp_s, lookup
         self._config: tuple[Service, HealthConfig] | None = None

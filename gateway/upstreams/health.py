@@ -4,7 +4,7 @@ import asyncio
 import logging
 from typing import NamedTuple
 
-from gateway.core import Attempt, Call, Outcome, Replica, Request, Service, now
+from gateway.core import Attempt, Call, Outcome, Replica, Reply, Request, Service, WireProtocol, grpc, now
 from gateway.core.bodies.body import Body, dump
 from gateway.core.bodies.upload import Upload
 from gateway.core.failures import Failure
@@ -23,12 +23,19 @@ def shows_health(status: int) -> bool:
     return status < 500 and status != 400
 
 
+def status_of_check(reply: Reply, wire: WireProtocol) -> int:
+    """A gRPC server says in the message of an OK answer that it is not ready."""
+    is_not_serving = wire is WireProtocol.GRPC and reply.status == 200 and not reply.body.startswith(grpc.SERVING)
+    return 503 if is_not_serving else reply.status
+
+
 class HealthConfig(NamedTuple):
     health_path: str | None
     traits_path: str | None
     health: Health
     warm_up: list[WarmUp]
     keep_warm_s: float | None
+    wire: WireProtocol
 
 
 class HealthChecker:
@@ -113,7 +120,7 @@ class HealthChecker:
         path, _, query = target.partition("?")
         headers = [(h.CONTENT_TYPE, b"application/json")] if body else []
         request = Request(method, path, path, query, headers, Upload(0), body=Body(body))
-        call = Call.of_gateway(request, now() + timeout_s)
+        call = Call.of_gateway(request, now() + timeout_s, self._config.wire)
         try:
             reply = await self._send(call.with_attempt(Attempt(self._replica)))
         except Failure as failure:
@@ -125,4 +132,4 @@ class HealthChecker:
             return None
         finally:
             reply.close(Outcome.OK)
-        return reply.status
+        return status_of_check(reply, self._config.wire)

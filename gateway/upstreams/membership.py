@@ -60,6 +60,8 @@ class Membership:
         """Set the replicas. Known ones keep their state, and calls under way on removed ones run to their end."""
         known = {(replica.url, replica.host): replica for replica in self.replicas}
         self.replicas, self._ramp_s = [known.pop((each.url, each.host), each) for each in replicas], ramp_s
+        for kept, stated in zip(self.replicas, replicas, strict=True):
+            kept.grpc_url = stated.grpc_url
         for gone in known.values():
             self.states[gone].failed_checks = _FAILED_CHECKS
 

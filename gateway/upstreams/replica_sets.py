@@ -4,12 +4,12 @@ import asyncio
 from dataclasses import dataclass
 from random import Random
 
-from gateway.core import Service
+from gateway.core import Service, WireProtocol
 from gateway.core.registry import Registry
 from gateway.plan.schema.mechanisms import Health
 from gateway.plan.schema.plan import Plan
 from gateway.plan.schema.upstream import Upstream
-from gateway.protocols import PROTOCOLS
+from gateway.protocols import protocol_of
 from gateway.upstreams.discovery import Discovery, Resolve, ResolvedUrls
 from gateway.upstreams.health import HealthConfig
 from gateway.upstreams.membership import Membership
@@ -29,12 +29,16 @@ class ReplicaSet:
     def is_same_service(self, upstream: Upstream, urls: list[str]) -> bool:
         return upstream.kind == self.planned.kind and not set(urls).isdisjoint(self.urls)
 
+    @property
+    def health_wire(self) -> WireProtocol:
+        return WireProtocol.HTTP if self.planned.speaks_http else WireProtocol.GRPC
+
     def check_health(self, send: Service) -> None:
-        upstream, protocol = self.planned, PROTOCOLS[self.planned.kind]
+        upstream, protocol = self.planned, protocol_of(self.planned.kind, self.health_wire)
         health = upstream.health or Health()
         path = (health.path or protocol.health_path) if upstream.health else None
         traits_path = protocol.traits_path if upstream.health else None
-        config = HealthConfig(path, traits_path, health, upstream.warm_up, upstream.keep_warm_s)
+        config = HealthConfig(path, traits_path, health, upstream.warm_up, upstream.keep_warm_s, self.health_wire)
         self.discovery.check_health(send, config)
 
 
@@ -51,7 +55,7 @@ class Upstreams:
                     members, resolved = before.members, before.resolved
                 else:
                     members, resolved = Membership([], planned.ramp_s, rng), ResolvedUrls(name)
-                discovery = Discovery(members, resolved, urls, planned.ramp_s, lookup)
+                discovery = Discovery(members, resolved, planned.with_grpc_urls(urls), planned.ramp_s, lookup)
                 registry.on_commit(discovery.update)
                 self.replica_sets[name] = ReplicaSet(name, planned, urls, members, resolved, discovery)
                 self.by_upstream[upstream].append(self.replica_sets[name])

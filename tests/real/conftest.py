@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from gateway.lab.processes import child
-from tests.real.programs import INSTALLED, RECIPES, output_of, server
+from tests.real.programs import INSTALLED, RECIPES, accepts, output_of, server
 from tests.support.ports import free_port
 
 LLAMA = [INSTALLED / "llama/bin/llama-server", "-m", INSTALLED / "smol-q8.gguf", "-a", "smol", "--offline"]
@@ -63,9 +63,35 @@ def embedder_url(request, tmp_path_factory):
         yield running.url
 
 
+@contextlib.contextmanager
+def _triton(folder):
+    port, command = free_port(), ["sh", RECIPES / "start_triton.sh"]
+    with server(folder, "/v2/health/ready", command, GRPC_PORT=str(port)) as running:
+        running.grpc_url = f"http://127.0.0.1:{port}"
+        yield running
+
+
 @pytest.fixture(scope="session")
-def triton_url(tmp_path_factory):
-    with server(tmp_path_factory.mktemp("triton"), "/v2/health/ready", ["sh", RECIPES / "start_triton.sh"]) as running:
+def triton_server(tmp_path_factory):
+    with _triton(tmp_path_factory.mktemp("triton")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def triton_url(triton_server):
+    return triton_server.url
+
+
+@pytest.fixture
+def triton_pair(tmp_path_factory):
+    with contextlib.ExitStack() as cleanup:
+        yield [cleanup.enter_context(_triton(tmp_path_factory.mktemp("triton"))) for _ in range(2)]
+
+
+@pytest.fixture
+def milvus_url(tmp_path):
+    command = [INSTALLED / "milvus/bin/milvus-lite", "server", "--data-dir", tmp_path / "milvus"]
+    with server(tmp_path, None, [*command, "--host", "127.0.0.1", "--port", "{port}"], is_ready=accepts) as running:
         yield running.url
 
 
@@ -78,9 +104,15 @@ def chroma_url(tmp_path_factory):
 
 
 @pytest.fixture
-def qdrant_url(tmp_path):
-    with server(tmp_path, "/", [sys.executable, RECIPES / "qdrant_front.py", "{port}"]) as running:
-        yield running.url
+def qdrant_server(tmp_path):
+    with server(tmp_path, "/", [sys.executable, RECIPES / "qdrant_front.py", "{port}", port := free_port()]) as running:
+        running.grpc_url = f"http://127.0.0.1:{port}"
+        yield running
+
+
+@pytest.fixture
+def qdrant_url(qdrant_server):
+    return qdrant_server.url
 
 
 class Served:

@@ -5,6 +5,7 @@ import asyncio
 from gateway.core import now
 from gateway.core.failures import Failure
 from gateway.server.caller import Caller, CallerLeft
+from gateway.server.response import BODILESS
 from tests.support.virtual_time import pause
 
 
@@ -38,10 +39,10 @@ class FakeCaller(Caller):
             await pause(self._leave_after - self._elapsed_ms)
             interrupt(CallerLeft())
 
-    def answer(self, status, headers, body):
-        self.begin(status, headers)
-        self.write(body)
-        self.end()
+    def answer(self, reply, headers):
+        self.begin(reply.status, headers)
+        self.write(b"" if reply.status in BODILESS else reply.body)
+        self.end(reply.trailers)
 
     def begin(self, status, headers):
         self.got.status, self.got.fields = status, headers
@@ -58,7 +59,7 @@ class FakeCaller(Caller):
             self.write(chunk)
         return has_room
 
-    def end(self):
+    def end(self, trailers):
         self.got.whole, self._busy_until = True, None
 
     @property

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from gateway.core.failures import Failure
 from gateway.transport.http1.connection import Connection
 from gateway.transport.http1.exchange import Exchange
+from gateway.transport.http1.response import ResponseReader
 from tests.support.messages import AMBIGUOUS, Message, Recording, damaged, messages, pieces_of, read_by_h11
 from tests.support.virtual_time import VirtualLoop, pause
 
@@ -38,7 +39,9 @@ def received(raw, rng, method="GET"):
 
     async def receive():
         wire, kept = Recording(connection := Connection()), []
-        reading = asyncio.create_task(read(Exchange(connection, method, kept.append), bypasses=rng.random() < 0.5))
+        reading = asyncio.create_task(
+            read(Exchange(connection, ResponseReader(method), kept.append), bypasses=rng.random() < 0.5)
+        )
         await pause(1)
         for piece in pieces_of(raw, rng):
             wire.deliver(piece)
@@ -103,7 +106,7 @@ def test_a_head_past_the_limits_is_refused(head):
 
 async def test_reading_pauses_while_nobody_takes_the_body():
     wire = Recording(connection := Connection())
-    sending = asyncio.create_task(Exchange(connection, "GET", None).send(()))
+    sending = asyncio.create_task(Exchange(connection, ResponseReader("GET"), None).send(()))
     await pause(1)
     wire.deliver(START + b"\r\n")
     stream = (await sending).stream

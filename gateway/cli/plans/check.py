@@ -120,6 +120,7 @@ def _notes(pipeline: Pipeline, stage: Stage) -> str:
         stage.mode if stage.mode not in (None, pipeline.mode) else "",
         "" if stage.after is None else f"after {' and '.join(stage.after) or 'nothing'}",
         f"port {stage.port}" if stage.port else "",
+        f"gRPC port {stage.grpc_port}" if stage.grpc_port else "",
         f"owner {stage.owner}" if stage.owner else "",
     ]
     return ", ".join(filter(None, notes))

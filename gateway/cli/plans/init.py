@@ -15,14 +15,24 @@ import httpx
 from gateway.cli.common import fail, run_async, say, url_or_fail
 from gateway.cli.measuring import logs
 from gateway.cli.output import show_json
+from gateway.cli.plans import grpc_probe
 from gateway.core import ENTRY
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, parse
+from gateway.plan.checks.grpc import INSTALL, has_extra
 from gateway.plan.loading.load import load
 from gateway.plan.problems import PlanError
+from gateway.plan.schema.upstream import with_http_scheme
 from gateway.plan.schema.values import DNS
 
 _PATIENCE_S = 10.0  # chosen: time for a server that a script has only just started
-_USUAL_NAMES = {"openai": "generation", "triton": "inference", "qdrant": "retrieval", "http": "service"}
+_USUAL_NAMES = {
+    "openai": "generation",
+    "triton": "inference",
+    "qdrant": "retrieval",
+    "http": "service",
+    "grpc": "service",
+}
+_FIRST_GRPC_PORT = 8710
 _NAMED = re.compile(r"([^=/:]+)=(.*)", re.DOTALL)
 _ROUTE = re.compile(r"/(v1/(chat/completions|completions|embeddings|models)|v2(/.*)?|v1|collections(/.*)?)$")
 
@@ -57,6 +67,7 @@ class Found(NamedTuple):
     kind: str
     note: str
     is_sure: bool = True
+    is_grpc: bool = False  # its URLs are gRPC addresses
 
     @property
     def may_generate(self) -> bool:
@@ -94,7 +105,7 @@ def _parsed(argument: str) -> tuple[str, list[str]]:
     named = _NAMED.fullmatch(argument)
     name, urls = (named[1].strip(), named[2]) if named else ("", argument)
     # People paste the URL that their client has.
-    return name, list(dict.fromkeys(_ROUTE.sub("", url_or_fail(url)) for url in urls.split(",")))
+    return name, list(dict.fromkeys(_ROUTE.sub("", url_or_fail(with_http_scheme(url))) for url in urls.split(",")))
 
 
 async def _detect_all(given: list[tuple[str, list[str]]]) -> list[Found]:
@@ -105,8 +116,8 @@ async def _detect_all(given: list[tuple[str, list[str]]]) -> list[Found]:
 async def _detect_replicas(client: httpx.AsyncClient, name: str, urls: list[str]) -> Found:
     replicas = await asyncio.gather(*(_detect(client, name, url) for url in urls))
     sure = [each for each in replicas if each.is_sure]
-    if len({each.kind for each in sure}) > 1:
-        kinds = ", ".join(f"{each.urls[0]} is {each.kind}" for each in sure)
+    if len({(each.kind, each.is_grpc) for each in sure}) > 1:
+        kinds = ", ".join(f"{each.urls[0]} is {each.kind}{' over gRPC' * each.is_grpc}" for each in sure)
         fail(f"A comma joins replicas of one server, but {kinds}. Put a space between stages.")
     doubted = ", ".join(each.urls[0] for each in replicas if sure and not each.is_sure)
     first = (sure or replicas)[0]
@@ -133,8 +144,11 @@ async def _detect(client: httpx.AsyncClient, name: str, url: str) -> Found:
         return found("openai", "It wants a key: callers must send theirs, or set `headers`.")
     if any(status for status, _ in answers):
         return found("http", "It is of no known kind. List its reads under `idempotent`.")
-    note = "Nothing answered, so check the URL and set `kind`: openai, triton, qdrant or http."
-    return found("http", note, is_sure=False)
+    if (kind := await grpc_probe.kind_at(base)) is not None:
+        advice = " List its reads under `idempotent`." * (kind == "grpc")
+        return found(kind, f"It speaks gRPC, so its callers use the stage's grpc_port.{advice}", is_grpc=True)
+    note = "Nothing answered, so check the URL and set `kind`: openai, triton, qdrant, http or grpc."
+    return found("http", note + f" To recognise gRPC: {INSTALL}." * (not has_extra()), is_sure=False)
 
 
 async def _get(client: httpx.AsyncClient, url: str) -> tuple[int, Document]:
@@ -182,11 +196,14 @@ def _text(found: list[Found], pipeline: str, budget_ms: float, output: Path | No
         is_plain = re.fullmatch(r"[\w.-]+", name, re.ASCII) and name.lower() != "null"
         return name if is_plain else json.dumps(name)
 
+    grpc_ports = count(_FIRST_GRPC_PORT)
     text = _HEAD.format(file=word(output.name) if output else "plan.yaml")
     for each in found:
         text += f"  # {each.note.replace('${', '$ {')}\n"
-        text += f"  {word(each.name)}: {{kind: {each.kind}, urls: {json.dumps(each.urls)}}}\n"
+        key = "grpc_urls" if each.is_grpc and each.kind != "grpc" else "urls"
+        text += f"  {word(each.name)}: {{kind: {each.kind}, {key}: {json.dumps(each.urls)}}}\n"
     text += _PIPELINE.format(name=word(pipeline), budget_ms=budget_ms, p95_ms=max(0.8 * budget_ms, 1))
     for each in found:
         text += f"      - name: {word(each.name)}\n        upstream: {word(each.name)}\n" + _FINISH * each.may_generate
+        text += f"        grpc_port: {next(grpc_ports)}\n" if each.is_grpc else ""
     return text

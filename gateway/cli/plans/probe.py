@@ -8,7 +8,8 @@ from typing import NamedTuple
 import httpx
 
 from gateway.cli.common import run_async
-from gateway.core import Replica, now
+from gateway.cli.plans import grpc_probe
+from gateway.core import Replica, WireProtocol, grpc, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, parse
 from gateway.plan.schema.access import Store
 from gateway.plan.schema.plan import Plan
@@ -18,7 +19,7 @@ from gateway.protocols import PROTOCOLS
 from gateway.store.connection import StoreFailed
 from gateway.store.sharing import NoStoreClient, check_client
 from gateway.upstreams.discovery import ResolvedUrls, resolve
-from gateway.upstreams.health import shows_health
+from gateway.upstreams.health import shows_health, status_of_check
 
 _PATIENCE_S = 5.0  # chosen: far longer than a healthy server takes over these routes
 # For each kind's own route, a key that its answer must have. TEI lists no models, and describes itself at /info.
@@ -51,9 +52,31 @@ async def _probe_upstream(plan: Plan, name: str) -> list[Probe]:
     verify = upstream.tls.context if upstream.tls else ssl.create_default_context()
     # The proxy ignores HTTP_PROXY, so its check must too.
     async with httpx.AsyncClient(trust_env=False, timeout=None, verify=verify) as client:
-        replicas = resolved.replicas(upstream.all_urls)
-        found = await asyncio.gather(*(_probe_replica(client, plan, each) for each in replicas))
-    return [probe for probes in found for probe in probes]
+        replicas = resolved.replicas(upstream.with_grpc_urls(upstream.all_urls))
+        found = await asyncio.gather(*(_probe_replica(client, plan, each) for each in replicas if upstream.speaks_http))
+    is_called_over_grpc = name in plan.called_over_grpc
+    over_grpc = await asyncio.gather(*(_probe_grpc(upstream, each) for each in replicas if is_called_over_grpc))
+    return [probe for probes in (*found, over_grpc) for probe in probes]
+
+
+async def _probe_grpc(upstream: Upstream, replica: Replica) -> Probe:
+    name, url, started_at = replica.upstream, replica.grpc_url, now()
+    method = grpc_probe.TELLING_METHODS.get(upstream.kind, grpc.HEALTH_CHECK)
+    reply = await grpc_probe.ask(replica, method, upstream.tls.pems if upstream.tls else None, upstream.headers)
+    if isinstance(reply, str):
+        key = "urls" if upstream.kind == "grpc" else "grpc_urls"
+        return Probe(name, url, False, f"{reply} Check that `{key}` names the server's gRPC port.")
+    if upstream.kind != "grpc" and reply.status == 404:
+        works, advice = False, f" Check that it is of kind {upstream.kind}."
+    elif upstream.kind != "grpc":
+        works, advice = _judge(upstream, reply.status, is_its_kind=True)
+    else:
+        works = shows_health(status_of_check(reply, WireProtocol.GRPC))
+        advice = (
+            " It has no health service, which is fine." if reply.status == 404 else " It is not ready." * (not works)
+        )
+    answer = f"{grpc.code_in(reply.trailers).name} in {(now() - started_at) * 1000:.0f} ms"
+    return Probe(name, url, works, f"over gRPC, {method} answered {answer}.{advice}")
 
 
 async def _probe_replica(client: httpx.AsyncClient, plan: Plan, replica: Replica) -> list[Probe]:
@@ -108,6 +131,9 @@ async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica, path: 
         fix = "Check the upstream's `tls`." if "SSL" in str(error) else "Check the URL, and that the server is running."
         return Probe(name, url, False, f"cannot connect ({error}). {fix}")
     except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError):
+        if (kind := await grpc_probe.kind_at(url)) is not None:
+            fix = "Write `kind: grpc`" if kind == "grpc" else f"With `kind: {kind}`, list it under `grpc_urls`"
+            return Probe(name, url, False, f"this is a gRPC port. {fix}, and give its stages a `grpc_port`.")
         if url.startswith("https:"):
             return Probe(name, url, False, "it hung up. Does it want a client certificate, or another one?")
         return Probe(name, url, False, "it does not speak HTTP/1.1. Is this a gRPC port?")

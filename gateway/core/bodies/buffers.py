@@ -23,6 +23,10 @@ class BufferUsage:
     def __init__(self, buffers: Buffers | None = None, *, is_for_answers: bool = False) -> None:
         self._buffers, self._is_for_answers, self._size = buffers, is_for_answers, 0
 
+    @property
+    def limit_bytes(self) -> float:
+        return math.inf if self._buffers is None else self._buffers.limit_bytes
+
     def check(self, size: int) -> None:
         """Raise Shed unless there is room for `size` more bytes."""
         buffers = self._buffers
@@ -40,6 +44,13 @@ class BufferUsage:
             self.check(size)
             self._buffers.held_bytes += size
             self._size += size
+
+    def shrink(self, size: int) -> None:
+        """Stop counting `size` bytes that have been passed on."""
+        if self._buffers is not None:
+            size = min(size, self._size)
+            self._buffers.held_bytes -= size
+            self._size -= size
 
     def release(self) -> None:
         """Free these bytes and stop counting, since a request that others share may outlive its first caller."""

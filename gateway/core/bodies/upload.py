@@ -11,6 +11,8 @@ from gateway.core.failures import too_large
 
 
 class Upload:
+    ended_at = -math.inf  # kept only for a live one, whose end may come long after its last piece
+
     def __init__(
         self, declared_size: int | None, max_bytes: float = math.inf, buffer_usage: BufferUsage | None = None
     ) -> None:

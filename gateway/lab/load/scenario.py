@@ -13,7 +13,7 @@ from gateway.core import ENTRY
 from gateway.plan.loading import source
 from gateway.plan.loading.explain import explain
 from gateway.plan.loading.variables import Variables
-from gateway.plan.problems import Finding, Location, Mistake, PlanError, Problem, suggest
+from gateway.plan.problems import REMOVE, Finding, Location, Mistake, PlanError, Problem, suggest
 from gateway.plan.schema.access import File
 from gateway.plan.schema.block import Block
 from gateway.plan.schema.pipeline import Priority
@@ -121,12 +121,14 @@ def _mistakes(scenario: Scenario, plan: Plan) -> Iterator[Finding]:
         return
     if not any(kind.weight for kind in scenario.mix):
         yield Finding(("mix",), "Every weight is 0.", "Raise one.")
-    called = [stage.name for stage in pipeline.called]
+    called = {stage.name: plan.upstreams[stage.upstreams[0]] for stage in pipeline.called}
     for stage, request in scenario.stages.items():
         if stage not in called:
             yield Finding(
                 ("stages", stage), f"Pipeline {name!r} has no stage {stage!r} to call.", suggest(stage, called)
             )
+        elif not called[stage].speaks_http:
+            yield Finding(("stages", stage), f"Stage {stage!r} speaks only gRPC, and a scenario sends HTTP.", REMOVE)
         elif stage == ENTRY and len(scenario.stages) > 1:
             yield Finding(("stages", stage), "Behind `entry` the application calls the stages.", "List it alone.")
         if request.path.startswith(prefix := f"/{name}/{stage}/"):

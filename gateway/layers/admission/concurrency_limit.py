@@ -5,8 +5,9 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 
-from gateway.core import MIN_USEFUL_S, Call, Outcome, Output, Reply, Service, now
+from gateway.core import MIN_USEFUL_S, Call, Outcome, Output, Reply, Service, WireProtocol, now
 from gateway.core.failures import ErrorCode, Failure, Shed
+from gateway.core.timers import Timer
 from gateway.forecast.forecast import WaitKind
 from gateway.forecast.latency import with_headroom
 from gateway.forecast.loop_lag import LoopLag
@@ -62,6 +63,10 @@ def limit_concurrency(site: Site) -> Service:
             own = reply.outcome if ending is Outcome.FALLBACK else ending  # to this upstream, a call like any other
             holder.release(Outcome.ERROR if reply.is_error else own, reply.output)
 
+        if reply.is_session and context.wire is WireProtocol.GRPC:
+            # Triton's stream may stay open unused, and would keep every other call from its slot.
+            timer = Timer(context.deadline_at, lambda: limiter.release(slot, now()))
+            reply.on_close(lambda _: timer.cancel())
         if reply.stream is not None:
             reply.on_close(ended)
             return reply
@@ -163,7 +168,7 @@ class _SlotHolder(MonitoredCall):
             self._limit.saw_latency(epoch, (kind, "whole"), waited_s / output.tokens)
 
     def release(self, outcome: Outcome, output: Output | None) -> None:
-        if outcome in (Outcome.OK, Outcome.PARTIAL):
+        if outcome in (Outcome.OK, Outcome.PARTIAL) and self._wait is not WaitKind.OPENING:
             self._forecast.holds.saw(now(), now() - self.entered_at)
         if output is not None and output.s_per_token is not None:
             affordable_s = self._affordable_pace_s(outcome, output)

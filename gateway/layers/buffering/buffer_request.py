@@ -2,7 +2,7 @@
 
 import zlib
 
-from gateway.core import Call, Reply, Request, Service, now
+from gateway.core import Call, Context, Reply, Request, Service, WireProtocol, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Body, parse_editable
 from gateway.core.bodies.chunks import Chunks, Data, paced
 from gateway.core.bodies.compression import decompress
@@ -11,7 +11,6 @@ from gateway.core.failures import Failure, upload_stalled
 from gateway.core.http import headers as h
 from gateway.core.timers import Timeout
 from gateway.layers.site import Site, Traffic
-from gateway.protocols import paths
 from gateway.protocols.http import forms
 
 # With no time left, a fallback still needs the body to answer in the shape that was asked for.
@@ -34,7 +33,8 @@ def buffer_request(site: Site) -> Service:
 
     async def read(call: Call) -> Body | None:
         request, upload, is_needed = call.request, call.request.upload, needs_content(call.request)
-        if upload.declared_size is None and not (is_needed or protocol.wants_whole_body(request)):
+        is_live = upload.declared_size is None and not (is_needed or protocol.wants_whole_body(request))
+        if is_live or call.context.is_session:
             return None
         raw: Data | None = await upload.whole(MAX_PARSED_BYTES)
         if raw is None and not is_needed:
@@ -50,10 +50,9 @@ def buffer_request(site: Site) -> Service:
         return Body(raw, document, content)
 
     async def read_in_time(call: Call) -> Body | None:
-        context, upload = call.context, call.request.upload
-        give_up_at = now() + _WAIT_WITH_NO_TIME_S if context.allowance_s < _NO_TIME_S else context.deadline_at
+        upload = call.request.upload
         try:
-            with Timeout(give_up_at):
+            with Timeout(give_up_at(call.context)):
                 return await read(call)
         except TimeoutError:
             if not upload.complete:
@@ -70,12 +69,18 @@ def buffer_request(site: Site) -> Service:
         request.sequence = protocol.sequence(headers, body) if body else None
         # A chunked upload that flows through may be live, such as speech, and have no end in sight.
         if body is not None or upload.declared_size is not None:
-            is_listed = paths.matches(request.method, request.route, idempotent)
+            is_listed = protocol.is_listed(request.method, request.route, idempotent)
             request.repeatable = is_listed or protocol.is_repeatable(request)
             request.stored_id = protocol.stored_id(request, is_side_call=not is_work)
+        request.repeatable |= call.context.is_session  # nothing but the handshake is sent until one attempt has won
         return await inner(call.with_request(request))
 
-    return buffered
+    return inner if site.wire is WireProtocol.GRPC else buffered
+
+
+def give_up_at(context: Context) -> float:
+    """Until when to wait for a request's body."""
+    return now() + _WAIT_WITH_NO_TIME_S if context.allowance_s < _NO_TIME_S else context.deadline_at
 
 
 async def _decompressed(call: Call, raw: Data) -> Data:

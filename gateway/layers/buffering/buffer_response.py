@@ -1,6 +1,6 @@
 """Holds a reply until its point of no return, so that a 200 followed by a stall can still fall back."""
 
-from gateway.core import UNANSWERED, Call, Classification, Outcome, Reply, Service, Stream, now
+from gateway.core import UNANSWERED, Call, Classification, Outcome, Reply, Service, Stream, WireProtocol, now
 from gateway.core.attempt import AttemptRecord
 from gateway.core.failures import Failure, Fault, TimedOut, UpstreamFailed, outcome_of
 from gateway.core.http import headers as h
@@ -47,7 +47,7 @@ def buffer_response(site: Site) -> Service:
 
 def _server_error(reply: Reply) -> Failure:
     answer = reply if reply.stream is None else None
-    failure = UpstreamFailed("upstream_error", f"The upstream answered {reply.status}.", answer=answer)
+    failure = UpstreamFailed("upstream_error", f"The upstream answered {reply.status_name}.", answer=answer)
     failure.fault = Fault.CALLER if reply.classification is Classification.CALLER_ERROR else Fault.UPSTREAM
     return failure
 
@@ -55,8 +55,12 @@ def _server_error(reply: Reply) -> Failure:
 async def _hold(call: Call, reply: Reply) -> None:
     if reply.is_token_stream:
         return
-    flows = not reply.is_error and _is_a_stream(call, reply)
-    if flows and call.context.observed and reply.stream is not None:  # even its head is not held back
+    if reply.is_session:
+        call.begin_output()
+        return
+    is_grpc = call.context.wire is WireProtocol.GRPC  # its transport has held the reply for as long as it can be
+    flows = reply.stream is not None if is_grpc else not reply.is_error and _is_a_stream(call, reply)
+    if flows and (is_grpc or call.context.observed) and reply.stream is not None:  # even its head is not held back
         reply.stream = _FirstByteWatch(reply.stream, call)
         return
     call.context.buffer_usage.grow(len(reply.body))

@@ -1,6 +1,6 @@
 """Treats a 200 with an error for its body, or with no body, as the failure that it is."""
 
-from gateway.core import Call, Outcome, Reply, Service
+from gateway.core import Call, Outcome, Reply, Service, WireProtocol
 from gateway.core.bodies.body import Document, parse
 from gateway.core.bodies.compression import decompressed_start
 from gateway.core.failures import Unexplained, UpstreamFailed
@@ -27,7 +27,7 @@ def reject_error_bodies(site: Site) -> Service:
             raise Unexplained("upstream_error", "The upstream answered 200 with no body, or with a web page.")
         return with_true_status(reply, errors.status_of(error))
 
-    return checked
+    return inner if site.wire is WireProtocol.GRPC else checked
 
 
 def _error_in(reply: Reply) -> Document | None:

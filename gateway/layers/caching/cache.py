@@ -2,7 +2,7 @@
 
 import hashlib
 
-from gateway.core import Call, Context, Outcome, Output, Reply, Request, Service, now
+from gateway.core import Call, Context, Outcome, Output, Reply, Request, Service, WireProtocol, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, dump, dump_request, parse
 from gateway.core.bodies.chunks import paced, slices
 from gateway.core.http import headers as h
@@ -25,7 +25,9 @@ class StageCache:
         self._shared = SharedCache(shared.link, shared.cache) if shared.link else None
         self.ttl_s, self._stale_s = caching.ttl_s, caching.stale_s
         # Who answers is part of each key, so that an edited plan gets none of another model's answers.
-        self._stage = repr((site.stage.name, stage.model, sorted(site.upstream.all_urls), site.upstream.headers))
+        urls = sorted(site.upstream.all_urls) + site.upstream.grpc_urls
+        self._stage = repr((site.stage.name, stage.model, urls, site.upstream.headers))
+        self._stage += "grpc" * (site.wire is WireProtocol.GRPC)
 
     async def key_of(self, request: Request) -> bytes | None:
         """The cache key, or None for a request whose answer must not be reused."""
@@ -57,7 +59,7 @@ class StageCache:
         entry = call.context.cache_key and self._store.get(call.context.cache_key)
         if not entry or now() - entry.stored_at >= self.ttl_s + (0 if fresh else self._stale_s):
             return None
-        reply: Reply | None = Reply(entry.status, list(entry.headers), entry.body)
+        reply: Reply | None = Reply(entry.status, list(entry.headers), entry.body, trailers=list(entry.trailers))
         generation = self._protocol.generation(call.request)
         if generation is not None and generation.streamed and h.media_type(entry.headers) == b"application/json":
             whole = parse(entry.body) if len(entry.body) <= MAX_PARSED_BYTES else None
@@ -81,7 +83,7 @@ class StageCache:
             headers, body = _JSON, dump(events.answer.whole())
         else:
             return
-        entry = Entry(reply.status, headers, body, now(), now() + self.ttl_s + self._stale_s)
+        entry = Entry(reply.status, headers, body, now(), now() + self.ttl_s + self._stale_s, tuple(reply.trailers))
         self._store.put(context.cache_key, entry)
         if self._shared is not None:
             self._shared.put(context.cache_key, entry)

@@ -86,7 +86,7 @@ def coalesce(site: Site) -> Service:
         could_say_more = shared.outcome is Outcome.PARTIAL and left_s > took_s
         if shared.stream is not None or could_say_more or not is_shareable(shared):
             return None
-        return Reply(shared.status, list(shared.headers), shared.body, outcome=shared.outcome)
+        return Reply(shared.status, list(shared.headers), shared.body, outcome=shared.outcome, trailers=shared.trailers)
 
     async def coalesced(call: Call) -> Reply:
         context, key, generation = call.context, call.context.cache_key, protocol.generation(call.request)

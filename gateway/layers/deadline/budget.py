@@ -1,5 +1,6 @@
 """Fixes a call's deadline, once, from what its run has left."""
 
+import math
 from datetime import UTC, datetime
 from functools import partial
 
@@ -13,6 +14,8 @@ from gateway.plan.schedule import StageTime
 from gateway.runs.clock import RunClock
 
 _MAX_FOR_LAG = 1 / 3  # of the time left. Chosen: most of it must stay for the work.
+# So that a fallback arrives before the caller gives up. Chosen: clients round a timeout up, and connect within it.
+_CALLER_MARGIN_SHARE, _MAX_CALLER_MARGIN_S = 0.1, 0.05
 _GENERATING = ("chat", "text_completion")  # the names of operations
 
 
@@ -58,6 +61,8 @@ def budget(site: Site) -> Service:
                 _explain_old_id(call, run.clock, left_s, None if own_id else correlate)
         knows_remaining = bool(run_id) or stated_s is not None
         _set_allowance(call, time, loop_lag.usual_lag_s, knows_remaining=knows_remaining, generates=generates)
+        if context.caller_leaves_at < math.inf:
+            _keep_to_callers_timeout(context)
         _note_budget(call, time)
         if learns:
             trace.on_finish(partial(schedule.saw_call, gap_s))
@@ -128,6 +133,14 @@ def _set_allowance(call: Call, time: StageTime, lag_s: float, *, knows_remaining
     if abs(change_ms := allowance_ms - planned_ms) >= 1:
         reason = f"{change_ms:+.0f} ms, since the gateway's timers are {lag_s * 1000:.0f} ms late"
         call.trace.decide("lag_allowed", reason)
+
+
+def _keep_to_callers_timeout(context: Context) -> None:
+    """A gRPC timeout is the call's and not its run's, so it shortens only this allowance."""
+    timeout_s = context.caller_leaves_at - context.started_at
+    context.allowance_s = min(
+        context.allowance_s, timeout_s - min(_CALLER_MARGIN_SHARE * timeout_s, _MAX_CALLER_MARGIN_S)
+    )
 
 
 def _note_budget(call: Call, time: StageTime) -> None:

@@ -36,12 +36,23 @@ def entry(site: Site) -> Service:
             return headers
         return h.replaced(headers, correlate, context.budget_id.encode())
 
+    def session(call: Call) -> Call:
+        """A session has many turns, each of which may be a run, so it starts none."""
+        context, headers = call.context, baggage.with_own(h.without(call.request.headers, _OURS), {})
+        context.budget_id, context.deadline_at = (
+            runs.ids.make_up(context.started_unix, context.remaining_s),
+            deadline_of(context),
+        )
+        return call.with_request(call.request.with_headers([pair for pair in headers if pair != (h.BAGGAGE, b"")]))
+
     async def entered(call: Call) -> Reply:
         context, request = call.context, call.request
         stated_s, priority = budget_headers.time_left_s(call), budget_headers.priority(request.headers)
-        context.until_first_token, call.trace.linked = until_first_token, True
         context.remaining_s = context.budget_s if stated_s is None else min(stated_s, context.budget_s)
         context.allowance_s = context.remaining_s
+        if context.is_session:
+            return await inner(session(call))
+        context.until_first_token, call.trace.linked = until_first_token, True
         margin_s = min(_MARGIN_SHARE * context.allowance_s, _MAX_MARGIN_S)
         headers = h.without(await start_run(call, margin_s), _OURS)
         call.trace.asked_priority = asked = budget_headers.named_priority(request.headers)

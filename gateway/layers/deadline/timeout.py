@@ -2,7 +2,7 @@
 
 import math
 
-from gateway.core import Call, Reply, Service, Stream, now
+from gateway.core import Call, Reply, Service, Stream, WireProtocol, now
 from gateway.core.failures import DeadlineExceeded, Failure, Fault, Stalled, TimedOut, upload_stalled
 from gateway.core.reply import Sink
 from gateway.core.timers import PRECISION_S, Timeout, Timer
@@ -25,7 +25,9 @@ def timeout(site: Site) -> Service:
                 reply = await inner(call)
         except TimeoutError:
             raise watchdog.failure() from None
-        if reply.stream is not None:
+        if reply.is_session:
+            _SessionWatchdog(call, site.stage.session_timeouts[call.context.wire], now()).guard(reply)
+        elif reply.stream is not None:
             watchdog.guard(reply)
         return reply
 
@@ -61,7 +63,9 @@ class _Watchdog(Stream):
         return min(end, (quiet_since + timeouts.idle_s, "idle_ms"))
 
     def failure(self) -> TimedOut:
-        if not self._upload.complete:
+        # A session's caller has no end to send, and nor has one whose two-way stream is being answered.
+        is_open_ended = self._context.is_session or (self._context.wire is WireProtocol.GRPC and self._begun_at)
+        if not (self._upload.complete or is_open_ended):
             return upload_stalled(self._upload.size)
         timeouts, limit = self._timeouts, self.next_limit()[1]
         if limit == "first_token_ms":
@@ -73,7 +77,7 @@ class _Watchdog(Stream):
         if limit == "stream_ms":
             cause = f"The stream went on for longer than stream_ms ({timeouts.stream_s * 1000:g} ms)."
             return TimedOut("stream_exceeded", cause)
-        return DeadlineExceeded(missed="begin" if timeouts.until_first_token else "finish")
+        return DeadlineExceeded(missed="begin" if timeouts.until_first_token or self._context.is_session else "finish")
 
     def guard(self, reply: Reply) -> None:
         assert reply.stream is not None
@@ -114,7 +118,7 @@ class _Watchdog(Stream):
 
     def _arm(self) -> None:
         self._timer_at = self.due_at()
-        self._timer = Timer(self._timer_at, self._check)
+        self._timer = Timer(self._timer_at, self._check) if self._timer_at < math.inf else None
 
     def _disarm(self) -> None:
         if self._timer is not None:
@@ -127,3 +131,26 @@ class _Watchdog(Stream):
             self._arm()
         else:
             self.abort(self.failure())
+
+
+class _SessionWatchdog(_Watchdog):
+    """Watches an open session, which has no deadline."""
+
+    def next_limit(self) -> tuple[float, str]:
+        timeouts, upload = self._timeouts, self._upload
+        quiet_since = self._quiet_since if self._unread_since is None else now()
+        if self._context.wire is WireProtocol.WEBSOCKET:
+            silence = max(quiet_since, upload.last_grew_at) + timeouts.idle_s, "idle_ms"
+        elif upload.last_grew_at > quiet_since:
+            silence = upload.last_grew_at + timeouts.first_token_s, "first_token_ms"
+        elif upload.complete:
+            silence = max(quiet_since, upload.ended_at) + timeouts.idle_s, "idle_ms"
+        else:  # between requests, Triton's stream owes nothing. This only says when to look again.
+            silence = now() + max(min(timeouts.first_token_s, timeouts.idle_s), 2 * PRECISION_S), "idle_ms"
+        return min((self._sent_at + timeouts.stream_s, "stream_ms"), silence)
+
+    def progress(self) -> None:
+        self._quiet_since = now()
+        if self._timer_at > self._quiet_since + min(self._timeouts.first_token_s, self._timeouts.idle_s):
+            self._disarm()
+            self._arm()

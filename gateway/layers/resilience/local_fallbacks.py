@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from gateway.core import Call, Outcome, Reply, Request, json_reply
+from gateway.core import Call, Outcome, Reply, Traits, WireProtocol, json_reply
+from gateway.core.bodies.body import dump
 from gateway.core.trace import Action
 from gateway.layers.caching.cache import StageCache
 from gateway.layers.site import Site
@@ -26,21 +27,30 @@ def local_fallback(site: Site, step: Step) -> LocalFallback | None:
     if step == "cache":
         return LocalFallback("cache", Outcome.CACHED, partial(StageCache(site).answer, fresh=False))
     if isinstance(step, str):
-        return LocalFallback("skip", Outcome.SKIPPED, lambda call: protocol.neutral_answer(call.request, traits))
+        return LocalFallback("skip", Outcome.SKIPPED, partial(_skip, protocol, traits))
     if (static := step.static) is None:
         return None
     is_apology = static.text is not None or static.status >= 400
-    return LocalFallback("static", Outcome.STATIC, lambda call: _static(protocol, static, call.request), is_apology)
+    return LocalFallback("static", Outcome.STATIC, partial(_static, protocol, static), is_apology)
 
 
-def _static(protocol: HttpProtocol, planned: Static, request: Request) -> Reply | None:
-    is_error = planned.status >= 400
-    generation = None if is_error else protocol.generation(request)
+def _skip(protocol: HttpProtocol, traits: Traits, call: Call) -> Reply | None:
+    return None if call.context.is_session else protocol.neutral_answer(call.request, traits)
+
+
+def _static(protocol: HttpProtocol, planned: Static, call: Call) -> Reply | None:
+    request, is_grpc = call.request, call.context.wire is WireProtocol.GRPC
+    if planned.status >= 400:
+        text = dump(planned.document).decode() if planned.text is None else planned.text
+        if planned.text is None and not is_grpc:
+            return json_reply(planned.document, planned.status)
+        error = protocol.error(request.route, planned.status, "static_fallback", text)
+        error.body = with_note(error.body, STATIC)
+        return error
+    if call.context.is_session:  # no fixed answer can stand in for one
+        return None
     if planned.text is None:
-        reply = json_reply(planned.document) if generation is None else generation.reply_with(planned.document)
-    elif is_error:
-        reply = protocol.error(request.route, planned.status, "static_fallback", planned.text)
-        reply.body = with_note(reply.body, STATIC)
+        reply = protocol.json_answer(request, planned.document)
     else:
         reply = protocol.text_answer(request, planned.text)
     if reply is not None:

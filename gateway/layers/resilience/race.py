@@ -117,7 +117,7 @@ async def _run(service: Service, call: Call, *, is_copy: bool) -> Reply | Failur
     result = await settled(service, call)
     if is_copy and isinstance(result, Reply) and result.is_error:
         result.close(Outcome.CANCELLED)
-        return UpstreamFailed("upstream_refused", f"The upstream answered {result.status}.")
+        return UpstreamFailed("upstream_refused", f"The upstream answered {result.status_name}.")
     return result
 
 

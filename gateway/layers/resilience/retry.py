@@ -43,7 +43,7 @@ def retry(site: Site) -> Service:
             if why := refusal(call, pause_s):
                 call.trace.decide("no_retry", why)
                 break
-            cause = result.cause if isinstance(result, Failure) else f"The upstream answered {result.status}."
+            cause = result.cause if isinstance(result, Failure) else f"The upstream answered {result.status_name}."
             call.trace.decide("retry", f"{cause} Pausing {pause_s * 1000:.0f} ms.")
             call.branch.restarted()
             await asyncio.sleep(pause_s)
@@ -63,7 +63,7 @@ def _is_transient(result: Reply | Failure) -> bool:
 def _retry_after_s(result: Reply | Failure) -> float:
     """The wait that the upstream's `Retry-After` asks for, in seconds or as a date."""
     reply = result if isinstance(result, Reply) else result.answer
-    if value := reply and h.first(reply.headers, b"retry-after"):
+    if value := reply and h.first(reply.headers + reply.trailers, b"retry-after"):
         with contextlib.suppress(ValueError):
             return seconds if math.isfinite(seconds := float(value)) else 0.0
         with contextlib.suppress(ValueError, OverflowError):

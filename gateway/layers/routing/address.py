@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from yarl import URL
 
-from gateway.core import Call, Outcome, Reply, Service, now
+from gateway.core import Call, Outcome, Reply, Service, WireProtocol, now
 from gateway.core.failures import Failure
 from gateway.core.http.credentials import is_credential, without_credentials
 from gateway.layers.site import Site
@@ -16,6 +16,8 @@ def address(site: Site) -> Service:
     own_headers = [(name.lower().encode(), value.encode()) for name, value in upstream.headers.items()]
     own_names, passed_names = {name for name, _ in own_headers}, {n.lower().encode() for n in upstream.pass_headers}
     has_credentials, tls = upstream.has_credentials, None if upstream.tls is None else upstream.tls.context
+    is_grpc = site.wire is WireProtocol.GRPC
+    pems = upstream.tls.pems if is_grpc and upstream.tls else None
 
     def is_withheld(name: bytes) -> bool:
         return name in own_names or (has_credentials and is_credential(name) and name not in passed_names)
@@ -23,13 +25,14 @@ def address(site: Site) -> Service:
     async def addressed(call: Call) -> Reply:
         attempt, request, replica = call.attempt, call.request, call.attempt.replica
         call.trace.output = output = attempt.output
-        attempt.url, attempt.tls = protocol.locate(replica.url, request.path), tls
+        attempt.url = protocol.locate(replica.grpc_url if is_grpc else replica.url, request.path)
+        attempt.tls, attempt.pems = tls, pems
         callers = [pair for pair in request.headers if not is_withheld(pair[0])] if own_names else request.headers
         if has_credentials and request.query:
             request = replace(request, query=without_credentials(request.query))
         sent_headers = callers + own_headers
         output.has_callers_key = not has_credentials and any(is_credential(name) for name, _ in callers)
-        if replica.host is not None and b"host" not in own_names:
+        if replica.host is not None and b"host" not in own_names and not is_grpc:
             sent_headers.append((b"host", (URL(f"//{replica.host}").host_port_subcomponent or "").encode()))
 
         is_work = not call.context.is_side_call

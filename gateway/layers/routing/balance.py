@@ -34,6 +34,8 @@ def balance(site: Site) -> Service:
             if members.has_lost_home(sequence):
                 call.trace.decide("sequence_moved", "its replica is down, and its state is not on the next")
             return members.home_of(sequence)
+        if call.context.is_session:  # it stays for long, so only the load matters
+            return _least_loaded(members, members.ramped(replicas, now()))
         generation = protocol.generation(call.request)
         prompt = b"" if generation is None else generation.prompt_start()
         candidates = members.ramped(replicas, now())
@@ -87,10 +89,13 @@ def least_requests(site: Site) -> Service:
         if call.request.sequence is not None:
             return await inner(call.with_attempt(Attempt(members.home_of(call.request.sequence))))
         replicas = members.replicas if observed else members.usable()
-        replica = min(replicas, key=lambda each: (each.in_flight, members.states[each].last_used_at))
-        return await inner(call.with_attempt(Attempt(replica)))
+        return await inner(call.with_attempt(Attempt(_least_loaded(members, replicas))))
 
     return balanced
+
+
+def _least_loaded(members: Membership, replicas: list[Replica]) -> Replica:
+    return min(replicas, key=lambda each: (each.in_flight, members.states[each].last_used_at))
 
 
 class _Sampler(MonitoredCall):
@@ -119,7 +124,7 @@ class _Sampler(MonitoredCall):
             self._speed.wait.add(now(), waited_s)
         elif output.tokens:  # all of a text mostly measures its length
             self._speed.per_token.add(now(), waited_s / output.tokens)
-        if self._wait in (WaitKind.PLAIN, WaitKind.WHOLE_TEXT) or output.has_tokens:
+        if self._wait in (WaitKind.PLAIN, WaitKind.OPENING, WaitKind.WHOLE_TEXT) or output.has_tokens:
             self._forecast.of(self._wait).saw(now(), waited_s)
         else:
             self._forecast.of(self._wait).saw_at_most(now(), waited_s)

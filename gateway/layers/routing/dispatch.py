@@ -2,7 +2,7 @@
 
 import math
 
-from gateway.core import Call, Reply, Service
+from gateway.core import Call, Reply, Service, WireProtocol
 from gateway.core.failures import ErrorCode, Rejected
 from gateway.core.http import headers as h
 from gateway.layers.site import Site, Traffic
@@ -22,7 +22,7 @@ def dispatch(site: Site) -> Service:
 
     def checked_role(method: str, route: str) -> Role:
         role, climbs = protocol.role(method, route), paths.climbs(route)
-        if (climbs or role in refused) and not paths.matches(method, route, upstream.allow):
+        if (climbs or role in refused) and not protocol.is_listed(method, route, upstream.allow):
             why = "climbs with `..`" if climbs else _REASONS[role]
             raise _refusal("path_climbs" if climbs else "operator_route", method, route, why)
         return role
@@ -33,6 +33,10 @@ def dispatch(site: Site) -> Service:
         is_plain_path = request.path == request.route  # otherwise servers may read it in either way
         if not is_plain_path and checked_role(request.method, paths.literal_route_of(request.path)) is not role:
             role = Role.SIDE
+        if context.wire is not WireProtocol.HTTP:
+            context.is_unary = protocol.is_unary(request.route)
+            context.is_session = context.wire is WireProtocol.WEBSOCKET or protocol.is_session(request.route)
+            role = Role.STAGE if context.is_session else role
         if role is Role.STAGE and not h.is_preflight(request.method, request.headers):
             return await work(call)
         context.is_side_call, context.allowance_s = True, side_call_s

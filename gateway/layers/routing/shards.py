@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from gateway.core import Call, Outcome, Reply, Request, Service, json_reply, now
 from gateway.core.bodies.body import Body, Document, parse
 from gateway.core.call import settled, unwrap
-from gateway.core.failures import Failure, UpstreamFailed
+from gateway.core.failures import Failure, Rejected, UpstreamFailed
 from gateway.core.http import headers as h
 from gateway.forecast.forecast import WaitKind
 from gateway.layers.caching.cache import is_shareable
@@ -70,6 +70,8 @@ def shards(site: Site) -> Service:
     fields, ascending = _fields_of(upstream.merge), None if upstream.order is None else upstream.order == "asc"
 
     async def fanned_out(call: Call) -> Reply:
+        if call.context.is_session:
+            raise Rejected(400, "not_mergeable", "A WebSocket cannot go to several shards.")
         began_at, search = now(), protocol.search(call.request, fields, ascending)
         reply = await _ScatterGather(call, search, metadata, may_miss).reply(services)
         if reply.status == 200 and reply.outcome is Outcome.OK:

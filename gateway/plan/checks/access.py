@@ -35,14 +35,14 @@ def mistakes(plan: Plan) -> Iterator[Finding]:
 def unreadable(plan: Plan) -> Iterator[Finding]:
     for at, block in certificates(plan).items():
         try:
-            block.context  # noqa: B018 (it reads the files, and is kept)
+            block.context, block.pems  # noqa: B018 (they read the files, and are kept)
         except Mistake as mistake:
             yield Finding(at, mistake.cause, mistake.fix)
 
 
 def warnings(plan: Plan) -> Iterator[Finding]:
     for name, upstream in plan.upstreams.items():
-        if upstream.tls and not any("https://" in url for url in upstream.all_urls):
+        if upstream.tls and not any("https://" in url for url in upstream.all_urls + upstream.grpc_urls):
             cause = f"`tls` has no effect on upstream {name!r}: none of its URLs is https."
             yield Finding(("upstreams", name, "tls"), cause, "Write https://.")
         if upstream.pass_headers and not upstream.has_credentials:

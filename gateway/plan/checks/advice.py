@@ -15,6 +15,8 @@ from gateway.plan.schema.values import DNS
 
 WHEN_ENFORCED = "It will act with `mode: enforce`."
 
+_OPEN_KINDS = ("http", "grpc")  # whose routes the gateway does not know
+_BUT_A_SESSION = "except in a WebSocket or Triton's two-way stream, "
 _MECHANISMS = ("hedge", "retry", "cache", "batch")
 _OFF_BY_DEFAULT = (*_MECHANISMS, "finish")
 # Not `finish`: like a budget or a fallback, it belongs in a first plan, ready for the day that it is enforced.
@@ -33,13 +35,15 @@ def warnings(plan: Plan) -> Iterator[Finding]:
             yield Finding(at, f"No stage calls upstream {name!r}.", "Name it in a stage, or remove it.")
         if len({url.removesuffix("/v1") for url in upstream.all_urls}) < len(upstream.all_urls):
             yield Finding((*at, "urls"), f"Upstream {name!r} lists a URL twice.", "List each server once.")
-        for url in upstream.all_urls if upstream.kind != "http" else []:
+        for url in upstream.all_urls if upstream.kind not in _OPEN_KINDS else []:
             if route := _ROUTE_AT_END.search(url, url.index("//") + 2):
                 cause = f"A URL of upstream {name!r} ends in the route {route[0]}, and callers add their own."
                 yield Finding((*at, "urls"), cause, f"Write {url.removesuffix(route[0])}.")
         yield from no_effect(at, f"upstream {name!r}", _for_replicas(upstream))
-        if upstream.kind == "http" and any(".." not in pattern for pattern in upstream.allow):
-            yield Finding((*at, "allow"), "`allow` has no effect: kind http has no operator routes.", REMOVE)
+        if upstream.kind in _OPEN_KINDS and any(".." not in pattern for pattern in upstream.allow):
+            yield Finding(
+                (*at, "allow"), f"`allow` has no effect: kind {upstream.kind} has no operator routes.", REMOVE
+            )
     for name, pipeline in plan.pipelines.items():
         yield from _pipeline(plan, name, pipeline)
 
@@ -119,14 +123,16 @@ def _set_keys(stage: Stage) -> list[str]:
 
 def _for_kind(stage: Stage, kind: str, *, has_shards: bool) -> Iterator[Ineffective]:
     for key in _set_keys(stage):
-        if key in GENERATION_KEYS and kind in ("qdrant", "http") and not (key == "partial" and has_shards):
+        if key in GENERATION_KEYS and kind in ("qdrant", *_OPEN_KINDS) and not (key == "partial" and has_shards):
             yield key, f"kind {kind} has no text-generation routes", "Remove it, or check the upstream's kind."
         elif key == "last_call_ms" and kind != "openai":
             yield key, f"kind {kind} has no tool calls", REMOVE
-        elif key == "idempotent" and kind != "http":
+        elif key == "idempotent" and kind not in _OPEN_KINDS:
             yield key, f"kind {kind} knows which of its routes are safe to repeat", REMOVE
         elif key in ("model", "until", "idle_ms") and kind == "qdrant":
             yield key, "Qdrant has neither models nor streams", REMOVE
+        elif key == "model" and kind == "grpc":
+            yield key, "the gateway does not know the fields of this service", REMOVE
 
 
 def _for_replicas(upstream: Upstream) -> Iterator[Ineffective]:
@@ -149,6 +155,10 @@ def _for_repeats(stage: Stage, kind: str) -> Iterator[Ineffective]:
         for key, is_on in (("hedge", stage.hedge), ("retry", stage.retry), ("cache", stage.caching)):
             if is_on:
                 yield key, "on kind http it acts only on GET, since no POST is known to be safe to repeat", fix
+    if kind == "grpc" and not stage.idempotent:
+        uses = {"hedge": stage.hedge, "retry": stage.retry, "cache": stage.caching, "optional": stage.optional}
+        for key in (key for key, is_on in (uses | {"fallback": "skip" in stage.fallback}).items() if is_on):
+            yield key, "no method is known to be safe to repeat or skip", "List the reads under `idempotent`."
     if stage.hedge and stage.hedge.after_ms and "quantile" in stage.hedge.model_fields_set:
         yield "hedge.quantile", "after_ms fixes the delay", REMOVE
     if stage.retry and stage.retry.attempts == 1:
@@ -178,7 +188,7 @@ def _for_mode(stage: Stage, pipeline: Pipeline) -> Iterator[Ineffective]:
 def _for_times(stage: Stage, times: Schedule) -> Iterator[Ineffective]:
     time = times.stages[stage.name]
     if stage.stream_ms and stage.until != "first_token":
-        yield "stream_ms", "the allowance already covers the whole stream", "Add `until: first_token`, or remove it."
+        yield "stream_ms", f"{_BUT_A_SESSION}the allowance covers the whole stream", "Add `until: first_token`."
     if stage.idle_ms and stage.stream_ms and stage.idle_ms >= stage.stream_ms:
         yield "idle_ms", "stream_ms always ends first", "Lower it."
     if time.budget_ms is None:
@@ -190,7 +200,7 @@ def _for_times(stage: Stage, times: Schedule) -> Iterator[Ineffective]:
         yield "max_ms", why, "Lower it."
     for key, wait_ms in stage.waits_ms.items():
         if wait_ms >= most_ms:
-            yield key, why, "Lower it."
+            yield key, _BUT_A_SESSION * (key == "idle_ms") + why, "Lower it."
 
 
 def _fallbacks(stage: Stage, kind: str, at: Location) -> Iterator[Finding]:

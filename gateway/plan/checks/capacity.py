@@ -32,7 +32,7 @@ def mistakes(plan: Plan) -> Iterator[Finding]:
 
 def _addresses(name: str, upstream: Upstream, at: Location) -> Iterator[Finding]:
     if not upstream.shards:
-        if not upstream.urls:
+        if not (upstream.urls or upstream.grpc_urls):
             yield Finding((*at, "urls"), "`urls` is missing.", "Add it to the block that starts here.")
         return
     if upstream.urls:

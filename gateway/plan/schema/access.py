@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
+from gateway.core.attempt import Pems
 from gateway.plan.problems import Mistake
 from gateway.plan.schema.block import Block, as_flag
 from gateway.plan.schema.values import Count, Flag, Milliseconds, Name, any_case, one_or_many
@@ -132,6 +133,10 @@ class ListenerTls(Block):
         _load_identity(context, self.cert, self.key)
         return context
 
+    @cached_property
+    def pems(self) -> Pems:
+        return _pems(None, self.cert, self.key)
+
 
 class ClientTls(Block):
     """How the gateway checks a server, and proves who it is itself."""
@@ -163,6 +168,10 @@ class ClientTls(Block):
         if self.cert:
             _load_identity(context, self.cert, self.key)
         return context
+
+    @cached_property
+    def pems(self) -> Pems:
+        return _pems(self.ca, self.cert, self.key)
 
 
 class Store(Block):
@@ -210,6 +219,10 @@ def _check_readable(*files: str | None) -> None:
             reason = getattr(error, "strerror", None) or "it is not a file's name"
             shown = "The file" if "-----" in file else file  # the PEM text itself, pasted in place of a path
             raise Mistake(f"{shown} cannot be read: {reason}.", "Give its path, from the plan's folder.") from None
+
+
+def _pems(ca: str | None, cert: str | None, key: str | None) -> Pems:
+    return Pems(*(Path(file).read_bytes() if file else None for file in (ca, cert, key or cert)))
 
 
 def _load_identity(context: ssl.SSLContext, cert: str, key: str | None) -> None:

@@ -60,6 +60,8 @@ class Stage(Block):
     """Replaces the model that the request names."""
     port: Count | None = Field(default=None, ge=1, le=65_535)
     """Also serve it here, with no path prefix."""
+    grpc_port: Count | None = Field(default=None, ge=1, le=65_535)
+    """Serve it over gRPC here. Stages may share one if callers send x-budget-stage: PIPELINE/STAGE."""
     until: Until = "end"
     """With first_token, the allowance covers only the wait for the first token or byte."""
     first_token_ms: Milliseconds | None = None
@@ -67,7 +69,7 @@ class Stage(Block):
     idle_ms: Milliseconds | None = None
     """The longest wait between tokens. Default: 30 s with until: first_token, otherwise none."""
     stream_ms: Milliseconds | None = None
-    """With until: first_token, the longest that a stream may go on after its first token."""
+    """The longest that a session may last or, with until: first_token, a stream after its first token."""
     tokens: Annotated[Tokens | None, BeforeValidator(on_or_off, Tokens | bool)] = Tokens()
     """Guesses for the token cap; false leaves token limits and streaming as the caller set them."""
     partial: Flag = True
@@ -77,7 +79,7 @@ class Stage(Block):
     last_call_ms: Milliseconds | None = None
     """With less than this left of the run, tool_choice becomes none, so that the model answers now."""
     idempotent: Patterns = []
-    """For kind http: true, or the path patterns whose requests may be sent again."""
+    """For kinds http and grpc: true, or the path patterns or methods whose requests may be sent again."""
     hedge: Annotated[Hedge | None, BeforeValidator(on_or_off, Hedge | bool)] = None
     """Send a second copy of a call that is taking unusually long."""
     retry: Annotated[Retry | None, BeforeValidator(on_or_off, Retry | bool)] = None

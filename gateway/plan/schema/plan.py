@@ -77,6 +77,12 @@ class Plan(Block):
         return version
 
     @property
+    def called_over_grpc(self) -> list[str]:
+        """The upstreams of the stages that have a gRPC port."""
+        stages = (stage for pipeline in self.pipelines.values() for stage in pipeline.called if stage.grpc_port)
+        return list(dict.fromkeys(name for stage in stages for name in stage.upstreams))
+
+    @property
     def limits_by_name(self) -> dict[str, Pool]:
         """The pools, each upstream or shard that has a limit of its own, and the batches of those that have none."""
         own = {

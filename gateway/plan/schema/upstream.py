@@ -1,8 +1,10 @@
 """The keys of an upstream."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from gateway.core.http.credentials import is_credential
 from gateway.plan.schema.access import ClientTls
@@ -22,9 +24,13 @@ from gateway.plan.schema.values import (
     one_or_many,
 )
 
-Kind = Annotated[Literal["openai", "triton", "qdrant", "http"], BeforeValidator(any_case)]
+Kind = Annotated[Literal["openai", "triton", "qdrant", "http", "grpc"], BeforeValidator(any_case)]
 Order = Annotated[Literal["asc", "desc"], BeforeValidator(any_case)]
 Forwarded = Annotated[Literal["priority", "timeout"], BeforeValidator(any_case)]
+
+USUAL_GRPC_PORTS = {"triton": 8001, "qdrant": 6334}
+
+_GRPC_SCHEME = re.compile(r"^(\s*(?:dns\+)?)grpc(s?://)", re.IGNORECASE)
 
 
 class Upstream(Block):
@@ -34,6 +40,8 @@ class Upstream(Block):
     """The protocol that it speaks."""
     urls: Urls = []
     """Its replicas. After dns+, as in dns+http://vllm:8000, each address of the name is one."""
+    grpc_urls: Urls = []
+    """For kinds triton and qdrant: the gRPC address of each of its urls. Default: their hosts, on the usual port."""
     shards: list[Shard] = Field([], max_length=256)
     """In place of urls: each holds a part of the data, so all are asked and their answers merged."""
     min_shards: Count | None = Field(None, ge=1)
@@ -65,9 +73,30 @@ class Upstream(Block):
     keep_warm_s: SomeSeconds | None = None
     """Send the warm-up requests to a replica that has been idle for this long."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _grpc_schemes_mean_http(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        keys = ("urls", "grpc_urls") if any_case(data.get("kind")) == "grpc" else ("grpc_urls",)
+        return data | {key: with_http_scheme(data[key]) for key in keys if key in data}
+
     def parts(self, name: str) -> dict[str, list[str]]:
         """The URLs of each set of replicas, by the name under which the log and the metrics show it."""
-        return {f"{name}/{number}": shard.urls for number, shard in enumerate(self.shards, 1)} or {name: self.urls}
+        return {f"{name}/{number}": shard.urls for number, shard in enumerate(self.shards, 1)} or {
+            name: self.urls or self.grpc_urls
+        }
+
+    @property
+    def speaks_http(self) -> bool:
+        return self.kind != "grpc" and bool(self.urls or self.shards)
+
+    def with_grpc_urls(self, urls: list[str]) -> dict[str, str]:
+        """Each of these URLs with its replica's gRPC address, which is empty if it has none."""
+        if not self.speaks_http:
+            return {url: url for url in urls}
+        stated, port = dict(zip(self.urls, self.grpc_urls, strict=False)), USUAL_GRPC_PORTS.get(self.kind)
+        return {url: stated.get(url) or (_on_port(url, port) if port else "") for url in urls}
 
     @property
     def all_urls(self) -> list[str]:
@@ -83,3 +112,15 @@ class Upstream(Block):
     @property
     def has_limit(self) -> bool:
         return self.max_concurrency is not None or self.pool is not None
+
+
+def with_http_scheme(urls: object) -> Any:
+    """People write a gRPC address with grpc:// or grpcs://."""
+    if isinstance(urls, list):
+        return list(map(with_http_scheme, urls))
+    return _GRPC_SCHEME.sub(r"\1http\2", urls) if isinstance(urls, str) else urls
+
+
+def _on_port(url: str, port: int) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{re.sub(r':[0-9]+$', '', parts.netloc)}:{port}"

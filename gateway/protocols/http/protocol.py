@@ -1,15 +1,18 @@
 """Plain HTTP. It is also the base of the other protocols, so its methods are the whole interface."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum, auto
 from http.client import responses
 from itertools import starmap
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from gateway.core import Classification, Priority, Reply, Request, Trace, Traits, json_reply
 from gateway.core.bodies.body import Body, Document, short_name
 from gateway.core.bodies.chunks import Data
 from gateway.core.http import headers as h
+from gateway.protocols import paths
 from gateway.protocols.batchable import Batchable
 from gateway.protocols.budget_field import SKIPPED, STATIC
 from gateway.protocols.framing import SSE, Framing
@@ -22,6 +25,7 @@ SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 
 _VERSION_SUFFIX = re.compile(r"//.+(/v\d+)$")
 _VERSION = re.compile(r"/v\d+$")
+_MODEL_PARAMETER = re.compile(r"(^|&)model=[^&]*")
 _PARSE_ERROR = re.compile(rb"json\.exception\.parse_error|failed to parse the request JSON")  # llama-server, Triton
 
 
@@ -44,6 +48,21 @@ class HttpProtocol:
 
     def role(self, method: str, route: str) -> Role:
         return Role.STAGE
+
+    def is_listed(self, method: str, route: str, patterns: Sequence[str]) -> bool:
+        """Whether one of the plan's patterns names the call."""
+        return paths.matches(method, route, patterns)
+
+    def is_unary(self, route: str) -> bool:
+        """Whether a gRPC method is known to take one message and give one."""
+        return False
+
+    def is_session(self, route: str) -> bool:
+        """Whether a gRPC method is a long-lived stream that carries many requests."""
+        return False
+
+    def read_message(self, request: Request) -> None:
+        """Note on a new gRPC request, from its one message, whether it is repeatable and of which sequence it is."""
 
     def locate(self, base_url: str, path: str) -> str:
         """Return the upstream's URL for `path`. A version that both of them name is not doubled."""
@@ -101,6 +120,9 @@ class HttpProtocol:
         if request.body is not None and forms.is_form(request.headers):
             form = forms.with_model(request.body.content, model)
             return None if form is None else request.with_body(Body(form))
+        if request.body is None and h.first(request.headers, b"sec-websocket-key"):
+            query, count = _MODEL_PARAMETER.subn(rf"\1model={quote(model)}", request.query)
+            return replace(request, query=query) if count else None
         document = request.document
         return request.with_document(document | {"model": model}) if document and "model" in document else None
 
@@ -162,6 +184,11 @@ class HttpProtocol:
         if self.generates:
             return self._generated_reply(request, text, STATIC)
         return Reply(200, [(h.CONTENT_TYPE, b"text/plain; charset=utf-8")], text.encode())
+
+    def json_answer(self, request: Request, document: Document) -> Reply | None:
+        """Return the plan's static JSON as an answer, or None if this protocol cannot carry it."""
+        generation = self.generation(request)
+        return json_reply(document) if generation is None else generation.reply_with(document)
 
     def _generated_reply(self, request: Request, text: str, note: Document) -> Reply | None:
         generation = self.generation(request)

@@ -50,6 +50,7 @@ def _pipeline(stacks: Stacks, pipeline_name: str, pipeline: Pipeline) -> dict[st
             "mode": stage.mode or pipeline.mode,
             "owner": stage.owner,
             "port": stage.port,
+            "grpc_port": stage.grpc_port,
             "after": times.waits_for[stage.name],
             "optional": stage.optional,
             **_budget(times, stage.name),

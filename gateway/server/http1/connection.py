@@ -12,12 +12,12 @@ from typing import Any
 from gateway.core import Outcome, now
 from gateway.core.http import headers as h
 from gateway.core.http import http1
-from gateway.server.caller import Caller, Head, Peer
+from gateway.server.caller import WRITE_STALL_S, Caller, ConnectionLimit, Head, Peer
 from gateway.server.hosting import KEEP_ALIVE_S
 from gateway.server.http1.exchange import Exchange, response_head
 from gateway.server.http1.requests import MAX_HEAD_BYTES, HeadTooLarge, RequestReader
+from gateway.server.http1.websocket import WebSocketExchange
 
-WRITE_STALL_S = 60.0  # as nginx's send_timeout
 MAX_PIPELINED = 64  # a memory bound
 
 _READ_AHEAD_BYTES = 64 << 10  # a memory bound, on requests that the proxy has not taken up yet
@@ -29,15 +29,6 @@ _STATUSES = {"too_many_connections": 503, "head_too_large": 431, "too_many_pipel
 
 class _TooManyPipelined(http1.InvalidMessage):
     pass
-
-
-@dataclass(slots=True)
-class ConnectionLimit:
-    """What the connections of all ports share."""
-
-    count_refusal: Callable[[str], None]
-    most: int = 0
-    open: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -73,8 +64,7 @@ class Connection(asyncio.Protocol):
         port.connections.add(self)
         limit.open += 1
         if limit.open > limit.most:
-            cause = f"The gateway has {limit.most} connections, the plan's limits.max_connections."
-            self._refuse("too_many_connections", cause)
+            self._refuse("too_many_connections", limit.cause)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._port.connections.discard(self)
@@ -96,7 +86,7 @@ class Connection(asyncio.Protocol):
         except _TooManyPipelined:
             self._refuse("too_many_pipelined", f"More than {MAX_PIPELINED} requests are waiting on one connection.")
         except http1.InvalidMessage as error:
-            cause = f"This is not an HTTP/1.1 request that the gateway can forward ({error}). gRPC is not covered."
+            cause = f"This is not an HTTP/1.1 request that the gateway can forward ({error}). gRPC needs a grpc_port."
             self._refuse("not_http", cause)
         if self._exchanges and self._exchanges[-1].is_waiting:
             self._read_ahead_bytes += len(data)
@@ -120,10 +110,16 @@ class Connection(asyncio.Protocol):
             self._transport.resume_reading()
 
     def request_began(self, head: Head, *, keeps_alive: bool) -> None:
+        self._take(Exchange(self, head, self._peer, keeps_alive=keeps_alive))
+
+    def websocket_began(self, head: Head) -> None:
+        self._take(WebSocketExchange(self, head, self._peer))
+
+    def _take(self, exchange: Exchange) -> None:
         if len(self._exchanges) > MAX_PIPELINED:
             raise _TooManyPipelined
         if self._takes_requests:
-            self._arriving = exchange = Exchange(self, head, self._peer, keeps_alive=keeps_alive)
+            self._arriving = exchange
             self._exchanges.append(exchange)
             if len(self._exchanges) == 1:
                 self._port.serve(exchange)
@@ -168,6 +164,10 @@ class Connection(asyncio.Protocol):
     def send(self, data: bytes) -> None:
         if not self._transport.is_closing():
             self._transport.write(data)
+
+    def stop_sending(self) -> None:
+        if self._transport.can_write_eof() and not self._transport.is_closing():
+            self._transport.write_eof()
 
     def answered(self, exchange: Exchange) -> None:
         self._exchanges.popleft()

@@ -3,13 +3,15 @@
 from http.client import responses
 from typing import Protocol
 
+from gateway.core import Reply
 from gateway.core.bodies.upload import Upload
 from gateway.core.failures import Failure
 from gateway.core.http import headers as h
 from gateway.core.http import http1
 from gateway.server.caller import Caller, CallerLeft, Head, Interrupt, Peer
+from gateway.server.response import BODILESS
 
-_STATUS_LINES = {status: f"HTTP/1.1 {status} {responses.get(status, '')}".encode() for status in range(200, 600)}
+_STATUS_LINES = {status: f"HTTP/1.1 {status} {responses.get(status, '')}".encode() for status in range(101, 600)}
 _CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 
@@ -28,6 +30,8 @@ class Wire(Protocol):
     async def room(self) -> None: ...
 
     def send(self, data: bytes) -> None: ...
+
+    def stop_sending(self) -> None: ...
 
     def read_on(self, exchange: "Exchange") -> None: ...
 
@@ -86,9 +90,10 @@ class Exchange(Caller):
     def _expects_continue(self) -> bool:
         return self.head.version == "1.1" and (h.first(self.head.headers, b"expect") or b"").lower() == b"100-continue"
 
-    def answer(self, status: int, headers: h.Headers, body: bytes) -> None:
+    def answer(self, reply: Reply, headers: h.Headers) -> None:
         self.keeps_alive &= self.is_read
-        self._send_head(status, headers, b"" if self.head.method == "HEAD" else body)
+        has_no_body = self.head.method == "HEAD" or reply.status in BODILESS
+        self._send_head(reply.status, headers, b"" if has_no_body else reply.body)
         self.has_ended = True
 
     def begin(self, status: int, headers: h.Headers) -> None:
@@ -119,7 +124,7 @@ class Exchange(Caller):
         self._wire.send(http1.chunk(chunk))
         return True
 
-    def end(self) -> None:
+    def end(self, trailers: h.Headers) -> None:
         self.has_ended = self._length in (None, self.sent_bytes)
         if self._is_chunked:
             self._wire.send(http1.LAST_CHUNK)

@@ -5,7 +5,7 @@ from typing import Protocol
 import httptools
 
 from gateway.core.http import headers as h
-from gateway.core.http import http1
+from gateway.core.http import http1, websocket
 from gateway.server.caller import Head
 
 MAX_HEAD_BYTES = 64 << 10  # a memory bound
@@ -17,6 +17,8 @@ class HeadTooLarge(http1.InvalidMessage):
 
 class RequestEvents(Protocol):
     def request_began(self, head: Head, *, keeps_alive: bool) -> None: ...
+
+    def websocket_began(self, head: Head) -> None: ...
 
     def body_grew(self, chunk: bytes) -> None: ...
 
@@ -32,20 +34,23 @@ class RequestReader:
         self._chunks: list[bytes] = []  # of a body, joined for each read, since tiny ones would cost much memory
         self._head_bytes = 0  # that the parser has passed on, of this head or of trailers
         self._held_bytes = 0  # that have come since it last passed on a head or part of a body
+        self._is_websocket = False  # all that follows its handshake is passed on as its body
 
     def feed(self, data: bytes) -> None:
         """Raises InvalidMessage, after which the connection's other bytes mean nothing."""
-        while data:
+        while data and not self._is_websocket:
             self._held_bytes += len(data)
             try:
                 self._parser.feed_data(data)
                 data = b""
             except httptools.HttpParserUpgrade as upgrade:
-                data = self._decline_upgrade() + data[upgrade.args[0] :]
+                data = (b"" if self._is_websocket else self._decline_upgrade()) + data[upgrade.args[0] :]
             except httptools.HttpParserCallbackError as error:
                 raise error.__context__ or error from None
             except httptools.HttpParserError as error:
                 raise http1.InvalidMessage(str(error)) from None
+        if data:
+            self.on_body(data)
         self._pass_on_body()
         if self._held_bytes > MAX_HEAD_BYTES:
             raise HeadTooLarge
@@ -65,7 +70,7 @@ class RequestReader:
         parser, headers = self._parser, self._headers
         if self._head_bytes + len(self._target) > MAX_HEAD_BYTES:
             raise HeadTooLarge
-        if parser.should_upgrade():
+        if parser.should_upgrade() and not self._is_handshake():
             return
         version, hosts = parser.get_http_version(), len(h.every(headers, b"host"))
         size = None if http1.is_chunked(version, headers) else int(h.first(headers, h.CONTENT_LENGTH) or 0)
@@ -78,7 +83,17 @@ class RequestReader:
         path, query = (url.path or b"/").decode("latin-1"), (url.query or b"").decode("latin-1")
         self._headers, self._held_bytes = [], 0
         head = Head(parser.get_method().decode(), path, query, version, headers, size)
-        self._events.request_began(head, keeps_alive=version == "1.1" and parser.should_keep_alive())
+        if parser.should_upgrade():
+            self._is_websocket = True
+            self._events.websocket_began(head)
+        else:
+            self._events.request_began(head, keeps_alive=version == "1.1" and parser.should_keep_alive())
+
+    def _is_handshake(self) -> bool:
+        parser, headers = self._parser, self._headers
+        has_body = h.first(headers, http1.CHUNKED[0]) is not None or int(h.first(headers, h.CONTENT_LENGTH) or 0)
+        is_get = (parser.get_method(), parser.get_http_version()) == (b"GET", "1.1")
+        return is_get and not has_body and websocket.is_upgrade(headers)
 
     def on_body(self, chunk: bytes) -> None:
         self._held_bytes = 0

@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import urlsplit
 
-from gateway.core import Call, to_ms
+from gateway.core import Call, WireProtocol, to_ms
 from gateway.core.attempt import AttemptRecord
 from gateway.core.bodies.body import present
 from gateway.plan.schema.plan import Plan
@@ -39,8 +39,8 @@ def of_call(call: Call) -> Attributes:
         "budget.remaining_out_ms": to_ms(context.remaining_s - trace.elapsed_s),
     }
     general = {
-        "http.request.method": call.request.method,
-        "http.response.status_code": trace.status,
+        **_of_protocol(call, trace.status),
+        "rpc.response.status_code": None if trace.grpc_status is None else trace.grpc_status.name,
         "budget.pipeline": context.pipeline,
         "budget.stage": context.stage,
         "budget.owner": trace.owner,
@@ -79,11 +79,10 @@ def of_inference(plan: Plan, sent: Call) -> Attributes:
 
 
 def of_attempt(attempt: AttemptRecord, sent: Call) -> Attributes:
-    replica, context = urlsplit(attempt.replica), sent.context
+    replica, context = urlsplit(sent.attempt.url), sent.context
     return present(
         {
-            "http.request.method": sent.request.method,
-            "http.response.status_code": attempt.status,
+            **_of_protocol(sent, attempt.status),
             "server.address": replica.hostname,
             "server.port": replica.port or (443 if replica.scheme == "https" else 80),
             "budget.upstream": attempt.upstream,
@@ -92,6 +91,12 @@ def of_attempt(attempt: AttemptRecord, sent: Call) -> Attributes:
             "budget.cancelled": attempt.error == "cancelled" or None,
         }
     )
+
+
+def _of_protocol(call: Call, status: int | None) -> Attributes:
+    if call.context.wire is WireProtocol.GRPC:
+        return {"rpc.system.name": "grpc"}
+    return {"http.request.method": call.request.method, "http.response.status_code": status}
 
 
 def error_of(attempt: AttemptRecord) -> str | None:

@@ -19,10 +19,12 @@ Pieces = AsyncIterator[bytes | memoryview]
 class Exchange(Stream):
     """Sends a request, and is then the stream of its reply."""
 
-    def __init__(self, connection: Connection, method: str, keep: Callable[[Connection], None] | None) -> None:
+    def __init__(
+        self, connection: Connection, response: ResponseReader, keep: Callable[[Connection], None] | None
+    ) -> None:
         """`keep` gets the connection afterwards, if it can be used again."""
         self._connection: Connection | None = connection
-        self._response, self._keep = ResponseReader(method), keep
+        self._response, self._keep = response, keep
         self._loop = asyncio.get_running_loop()
         self._uploading: asyncio.Task[None] | None = None
         self._reader: asyncio.Future[None] | None = None  # while someone waits for the response's next part
@@ -39,7 +41,7 @@ class Exchange(Stream):
                 self.closed(tidily=False)
             else:
                 connection.transport.writelines(start)
-                self._uploading = None if rest is None else self._loop.create_task(_upload(connection, rest))
+                self._uploading = None if rest is None else self._loop.create_task(upload(connection, rest))
             while not response.status:
                 await self._arrival()
         except BaseException:
@@ -154,7 +156,7 @@ class Exchange(Stream):
         self._response.close()
 
 
-async def _upload(connection: Connection, pieces: Pieces) -> None:
+async def upload(connection: Connection, pieces: Pieces) -> None:
     async for piece in pieces:
         if not connection.is_open:
             return

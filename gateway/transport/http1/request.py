@@ -1,12 +1,11 @@
 """A call's request as it is sent."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 from gateway.core import Call, now
 from gateway.core.bodies.chunks import paced
 from gateway.core.http import headers as h
-from gateway.core.http import http1
+from gateway.core.http import http1, websocket
 from gateway.transport.http1.exchange import Pieces
 
 _BODILESS_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE")
@@ -14,17 +13,22 @@ _BODILESS_METHODS = ("GET", "HEAD", "OPTIONS", "TRACE")
 
 def framed(call: Call, target: str, host: bytes, *, closes: bool) -> tuple[Sequence[bytes], Pieces | None]:
     """What can be sent at once, and the rest if the body is large or still arriving."""
-    request, context = call.request, call.context
+    request = call.request
     raw = None if request.body is None else request.body.raw
     size = request.upload.declared_size if raw is None else len(raw)
-    own = dict([http1.CLOSE]) if closes else {}
-    if context.deadline_at < math.inf:
-        own[h.REMAINING] = b"%d" % max((context.deadline_at - context.told_early_s - now()) * 1000, 0)
+    own = call.context.time_left_header(now())
+    if closes:
+        own.update([http1.CLOSE])
     head = request_head(request.method, target, host, request.headers, size, own)
     if isinstance(raw, bytes):
         return (head, raw), None
     pieces = request.upload.flow() if raw is None else paced(raw.parts)
     return (head,), _in_chunks(pieces) if size is None else pieces
+
+
+def handshake(call: Call, target: str, host: bytes) -> bytes:
+    own = dict(websocket.UPGRADE) | call.context.time_left_header(now())
+    return request_head("GET", target, host, call.request.headers, 0, own)
 
 
 def request_head(

@@ -3,7 +3,7 @@
 import httptools
 
 from gateway.core.http import headers as h
-from gateway.core.http import http1
+from gateway.core.http import http1, websocket
 
 MAX_HEADERS, MAX_HEADER_BYTES = 128, 64 << 10  # memory bounds
 
@@ -11,26 +11,31 @@ MAX_HEADERS, MAX_HEADER_BYTES = 128, 64 << 10  # memory bounds
 class ResponseReader:
     """The `on_` methods are the parser's callbacks."""
 
-    def __init__(self, method: str) -> None:
+    def __init__(self, method: str, *, may_upgrade: bool = False) -> None:
         self.status = 0  # until the final head has come
         self.headers: h.Headers = []
         self.chunks: list[bytes] = []  # of the body. Its user takes them out.
         self.is_complete = False
         self.ends_with_connection = False
         self.keeps_alive = False
-        self._has_no_body = method == "HEAD"
+        self._has_no_body, self._may_upgrade = method == "HEAD", may_upgrade
         self._held_bytes = 0  # that have come since the parser last passed something on
         self.on_body = self.chunks.append  # with no Python frame, since each token comes this way
         self._parser = httptools.HttpResponseParser(self)
 
     def feed(self, data: bytes) -> None:
         """Raises InvalidMessage. Bytes after the end of the response only make the connection unfit for reuse."""
+        if self.status == 101:  # all that follows is the new protocol's, and is passed on as the body
+            self.chunks.append(data)
+            return
         self._held_bytes, chunk_count = self._held_bytes + len(data), len(self.chunks)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.keeps_alive = False
-            if not self.is_complete:
+            if isinstance(error, httptools.HttpParserUpgrade) and self.status == 101:
+                self.chunks += filter(None, [data[error.args[0] :]])
+            elif not self.is_complete:
                 raise http1.InvalidMessage(str(error.__context__ or error)) from None
         if len(self.chunks) > chunk_count:
             self._held_bytes = 0
@@ -58,6 +63,10 @@ class ResponseReader:
     def on_headers_complete(self) -> None:
         parser, headers = self._parser, self.headers
         status, is_chunked = parser.get_status_code(), http1.is_chunked(parser.get_http_version(), headers)
+        if status == 101 and self._may_upgrade and parser.should_upgrade() and websocket.is_upgrade(headers):
+            self.status, self.ends_with_connection = status, True
+            self.headers, self._held_bytes = h.end_to_end(headers, h.HOP_BY_HOP | {h.CONTENT_LENGTH}), 0
+            return
         if not 100 <= status <= 599 or status == 101:
             raise http1.InvalidMessage(f"its status is {status}")
         if status < 200:
@@ -71,4 +80,4 @@ class ResponseReader:
         self.keeps_alive = parser.should_keep_alive() and status != 500  # uvicorn then closes, without saying so
 
     def on_message_complete(self) -> None:
-        self.is_complete = bool(self.status)
+        self.is_complete = self.status >= 200

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Install real servers for the tests, each once, under $REAL_SERVERS_DIR (default: .servers).
-# usage: install.sh llama|ollama|triton|chroma|vllm|minilm|operations|fleet|chromium|litellm|router ...
+# usage: install.sh llama|ollama|triton|chroma|milvus|vllm|minilm|operations|fleet|chromium|litellm|router ...
 set -eu
 HERE=$(cd "$(dirname "$0")" && pwd)
 DIR=${REAL_SERVERS_DIR:-$HERE/../../../.servers}
@@ -106,6 +106,10 @@ install_triton() {
 
 install_chroma() {
   environment chroma chromadb==1.5.9
+}
+
+install_milvus() {
+  environment milvus milvus-lite==3.2.2 pymilvus==3.0.5
 }
 
 install_vllm() {

@@ -1,14 +1,18 @@
-"""A thin HTTP front on qdrant-client's own local mode. It is not the Qdrant server, which has no package.
+"""Thin HTTP and gRPC fronts on qdrant-client's own local mode. It is not the Qdrant server, which has no package.
 
-usage: python qdrant_front.py PORT
+usage: python qdrant_front.py PORT [GRPC_PORT]
 """
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
+import grpc
 import uvicorn
 from fastapi import FastAPI
 from qdrant_client import QdrantClient, models
+from qdrant_client import grpc as stubs
+from qdrant_client.conversions.conversion import GrpcToRest, RestToGrpc
 
 app = FastAPI()
 local = QdrantClient(":memory:")
@@ -53,5 +57,29 @@ async def query_batch(name: str, asked: models.QueryRequestBatch):
     return answer(local.query_batch_points(name, asked.searches))
 
 
+class Collections(stubs.CollectionsServicer):
+    def Create(self, asked, context):
+        vectors = GrpcToRest.convert_vectors_config(asked.vectors_config)
+        return stubs.CollectionOperationResponse(result=local.create_collection(asked.collection_name, vectors))
+
+
+class Points(stubs.PointsServicer):
+    def Upsert(self, asked, context):
+        result = local.upsert(asked.collection_name, list(map(GrpcToRest.convert_point_struct, asked.points)))
+        return stubs.PointsOperationResponse(result=RestToGrpc.convert_update_result(result))
+
+    def Query(self, asked, context):
+        if not local.collection_exists(asked.collection_name):
+            context.abort(grpc.StatusCode.NOT_FOUND, f"Collection {asked.collection_name} not found")
+        (found,) = local.query_batch_points(asked.collection_name, [GrpcToRest.convert_query_points(asked)])
+        return stubs.QueryResponse(result=map(RestToGrpc.convert_scored_point, found.points))
+
+
 if __name__ == "__main__":
+    if sys.argv[2:]:
+        over_grpc = grpc.server(ThreadPoolExecutor(1))
+        stubs.add_CollectionsServicer_to_server(Collections(), over_grpc)
+        stubs.add_PointsServicer_to_server(Points(), over_grpc)
+        over_grpc.add_insecure_port(f"127.0.0.1:{sys.argv[2]}")
+        over_grpc.start()
     uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="warning")

@@ -1,5 +1,5 @@
 #!/bin/sh
-# usage: DIR=... PORT=... start_triton.sh; triton_models/ lies beside this file
+# usage: DIR=... PORT=... GRPC_PORT=... start_triton.sh; triton_models/ lies beside this file
 PY="$DIR/triton/bin/python"
 SITE=$("$PY" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 VER=$("$PY" -c 'import sysconfig; print(sysconfig.get_python_version())')
@@ -14,4 +14,4 @@ HERE=$(cd "$(dirname "$0")" && pwd)
 exec "$T/bin/tritonserver" --model-repository "$HERE/triton_models" \
   --model-repository "$HERE/../../../deploy/triton/models" \
   --backend-directory "$T/backends" --http-address 127.0.0.1 --http-port "$P" \
-  --allow-grpc false --allow-metrics false "$@"
+  --grpc-address 127.0.0.1 --grpc-port "${GRPC_PORT:-18021}" --allow-metrics false "$@"

@@ -42,7 +42,7 @@ class Echo:
         await pause(1)
         caller.begin(200, [])
         caller.write(body)
-        caller.end()
+        caller.end([])
         caller.close()
 
 

@@ -138,12 +138,6 @@ async def test_an_offer_of_http2_is_declined_and_its_body_kept():
     assert rig.seen[0].header("upgrade") is None and rig.seen[0].header("http2-settings") is None
 
 
-async def test_websocket_is_refused_by_name():
-    async with running(PLAN, echo) as rig:
-        got = await (await rig.connect()).call("GET /p/s/x", "Connection: Upgrade", "Upgrade: websocket")
-    assert (got.status, got.json["code"], rig.seen) == (400, "websocket_unsupported", [])
-
-
 async def test_there_is_no_hidden_connection_limit():
     all_here = asyncio.Barrier(150)
 

@@ -1,0 +1,56 @@
+"""Turns the outputs of a KServe answer in JSON into the raw bytes that its gRPC form carries."""
+
+import math
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+# fmt: off
+_FORMATS = {
+    "BOOL": "?", "UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q", "INT8": "b", "INT16": "h", "INT32": "i",
+    "INT64": "q", "FP16": "e", "FP32": "f", "FP64": "d",
+}
+# fmt: on
+
+
+class Tensor(NamedTuple):
+    name: str
+    datatype: str
+    shape: list[int]
+    raw: bytes
+
+
+def output_tensors(answer: Any) -> list[Tensor]:
+    """Raises ValueError with what is wrong."""
+    if not (isinstance(answer, dict) and isinstance(answer.get("outputs"), list)):
+        raise ValueError("it has no list `outputs`")
+    return list(map(_tensor, answer["outputs"]))
+
+
+def _tensor(output: Any) -> Tensor:
+    match output:
+        case {"name": str(name), "datatype": str(datatype), "shape": list(shape), "data": list(data)}:
+            values = list(_flat(data))
+        case _:
+            raise ValueError("each output needs a name, a datatype, and lists for its shape and data")
+    if not all(type(size) is int and 0 <= size < 1 << 63 for size in shape) or math.prod(shape) != len(values):
+        raise ValueError(f"output {name!r} has {len(values)} values, which is not its shape")
+    if datatype != "BYTES" and datatype not in _FORMATS:
+        raise ValueError(f"the datatype of output {name!r} is not one of {', '.join(_FORMATS)} and BYTES")
+    try:
+        return Tensor(name, datatype, shape, _packed(datatype, values))
+    except (struct.error, OverflowError, TypeError):
+        raise ValueError(f"output {name!r} has a value that is not of type {datatype}") from None
+
+
+def _packed(datatype: str, values: list[Any]) -> bytes:
+    if datatype == "BYTES":
+        return b"".join(struct.pack("<I", len(text)) + text for text in map(str.encode, values))
+    if datatype == "BOOL" and not all(value in (0, 1) for value in values):
+        raise TypeError
+    return struct.pack(f"<{len(values)}{_FORMATS[datatype]}", *values)
+
+
+def _flat(data: list[Any]) -> Iterator[Any]:
+    for item in data:
+        yield from _flat(item) if isinstance(item, list) else (item,)
