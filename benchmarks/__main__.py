@@ -10,6 +10,7 @@ from benchmarks import (
     deadlines,
     endings,
     flood,
+    grpc_overhead,
     outcomes,
     overhead,
     programs,
@@ -22,6 +23,7 @@ from benchmarks import (
 
 PARTS: dict[str, Callable[[int], None]] = {
     "overhead": overhead.run,
+    "grpc": grpc_overhead.run,
     "deadlines": deadlines.run,
     "scaling": scaling.run,
     "outcomes": outcomes.run,

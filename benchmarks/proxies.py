@@ -6,6 +6,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,14 +89,24 @@ def plain_timer(upstream: Proxy, limit_ms: float) -> Iterator[Proxy]:
         yield Proxy("a plain timer", port, program)
 
 
-@contextlib.contextmanager
-def nginx(routes: dict[str, tuple[list[str], str]], locations: str = "") -> Iterator[Proxy]:
+def nginx(routes: dict[str, tuple[list[str], str]], locations: str = "") -> AbstractContextManager[Proxy]:
     """For each prefix: what follows `server` for each server, and its location's settings. Pools are u0, u1..."""
-    pools, port = "", free_port()
+    pools = ""
     for number, (prefix, (servers, settings)) in enumerate(routes.items()):
         listed = "".join(f"server {each.removeprefix('http://')}; " for each in servers)
         pools += f"upstream u{number} {{ least_conn; {listed} keepalive 256; keepalive_timeout 4s; }}\n"
         locations += f"location {prefix}/ {{ proxy_pass http://u{number}/; {settings} }}\n"
+    return _nginx(pools, locations)
+
+
+def nginx_for_grpc(upstream: Proxy) -> AbstractContextManager[Proxy]:
+    pool = f"upstream u {{ server 127.0.0.1:{upstream.port}; keepalive 256; keepalive_requests 1000000; }}"
+    return _nginx(pool, "http2 on; location / { grpc_pass grpc://u; }")
+
+
+@contextlib.contextmanager
+def _nginx(pools: str, locations: str) -> Iterator[Proxy]:
+    port = free_port()
     user = "" if os.getuid() else "user root;"  # its default names a group that Debian lacks
     with _file("nginx.conf", user + _NGINX % (pools, port, locations)) as path:
         command: list[object] = [SERVERS / "fleet/bin/nginx", "-e", "stderr", "-p", path.parent, "-c", path]

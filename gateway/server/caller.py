@@ -105,3 +105,6 @@ class Caller(ABC):
     @abstractmethod
     def close(self) -> None:
         """Ends the call. If its answer has not ended, the caller can tell that it is incomplete."""
+
+
+Serve = Callable[[Caller], object]  # starts a call

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 from gateway.core.attempt import Pems
 from gateway.core.grpc import longest_message
 from gateway.plan.schema.plan import Plan
-from gateway.server.caller import ConnectionLimit
-from gateway.server.hosting import CannotListen, listen
+from gateway.server.caller import Caller, ConnectionLimit, Serve
+from gateway.server.hosting import CannotListen, address_of, listen
 from gateway.server.http1.connection import Port
 from gateway.server.http1.listener import Listener
 from gateway.server.proxy import Proxy
@@ -44,8 +44,9 @@ class Listeners:
         self._tls, self._first_tls = plan.tls, None if plan.tls is None else plan.tls.context
         if self._first_tls is not None:
             self._first_tls.sni_callback = self._use_the_latest_certificate
-        self._unserved = {_MAIN: main}
-        self._by_port: dict[_Key, _AnyListener] = {}
+        self._serve: Serve | None = None
+        self._by_port = {_MAIN: self._listener(_MAIN, main)}
+        self._unserved = list(self._by_port.values())
         self._tasks: dict[_AnyListener, asyncio.Task[None]] = {}
         self._max_message_mb = 0.0
         self.follow(plan)
@@ -72,37 +73,45 @@ class Listeners:
             raise CannotListen(f"With a gRPC port, a limits.max_body_mb over {self._max_message_mb:g} takes a restart.")
         with contextlib.ExitStack() as undo:
             opened: dict[_Key, socket.socket] = {}
-            for key in stages.keys() - self._by_port.keys() - self._unserved.keys():
+            for key in stages.keys() - self._by_port.keys():
                 try:
                     opened[key] = undo.enter_context(listen(self._address, key.port or 0))
                 except CannotListen as error:
                     raise CannotListen(f"{error} Give stage {stages[key]} another `{key.name}`.") from None
             undo.pop_all()
-        self._unserved.update(opened)
         self._limit.most, self._tls = plan.limits.max_connections, plan.tls
         if not keeps_grpc:
             self._max_message_mb = _MESSAGE_ROOM * plan.limits.max_body_mb
+        for key, listening in opened.items():
+            self._by_port[key] = self._listener(key, listening)
+            self._unserved.append(self._by_port[key])
         for gone in [key for key in self._by_port if key != _MAIN and key not in stages]:
             self._by_port.pop(gone).stop()
 
     def serve(self, proxy: Proxy, tasks: asyncio.TaskGroup) -> None:
+        self._serve = proxy.serve
         while self._unserved:
-            key, listening = self._unserved.popitem()
-            listener = self._by_port[key] = self._listener(key, listening, proxy)
+            listener = self._unserved.pop()
             self._tasks[listener] = tasks.create_task(listener.run())
         self._tasks = {listener: task for listener, task in self._tasks.items() if not task.done()}
 
-    def _listener(self, key: _Key, listening: socket.socket, proxy: Proxy) -> _AnyListener:
+    def _take(self, caller: Caller) -> None:
+        assert self._serve is not None  # no listener runs before `serve`
+        self._serve(caller)
+
+    def _listener(self, key: _Key, listening: socket.socket) -> _AnyListener:
         if key.name == "port":
-            return Listener(listening, Port(proxy.serve, self._limit, key.port), self._first_tls)
+            return Listener(listening, Port(self._take, self._limit, key.port), self._first_tls)
         from gateway.server.grpc.listener import GrpcListener
 
         most_bytes = longest_message(self._max_message_mb * (1 << 20))
-        return GrpcListener(listening, proxy.serve, self._limit, most_bytes, self._latest_pems if self._tls else None)
+        with listening:  # it has shown that the port is free, and the library opens its own
+            address = address_of(listening)
+        return GrpcListener(address, self._take, self._limit, most_bytes, self._latest_pems if self._tls else None)
 
     @property
     def have_started(self) -> bool:
-        return _MAIN in self._by_port and all(listener.has_started for listener in self._by_port.values())
+        return all(listener.has_started for listener in self._by_port.values())
 
     def retire_connections(self) -> None:
         for listener in self._by_port.values():

@@ -75,15 +75,15 @@ def test_a_30_mb_tensor_is_intact_although_the_request_is_edited(triton_server, 
     assert gateway.logged("call", 1)[0]["request_bytes"] > 30 << 20
 
 
-def test_a_late_call_ends_at_its_allowance_and_triton_drops_one_that_was_queued(triton_pair, through):
+def test_a_late_call_ends_at_its_allowance_and_triton_drops_those_that_were_queued(triton_pair, through):
     gateway = through(triton_pair[:1], 300, breaker=False)
     with triton.InferenceServerClient(gateway.address) as client:
-        for sleep_ms in (3000, 0, 0):
+        for sleep_ms in (4000, *[0] * 7):
             with pytest.raises(InferenceServerException, match=r"DEADLINE_EXCEEDED.*Stage p/s.*allowance of 300 ms"):
                 client.infer("slow", sleeping(sleep_ms))
-    assert all(250 < line["elapsed_ms"] < 800 for line in gateway.logged("call", 3))
+    assert all(250 < line["elapsed_ms"] < 800 for line in gateway.logged("call", 8))
     time.sleep(4)
-    assert executions(triton_pair[0]) < 3
+    assert executions(triton_pair[0]) < 8
 
 
 def test_a_static_answer_comes_before_the_callers_own_timeout(triton_pair, through):

@@ -11,6 +11,7 @@ from qdrant_client.context_headers import headers
 from qdrant_client.http.exceptions import UnexpectedResponse
 
 from gateway.client import attach, budget
+from tests.real.programs import eventually
 from tests.support.ports import free_port
 from tests.support.rig import one_stage
 
@@ -68,15 +69,18 @@ def test_qdrant_over_grpc(qdrant_server, serve):
     assert {line["protocol"] for line in lines} == {"grpc"} and lines[-1]["budget_id"] == run.id
 
 
-def test_milvus_writes_once_searches_are_cached_and_a_late_one_fails_at_once(milvus_url, serve):
+def test_milvus_works_and_only_its_listed_reads_are_cached(milvus_url, serve):
     keys = {"grpc_port": (port := free_port()), "idempotent": ["Search", "Query"], "cache": {"ttl_s": 60}}
-    gateway = serve(one_stage("grpc", 20_000, upstream={"urls": milvus_url}, **keys))
+    gateway = serve(
+        one_stage("grpc", 20_000, upstream={"urls": milvus_url}, pipeline={"correlate": "client-request-id"}, **keys)
+    )
     client = MilvusClient(f"http://127.0.0.1:{port}")
     client.create_collection("docs", dimension=2)
     assert client.insert("docs", [{"id": 1, "vector": [1, 0]}, {"id": 2, "vector": [0, 1]}])["insert_count"] == 2
-    for _ in range(2):
-        assert [hit["id"] for hit in client.search("docs", [[0.1, 0.9]])[0]] == [2, 1]
+    for number in range(2):
+        found = client.search("docs", [[0.1, 0.9]], client_request_id=f"run-{number}")
+        assert [hit["id"] for hit in found[0]] == [2, 1]
     client.close()
-    lines = gateway.logged("call", 5)
-    assert {line["grpc_status"] for line in lines} <= {"OK", "UNIMPLEMENTED"}
-    print([(l["outcome"], l["grpc_status"]) for l in lines])
+    eventually(lambda: gateway.logged("call", 1)[-1]["outcome"] != "cached")
+    lines = gateway.logged("call", 1)
+    assert [line["budget_id"] for line in lines if line["outcome"] != "ok"] == ["run-1"]

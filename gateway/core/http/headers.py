@@ -35,6 +35,7 @@ _PER_CALL = re.compile(
     rb"x-(remaining-budget-ms|budget-.*|stainless-.*|b3-.*|datadog-.*|request-id|correlation-id|amzn-trace-id"
     rb"|envoy-(expected-rq-timeout-ms|attempt-count))|trace(parent|state)|b3|sentry-trace|uber-trace-id"
     rb"|inference-header-content-length|content-(length|md5|digest)|digest|cache-control|pragma|date|via|user-agent"
+    rb"|grpc-(trace-bin|previous-rpc-attempts)|client-request-(id|unixmsec)"  # the last two are pymilvus's
 )
 
 

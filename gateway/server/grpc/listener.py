@@ -1,8 +1,6 @@
 """Takes gRPC calls on one port."""
 
 import asyncio
-import logging
-import socket
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,9 +9,9 @@ import grpc
 
 from gateway.core.attempt import Pems
 from gateway.core.grpc import MAX_METADATA_BYTES, Code, status_trailers
-from gateway.server.caller import Caller, ConnectionLimit, Peer
+from gateway.server.caller import ConnectionLimit, Peer, Serve
 from gateway.server.grpc.call import Context, GrpcCall, set_status
-from gateway.server.hosting import KEEP_ALIVE_S, address_of
+from gateway.server.hosting import KEEP_ALIVE_S, CannotListen
 
 _ENDLESS_S = 1e6  # the gateway's own drain decides how long calls may go on
 _OPTIONS = (
@@ -24,23 +22,31 @@ _OPTIONS = (
     ("grpc.http2.max_ping_strikes", 0),  # a client may ping as often as its own server would let it
 )
 
-_notices = logging.getLogger("gateway")
-
 
 class GrpcListener(grpc.GenericRpcHandler):
     def __init__(
         self,
-        reserved: socket.socket,
-        serve: Callable[[Caller], object],
+        address: str,
+        serve: Serve,
         limit: ConnectionLimit,
         max_message_bytes: int,
         latest_pems: Callable[[], Pems] | None,
     ) -> None:
-        """The library opens its own socket, so `reserved` only holds the port until then."""
-        self._reserved, self._serve, self._limit, self._latest_pems = reserved, serve, limit, latest_pems
-        self._peer = Peer("", "https" if latest_pems else "http", reserved.getsockname()[1])
-        self._options = [*_OPTIONS, ("grpc.max_receive_message_length", max_message_bytes)]
-        self._options.append(("grpc.max_allowed_incoming_connections", limit.most))
+        """Opens the port, where callers wait until `run`. Raises CannotListen."""
+        limits = (
+            ("grpc.max_receive_message_length", max_message_bytes),
+            ("grpc.max_allowed_incoming_connections", limit.most),
+        )
+        self._server = grpc.aio.server(handlers=[self], options=[*_OPTIONS, *limits])
+        self._serve, self._limit = serve, limit
+        try:
+            if latest_pems is None:
+                port = self._server.add_insecure_port(address)
+            else:
+                port = self._server.add_secure_port(address, _credentials(latest_pems))
+        except RuntimeError:
+            raise CannotListen(f"Cannot listen for gRPC on {address}.") from None
+        self._peer = Peer("", "https" if latest_pems else "http", port)
         self._is_stopping, self._is_forced = asyncio.Event(), asyncio.Event()
         self.has_started = False
 
@@ -54,16 +60,7 @@ class GrpcListener(grpc.GenericRpcHandler):
 
     async def run(self) -> None:
         """Serves until `stop`, and returns when its calls have ended."""
-        server, address = grpc.aio.server(handlers=[self], options=self._options), address_of(self._reserved)
-        self._reserved.close()
-        try:
-            if self._latest_pems is None:
-                server.add_insecure_port(address)
-            else:
-                server.add_secure_port(address, _credentials(self._latest_pems))
-        except RuntimeError:
-            _notices.error("Cannot listen for gRPC on %s.", address)
-            return
+        server = self._server
         await server.start()
         self.has_started = True
         try:

@@ -5,14 +5,13 @@ import contextlib
 import socket
 import struct
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.core import Outcome, now
 from gateway.core.http import headers as h
 from gateway.core.http import http1
-from gateway.server.caller import WRITE_STALL_S, Caller, ConnectionLimit, Head, Peer
+from gateway.server.caller import WRITE_STALL_S, ConnectionLimit, Head, Peer, Serve
 from gateway.server.hosting import KEEP_ALIVE_S
 from gateway.server.http1.exchange import Exchange, response_head
 from gateway.server.http1.requests import MAX_HEAD_BYTES, HeadTooLarge, RequestReader
@@ -35,7 +34,7 @@ class _TooManyPipelined(http1.InvalidMessage):
 class Port:
     """What the connections of one port share."""
 
-    serve: Callable[[Caller], object]
+    serve: Serve
     limit: ConnectionLimit
     stage_port: int | None = None
     connections: set["Connection"] = field(default_factory=set)
