@@ -15,7 +15,7 @@ _ANSWER = bytes(4096)
 
 
 class _Handler(grpc.GenericRpcHandler):
-    def __init__(self, upstream: grpc.aio.Channel | None) -> None:
+    def __init__(self, upstream: Any) -> None:
         self._upstream = upstream
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":

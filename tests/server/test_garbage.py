@@ -3,12 +3,14 @@ import gc
 from functools import partial
 from random import Random
 
+import grpc
 import pytest
 
 from benchmarks import mischief
 from gateway.core import Branch, Call, Outcome, Reply, Request, Trace
 from gateway.core.failures import Failure
 from gateway.server.http1.connection import Connection
+from tests.support.grpc_loopback import METHOD, echo, grpc_stage, running_grpc, silent
 from tests.support.loopback import running, until
 from tests.support.ports import absent_url
 from tests.support.random_plans import random_call, random_plan, random_upstream
@@ -98,3 +100,24 @@ async def test_a_call_leaves_no_cycle_whether_it_succeeds_fails_or_is_cancelled(
     outcomes = {line["outcome"] for rig in rigs for line in rig.log.of("call")}
     assert outcomes == set(Outcome) - {Outcome.REJECTED}
     assert parts_of_calls(cycles()) == []
+
+
+@pytest.mark.sockets
+@pytest.mark.parametrize("handler", [echo, silent])
+@pytest.mark.parametrize(
+    ("kind", "method", "keys"),
+    [("qdrant", "/qdrant.Points/Count", {}), ("grpc", METHOD, {"idempotent": True}), ("grpc", METHOD, {})],
+)
+async def test_no_cycle_keeps_a_grpc_call_or_its_messages(cycles, handler, kind, method, keys):
+    def call(address):
+        with grpc.insecure_channel(address) as channel:
+            return [channel.unary_unary(method).future(b"").exception() for _ in range(2)]
+
+    async with running_grpc(grpc_stage(kind, 200, **keys), handler) as rig:
+        await asyncio.to_thread(call, rig.address)
+        await rig.lines(2)
+        await asyncio.sleep(0.1)
+        found = cycles()
+    assert parts_of_calls(found) == []
+    # These two hold their request.
+    assert not any(isinstance(each, grpc.aio.UnaryUnaryCall | grpc.aio.UnaryStreamCall) for each in found)

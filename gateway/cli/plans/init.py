@@ -32,7 +32,7 @@ _USUAL_NAMES = {
     "http": "service",
     "grpc": "service",
 }
-_FIRST_GRPC_PORT = 8710
+_FIRST_GRPC_PORT = 8720
 _NAMED = re.compile(r"([^=/:]+)=(.*)", re.DOTALL)
 _ROUTE = re.compile(r"/(v1/(chat/completions|completions|embeddings|models)|v2(/.*)?|v1|collections(/.*)?)$")
 

@@ -1,6 +1,7 @@
 """Takes gRPC calls on one port."""
 
 import asyncio
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +15,9 @@ from gateway.server.grpc.call import Context, GrpcCall, set_status
 from gateway.server.hosting import KEEP_ALIVE_S, CannotListen
 
 _ENDLESS_S = 1e6  # the gateway's own drain decides how long calls may go on
+# The library leaves a cycle as each call begins, and many of them would take half a second to collect. Chosen: the
+# youngest objects are collected in about 2 ms, and the older ones as seldom as without gRPC.
+_GC_THRESHOLDS = 2000, 150
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or two gateways could share a port unnoticed
     ("grpc.max_metadata_size", MAX_METADATA_BYTES),
@@ -61,6 +65,7 @@ class GrpcListener(grpc.GenericRpcHandler):
     async def run(self) -> None:
         """Serves until `stop`, and returns when its calls have ended."""
         server = self._server
+        gc.set_threshold(*_GC_THRESHOLDS)
         await server.start()
         self.has_started = True
         try:

@@ -49,6 +49,7 @@ class MessageStream(Stream):
         """Returns at the first message, with a whole reply if that is all or if the call has failed with none."""
         try:
             self._start_sending()
+            self._start_receiving()  # or a cancelled call would stay in a cycle in the library, with its request
             headers = as_headers(await self._rpc.initial_metadata())
             # A caller that is still sending may be waiting for this head.
             first = await self._peek(None if request.upload.complete else _STATUS_FOLLOWS_S)
@@ -72,11 +73,9 @@ class MessageStream(Stream):
         return self._reply
 
     async def _peek(self, patience_s: float | None) -> _Next | None:
-        self._receiving = self._receiving or asyncio.create_task(self._receive())
-        await (
-            asyncio.wait([self._receiving]) if patience_s is None else wait_until(now() + patience_s, self._receiving)
-        )
-        return self._receiving.result() if self._receiving.done() else None
+        receiving = self._start_receiving()
+        await (asyncio.wait([receiving]) if patience_s is None else wait_until(now() + patience_s, receiving))
+        return receiving.result() if receiving.done() else None
 
     async def read(self) -> bytes:
         self._start_sending()
@@ -108,10 +107,13 @@ class MessageStream(Stream):
         except Failure as failure:
             return failure.copy()
         except asyncio.CancelledError:  # which is also how the library reports `abort`
-            task = asyncio.current_task()
-            if self._failure is None or task is None or task.cancelling():
+            if self._failure is None or _is_being_cancelled():
                 raise
             return self._failure
+
+    def _start_receiving(self) -> asyncio.Task[_Next]:
+        self._receiving = self._receiving or asyncio.create_task(self._receive())
+        return self._receiving
 
     def _start_sending(self) -> None:
         if self._unsent is not None:
@@ -150,3 +152,8 @@ class MessageStream(Stream):
             task.cancel()
         self._channel.release()
         self._reply = self._first = self._unsent = self._sending = self._receiving = None
+
+
+def _is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
