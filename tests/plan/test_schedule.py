@@ -59,7 +59,7 @@ MIXED = st.lists(
     st.tuples(
         st.sampled_from([{}, {}, {"budget_ms": 100}, {"min_ms": 150}, {"max_ms": 50}, {"optional": True}]),
         st.sets(st.integers(0, 5)),
-        st.builds(Measured, st.floats(0, 5000), st.floats(0, 5000), st.floats(0, 1), st.booleans()),
+        st.builds(Measured, st.floats(0, 5000), st.floats(0, 5000), st.floats(0, 1), st.booleans(), st.floats(0, 1)),
     ),
     min_size=1,
     max_size=6,

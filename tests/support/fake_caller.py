@@ -3,6 +3,7 @@
 import asyncio
 
 from gateway.core import now
+from gateway.core.bodies.live_upload import LiveUpload
 from gateway.core.failures import Failure
 from gateway.server.caller import Caller, CallerLeft
 from gateway.server.response import BODILESS
@@ -76,3 +77,18 @@ class FakeCaller(Caller):
         if self._sending is not None:
             self._sending.cancel()
         self._sending = None
+
+
+class FakeLiveCaller(FakeCaller):
+    """A caller over gRPC or WebSocket, whose chunks are taken one by one. After the last, its request ends."""
+
+    def new_upload(self, max_bytes, buffer_usage):
+        return LiveUpload(self._next, max_bytes, buffer_usage)
+
+    def listen(self, upload, interrupt):
+        pass
+
+    async def _next(self):
+        while self._parts and not isinstance(self._parts[0], bytes):
+            await pause(self._parts.pop(0))
+        return self._parts.pop(0) if self._parts else None

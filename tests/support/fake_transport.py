@@ -19,7 +19,7 @@ class Seen(Stream):
         self.request, self.url, self.at = call.request, call.attempt.url, now()
         self.told_ms = (call.context.deadline_at - call.context.told_early_s - now()) * 1000
         self.body = b"" if call.request.body is None else bytes(call.request.body.raw)
-        self.aborted_at, self.was_refused = None, False
+        self.aborted_at, self.was_refused, self.is_session = None, False, call.context.is_session
         self.head = asyncio.get_running_loop().create_future()
         self._chunks = asyncio.Queue()
         self._failure, self._sink, self._reader = None, None, None
@@ -61,7 +61,7 @@ class Seen(Stream):
         self.head.set_result(UpstreamFailed("upstream_unreachable", "No connection.", sent=False))
 
     async def serve(self, handler):
-        if self.request.body is None:
+        if self.request.body is None and not self.is_session:
             self.body = b"".join([chunk async for chunk in self.request.upload.flow()])
         await handler(self)
         self.write(b"")
@@ -107,6 +107,6 @@ class FakeTransport:
         if isinstance(head, Failure):
             seen.stop()
             raise head.copy()
-        reply = Reply(*head, stream=seen)
+        reply = Reply(*head, stream=seen, is_session=seen.is_session)
         reply.on_close(lambda _: seen.stop())
         return reply

@@ -1,9 +1,11 @@
 """The whole data plane, between a fake caller and the fake transport."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from random import Random
 
+from gateway.core import WireProtocol, now
 from gateway.forecast.loop_lag import LoopLag
 from gateway.layers.site import Dependencies
 from gateway.plan.schema.plan import Plan
@@ -14,7 +16,7 @@ from gateway.server.reload import PlanState
 from gateway.stack.stacks import Stacks
 from gateway.telemetry.recorder import Recorder
 from gateway.telemetry.tracing.spans import Spans
-from tests.support.fake_caller import FakeCaller
+from tests.support.fake_caller import FakeCaller, FakeLiveCaller
 from tests.support.fake_transport import FakeTransport, as_bytes
 
 GENERATE = "/p/s/v1/chat/completions"
@@ -157,5 +159,17 @@ class Rig:
             method, path, query, "1.1", fields, None if isinstance(raw, tuple) else int(dict(fields)[b"content-length"])
         )
         caller = FakeCaller(head, Peer(self.peer, "http", None), Got(), raw, leave_after, read_ms)
+        await self.proxy.serve(caller)
+        return caller.got
+
+    async def call_live(self, wire, path, *parts, timeout_ms=math.inf):
+        """Calls over gRPC, on port 1, or opens a WebSocket. `parts` are messages, and pauses in ms."""
+        is_grpc = wire is WireProtocol.GRPC
+        head, peer = (
+            Head("POST" if is_grpc else "GET", path, "", "1.1", [], None),
+            Peer(self.peer, "http", 1 if is_grpc else None),
+        )
+        caller = FakeLiveCaller(head, peer, Got(), parts, None, 0)
+        caller.wire, caller.leaves_at = wire, now() + timeout_ms / 1000
         await self.proxy.serve(caller)
         return caller.got

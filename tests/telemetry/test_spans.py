@@ -10,6 +10,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 from prometheus_client.openmetrics.exposition import generate_latest
 from pytest import approx
 
+from gateway.core import WireProtocol
 from tests.support.rig import GENERATE, Rig, five_stages, one_stage
 from tests.support.traffic import by_host, with_spare
 from tests.support.upstreams import CHAT, STREAM, Llm, answers, hangs, recording, streams
@@ -171,3 +172,13 @@ async def test_spans_hold_no_secret_and_nothing_that_otlp_cannot_carry(body):
     await rig.call("/p/s/s3cret", body)
     assert len(rig.spans) >= 5 and "s3cret" not in "".join(span.to_json() for span in rig.spans)
     assert all("gen_ai.request.max_tokens" not in span.attributes for span in rig.spans)
+
+
+async def test_a_grpc_call_has_the_rpc_attributes_and_its_own_port():
+    rig = Traced(one_stage("qdrant", 100, grpc_port=1), hangs)
+    await rig.call_live(WireProtocol.GRPC, "/qdrant.Points/Search", b"")
+    await pause(1)
+    call, attempt = rig.named["p/s"].attributes, rig.named["attempt"].attributes
+    assert (call["rpc.system.name"], call["rpc.response.status_code"]) == ("grpc", "DEADLINE_EXCEEDED")
+    assert attempt["server.port"] == 6334 and "http.request.method" not in {*call, *attempt}
+    assert rig.seen[0].header("traceparent")

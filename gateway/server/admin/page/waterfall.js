@@ -4,6 +4,7 @@ import { counted, el, hue, ms, placed, titled } from "./dom.js";
 
 const MOST_CALLS_SHOWN = 20;
 const RESULTS = { whole: "good", shortened: "warn", failed: "bad" };
+const PROTOCOLS = { grpc: "gRPC", websocket: "WebSocket" };
 const DEGRADED = ["partial", "fallback", "cached", "static", "skipped"];
 
 /** Dates keep only milliseconds, and a stage may be shorter than that. */
@@ -53,7 +54,8 @@ export function waterfall({ run, calls }, pipelines) {
       hasToken && `first token after ${ms(call.first_token_ms)}`,
       call.tokens != null && `${call.tokens} tokens`,
       call.ms_per_token != null && `${ms(call.ms_per_token)} a token`,
-      call.status !== 200 && `status ${call.status}`,
+      call.protocol && `over ${PROTOCOLS[call.protocol]}`,
+      call.grpc_status ? call.grpc_status !== "OK" && call.grpc_status : call.status !== 200 && `status ${call.status}`,
       call.error?.replaceAll("_", " "),
     ];
     const attempts = call.attempts.length > 1 ? call.attempts : [];
