@@ -39,6 +39,7 @@ class Tally:
     damaged_lines: int = 0
     newer_lines: int = 0  # in a format that this release does not know
     torn_files: int = 0
+    sessions: int = 0
 
 
 def read(paths: list[Path], tally: Tally, on_bytes: Callable[[int], object] = lambda _: None) -> Iterator[Logged]:
@@ -99,6 +100,8 @@ def _calls(lines: Iterator[list[str]], tally: Tally) -> Iterator[Logged]:
             tally.damaged_lines += 1
         elif version != FORMAT_VERSION:
             tally.newer_lines += 1
+        elif event == "call" and line.get("session"):  # its opening says nothing of how long work takes
+            tally.sessions += 1
         elif event == "call":
             try:
                 call = logged(line)

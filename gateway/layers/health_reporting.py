@@ -45,7 +45,8 @@ class MonitoredCall(Branch, ABC):
         def ended(outcome: Outcome) -> None:
             self.report(signal_of_answer(self.thresholds, reply, outcome, waited_s))
 
-        ended(reply.outcome) if reply.stream is None else reply.on_close(ended)
+        # A session counts by its opening, or one replica that dies would outweigh all the sessions that go on.
+        ended(reply.outcome) if reply.stream is None or reply.is_session else reply.on_close(ended)
         return reply
 
     def report(self, signal: HealthSignal) -> None:

@@ -15,6 +15,8 @@ class Result(StrEnum):
 
 
 def result_of(trace: Trace) -> Result:
+    if trace.status == 101 and trace.outcome is Outcome.TIMEOUT:  # a WebSocket that one of its own limits has closed
+        return Result.WHOLE
     if trace.outcome in UNANSWERED or trace.status >= 400 or trace.apologised:
         return Result.FAILED
     is_fresh_from_cache = trace.outcome is Outcome.CACHED and trace.error is None

@@ -14,7 +14,7 @@ from gateway.server.keys import Keys, digest_of
 from gateway.stack.stacks import Endpoint, Stacks
 
 # The server has answered `Expect` by reading the body.
-_NOT_FORWARDED = h.HOP_BY_HOP | {b"host", b"expect", b"proxy-authorization", h.ENTRY, h.STAGE}
+_NOT_FORWARDED = h.HOP_BY_HOP | {b"host", b"expect", b"proxy-authorization", h.ENTRY}
 _NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {h.GATEWAY_KEY}
 
 
@@ -43,6 +43,7 @@ def route(stacks: Stacks, keys: Keys | None, caller: Caller, upload: Upload, tra
     context.pipeline, context.stage, context.observed = spec.pipeline, spec.planned.name, spec.observed
     trace.owner, context.budget_s = spec.planned.owner, endpoint.budget_s
     headers = h.end_to_end(head.headers, _NOT_FORWARDED if keys is None else _NOT_FORWARDED_WITH_KEYS)
+    headers = h.without(headers, (h.STAGE,)) if is_grpc else headers
     headers.append((b"via", head.version.encode() + b" latency-budget-gateway"))
     if context.stage == ENTRY:
         headers = with_origin(headers, caller, f"/{spec.name}", tuple(stacks.plan.trusted_proxies))

@@ -30,6 +30,7 @@ def call_line(trace: Trace) -> Line:
     priority, queue_s = context.priority if trace.is_ranked else trace.asked_priority, trace.queue_s
     details = (
         ("protocol", None if context.wire is WireProtocol.HTTP else context.wire),
+        ("session", context.is_session or None),
         ("grpc_status", None if trace.grpc_status is None else trace.grpc_status.name),
         ("error", trace.error),
         ("shortened", trace.shortened or None),

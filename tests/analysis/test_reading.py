@@ -107,3 +107,8 @@ def test_percentiles_are_exact_for_few_and_close_for_many(count, error):
     assert len(spread) == count and all(
         spread.percentile(q) == approx(percentile(values, q), error) for q in (0.5, 0.99)
     )
+
+
+def test_sessions_are_counted_and_left_out(tmp_path):
+    calls, tally = read(tmp_path, logs.text([*LINES, call("search", 0, 2, session=True)]).encode())
+    assert (len(calls), tally.sessions) == (600, 1)

@@ -8,12 +8,12 @@ from gateway.core.http.websocket import Frames, close_frame
 SIZES = st.sampled_from([0, 1, 125, 126, 127, 65_535, 65_536])
 
 
-@given(st.lists(SIZES, max_size=5), st.data())
-def test_the_ends_of_frames_are_found_however_the_bytes_are_split(sizes, data):
-    frames = [Frame(Opcode.BINARY, b"\x88" * size).serialize(mask=False) for size in sizes]
-    frames.append(Frame(Opcode.CLOSE, b"").serialize(mask=False))
+@given(st.lists(SIZES, max_size=5), st.booleans(), st.data())
+def test_the_ends_of_frames_are_found_however_the_bytes_are_split(sizes, mask, data):
+    frames = [Frame(Opcode.BINARY, b"\x88" * size).serialize(mask=mask) for size in sizes]
+    frames.append(Frame(Opcode.CLOSE, b"ab").serialize(mask=mask))
     raw, ends = b"".join(frames), [len(b"".join(frames[:count])) for count in range(len(frames) + 1)]
-    cuts = data.draw(st.sets(st.sampled_from([end + more for end in ends for more in range(-1, 11)])))
+    cuts = data.draw(st.sets(st.sampled_from([end + more for end in ends for more in range(-1, 15)])))
     followed, at = Frames(), 0
     for cut in sorted(cut for cut in {*cuts, len(raw)} if 0 < cut <= len(raw)):
         followed.feed(raw[at:cut])

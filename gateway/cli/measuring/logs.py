@@ -41,6 +41,8 @@ def why_empty(paths: list[Path], read: Figures) -> str:
     names = "standard input" if paths == [reading.STANDARD_INPUT] else str(paths[0]) if len(paths) == 1 else "the logs"
     if read["newer_lines"]:
         return f"The lines of {names} are in a newer format than this release reads. Upgrade it."
+    if read["sessions"]:
+        return f"There are only sessions in {names}, and those are left out of reports."
     others = read["other_lines"] + read["damaged_lines"]
     hint = f" {others:,} of its lines are not those of a waterfall log." if others else ""
     return f"There is no call in {names}.{hint} `gateway serve --log-file F` writes one."

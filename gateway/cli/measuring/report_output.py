@@ -15,6 +15,7 @@ _SKIPPED = {
     "damaged_lines": ("line", "torn or damaged"),
     "newer_lines": ("line", "in a newer format"),
     "torn_files": ("compressed file", "cut short"),
+    "sessions": ("session", "over WebSocket or gRPC"),
 }
 _TONES: dict[str, Tone] = {"passed": "good", "too_few": "warn", "failed": "bad", "whole": "good", "shortened": "warn"}
 

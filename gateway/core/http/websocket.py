@@ -22,10 +22,10 @@ def close_frame(failure: Failure) -> bytes:
 
 
 class Frames:
-    """Follows a server's frames, without reading what is in them."""
+    """Follows one side's frames, without reading what is in them."""
 
     def __init__(self) -> None:
-        self.has_closed = False
+        self._saw_close = False
         self._head = b""  # of a frame, while it is incomplete
         self._payload_left = 0
 
@@ -33,13 +33,18 @@ class Frames:
     def is_between_frames(self) -> bool:
         return not (self._head or self._payload_left)
 
+    @property
+    def has_closed(self) -> bool:
+        """Whether all of a closing frame has passed, after which this side sends nothing."""
+        return self._saw_close and self.is_between_frames
+
     def feed(self, data: bytes) -> None:
         data, at = self._head + data, self._payload_left
         while at + 2 <= len(data):
-            size = data[at + 1] & 0x7F
-            payload_at = at + 2 + {126: 2, 127: 8}.get(size, 0)
-            if payload_at > len(data):
+            is_masked, size = divmod(data[at + 1], 0x80)
+            mask_at = at + 2 + {126: 2, 127: 8}.get(size, 0)
+            if mask_at > len(data):
                 break
-            self.has_closed |= data[at] & 0x0F == _CLOSE
-            at = payload_at + (size if size < 126 else int.from_bytes(data[at + 2 : payload_at]))
+            self._saw_close |= data[at] & 0x0F == _CLOSE
+            at = mask_at + 4 * is_masked + (size if size < 126 else int.from_bytes(data[at + 2 : mask_at]))
         self._head, self._payload_left = data[at:], max(at - len(data), 0)

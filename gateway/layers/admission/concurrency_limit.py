@@ -11,6 +11,7 @@ from gateway.core.timers import Timer
 from gateway.forecast.forecast import WaitKind
 from gateway.forecast.latency import with_headroom
 from gateway.forecast.loop_lag import LoopLag
+from gateway.layers.admission.adaptive_limit import AutoLimit
 from gateway.layers.admission.limiter import Slot
 from gateway.layers.admission.queue import Rank, Waiter
 from gateway.layers.admission.queue_forecast import QueueForecast
@@ -63,7 +64,9 @@ def limit_concurrency(site: Site) -> Service:
             own = reply.outcome if ending is Outcome.FALLBACK else ending  # to this upstream, a call like any other
             holder.release(Outcome.ERROR if reply.is_error else own, reply.output)
 
-        if reply.is_session and context.wire is WireProtocol.GRPC:
+        if reply.is_session and isinstance(limiter.limit, AutoLimit):  # which could learn nothing from it, nor grow
+            limiter.release(slot, now())
+        elif reply.is_session and context.wire is WireProtocol.GRPC:
             # Triton's stream may stay open unused, and would keep every other call from its slot.
             timer = Timer(context.deadline_at, lambda: limiter.release(slot, now()))
             reply.on_close(lambda _: timer.cancel())

@@ -64,7 +64,7 @@ def budget(site: Site) -> Service:
         if context.caller_leaves_at < math.inf:
             _keep_to_callers_timeout(context)
         _note_budget(call, time)
-        if learns:
+        if learns and not context.is_session:
             trace.on_finish(partial(schedule.saw_call, gap_s))
         context.budget_id, context.deadline_at = run_id or runs.make_up_id(trace), deadline_of(context)
         if loop_lag.is_behind and not context.observed:

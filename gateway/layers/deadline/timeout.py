@@ -72,7 +72,8 @@ class _Watchdog(Stream):
             cause = f"No first token came within first_token_ms ({timeouts.first_token_s * 1000:g} ms)."
             return Stalled("first_token_exceeded", cause)
         if limit == "idle_ms":
-            cause = f"The upstream was silent for longer than idle_ms ({timeouts.idle_s * 1000:g} ms)."
+            who = "session" if self._context.is_session else "upstream"
+            cause = f"The {who} was silent for longer than idle_ms ({timeouts.idle_s * 1000:g} ms)."
             return Stalled("idle_exceeded", cause)
         if limit == "stream_ms":
             cause = f"The stream went on for longer than stream_ms ({timeouts.stream_s * 1000:g} ms)."

@@ -6,7 +6,7 @@ from yarl import URL
 
 from gateway.core import Call, Outcome, Reply, Service, WireProtocol, now
 from gateway.core.failures import Failure
-from gateway.core.http.credentials import is_credential, without_credentials
+from gateway.core.http.credentials import is_credential, without_credentials, without_secret_subprotocols
 from gateway.layers.site import Site
 
 
@@ -30,6 +30,8 @@ def address(site: Site) -> Service:
         callers = [pair for pair in request.headers if not is_withheld(pair[0])] if own_names else request.headers
         if has_credentials and request.query:
             request = replace(request, query=without_credentials(request.query))
+        if has_credentials and call.context.is_session and b"sec-websocket-protocol" not in passed_names:
+            callers = without_secret_subprotocols(callers)
         sent_headers = callers + own_headers
         output.has_callers_key = not has_credentials and any(is_credential(name) for name, _ in callers)
         if replica.host is not None and b"host" not in own_names and not is_grpc:

@@ -16,7 +16,8 @@ from gateway.plan.schema.values import DNS
 WHEN_ENFORCED = "It will act with `mode: enforce`."
 
 _OPEN_KINDS = ("http", "grpc")  # whose routes the gateway does not know
-_BUT_A_SESSION = "except in a WebSocket or Triton's two-way stream, "
+_BUT_A_SESSION = ", unless it carries WebSockets or Triton's two-way stream"
+_FOR_STREAMS = "Add `until: first_token`, which suits those too; or remove it."
 _MECHANISMS = ("hedge", "retry", "cache", "batch")
 _OFF_BY_DEFAULT = (*_MECHANISMS, "finish")
 # Not `finish`: like a budget or a fallback, it belongs in a first plan, ready for the day that it is enforced.
@@ -188,7 +189,7 @@ def _for_mode(stage: Stage, pipeline: Pipeline) -> Iterator[Ineffective]:
 def _for_times(stage: Stage, times: Schedule) -> Iterator[Ineffective]:
     time = times.stages[stage.name]
     if stage.stream_ms and stage.until != "first_token":
-        yield "stream_ms", f"{_BUT_A_SESSION}the allowance covers the whole stream", "Add `until: first_token`."
+        yield "stream_ms", f"the allowance covers the whole stream{_BUT_A_SESSION}", _FOR_STREAMS
     if stage.idle_ms and stage.stream_ms and stage.idle_ms >= stage.stream_ms:
         yield "idle_ms", "stream_ms always ends first", "Lower it."
     if time.budget_ms is None:
@@ -200,7 +201,7 @@ def _for_times(stage: Stage, times: Schedule) -> Iterator[Ineffective]:
         yield "max_ms", why, "Lower it."
     for key, wait_ms in stage.waits_ms.items():
         if wait_ms >= most_ms:
-            yield key, _BUT_A_SESSION * (key == "idle_ms") + why, "Lower it."
+            yield (key, why + _BUT_A_SESSION, _FOR_STREAMS) if key == "idle_ms" else (key, why, "Lower it.")
 
 
 def _fallbacks(stage: Stage, kind: str, at: Location) -> Iterator[Finding]:

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from enum import Enum, auto
 from http.client import responses
 from itertools import starmap
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from gateway.core import Classification, Priority, Reply, Request, Trace, Traits, json_reply
 from gateway.core.bodies.body import Body, Document, short_name
@@ -25,7 +24,6 @@ SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 
 _VERSION_SUFFIX = re.compile(r"//.+(/v\d+)$")
 _VERSION = re.compile(r"/v\d+$")
-_MODEL_PARAMETER = re.compile(r"(^|&)model=[^&]*")
 _PARSE_ERROR = re.compile(rb"json\.exception\.parse_error|failed to parse the request JSON")  # llama-server, Triton
 
 
@@ -120,9 +118,6 @@ class HttpProtocol:
         if request.body is not None and forms.is_form(request.headers):
             form = forms.with_model(request.body.content, model)
             return None if form is None else request.with_body(Body(form))
-        if request.body is None and h.first(request.headers, b"sec-websocket-key"):
-            query, count = _MODEL_PARAMETER.subn(rf"\1model={quote(model)}", request.query)
-            return replace(request, query=query) if count else None
         document = request.document
         return request.with_document(document | {"model": model}) if document and "model" in document else None
 

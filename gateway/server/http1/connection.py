@@ -21,7 +21,7 @@ MAX_PIPELINED = 64  # a memory bound
 
 _READ_AHEAD_BYTES = 64 << 10  # a memory bound, on requests that the proxy has not taken up yet
 # Closing with unread bytes resets a connection, and the caller might never read its answer. Chosen: time to read it.
-_LINGER_S, _LINGER_FOR_UPLOAD_S = 0.5, 2.0
+_LINGER_S = 0.5
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _STATUSES = {"too_many_connections": 503, "head_too_large": 431, "too_many_pipelined": 429, "not_http": 400}
 
@@ -126,6 +126,8 @@ class Connection(asyncio.Protocol):
     def body_grew(self, chunk: bytes) -> None:
         if self._arriving is not None:
             self._arriving.add(chunk, last=False)
+        if self._arriving is not None and self._arriving.is_read and not self._exchanges:  # a session's closing frame
+            self._close()
 
     def request_ended(self) -> None:
         exchange, self._arriving = self._arriving, None
@@ -175,7 +177,7 @@ class Connection(asyncio.Protocol):
         if not exchange.has_ended:
             self._hang_up(exchange)
         elif not (exchange.keeps_alive or exchange.is_read):
-            self._close_within(_LINGER_FOR_UPLOAD_S)
+            self._close_within(exchange.linger_s)
         elif not exchange.keeps_alive:
             self._close()
         elif self._exchanges:

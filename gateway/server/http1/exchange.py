@@ -39,6 +39,8 @@ class Wire(Protocol):
 
 
 class Exchange(Caller):
+    linger_s = 2.0  # chosen: for a caller that is still sending to read its answer, before its connection closes
+
     def __init__(self, wire: Wire, head: Head, peer: Peer, *, keeps_alive: bool) -> None:
         super().__init__(head, peer)
         self._wire, self.keeps_alive = wire, keeps_alive

@@ -7,8 +7,10 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.frames import Frame, Opcode
 
 from gateway.server import gateway
+from gateway.server.http1 import websocket
 from tests.support.loopback import running, until
 from tests.support.ports import absent_url
 from tests.support.rig import one_stage
@@ -215,3 +217,78 @@ async def test_a_session_with_the_application_starts_no_run_that_its_turns_would
         "user=1",
         "/p/entry",
     )
+
+
+async def test_a_key_offered_as_a_subprotocol_does_not_reach_an_upstream_with_its_own():
+    async with sessions(stage(upstream={"headers": {"Authorization": "Bearer plans"}})) as rig:
+        await (await rig.open(subprotocols=["realtime", "openai-insecure-api-key.callers"])).close()
+    assert rig.sessions[0].request.headers["sec-websocket-protocol"] == "realtime"
+
+
+async def test_sessions_neither_fill_an_automatic_limit_nor_open_the_breaker_when_they_break():
+    async with sessions(stage(upstream={"max_concurrency": "auto"}, breaker={"min_calls": 4})) as rig:
+        opened = [await rig.open() for _ in range(12)]
+        for session, served in zip(opened, rig.sessions, strict=True):
+            served.transport.abort()
+            await session.wait_closed()
+        await (await rig.open()).close()
+
+
+async def test_a_caller_that_has_gone_frees_its_slot_although_the_upstream_does_not_read(monkeypatch):
+    monkeypatch.setattr(websocket, "_LAST_FRAMES_S", 0.1)
+
+    async def only_ticks(session):
+        session.transport.pause_reading()
+        with contextlib.suppress(ConnectionClosed):
+            while True:
+                await session.send("tick")
+                await asyncio.sleep(0.01)
+
+    async with sessions(stage(), only_ticks) as rig:
+        session = await rig.open(compression=None)
+        session.transport.write(Frame(Opcode.BINARY, bytes(50 << 20)).serialize(mask=True))
+        await asyncio.sleep(0.5)
+        session.transport.abort()
+        assert (await rig.line())["outcome"] == "cancelled"
+
+
+HANDSHAKE = b"GET /p/s/x HTTP/1.1\r\nHost: g\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+ACCEPTED = b"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+
+
+@pytest.mark.parametrize("speaker", ["caller", "server"])
+async def test_last_words_reach_a_slow_reader_that_is_still_sending(speaker):
+    masks = speaker == "caller"
+    words = Frame(Opcode.BINARY, bytes(800_000)).serialize(mask=masks) + Frame(Opcode.CLOSE, b"").serialize(mask=masks)
+    heard = asyncio.Future()
+
+    async def speak(reader, writer):
+        writer.write(words)
+        writer.write_eof()
+        await reader.read()
+        writer.close()
+
+    async def listen(reader, writer):
+        received = b""
+        with contextlib.suppress(OSError):
+            while chunk := await reader.read(16_000):
+                received += chunk
+                if len(received) < len(words):
+                    writer.write(Frame(Opcode.BINARY, b"audio").serialize(mask=not masks))
+                await asyncio.sleep(0.005)
+        heard.set_result(received)
+        writer.close()
+
+    async def accept(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(ACCEPTED)
+        await (listen if masks else speak)(reader, writer)
+
+    async with await asyncio.start_server(accept, "127.0.0.1", 0) as server:
+        plan = one_stage("http", 30_000, upstream={"urls": [f"127.0.0.1:{server.sockets[0].getsockname()[1]}"]})
+        async with sessions(plan) as rig:
+            client = await rig.connect()
+            client.writer.write(HANDSHAKE)
+            await client.reader.readuntil(b"\r\n\r\n")
+            await (speak if masks else listen)(client.reader, client.writer)
+            assert (await heard == words, (await rig.line())["outcome"]) == (True, "ok")
