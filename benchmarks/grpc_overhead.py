@@ -5,11 +5,12 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 
 from benchmarks import proxies, tables
+from benchmarks.overhead import Cost
 from benchmarks.programs import free_port, python, running
 from benchmarks.proxies import Proxy
 from gateway.cli.common import run_async
@@ -19,13 +20,6 @@ _METHOD = "/inference.GRPCInferenceService/ModelInfer"
 _REQUEST = b"\x0a\x01m\x3a\x80\x08" + bytes(1024)  # the model's name, and one tensor
 _AT_ONCE, _CALLS_A_RUN = 16, 5
 _RUN_IDS = itertools.count()
-
-
-class Cost(NamedTuple):
-    p50_ms: float
-    p99_ms: float
-    call_us: float
-    calls_a_second: float
 
 
 async def _cost_of(proxy: Proxy, seconds: float) -> Cost:

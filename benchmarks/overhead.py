@@ -26,7 +26,7 @@ class Cost(NamedTuple):
     p99_ms: float
     call_us: float
     calls_a_second: float
-    token_us: float
+    token_us: float = 0
 
 
 async def _one_by_one(wire: Wire, until: float, request: tuple[str, bytes], calls_a_run: int) -> list[float]:

@@ -91,6 +91,8 @@ class Trace:
         message = f"Stage {context.pipeline}/{context.stage}: {failure.cause}"
         if failure.outcome is Outcome.REJECTED:
             return message
+        if context.is_session and self.first_token_at is not None:
+            return f"{message} It had been open for {(now - self.first_token_at) * 1000:.0f} ms."
         message += f" It used {(now - context.started_at) * 1000:.0f} ms"
         if context.is_side_call:
             return f"{message} of the {context.allowance_s * 1000:.0f} ms that limits.side_call_ms allows."

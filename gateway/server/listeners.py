@@ -16,16 +16,17 @@ from gateway.server.http1.connection import Port
 from gateway.server.http1.listener import Listener
 from gateway.server.proxy import Proxy
 
-# The gRPC library has its own limit on a message. With this much room, the gateway's refusal is usually the one seen.
-_MESSAGE_ROOM = 2
+# The gRPC library has its own limits, which are fixed when a port opens. With this much room, the gateway's refusal is
+# usually the one seen, and a reload can raise the plan's.
+_ROOM, _FIXED_LIMITS = 2, ("max_body_mb", "max_connections")
 
 
 class _Key(NamedTuple):
-    name: str  # in the plan
     port: int | None
+    is_grpc: bool = False
 
 
-_MAIN = _Key("port", None)
+_MAIN = _Key(None)
 
 
 class _AnyListener(Protocol):
@@ -48,7 +49,7 @@ class Listeners:
         self._by_port = {_MAIN: self._listener(_MAIN, main)}
         self._unserved = list(self._by_port.values())
         self._tasks: dict[_AnyListener, asyncio.Task[None]] = {}
-        self._max_message_mb = 0.0
+        self._grpc_limits: dict[str, float] = {}
         self.follow(plan)
 
     def _use_the_latest_certificate(self, connection: Any, _name: str | None, _context: ssl.SSLContext) -> None:
@@ -62,26 +63,28 @@ class Listeners:
         if (plan.tls is None) != (self._tls is None):
             raise CannotListen("Turning `tls` on or off takes a restart.")
         stages = {
-            _Key(key, port): f"{name}/{stage.name}"
+            key: f"{name}/{stage.name}"
             for name, pipeline in plan.pipelines.items()
             for stage in pipeline.called
-            for key, port in (("port", stage.port), ("grpc_port", stage.grpc_port))
-            if port
+            for key in (_Key(stage.port), _Key(stage.grpc_port, is_grpc=True))
+            if key.port
         }
-        keeps_grpc = any(key.name == "grpc_port" and key in stages for key in self._by_port)
-        if keeps_grpc and plan.limits.max_body_mb > self._max_message_mb:
-            raise CannotListen(f"With a gRPC port, a limits.max_body_mb over {self._max_message_mb:g} takes a restart.")
+        keeps_grpc = any(key.is_grpc and key in stages for key in self._by_port)
+        for name, most in self._grpc_limits.items() if keeps_grpc else ():
+            if getattr(plan.limits, name) > most:
+                raise CannotListen(f"With a gRPC port, a limits.{name} over {most:.10g} takes a restart.")
         with contextlib.ExitStack() as undo:
             opened: dict[_Key, socket.socket] = {}
             for key in stages.keys() - self._by_port.keys():
                 try:
                     opened[key] = undo.enter_context(listen(self._address, key.port or 0))
                 except CannotListen as error:
-                    raise CannotListen(f"{error} Give stage {stages[key]} another `{key.name}`.") from None
+                    name = "grpc_port" if key.is_grpc else "port"
+                    raise CannotListen(f"{error} Give stage {stages[key]} another `{name}`.") from None
             undo.pop_all()
         self._limit.most, self._tls = plan.limits.max_connections, plan.tls
         if not keeps_grpc:
-            self._max_message_mb = _MESSAGE_ROOM * plan.limits.max_body_mb
+            self._grpc_limits = {name: _ROOM * getattr(plan.limits, name) for name in _FIXED_LIMITS}
         for key, listening in opened.items():
             self._by_port[key] = self._listener(key, listening)
             self._unserved.append(self._by_port[key])
@@ -100,14 +103,15 @@ class Listeners:
         self._serve(caller)
 
     def _listener(self, key: _Key, listening: socket.socket) -> _AnyListener:
-        if key.name == "port":
+        if not key.is_grpc:
             return Listener(listening, Port(self._take, self._limit, key.port), self._first_tls)
         from gateway.server.grpc.listener import GrpcListener
 
-        most_bytes = longest_message(self._max_message_mb * (1 << 20))
+        message_mb, connections = self._grpc_limits.values()
+        most = longest_message(message_mb * (1 << 20)), int(connections)
         with listening:  # it has shown that the port is free, and the library opens its own
             address = address_of(listening)
-        return GrpcListener(address, self._take, self._limit, most_bytes, self._latest_pems if self._tls else None)
+        return GrpcListener(address, self._take, self._limit, *most, self._latest_pems if self._tls else None)
 
     @property
     def have_started(self) -> bool:

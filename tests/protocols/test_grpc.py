@@ -153,3 +153,10 @@ def test_static_json_reads_as_tensors(datatype, data):
     expected = [text.encode() for text in data] if datatype == "BYTES" else numpy.ravel(data).tolist()
     assert result.as_numpy("OUT").tolist() == [expected]
     assert (result.get_response().model_name, result.get_response().id) == ("m", "7")
+
+
+def test_a_static_answer_keeps_its_parameters():
+    static = {"outputs": [], "parameters": {"degraded": True, "rank": -1, "score": 0.5, "why": "late"}}
+    answer = service_pb2.ModelInferResponse.FromString(TRITON.json_answer(request_for(INFER, b""), static).body)
+    sent = {key: getattr(each, each.WhichOneof("parameter_choice")) for key, each in answer.parameters.items()}
+    assert repr(sorted(sent.items())) == repr(sorted(static["parameters"].items()))

@@ -61,6 +61,12 @@ _FINISH = "        finish: {} # once enforced: finish answers in time where poss
 _EMBEDS = "It is a text-embeddings server."
 
 
+class Given(NamedTuple):
+    name: str
+    urls: list[str]
+    is_grpc: bool  # it was written with grpc://
+
+
 class Found(NamedTuple):
     name: str
     urls: list[str]
@@ -80,7 +86,7 @@ def run(
     if output is not None and output.is_file() and not force:
         fail(f"{output} exists already. Choose another with --output, or add --force.")
     given = [_parsed(argument) for argument in arguments]
-    names = [name for name, _ in given if name]
+    names = [each.name for each in given if each.name]
     if twice := next((name for name in names if names.count(name) > 1), None):
         fail(f"The name {twice!r} is given twice. Write replicas as {twice}=URL,URL.")
     found = _named(run_async(_detect_all(given)))
@@ -101,20 +107,26 @@ def run(
         say(f"Wrote {output}. Next: gateway serve {output} --log-file waterfall.jsonl")
 
 
-def _parsed(argument: str) -> tuple[str, list[str]]:
+def _parsed(argument: str) -> Given:
     named = _NAMED.fullmatch(argument)
     name, urls = (named[1].strip(), named[2]) if named else ("", argument)
     # People paste the URL that their client has.
-    return name, list(dict.fromkeys(_ROUTE.sub("", url_or_fail(with_http_scheme(url))) for url in urls.split(",")))
+    addresses = (_ROUTE.sub("", url_or_fail(with_http_scheme(url))) for url in urls.split(","))
+    return Given(name, list(dict.fromkeys(addresses)), is_grpc=with_http_scheme(urls) != urls)
 
 
-async def _detect_all(given: list[tuple[str, list[str]]]) -> list[Found]:
+async def _detect_all(given: list[Given]) -> list[Found]:
     async with httpx.AsyncClient(trust_env=False, timeout=None) as client:  # as the proxy, which ignores HTTP_PROXY
-        return await asyncio.gather(*(_detect_replicas(client, name, urls) for name, urls in given))
+        return await asyncio.gather(*(_detect_replicas(client, each) for each in given))
 
 
-async def _detect_replicas(client: httpx.AsyncClient, name: str, urls: list[str]) -> Found:
+async def _detect_replicas(client: httpx.AsyncClient, given: Given) -> Found:
+    name, urls, is_grpc = given
     replicas = await asyncio.gather(*(_detect(client, name, url) for url in urls))
+    if is_grpc:
+        replicas = [
+            each if each.is_grpc else await _over_grpc(name, each.urls[0]) or _taken_for_grpc(each) for each in replicas
+        ]
     sure = [each for each in replicas if each.is_sure]
     if len({(each.kind, each.is_grpc) for each in sure}) > 1:
         kinds = ", ".join(f"{each.urls[0]} is {each.kind}{' over gRPC' * each.is_grpc}" for each in sure)
@@ -142,13 +154,25 @@ async def _detect(client: httpx.AsyncClient, name: str, url: str) -> Found:
         return found("http", "It wants a key, so its kind is a guess.", is_sure=False)
     if models[0] in (401, 403):
         return found("openai", "It wants a key: callers must send theirs, or set `headers`.")
-    if any(status for status, _ in answers):
+    has_http = any(status for status, _ in answers)
+    if (over_grpc := await _over_grpc(name, url)) is not None:  # Milvus has both on one port
+        return over_grpc._replace(note=over_grpc.note + " For its HTTP routes, add it as kind http." * has_http)
+    if has_http:
         return found("http", "It is of no known kind. List its reads under `idempotent`.")
-    if (kind := await grpc_probe.kind_at(base)) is not None:
-        advice = " List its reads under `idempotent`." * (kind == "grpc")
-        return found(kind, f"It speaks gRPC, so its callers use the stage's grpc_port.{advice}", is_grpc=True)
     note = "Nothing answered, so check the URL and set `kind`: openai, triton, qdrant, http or grpc."
     return found("http", note + f" To recognise gRPC: {INSTALL}." * (not has_extra()), is_sure=False)
+
+
+async def _over_grpc(name: str, url: str) -> Found | None:
+    if (kind := await grpc_probe.kind_at(url.removeprefix(DNS))) is None:
+        return None
+    advice = " List its reads under `idempotent`." * (kind == "grpc")
+    return Found(name, [url], kind, f"It speaks gRPC, so its callers use the stage's grpc_port.{advice}", is_grpc=True)
+
+
+def _taken_for_grpc(found: Found) -> Found:
+    note = "Nothing answered over gRPC, so check the address. Set `kind` if it is triton or qdrant."
+    return found._replace(kind="grpc", note=note, is_sure=False, is_grpc=True)
 
 
 async def _get(client: httpx.AsyncClient, url: str) -> tuple[int, Document]:

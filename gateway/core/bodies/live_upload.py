@@ -18,9 +18,14 @@ class LiveUpload(Upload):
 
     def __init__(self, receive: Receive, max_bytes: float, buffer_usage: BufferUsage) -> None:
         super().__init__(None, max_bytes, buffer_usage)
-        self._receive = receive
+        self._receive, self._is_receiving = receive, False
         self._unsent: deque[bytes] = deque()
         self._looking_ahead: asyncio.Task[Failure | None] | None = None
+
+    @property
+    def is_awaited(self) -> bool:
+        """Not while the upstream has still to connect, or to take the last piece."""
+        return self._is_receiving
 
     async def only_piece(self, patience_s: float | None) -> bytes | None:
         """Returns the first piece if the end follows within `patience_s`, or at once if that is None.
@@ -55,7 +60,9 @@ class LiveUpload(Upload):
             self._looking_ahead.cancel()
 
     async def _take(self) -> None:
-        if (piece := await self._receive()) is None:
+        self._is_receiving = True
+        piece, self._is_receiving = await self._receive(), False
+        if piece is None:
             self.complete, self.ended_at = True, now()
             return
         if len(piece) > self._max_bytes:

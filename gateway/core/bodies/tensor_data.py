@@ -20,14 +20,29 @@ class Tensor(NamedTuple):
     raw: bytes
 
 
-def output_tensors(answer: Any) -> list[Tensor]:
-    """Raises ValueError with what is wrong."""
+def check_answer(answer: Any) -> None:
+    """Raises ValueError, with what is wrong, unless gRPC can carry all of it."""
     if not (isinstance(answer, dict) and isinstance(answer.get("outputs"), list)):
         raise ValueError("it has no list `outputs`")
-    return list(map(_tensor, answer["outputs"]))
+    _check_keys(answer, {"model_name", "model_version", "id", "outputs"})
+    for output in answer["outputs"]:
+        tensor_of(output)
+        _check_keys(output, {"name", "datatype", "shape", "data"})
 
 
-def _tensor(output: Any) -> Tensor:
+def _check_keys(part: dict[str, Any], known: set[str]) -> None:
+    if unknown := part.keys() - known - {"parameters"}:
+        raise ValueError(f"that has no field {min(unknown)!r}")
+    parameters = part.get("parameters", {})
+    if not (isinstance(parameters, dict) and all(map(_is_a_parameter, parameters.values()))):
+        raise ValueError("each of its `parameters` must be a text, a number, true or false")
+
+
+def _is_a_parameter(value: object) -> bool:
+    return isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 1 << 63)
+
+
+def tensor_of(output: Any) -> Tensor:
     match output:
         case {"name": str(name), "datatype": str(datatype), "shape": list(shape), "data": list(data)}:
             values = list(_flat(data))

@@ -29,6 +29,11 @@ class Upload:
         """The body's size: decompressed if it has been, and as declared while it is still arriving."""
         return self.decompressed_size or self.declared_size or self.size
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the call is waiting for its caller."""
+        return not self.complete
+
     def add(self, chunk: bytes, *, last: bool) -> None:
         """Append a chunk. Raises Failure if the body is then past a limit."""
         if self.size + len(chunk) > self._max_bytes:

@@ -29,5 +29,10 @@ def as_metadata(headers: h.Headers) -> Metadata:
     )
 
 
+def can_carry(name: bytes, value: bytes) -> bool:
+    """Whether metadata can carry a header as it is."""
+    return _NAME.fullmatch(name) is not None and _UNPRINTABLE.search(value) is None
+
+
 def _escaped(found: re.Match[bytes]) -> bytes:
     return quote(found[0]).encode()

@@ -65,7 +65,7 @@ class _Watchdog(Stream):
     def failure(self) -> TimedOut:
         # A session's caller has no end to send, and nor has one whose two-way stream is being answered.
         is_open_ended = self._context.is_session or (self._context.wire is WireProtocol.GRPC and self._begun_at)
-        if not (self._upload.complete or is_open_ended):
+        if self._upload.is_awaited and not is_open_ended:
             return upload_stalled(self._upload.size)
         timeouts, limit = self._timeouts, self.next_limit()[1]
         if limit == "first_token_ms":

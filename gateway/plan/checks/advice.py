@@ -16,7 +16,8 @@ from gateway.plan.schema.values import DNS
 WHEN_ENFORCED = "It will act with `mode: enforce`."
 
 _OPEN_KINDS = ("http", "grpc")  # whose routes the gateway does not know
-_BUT_A_SESSION = ", unless it carries WebSockets or Triton's two-way stream"
+_BUT_A_SESSION = ", unless it carries WebSockets"
+_SESSION_KEYS = ("first_token_ms", "idle_ms", "stream_ms")
 _FOR_STREAMS = "Add `until: first_token`, which suits those too; or remove it."
 _MECHANISMS = ("hedge", "retry", "cache", "batch")
 _OFF_BY_DEFAULT = (*_MECHANISMS, "finish")
@@ -75,10 +76,11 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> Iterator[Finding]:
                 yield Finding(at, cause, "Give it a budget_ms.")
         else:
             kind = plan.upstreams[stage.upstream].kind
+            has_sessions = kind == "triton" and stage.grpc_port is not None
             notes = [
                 *_for_kind(stage, kind, has_shards=bool(plan.upstreams[stage.upstream].shards)),
                 *_for_mode(stage, pipeline),
-                *_for_times(stage, times),
+                *(note for note in _for_times(stage, times) if not (has_sessions and note[0] in _SESSION_KEYS)),
                 *_for_repeats(stage, kind),
             ]
             yield from _fallbacks(stage, kind, at)

@@ -1,11 +1,12 @@
 """Mistakes and warnings about gRPC. What is not built for it is refused, and never ignored."""
 
-import re
+import os
 from collections.abc import Iterator
 from importlib import import_module
 from urllib.parse import urlsplit
 
-from gateway.core.bodies.tensor_data import output_tensors
+from gateway.core.bodies.tensor_data import check_answer
+from gateway.core.grpc.metadata import can_carry
 from gateway.plan.problems import REMOVE, Finding, Location
 from gateway.plan.schema.mechanisms import Static
 from gateway.plan.schema.pipeline import Stage
@@ -15,12 +16,12 @@ from gateway.plan.schema.values import DNS
 
 INSTALL = "pip install '.[grpc]'"
 
-_METADATA_NAME = re.compile(r"[0-9a-z_.-]+")
 _HTTP_STAGE = "Give its HTTP calls a stage of their own, or remove one of the two."
 
 
 def has_extra() -> bool:
     """Imports the libraries. A reload does that here, in its own thread, and not on the event loop."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or each failed handshake would be a line on standard error
     try:
         import_module("grpc.aio")
         import_module("google.protobuf.message_factory")
@@ -88,8 +89,11 @@ def _addresses(name: str, upstream: Upstream, at: Location) -> Iterator[Finding]
         cause = f"With dns+, the urls and grpc_urls of upstream {name!r} must have the same names."
         yield Finding(here, cause, "Write them like dns+http://triton:8000 and dns+http://triton:8001.")
     key = "urls" if upstream.kind == "grpc" else "grpc_urls"
-    if any(urlsplit(url).path for url in getattr(upstream, key)):
-        yield Finding((*at, key), "A gRPC address has no path.", "Write it like http://triton:8001.")
+    addresses = [urlsplit(url.removeprefix(DNS)) for url in getattr(upstream, key)]
+    if any(each.path or (each.port is None and each.scheme == "http") for each in addresses):
+        yield Finding((*at, key), "A gRPC address has a port, and no path.", "Write it like http://triton:8001.")
+    elif urls and len(set(grpc_urls)) < len(grpc_urls):
+        yield Finding(here, f"Two replicas of upstream {name!r} have the same gRPC address.", "Give each its own.")
 
 
 def _is_another_name(url: str, grpc_url: str) -> bool:
@@ -114,7 +118,7 @@ def _shared_addresses(plan: Plan) -> Iterator[Finding]:
 
 def _settings(name: str, upstream: Upstream, at: Location) -> Iterator[Finding]:
     for header, value in upstream.headers.items():
-        if not (_METADATA_NAME.fullmatch(header.lower()) and value.isascii() and value.isprintable()):
+        if not can_carry(header.lower().encode(), value.encode()):
             yield Finding((*at, "headers", header), "gRPC's metadata cannot carry this header.", "Use plain ASCII.")
     if not upstream.speaks_http:
         cause = f"Upstream {name!r} speaks only gRPC"
@@ -135,6 +139,8 @@ def _without_http(plan: Plan, stage: Stage, at: Location) -> Iterator[Finding]:
         yield Finding(at, f"Stage {stage.name!r} cannot be called: upstream {own!r} speaks only gRPC.", fix)
     elif stage.port is not None:
         yield Finding((*at, "port"), f"`port` is for HTTP, and upstream {own!r} speaks only gRPC.", REMOVE)
+    elif stage.finish is not None:
+        yield Finding((*at, "finish"), f"`finish` is for HTTP, and upstream {own!r} speaks only gRPC.", REMOVE)
 
 
 def _over_grpc(plan: Plan, stage: Stage, at: Location) -> Iterator[Finding]:
@@ -162,7 +168,7 @@ def _static(static: Static, kind: str, at: Location) -> Iterator[Finding]:
         yield Finding(at, cause, "Use `json`, or give it a `status` of 400 or more to send it as an error.")
     else:
         try:
-            output_tensors(static.document)
+            check_answer(static.document)
         except ValueError as error:
             fix = "Write it like {outputs: [{name: LABEL, datatype: BYTES, shape: [1], data: [unknown]}]}."
             yield Finding(at, f"This static answer cannot become Triton's gRPC reply: {error}.", fix)

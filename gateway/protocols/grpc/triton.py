@@ -3,8 +3,8 @@
 import re
 
 from gateway.core import Priority, Reply, Request, Trace, Traits
-from gateway.core.bodies.body import Body, Document, dump, short_name
-from gateway.core.bodies.tensor_data import output_tensors
+from gateway.core.bodies.body import Document, dump, short_name
+from gateway.core.bodies.tensor_data import tensor_of
 from gateway.protocols.grpc.messages import Message, declare, edited, parsed
 from gateway.protocols.grpc.protocol import Grpc
 from gateway.protocols.http.protocol import Role
@@ -16,10 +16,21 @@ _ABOUT_A_MODEL = re.compile(f"{SERVICE}Model(Ready|Metadata|Config|Statistics)")
 _STATUS = re.compile(f"{SERVICE}(Server(Live|Ready|Metadata)|RepositoryIndex)|{_ABOUT_A_MODEL.pattern}")
 _MODEL = {"model_name": (1, "string"), "model_version": (2, "string")}
 _MESSAGES = declare(
-    Parameter={"int64": (2, "int64"), "string": (3, "string"), "uint64": (5, "uint64")},
+    Parameter={
+        "bool": (1, "bool"),
+        "int64": (2, "int64"),
+        "string": (3, "string"),
+        "double": (4, "double"),
+        "uint64": (5, "uint64"),
+    },
     Input={"parameters": (4, "map Parameter")},
     RequestedOutput={"parameters": (2, "map Parameter")},
-    Output={"name": (1, "string"), "datatype": (2, "string"), "shape": (3, "repeated int64")},
+    Output={
+        "name": (1, "string"),
+        "datatype": (2, "string"),
+        "shape": (3, "repeated int64"),
+        "parameters": (4, "map Parameter"),
+    },
     AboutModel=_MODEL,
     Request={
         **_MODEL,
@@ -28,9 +39,16 @@ _MESSAGES = declare(
         "inputs": (5, "repeated Input"),
         "outputs": (6, "repeated RequestedOutput"),
     },
-    Response={**_MODEL, "id": (3, "string"), "outputs": (5, "repeated Output"), "contents": (6, "repeated bytes")},
+    Response={
+        **_MODEL,
+        "id": (3, "string"),
+        "parameters": (4, "map Parameter"),
+        "outputs": (5, "repeated Output"),
+        "contents": (6, "repeated bytes"),
+    },
 )
 _Request = _MESSAGES["Request"]
+_PARAMETER_FIELDS = {bool: "bool", int: "int64", float: "double"}
 
 
 class TritonGrpc(Grpc):
@@ -84,13 +102,20 @@ class TritonGrpc(Grpc):
         return None
 
     def json_answer(self, request: Request, document: Document) -> Reply | None:
-        asked = parsed(_Request, request.body or Body(b"")) or _Request()
-        model, version = document.get("model_name") or asked.model_name, document.get("model_version", "")
-        answer = _MESSAGES["Response"](model_name=short_name(model), model_version=str(version), id=asked.id)
-        for tensor in output_tensors(document):
-            answer.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-            answer.contents.append(tensor.raw)
+        asked = parsed(_Request, request.body) or _Request()
+        stated = {"model_name": asked.model_name, "model_version": "", "id": asked.id}
+        names = {key: str(document.get(key) or own) for key, own in stated.items()}
+        answer = _MESSAGES["Response"](**names, parameters=_parameters_of(document))
+        for output in document["outputs"]:
+            name, datatype, shape, raw = tensor_of(output)
+            answer.outputs.add(name=name, datatype=datatype, shape=shape, parameters=_parameters_of(output))
+            answer.contents.append(raw)
         return Reply(200, [], answer.SerializeToString())
+
+
+def _parameters_of(part: Document) -> dict[str, Message]:
+    stated = part.get("parameters", {}).items()
+    return {key: _MESSAGES["Parameter"](**{_PARAMETER_FIELDS.get(type(each), "string"): each}) for key, each in stated}
 
 
 def _sequence_of(message: Message) -> bytes | None:

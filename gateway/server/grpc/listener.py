@@ -34,12 +34,13 @@ class GrpcListener(grpc.GenericRpcHandler):
         serve: Serve,
         limit: ConnectionLimit,
         max_message_bytes: int,
+        max_connections: int,
         latest_pems: Callable[[], Pems] | None,
     ) -> None:
         """Opens the port, where callers wait until `run`. Raises CannotListen."""
         limits = (
             ("grpc.max_receive_message_length", max_message_bytes),
-            ("grpc.max_allowed_incoming_connections", limit.most),
+            ("grpc.max_allowed_incoming_connections", max_connections),
         )
         self._server = grpc.aio.server(handlers=[self], options=[*_OPTIONS, *limits])
         self._serve, self._limit = serve, limit

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from gateway.core import Call, WireProtocol, to_ms
 from gateway.core.attempt import AttemptRecord
-from gateway.core.bodies.body import present
+from gateway.core.bodies.body import present, short_name
 from gateway.plan.schema.plan import Plan
 from gateway.protocols import PROTOCOLS
 from gateway.runs.run import Run
@@ -95,7 +95,7 @@ def of_attempt(attempt: AttemptRecord, sent: Call) -> Attributes:
 
 def _of_protocol(call: Call, status: int | None) -> Attributes:
     if call.context.wire is WireProtocol.GRPC:
-        return {"rpc.system.name": "grpc"}
+        return {"rpc.system.name": "grpc", "rpc.method": short_name(call.request.route.removeprefix("/"))}
     return {"http.request.method": call.request.method, "http.response.status_code": status}
 
 

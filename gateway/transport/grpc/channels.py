@@ -40,7 +40,7 @@ class Target(NamedTuple):
 
 class Channel:
     def __init__(self, target: Target) -> None:
-        self.channel = _opened(target)
+        self.channel, self.max_message_bytes = _opened(target), target.max_message_bytes
         self.calls, self.used_at = 0, now()
         self._connecting: asyncio.Task[bool] | None = None
 

@@ -61,7 +61,8 @@ class MessageStream(Stream):
         except BaseException:
             self.close()
             raise
-        if not isinstance(ending, Reply) or ending.is_error != (self._first is None):
+        # As a unary call ends: OK after one message, or an error with none.
+        if not (isinstance(ending, Reply) and ending.is_error == (self._first is None)):
             return self._flowing(headers)
         ending.headers, ending.body = headers, bytes(self._first or b"")
         self.close()

@@ -45,7 +45,12 @@ def test_each_replica_has_one_grpc_address(upstream, addresses):
         ("kind: qdrant, shards: [{urls: a}, {urls: b}]", "", {}, "not merged over gRPC"),
         ("kind: openai, urls: a", "", {}, "of kind openai"),
         (f"{TRITON}, grpc_urls: [a, b]", "", {}, "1 urls and 2 grpc_urls"),
-        (f"{TRITON}, grpc_urls: 'a:1/x'", "", {}, "has no path"),
+        (f"{TRITON}, grpc_urls: 'a:1/x'", "", {}, "and no path"),
+        (f"{TRITON}, grpc_urls: t", "", {}, "has a port"),
+        ("kind: triton, urls: [a, b], grpc_urls: ['a:1', 'a:1']", "", {}, "the same gRPC address"),
+        ("kind: triton, grpc_urls: 'a:1'", "finish: true", {}, "`finish` is for HTTP"),
+        (TRITON, "fallback: {static: {json: {outputs: [], degraded: true}}}", {}, "no field 'degraded'"),
+        (TRITON, "fallback: {static: {json: {outputs: [], parameters: {a: [1]}}}}", {}, "must be a text"),
         (f"{GRPC}, grpc_urls: a", "", {}, "List them under `urls`"),
         ("kind: triton, urls: 'dns+http://a', grpc_urls: b", "", {}, "same names"),
         ("kind: triton, urls: ['t:8000', 't:9000']", "", {}, "default gRPC address http://t:8001"),
@@ -95,3 +100,7 @@ def test_a_plan_that_needs_the_extra_says_how_to_install_it(monkeypatch):
     assert read(TRITON, port="").warnings == []
     with pytest.raises(PlanError, match=r"pip install '\.\[grpc\]'"):
         read(TRITON)
+
+
+def test_the_limits_of_tritons_stream_may_be_longer_than_the_allowance():
+    assert read(TRITON, "first_token_ms: 1s, idle_ms: 1s, stream_ms: 1h").warnings == []

@@ -57,6 +57,11 @@ async def query_batch(name: str, asked: models.QueryRequestBatch):
     return answer(local.query_batch_points(name, asked.searches))
 
 
+class About(stubs.QdrantServicer):
+    def HealthCheck(self, asked, context):
+        return stubs.HealthCheckReply(title="qdrant-client local mode", version=version("qdrant-client"))
+
+
 class Collections(stubs.CollectionsServicer):
     def Create(self, asked, context):
         vectors = GrpcToRest.convert_vectors_config(asked.vectors_config)
@@ -78,6 +83,7 @@ class Points(stubs.PointsServicer):
 if __name__ == "__main__":
     if sys.argv[2:]:
         over_grpc = grpc.server(ThreadPoolExecutor(1))
+        stubs.add_QdrantServicer_to_server(About(), over_grpc)
         stubs.add_CollectionsServicer_to_server(Collections(), over_grpc)
         stubs.add_PointsServicer_to_server(Points(), over_grpc)
         over_grpc.add_insecure_port(f"127.0.0.1:{sys.argv[2]}")

@@ -173,3 +173,12 @@ async def test_attach_stamps_any_channel_and_keeps_the_calls_own_metadata():
         lines = await rig.lines(3)
     assert {(line["budget_id"], line["priority"]) for line in lines} == {(run.id, "low")}
     assert all(line["remaining_in_ms"] < 9000 for line in lines) and all(seen.metadata["own"] for seen in rig.grpc_seen)
+
+
+@pytest.mark.parametrize("limit", ["max_body_mb", "max_connections"])
+async def test_a_reload_that_the_library_could_not_follow_is_refused(tmp_path, limit):
+    plan = grpc_stage(limits={limit: 10})
+    async with running_grpc(plan, echo, path=tmp_path / "plan.yaml") as rig:
+        rig.write(rig.addressed(plan | {"limits": {limit: 21}}))
+        (line,) = await rig.lines(event="plan")
+    assert f"limits.{limit} over 20 takes a restart" in line["error"]

@@ -38,6 +38,7 @@ async def test_a_servers_stream_keeps_each_message_and_its_ending(idempotent, me
         (line,) = await rig.lines()
     assert (got.messages, got.code, got.trailers) == (messages, code.name, (("own", "trailer"),))
     assert got.details == "Said." or code.name == "OK"
+    assert line["status"] == {"OK": 200, "NOT_FOUND": 404, "INTERNAL": 500}[code.name]
     assert (line["grpc_status"], line["outcome"]) == (code.name, "error" if code.name == "INTERNAL" else "ok")
 
 

@@ -5,6 +5,7 @@ import asyncio
 import grpc
 import pytest
 
+from gateway.server.hosting import listen, url_of
 from tests.support.grpc_loopback import METHOD, Server, echo, fails, grpc_stage, running_grpc, silent
 from tests.support.loopback import until
 from tests.support.ports import absent_url, free_port
@@ -203,3 +204,18 @@ async def test_a_static_error_has_the_matching_code():
 async def test_skip_never_answers_for_a_write(idempotent, code):
     async with running_grpc(grpc_stage(idempotent=idempotent, fallback="skip"), fails(Status.INTERNAL)) as rig:
         assert (await rig.call()).code == code
+
+
+async def test_a_server_that_never_finishes_connecting_is_blamed_and_not_the_caller():
+    with listen("127.0.0.1", 0) as mute:
+        async with running_grpc(grpc_stage(budget_ms=300, upstream={"urls": url_of(mute)}), echo) as rig:
+            assert (await rig.call()).trailers == (("x-budget-error", "deadline_exceeded"),)
+
+
+async def test_an_answer_past_the_limit_names_it():
+    async def large(seen):
+        await seen.context.write(bytes(3 << 20))
+
+    async with running_grpc(grpc_stage("qdrant", limits={"max_body_mb": 1, "buffer_mb": 2}), large) as rig:
+        got = await rig.call(b"", COUNT)
+    assert (got.code, got.outcome) == ("RESOURCE_EXHAUSTED", "shed") and "limits.buffer_mb" in got.details
