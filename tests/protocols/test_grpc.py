@@ -160,3 +160,25 @@ def test_a_static_answer_keeps_its_parameters():
     answer = service_pb2.ModelInferResponse.FromString(TRITON.json_answer(request_for(INFER, b""), static).body)
     sent = {key: getattr(each, each.WhichOneof("parameter_choice")) for key, each in answer.parameters.items()}
     assert repr(sorted(sent.items())) == repr(sorted(static["parameters"].items()))
+
+
+LARGE = service_pb2.ModelInferRequest(
+    model_name="m", parameters={"sequence_id": {"int64_param": 7}}, raw_input_contents=[b"a", bytes(2 << 20), b""]
+).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    "more", [b"", b"\x48\xff\x01\x51" + bytes(8) + b"\x5d" + bytes(4), b"\x4b\x4c", b"\x48\x00" * 5000], ids=len
+)
+def test_a_large_message_is_read_and_edited_like_a_small_one(more):
+    TRITON.read_message(request := request_for(INFER, LARGE + more))
+    expected = service_pb2.ModelInferRequest.FromString(LARGE + more)
+    expected.model_name = "other"
+    assert service_pb2.ModelInferRequest.FromString(TRITON.with_model(request, "other").body.raw) == expected
+    assert request.sequence == b"7"
+
+
+@pytest.mark.parametrize("more", [b"\x3a\x05ab", b"\x48", b"\x48" + b"\xff" * 20, b"\x4f"])
+def test_a_large_message_that_is_broken_is_not_edited(more):
+    with pytest.raises(Rejected):
+        TRITON.with_model(request_for(INFER, LARGE + more), "other")

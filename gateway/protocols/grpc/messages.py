@@ -9,8 +9,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from gateway.core import Request
-from gateway.core.bodies.body import Body
+from gateway.core.bodies.body import MAX_PARSED_BYTES, Body
 from gateway.core.failures import Rejected
+from gateway.protocols.grpc.wire_format import top_level_fields
 
 Fields = dict[str, tuple[int, str]]  # by name: its number, and its type as a .proto file writes it
 Message = Any  # its attributes exist only at run time
@@ -48,7 +49,7 @@ def _describe(message: descriptor_pb2.DescriptorProto, fields: Fields) -> None:
 def parsed(kind: type[Message], body: Body | None) -> Message | None:
     """The body as a message of this kind, or None if it is not one."""
     try:
-        return None if body is None else kind.FromString(bytes(body.raw))
+        return None if body is None else kind.FromString(_known_part(kind, bytes(body.raw))[0])
     except DecodeError:
         return None
 
@@ -63,8 +64,18 @@ def edited(request: Request, kind: type[Message], change: Callable[[Message], No
 
 def _edit(kind: type[Message], change: Callable[[Message], None], raw: bytes) -> bytes:
     try:
-        message = kind.FromString(raw)
+        known, others = _known_part(kind, raw)
+        message = kind.FromString(known)
     except DecodeError:
         raise Rejected(400, "invalid_message", "The plan edits this request, which is not valid protobuf.") from None
     change(message)
-    return bytes(message.SerializeToString())
+    return b"".join([message.SerializeToString(), *others])
+
+
+def _known_part(kind: type[Message], raw: bytes) -> tuple[bytes, list[memoryview]]:
+    """Sets the other fields of a large message aside. The library would copy its tensors, and hold up every call."""
+    fields = top_level_fields(raw) if len(raw) > MAX_PARSED_BYTES else None
+    if fields is None:
+        return raw, []
+    known = kind.DESCRIPTOR.fields_by_number
+    return b"".join(span for n, span in fields if n in known), [span for n, span in fields if n not in known]
