@@ -90,10 +90,8 @@ class MessageStream(Stream):
         if isinstance(received, Failure):
             raise received.copy()
         assert self._reply is not None
-        self._reply.trailers, self._reply.error_status = (
-            received.trailers,
-            received.status if received.is_error else None,
-        )
+        self._reply.trailers = received.trailers
+        self._reply.error_status = received.status if received.is_error else None
         if received.status >= 500:
             raise UpstreamFailed("upstream_error", f"The upstream ended with {received.status_name}.", answer=received)
         return b""
@@ -134,7 +132,7 @@ class MessageStream(Stream):
     def _got_status(self, _: Rpc) -> None:
         """A write that fails makes the library report INTERNAL, before or after the upstream's own status.
 
-        So that one is passed over, and after the upstream's no write is left to fail.
+        That report is passed over if it comes first. After the upstream's own, no write is left to fail.
         """
         if self._sending is None or asyncio.current_task() is not self._sending:
             if self._sending is not None:
