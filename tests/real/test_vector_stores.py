@@ -10,6 +10,7 @@ from qdrant_client import AsyncQdrantClient, QdrantClient, models
 from qdrant_client.context_headers import headers
 from qdrant_client.http.exceptions import UnexpectedResponse
 
+from gateway.cli.plans.grpc_probe import kind_at
 from gateway.client import attach, budget
 from tests.real.programs import eventually
 from tests.support.ports import free_port
@@ -84,3 +85,10 @@ def test_milvus_works_and_only_its_listed_reads_are_cached(milvus_url, serve):
     eventually(lambda: gateway.logged("call", 1)[-1]["outcome"] != "cached")
     lines = gateway.logged("call", 1)
     assert [line["budget_id"] for line in lines if line["outcome"] != "ok"] == ["run-1"]
+
+
+def test_init_and_the_live_check_tell_grpc_from_other_http2(qdrant_server, milvus_url, chroma_url, triton_server):
+    async def kinds():
+        return [await kind_at(url) for url in (qdrant_server.grpc_url, triton_server.grpc_url, milvus_url, chroma_url)]
+
+    assert asyncio.run(kinds()) == ["qdrant", "triton", "grpc", None]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Mapping
 
 from gateway.core import Attempt, Call, Replica, Reply, Request, WireProtocol, grpc, now
@@ -15,6 +16,8 @@ from gateway.transport import Transport
 # For each kind, a method that takes an empty message and that only its servers have.
 TELLING_METHODS = {"triton": "/inference.GRPCInferenceService/ServerMetadata", "qdrant": "/qdrant.Qdrant/HealthCheck"}
 
+# The library makes up a status for any other HTTP/2 answer, such as UNIMPLEMENTED for Chroma's 404.
+_NOT_GRPC = re.compile("Received http2 header with status|Stream removed|content-type", re.IGNORECASE)
 _PATIENCE_S = 5.0  # chosen: far longer than a healthy server takes over these methods
 
 
@@ -27,7 +30,9 @@ async def ask(replica: Replica, method: str, pems: Pems | None = None, headers: 
     try:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_PATIENCE_S):
-                return await transport(call.with_attempt(attempt))
+                reply = await transport(call.with_attempt(attempt))
+            is_grpc = not _NOT_GRPC.search(grpc.message_in(reply.trailers))
+            return reply if is_grpc else "It speaks HTTP/2, but did not answer as a gRPC server."
         return f"No answer came within {_PATIENCE_S:g} s."
     except Failure as failure:
         return failure.cause
