@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from benchmarks import proxies, tables
-from benchmarks.overhead import Cost
+from benchmarks.overhead import Cost, added, rows
 from benchmarks.programs import free_port, python, running
 from benchmarks.proxies import Proxy
 from gateway.cli.common import run_async
@@ -81,20 +81,10 @@ def run(repeats: int, seconds: float = 3) -> None:
         rounds = run_async(measure())
         megabytes = {proxy.name: proxy.program.megabytes() for proxy in everyone if proxy.program}
 
-    def added(name: str, figure: str) -> list[float]:
-        return [getattr(each[name], figure) - getattr(each["direct"], figure) for each in rounds]
-
-    def row(name: str) -> list[str]:
-        costs = (tables.spread(added(name, figure)) for figure in ("p50_ms", "p99_ms", "call_us"))
-        return [
-            name,
-            *costs,
-            tables.spread([each[name].calls_a_second for each in rounds]),
-            tables.number(megabytes[name]),
-        ]
-
     title = f"gRPC. Direct, a call takes {tables.spread([each['direct'].p50_ms for each in rounds])} ms."
     tables.show(
-        title, ["", "added p50, ms", "added p99, ms", "CPU a call, µs", "calls a second", "MB"], map(row, megabytes)
+        title,
+        ["", "added p50, ms", "added p99, ms", "CPU a call, µs", "calls a second", "MB"],
+        rows(rounds, megabytes, "p50_ms", "p99_ms", "call_us"),
     )
-    tables.show_targets(tables.against("Added p50 over gRPC, ms", added("gateway", "p50_ms"), 1))
+    tables.show_targets(tables.against("Added p50 over gRPC, ms", added(rounds, "gateway", "p50_ms"), 1))

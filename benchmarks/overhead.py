@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks import proxies, tables
@@ -102,23 +103,27 @@ def run(repeats: int, seconds: float = 3) -> None:
     _show(rounds, megabytes)
 
 
+def added(rounds: list[dict[str, Cost]], name: str, figure: str) -> list[float]:
+    return [getattr(each[name], figure) - getattr(each["direct"], figure) for each in rounds]
+
+
+def rows(rounds: list[dict[str, Cost]], megabytes: dict[str, float], *figures: str) -> Iterator[list[str]]:
+    """For each proxy: what it adds to each of the figures, its calls a second and its memory."""
+    for name, size in megabytes.items():
+        costs = (tables.spread(added(rounds, name, figure)) for figure in figures)
+        yield [name, *costs, tables.spread([each[name].calls_a_second for each in rounds]), tables.number(size)]
+
+
 def _show(rounds: list[dict[str, Cost]], megabytes: dict[str, float]) -> None:
-    def added(name: str, figure: str) -> list[float]:
-        return [getattr(each[name], figure) - getattr(each["direct"], figure) for each in rounds]
-
     def ratios(figure: str, name: str, other: str = "vllm-router") -> list[float]:
-        return [own / its for own, its in zip(added(name, figure), added(other, figure), strict=True)]
-
-    def row(name: str) -> list[str]:
-        costs = (tables.spread(added(name, figure)) for figure in ("p50_ms", "p99_ms", "call_us", "token_us"))
-        rates = tables.spread([each[name].calls_a_second for each in rounds])
-        return [name, *costs, rates, tables.number(megabytes[name])]
+        pairs = zip(added(rounds, name, figure), added(rounds, other, figure), strict=True)
+        return [own / its for own, its in pairs]
 
     direct = (tables.spread([getattr(each["direct"], key) for each in rounds]) for key in ("p50_ms", "calls_a_second"))
     tables.show(
         "Overhead. Direct, a call takes {} ms, and there are {} a second.".format(*direct),
         ["", "added p50, ms", "added p99, ms", "CPU a call, µs", "CPU a token, µs", "calls a second", "MB"],
-        map(row, megabytes),
+        rows(rounds, megabytes, "p50_ms", "p99_ms", "call_us", "token_us"),
     )
     tables.show_targets(
         tables.against("CPU a call, over vllm-router's", ratios("call_us", "gateway"), 2),

@@ -181,10 +181,8 @@ class Handler:
 
     def _note_status(self, reply: Reply) -> None:
         if self._context.wire is WireProtocol.GRPC:
-            self._trace.grpc_status, self._trace.status = (
-                grpc.code_in(reply.trailers),
-                reply.error_status or reply.status,
-            )
+            self._trace.grpc_status = grpc.code_in(reply.trailers)
+            self._trace.status = reply.error_status or reply.status
 
     async def _stream(self, reply: Reply, stream: Stream) -> None:
         caller, context, limit = self._caller, self._context, None

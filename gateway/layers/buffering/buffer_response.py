@@ -58,9 +58,12 @@ async def _hold(call: Call, reply: Reply) -> None:
     if reply.is_session:
         call.begin_output()
         return
-    is_grpc = call.context.wire is WireProtocol.GRPC  # its transport has held the reply for as long as it can be
-    flows = reply.stream is not None if is_grpc else not reply.is_error and _is_a_stream(call, reply)
-    if flows and (is_grpc or call.context.observed) and reply.stream is not None:  # even its head is not held back
+    if call.context.wire is WireProtocol.GRPC:  # its transport has held the reply for as long as it can be
+        flows = passes_at_once = reply.stream is not None
+    else:
+        flows = not reply.is_error and _is_a_stream(call, reply)
+        passes_at_once = flows and call.context.observed  # even its head is not held back
+    if passes_at_once and reply.stream is not None:
         reply.stream = _FirstByteWatch(reply.stream, call)
         return
     call.context.buffer_usage.grow(len(reply.body))

@@ -39,10 +39,8 @@ def entry(site: Site) -> Service:
     def session(call: Call) -> Call:
         """A session has many turns, each of which may be a run, so it starts none."""
         context, headers = call.context, baggage.with_own(h.without(call.request.headers, _OURS), {})
-        context.budget_id, context.deadline_at = (
-            runs.ids.make_up(context.started_unix, context.remaining_s),
-            deadline_of(context),
-        )
+        context.budget_id = runs.ids.make_up(context.started_unix, context.remaining_s)
+        context.deadline_at = deadline_of(context)
         return call.with_request(call.request.with_headers([pair for pair in headers if pair != (h.BAGGAGE, b"")]))
 
     async def entered(call: Call) -> Reply:

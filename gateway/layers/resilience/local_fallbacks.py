@@ -41,9 +41,9 @@ def _skip(protocol: HttpProtocol, traits: Traits, call: Call) -> Reply | None:
 def _static(protocol: HttpProtocol, planned: Static, call: Call) -> Reply | None:
     request, is_grpc = call.request, call.context.wire is WireProtocol.GRPC
     if planned.status >= 400:
-        text = dump(planned.document).decode() if planned.text is None else planned.text
         if planned.text is None and not is_grpc:
             return json_reply(planned.document, planned.status)
+        text = dump(planned.document).decode() if planned.text is None else planned.text
         error = protocol.error(request.route, planned.status, "static_fallback", text)
         error.body = with_note(error.body, STATIC)
         return error

@@ -1,4 +1,4 @@
-"""One gRPC connection to each replica. A call waits for it, so a failure to connect is known to have sent nothing."""
+"""gRPC's connections to replicas. A call waits for its own, so a failure to connect is known to have sent nothing."""
 
 import asyncio
 import ssl
@@ -29,7 +29,7 @@ _OPTIONS = (
 
 
 class Target(NamedTuple):
-    """Calls with the same one share a channel."""
+    """Calls with the same one share a channel. Health checks have no limit on messages, and so one of their own."""
 
     url: str
     pems: Pems | None

@@ -82,6 +82,8 @@ def _ends_at(call: Call) -> float:
 
 
 async def _run_on(rpc: Rpc, channel: Channel) -> None:
-    with contextlib.suppress(grpc.RpcError), contextlib.ExitStack() as cleanup:
-        cleanup.callback(channel.release)
-        await rpc
+    try:
+        with contextlib.suppress(grpc.RpcError):
+            await rpc
+    finally:
+        channel.release()

@@ -69,3 +69,10 @@ async def test_a_message_that_never_comes_is_the_callers_fault_and_reaches_no_up
     got = await rig.call_live(WireProtocol.GRPC, "/qdrant.Points/Search", HOUR, b"")
     await pause(1)
     assert got.took < 200 and (rig.last_line["error"], rig.seen) == ("upload_stalled", [])
+
+
+async def test_a_websocket_is_refused_by_an_upstream_with_shards():
+    shards = {"urls": None, "shards": [{"urls": ["http://a"]}, {"urls": ["http://b"]}]}
+    rig = Rig(one_stage("qdrant", 100, upstream=shards), answers_each())
+    got = await rig.call_live(WireProtocol.WEBSOCKET, "/p/s/collections", HOUR)
+    assert (got.status, rig.last_line["error"], rig.seen) == (400, "not_mergeable", [])
