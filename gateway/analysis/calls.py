@@ -59,6 +59,8 @@ class Logged(NamedTuple):
     after_ms: float = 0  # for which it went on streaming, past the time that it is charged
     run_start_ms: float | None = None  # if its id may name several runs
     paused_ms: float = 0  # for which its run's clock had stood still
+    is_check: bool = False  # a guard made it, and the guarded call says how the run went
+    is_charged: bool = True  # to its run
 
     @property
     def end_ms(self) -> float:
@@ -101,7 +103,8 @@ def logged(line: dict[str, Any]) -> Logged:
     required = pipeline, stage, run_id, start_ms, elapsed_ms, budget_ms, remaining_ms, allowance_ms, outcome, status
     sent = None if attempts is None else tuple(map(_sent, attempts))
     rest = would, owner, priority, "batch_size" in line, sent, after_ms, None if age_ms is None else start_ms - age_ms
-    return _new(Logged, (*required, result, get("linked") is not False, error, *amounts, *rest, paused_ms))
+    in_run = paused_ms, "check_of" in line, get("charged") is not False
+    return _new(Logged, (*required, result, get("linked") is not False, error, *amounts, *rest, *in_run))
 
 
 def _sent(attempt: dict[str, Any]) -> Sent:

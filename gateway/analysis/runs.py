@@ -36,8 +36,8 @@ class LoggedRun:
         for call in calls:
             began_ms, elapsed_ms = call.start_ms, call.elapsed_ms
             is_linked |= call.is_linked
-            results.add(call.result)
-            if began_ms + elapsed_ms > end_ms:
+            results.add(Result.WHOLE if call.is_check else call.result)
+            if began_ms + elapsed_ms > end_ms and call.is_charged:
                 end_ms = began_ms + elapsed_ms
             if call.stage == ENTRY:
                 self.entry = call
@@ -75,7 +75,8 @@ class LoggedRun:
 
 def is_let_down(call: Logged) -> bool:
     is_refused = call.outcome == "ok" and call.status not in (408, 424, 429)
-    return call.result is Result.FAILED and not is_refused and call.outcome not in ("cancelled", "rejected")
+    is_excused = is_refused or call.is_check or call.outcome in ("cancelled", "rejected")
+    return call.result is Result.FAILED and not is_excused
 
 
 def assemble(calls: Iterable[Logged]) -> Iterator[LoggedRun]:
@@ -126,6 +127,8 @@ def _starts_another(known: list[Logged], call: Logged) -> bool:
         return abs(call.run_start_ms - last.run_start_ms) > _SAME_START_MS
     if call.start_ms - last.written_ms > _SILENCE_MS + 3 * last.budget_ms + call.paused_ms:
         return True
+    if call.is_check:  # it may have been given the time of a new run
+        return False
     if call.stage != first.stage and last.stage != ENTRY:
         return False
     deadline_ms = max(each.start_ms - each.paused_ms + each.remaining_ms for each in (first, last))

@@ -34,6 +34,9 @@ class Context:
     budget_s: float = 0.0  # the pipeline's
     wire: WireProtocol = WireProtocol.HTTP
     caller_leaves_at: float = math.inf  # by its grpc-timeout
+    # call_stage, in place of the listener
+    check_of: str | None = None  # the stage whose guard has made this call
+    is_charged: bool = True  # to its run. A check after the first text is not, with `until: first_token`.
     # dispatch
     is_side_call: bool = False
     is_session: bool = False  # a WebSocket or Triton's two-way stream, whose allowance covers only its opening
@@ -51,6 +54,9 @@ class Context:
     saves_cpu: bool = False  # the gateway was behind when it came, and gives up its optional work
     # admit_runs
     priority: Priority = Priority.NORMAL
+    # guard
+    is_guarded: bool = False  # its last check may go on after its allowance
+    look_ahead: Callable[[object, bytes], None] | None = None  # takes a writer and its event, until there is a reply
     # cache
     cache_key: bytes | None = None
     # last_call

@@ -22,7 +22,7 @@ ErrorCode = Literal[
     "queue_full", "queue_timeout", "queue_too_long", "later_stage_overloaded", "gateway_saturated", "buffers_full",
     "gateway_stopping", "breaker_failing", "breaker_slow", "breaker_stalled", "internal_error",
     "upstream_unreachable", "upstream_closed", "upstream_broke_off", "upstream_invalid", "upstream_error",
-    "upstream_refused", "upstream_event_too_large", "order_unknown",
+    "upstream_refused", "upstream_event_too_large", "order_unknown", "cannot_guard", "no_verdict",
 ]
 # fmt: on
 

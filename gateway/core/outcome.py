@@ -12,6 +12,7 @@ class Outcome(StrEnum):
     CACHED = "cached"
     STATIC = "static"
     SKIPPED = "skipped"
+    FILTERED = "filtered"
     TIMEOUT = "timeout"
     SHED = "shed"
     ERROR = "error"

@@ -1,6 +1,7 @@
 """What happened to one call. Layers only write here; telemetry turns it into metrics and one log line."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -21,14 +22,22 @@ Action = Literal[
     "retry", "no_retry", "hedge", "no_hedge", "hedge_won", "fallback", "pass_over", "insist", "no_fallback",
     "breaker_open", "breaker_probe", "breaker_opened", "breaker_closed", "cache", "static", "skip",
     "cache_hit", "coalesce", "batch", "unbatch", "cap", "uncap", "unstream", "restore", "cut", "last_call",
-    "drop_tools", "ending", "divert", "limit_thinking", "brief", "continue", "no_continue", "run_on",
+    "drop_tools", "ending", "divert", "limit_thinking", "brief", "continue", "no_continue", "run_on", "filter",
 ]
 # fmt: on
+GuardVerdict = Literal["passed", "objected", "none"]
 
 
 class Decision(NamedTuple):
     action: Action
     reason: str  # never holds a prompt, an answer or a credential
+
+
+@dataclass(slots=True, eq=False)
+class GuardRecord:
+    verdicts: Counter[GuardVerdict] = field(default_factory=Counter)
+    took_over_at: float | None = None  # from when the caller waited only for checks
+    first_text_at: float | None = None  # when the first text had passed
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +64,7 @@ class Trace:
     batch_size: int | None = None
     decisions: list[Decision] = field(default_factory=list)
     output: Output = field(default_factory=Output)
+    guard: GuardRecord | None = None
     shortened: bool = False
     apologised: bool = False  # a fixed text stood in for the answer
     cuttable_at: float = math.inf  # observe mode: from when enforcing could have ended the answer validly
@@ -78,7 +88,8 @@ class Trace:
 
     def finish(self, outcome: Outcome, now: float) -> None:
         self.outcome, self.ended_at = outcome, now
-        charged_until = (self.context.is_charged_to_first_token and self.first_token_at) or now
+        own_until = (self.context.is_charged_to_first_token and self.first_token_at) or now
+        charged_until = (self.guard and self.guard.took_over_at) or own_until
         self.elapsed_s = charged_until - self.context.started_at
         while self._listeners:
             self._listeners.pop()(self)
@@ -105,6 +116,16 @@ class Trace:
     @property
     def first_token_at(self) -> float | None:
         return self.output.first_token_at
+
+    @property
+    def first_shown_at(self) -> float | None:
+        """When its caller got the first token, which a guard holds back."""
+        return self.first_token_at if self.guard is None else self.guard.first_text_at
+
+    @property
+    def run_s(self) -> float:
+        """What its run is charged."""
+        return self.elapsed_s if self.context.is_charged else 0.0
 
     @property
     def queue_s(self) -> float | None:

@@ -9,6 +9,7 @@ from gateway.plan.schedule import Schedule, StageTime, schedule
 from gateway.plan.schema.mechanisms import Finish, Tokens
 from gateway.plan.schema.pipeline import DEFAULT_IDLE_MS, Pipeline, Stage
 from gateway.plan.schema.plan import Plan
+from gateway.plan.stage_graph import StageGraph
 
 _TIMER_SLACK_S = 0.002  # timers have a precision of 1 ms, so a gap that idle_ms ended may measure a little less
 _WEBSOCKET_IDLE_MS = 300_000  # as Envoy's stream idle timeout. Nothing else would free a session whose caller is gone.
@@ -129,12 +130,22 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> PipelineSpec:
         budget_s=pipeline.budget_ms / 1000,
         correlate=pipeline.correlate.encode() if pipeline.correlate else None,
         stages={s.name: _stage(name, s, pipeline.observes(s), times) for s in pipeline.called},
-        last_stages=frozenset(stage for stage, time in times.stages.items() if time.is_last),
+        last_stages=_last_stages(pipeline, times),
         longest_chain=max(time.depth for time in times.stages.values()) + 1,
         has_pauses=any(stage.until == "first_token" for stage in pipeline.stages),
         has_auto_budgets=any(map(pipeline.is_auto, pipeline.stages)),
         has_priorities=any(upstream.has_limit or upstream.forward for upstream in upstreams),
     )
+
+
+def _last_stages(pipeline: Pipeline, times: Schedule) -> frozenset[str]:
+    """A guarded stage is one if only its checks follow it, since the application need not make those."""
+    graph, last = StageGraph(pipeline), {name for name, time in times.stages.items() if time.is_last}
+    for stage in pipeline.stages:
+        if stage.guard is not None and not pipeline.observes(stage):
+            others = {each.name: 1 for each in pipeline.stages if each.upstream and each.name != stage.guard.stage}
+            last |= set() if graph.later(others)[stage.name] else {stage.name}
+    return frozenset(last)
 
 
 def _stage(pipeline: str, stage: Stage, observed: bool, times: Schedule) -> StageSpec:

@@ -8,7 +8,7 @@ from gateway.core import Request
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, present
 from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.framing import JSON_LINES, token_pattern
-from gateway.protocols.generation.answer import Answer, Usage, lacks, merge, token_count, whole_number
+from gateway.protocols.generation.answer import Answer, StopReason, Usage, lacks, merge, token_count, whole_number
 from gateway.protocols.generation.edits import ThinkingLimit, with_suffix
 from gateway.protocols.generation.request import Generation
 
@@ -89,8 +89,8 @@ class OllamaAnswer(Answer):
         names = {key: self.head[key] for key in ("model", "created_at") if key in self.head}
         return [names | _saying(text, chat=self._chat) | {"done": False}]
 
-    def _ending(self, note: Document, usage: Usage, *, at_limit: bool) -> list[Document]:
-        ending = {"done": True, "done_reason": "length" if at_limit else "stop", "eval_count": usage.tokens}
+    def _ending(self, note: Document, usage: Usage, reason: StopReason) -> list[Document]:
+        ending = {"done": True, "done_reason": reason, "eval_count": usage.tokens}
         counted = {"prompt_eval_count": usage.prompt_tokens} if usage.is_counted else {}
         return [self.head | _saying("", chat=self._chat) | ending | counted | {NOTE_KEY: note}]
 
@@ -103,6 +103,7 @@ class OllamaAnswer(Answer):
 class OllamaChat(Generation):
     limit_keys = ("num_predict",)
     framing = JSON_LINES
+    delta_keys = _WRITTEN
     streams_by_default = True
     is_chat: ClassVar[bool] = True
 
@@ -140,10 +141,10 @@ class OllamaChat(Generation):
     def new_answer(self) -> Answer:
         return OllamaAnswer(self._prompt_tokens_guess, chat=self.is_chat)
 
-    def compose(self, text: str) -> Document:
+    def compose(self, text: str, reason: StopReason = "stop") -> Document:
         created_at = datetime.fromtimestamp(self.created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         said = _saying(text, chat=self.is_chat)
-        return {"model": self.model, "created_at": created_at, **said, "done": True, "done_reason": "stop"}
+        return {"model": self.model, "created_at": created_at, **said, "done": True, "done_reason": reason}
 
     def events_of(self, whole: Document) -> list[Document]:
         # Many callers take no text from the last line.

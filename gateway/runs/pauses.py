@@ -24,9 +24,9 @@ def covered(spans: Iterable[Span], since: float, until: float) -> float:
 
 
 def pause_of(trace: Trace) -> Span | None:
-    if not trace.context.stops_run_clock or trace.first_token_at is None:
+    if not trace.context.stops_run_clock or (began_at := trace.first_shown_at) is None:
         return None
-    return trace.first_token_at, math.inf if trace.ended_at is None else trace.ended_at
+    return began_at, math.inf if trace.ended_at is None else trace.ended_at
 
 
 def _wait_of(trace: Trace) -> Span:

@@ -135,7 +135,7 @@ class Run:
     def add(self, trace: Trace, *, is_last_stage: bool, is_correlated: bool) -> None:
         trace.run_started_at, trace.is_correlated = self.clock.started_at, is_correlated
         self._in_flight += 1
-        if self.clock.pauses is not None:
+        if self.clock.pauses is not None and trace.context.check_of is None:
             self.clock.pauses.follow(trace)
         if is_last_stage and self.state is not RunState.SETTLED:
             self.reached_last_stage, self._last_stage = True, trace.context.stage
@@ -144,7 +144,7 @@ class Run:
 
         def ended(trace: Trace) -> None:
             self._in_flight -= 1
-            self.answered += trace.outcome not in UNANSWERED
+            self.answered += trace.outcome not in UNANSWERED and trace.context.check_of is None
             if is_last_stage and not self.is_entered:
                 self._end(is_correlated=is_correlated)
             self._count(trace, is_last_stage=is_last_stage)
@@ -173,13 +173,15 @@ class Run:
             self.sharing.tell(trace, self.clock, is_last_stage=is_last_stage)
             return
         self.call_count += 1
-        if len(self.calls) < MAX_LISTED_CALLS:
+        is_check = trace.context.check_of is not None
+        if len(self.calls) < MAX_LISTED_CALLS // (2 if is_check else 1):  # the call that they check ends after them
             self.calls.append(trace)
         self._charge(trace, is_last_under_way=not self._in_flight)
-        self._judge(trace)
+        if not is_check:
+            self._judge(trace)
 
     def _charge(self, trace: Trace, *, is_last_under_way: bool) -> None:
-        ended_at = (began_at := self.clock.less_pauses(trace.context.started_at)) + trace.elapsed_s
+        ended_at = (began_at := self.clock.less_pauses(trace.context.started_at)) + trace.run_s
         self.path.add(trace.context.stage, began_at, ended_at, is_last_under_way=is_last_under_way)
         self.elapsed_s = max(self.elapsed_s, ended_at - self.clock.started_at)
 

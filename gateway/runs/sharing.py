@@ -103,7 +103,8 @@ class RunSharing:
         if (store := self.store) is not None:
             times_s = trace.context.started_at - clock.started_at, trace.elapsed_s, trace.context.allowance_s
             how = trace.outcome, trace.status, trace.error, trace.apologised, trace.context.observed
-            call = orjson.dumps([trace.context.stage, *times_s, *how, is_last_stage])
+            check = trace.context.check_of, trace.context.is_charged
+            call = orjson.dumps([trace.context.stage, *times_s, *how, is_last_stage, *check])
             store.link.ask("EVAL", _TELL, 1, self._calls_key(store), call, store.memory_ms, _MAX_TOLD)
 
     def collect(self, clock: RunClock, then: Callable[[Told], None]) -> None:
@@ -125,9 +126,10 @@ class RunSharing:
         for raw in told:
             with contextlib.suppress(ValueError, TypeError):  # from another release, perhaps
                 stage, after_s, took_s, allowed_s, outcome, status, error, apologised, *rest = orjson.loads(raw)
-                observed, is_last, *_ = rest
+                observed, is_last, *check = rest
                 context = Context(clock.started_at + after_s, clock.started_unix + after_s, observed=observed)
                 context.pipeline, context.stage = store.pipeline, str(stage)
+                context.check_of, context.is_charged, *_ = check or (None, True)
                 context.budget_id, context.allowance_s = self.run_id, float(allowed_s)
                 trace = Trace(context, linked=True, is_from_peer=True, run_started_at=clock.started_at)
                 trace.status, trace.error, trace.apologised = int(status), error, apologised

@@ -65,7 +65,8 @@ class Runs:
         finally:  # even if its caller has left, or nothing would ever report the run
             run.joining -= 1
             run = self._known(run.id, run.budget_s) or run
-            run.add(trace, is_last_stage=time.is_last, is_correlated=is_correlated)
+            is_last_stage = trace.context.stage in self._last_stages and trace.context.check_of is None
+            run.add(trace, is_last_stage=is_last_stage, is_correlated=is_correlated)
         return run
 
     async def _ask_store(

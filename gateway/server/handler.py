@@ -189,7 +189,8 @@ class Handler:
         caller.begin(reply.status, self._headers(reply))
         self._trace.status, self._head_sent = reply.status, True
         if not (context.observed or context.is_charged_to_first_token):
-            limit = Timer(context.started_at + context.allowance_s + _SLOW_READER_GRACE_S, self._give_up_on_reader)
+            has_s = context.remaining_s if context.is_guarded else context.allowance_s
+            limit = Timer(context.started_at + has_s + _SLOW_READER_GRACE_S, self._give_up_on_reader)
         try:
             stream.bypass(caller.offer)
             chunk = reply.body

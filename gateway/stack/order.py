@@ -35,6 +35,9 @@ from gateway.layers.generation.last_tool_call import drop_tools, last_call
 from gateway.layers.generation.mark_capped import mark_capped
 from gateway.layers.generation.mark_edited import mark_edited
 from gateway.layers.generation.measure import measure
+from gateway.layers.guard.guard import guard
+from gateway.layers.guard.look_ahead import show_to_guard
+from gateway.layers.guard.unreadable import refuse_unreadable
 from gateway.layers.resilience.breaker import breaker
 from gateway.layers.resilience.fallback import fallback
 from gateway.layers.resilience.hedge import hedge
@@ -61,9 +64,11 @@ PER_STAGE: Order = (
     (buffer_message, WORK | SIDE),  # the same for gRPC
     (wait_if_uncut, ENFORCED),  # needs the body; above all else that works to the deadline
     (keep_models_loaded, WORK),  # needs the body; above the fallbacks, which would hide its refusal
+    (refuse_unreadable, ENFORCED | SIDE),  # the same; a side call could fetch a stored answer past the guard
     (admit_runs, ENFORCED),  # above the fallbacks, which would let a refused run go on
     (observe, OBSERVED),  # where the fallbacks would be, to record what they would have done
     (encode, ENFORCED),  # above all that reads events: only here does a failure become bytes
+    (guard, ENFORCED),  # above every source of text, the cache too
     (cache, ENFORCED),  # above every edit, so that its key is the request as the caller made it
     (last_call, ENFORCED),  # above the fallbacks, so that no upstream starts a late tool call
     (fallback, ENFORCED),  # catches every failure below; forks into one route for each upstream
@@ -86,6 +91,7 @@ PER_REPLICA_SET: Order = (
     (end_readably, ENFORCED),  # above `assemble`, to see whole bodies too; below the fallbacks, for what is too short
     (drop_tools, ENFORCED),  # above the next, which is where a late tool call shows
     (assemble, ENFORCED),  # below retries and fallbacks: until it returns, a broken stream can still be replaced
+    (show_to_guard, ENFORCED),  # below `assemble`, to see the text that it holds back
     (cut, ENFORCED),  # above the balancer, so that it ends the answer whichever replica is writing it
     (continue_streams, ENFORCED),  # below the cut, which ends a stream only if no replica can go on with it
     (balance, ENFORCED),  # everything below is one attempt on one replica

@@ -43,7 +43,7 @@ class History:
             waterfall = self._latest[context.budget_id] = Waterfall(context.budget_id, trace.run_started_at)
         waterfall.run_started_at = trace.run_started_at
         waterfall.trace_id = trace.trace_id or waterfall.trace_id
-        waterfall.is_degraded |= result_of(trace) is not Result.WHOLE
+        waterfall.is_degraded |= result_of(trace) is not Result.WHOLE and context.check_of is None
         if len(waterfall.calls) == MAX_LISTED_CALLS:  # how a long run began and ended says the most
             waterfall.calls = waterfall.calls[: MAX_LISTED_CALLS // 2] + waterfall.calls[MAX_LISTED_CALLS // 2 + 1 :]
             self._call_count -= 1
@@ -53,7 +53,7 @@ class History:
         while self._call_count > MAX_CALLS:
             self._forget(next(iter(self._latest)))
         waited_s = 0 if trace.run_started_at is None else context.started_at - trace.run_started_at - trace.paused_s
-        waterfall.elapsed_s = max(waterfall.elapsed_s, waited_s + trace.elapsed_s)
+        waterfall.elapsed_s = max(waterfall.elapsed_s, waited_s + trace.run_s)
         self._rank(waterfall)
 
     def run_ended(self, run: Run) -> None:

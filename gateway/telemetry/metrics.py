@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from itertools import chain
+from typing import get_args
 
 import prometheus_client
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from gateway.core import ENTRY, Outcome, Trace
+from gateway.core.trace import GuardVerdict
 from gateway.plan.schema.pipeline import Pipeline, Stage
 from gateway.plan.schema.plan import Plan
 from gateway.runs.result import REFUSED, Result, service_of
@@ -40,6 +42,10 @@ class Metrics:
         self._first_token = self._histogram(
             "time_to_first_token_seconds", "From a call's arrival to its first token or byte."
         )
+        self._first_text = self._histogram(
+            "time_to_first_text_seconds", "From a call's arrival until its guard has passed the first text."
+        )
+        self._verdicts = self._counter("guard_checks", "Pieces of text that a guard asked about.", *_STAGE, "verdict")
         self._per_token = self._histogram("time_per_token_seconds", "Mean over one answer.", _PER_TOKEN_EDGES_S)
         self._queue = self._histogram("queue_wait_seconds", "From a request being read to being sent.", _WAIT_EDGES_S)
         self.loop_lag = self._histogram("event_loop_lag_seconds", "How late a timer fires.", _WAIT_EDGES_S, ()).of[()]
@@ -80,6 +86,7 @@ class Metrics:
         stages = [stage for pipeline in pipelines for stage in pipeline.stages if stage.upstream]
         self._duration.move_to(_edges(stage.budget_ms for stage in stages))
         self._first_token.move_to(_edges(s.budget_ms if s.until == "first_token" else s.first_token_ms for s in stages))
+        self._first_text.move_to(_edges(each.budget_ms for each in pipelines))
         limits_ms = ((each.budget_ms, *each.targets.percentiles_ms.values()) for each in pipelines)
         self._run_duration.move_to(_edges(chain.from_iterable(limits_ms)))
         for name, pipeline in plan.pipelines.items():
@@ -116,6 +123,11 @@ class Metrics:
             self._queue.of[stage].observe(queue_s, exemplar)
         if trace.first_token_at is not None:
             self._first_token.of[stage].observe(trace.first_token_at - trace.context.started_at, exemplar)
+        if (guard := trace.guard) is not None:
+            for verdict, count in guard.verdicts.items():
+                self._verdicts.of[*stage, verdict] += count
+            if guard.first_text_at is not None:
+                self._first_text.of[stage].observe(guard.first_text_at - trace.context.started_at, exemplar)
         if trace.output.s_per_token is not None:
             self._per_token.of[stage].observe(trace.output.s_per_token, exemplar)
         if trace.output.tokens is not None and trace.output.tokens > 0:
@@ -160,6 +172,8 @@ class Metrics:
             self._calls.declare(*labels, outcome)
         for result in (*Result, REFUSED):
             self._answers.declare(*labels, result)
+        for verdict in get_args(GuardVerdict) if stage.guard else ():
+            self._verdicts.declare(*labels, verdict)
         for action in _GRAPHED_ACTIONS:
             self._decisions.declare(*labels, action)
 

@@ -28,16 +28,19 @@ def call_line(trace: Trace) -> Line:
         line["remaining_out_ms"] = to_ms(context.remaining_s - trace.elapsed_s)
     line["elapsed_ms"], line["outcome"], line["status"] = to_ms(trace.elapsed_s), trace.outcome, trace.status
     priority, queue_s = context.priority if trace.is_ranked else trace.asked_priority, trace.queue_s
+    states_age = trace.is_correlated or context.check_of  # its id may name other runs too
     details = (
         ("protocol", None if context.wire is WireProtocol.HTTP else context.wire),
         ("session", context.is_session or None),
         ("grpc_status", None if trace.grpc_status is None else trace.grpc_status.name),
+        ("check_of", context.check_of),
+        ("charged", None if context.is_charged else False),
         ("error", trace.error),
         ("shortened", trace.shortened or None),
         ("apologised", trace.apologised or None),
         ("mode", "observe" if context.observed else None),
         ("would", trace.would),
-        ("run_age_ms", to_ms(started_at - (trace.run_started_at or 0)) if trace.is_correlated else None),
+        ("run_age_ms", to_ms(started_at - (trace.run_started_at or 0)) if states_age else None),
         ("stage_budget_ms", trace.stage_budget_s and to_ms(trace.stage_budget_s)),
         ("usable_ms", trace.stage_budget_s and trace.usable_s and to_ms(trace.usable_s)),
         ("paused_ms", (trace.paused_s and to_ms(trace.paused_s)) or None),
@@ -46,8 +49,10 @@ def call_line(trace: Trace) -> Line:
         ("priority", None if priority is None else priority.word),
         ("batch_size", trace.batch_size),
         ("queue_ms", queue_s and to_ms(queue_s)),
-        ("total_ms", to_ms(trace.ended_at - started_at) if context.is_charged_to_first_token else None),
+        ("total_ms", to_ms(trace.ended_at - started_at) if context.is_charged_to_first_token or trace.guard else None),
         ("first_token_ms", output.first_token_at and to_ms(output.first_token_at - started_at)),
+        ("first_text_ms", trace.guard and trace.first_shown_at and to_ms(trace.first_shown_at - started_at)),
+        ("verdicts", trace.guard and dict(trace.guard.verdicts)),
         ("ms_per_token", output.s_per_token and to_ms(output.s_per_token)),
         ("tokens", output.tokens),
         ("token_limit", output.token_limit),

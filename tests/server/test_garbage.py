@@ -13,6 +13,7 @@ from gateway.server.http1.connection import Connection
 from tests.support.grpc_loopback import METHOD, echo, grpc_stage, running_grpc, silent
 from tests.support.loopback import running, until
 from tests.support.ports import absent_url
+from tests.support.random_guards import random_guarded_calls
 from tests.support.random_plans import random_call, random_plan, random_upstream
 from tests.support.rig import Rig, one_stage
 from tests.support.traffic import poisson
@@ -98,7 +99,7 @@ async def test_a_call_leaves_no_cycle_whether_it_succeeds_fails_or_is_cancelled(
         await poisson(rate := rng.choice([50, 500]), 100 / rate, partial(random_call, rig, rng), seed)
     await pause(1)
     outcomes = {line["outcome"] for rig in rigs for line in rig.log.of("call")}
-    assert outcomes == set(Outcome) - {Outcome.REJECTED}
+    assert outcomes == set(Outcome) - {Outcome.REJECTED, Outcome.FILTERED}
     assert parts_of_calls(cycles()) == []
 
 
@@ -121,3 +122,8 @@ async def test_no_cycle_keeps_a_grpc_call_or_its_messages(cycles, handler, kind,
     assert parts_of_calls(found) == []
     # These two hold their request.
     assert not any(isinstance(each, grpc.aio.UnaryUnaryCall | grpc.aio.UnaryStreamCall) for each in found)
+
+
+async def test_guarded_calls_leave_no_cycle(cycles):
+    rigs = [await random_guarded_calls(Random(seed)) for seed in range(60)]
+    assert parts_of_calls(cycles()) == [] and any(classifier.passed for _, classifier in rigs)

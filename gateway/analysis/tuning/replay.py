@@ -138,7 +138,7 @@ class Replay:
     def _steps(self, run: LoggedRun) -> list[_Step]:
         steps: list[_Step] = []
         began_ms, ended_ms = run.start_ms, run.start_ms
-        for call in [call for call in run.calls if call.stage in self._stages][:MAX_CALLS]:
+        for call in [call for call in run.calls if call.stage in self._stages and call.is_charged][:MAX_CALLS]:
             waits = not steps or call.start_ms >= ended_ms - min(1, call.elapsed_ms / 2)
             began_ms = ended_ms if waits else began_ms
             steps.append(_Step(call, waits, max(call.start_ms - began_ms, 0)))

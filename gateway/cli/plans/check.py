@@ -111,6 +111,7 @@ def _notes(pipeline: Pipeline, stage: Stage) -> str:
         "optional" if stage.optional else "",
         "until first token" if stage.until == "first_token" else "",
         "" if stage.priority == "normal" else f"{stage.priority} priority",
+        f"guarded by {stage.guard.stage}" if stage.guard else "",
         "batched" if stage.batch else "",
         "hedged" if stage.hedge else "",
         "retried" if stage.retry else "",

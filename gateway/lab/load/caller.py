@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import re
 import zlib
 from collections.abc import Callable
 from ssl import SSLContext
@@ -31,7 +32,8 @@ from gateway.runs.result import Result
 _MAX_KEPT_BYTES = 8 << 20  # of an answer; chosen: bounds the memory of an endless stream
 _MIN_PATIENCE_S, _PATIENCE_IN_BUDGETS = 60, 10  # chosen: long enough to measure answers that are very late
 _FLOWING = (b"text/event-stream", b"audio/", b"application/x-ndjson")
-_CUT = b'"x_budget":{"cut"'
+_MARK = re.compile(rb'"x_budget":\{[^{}]*?"(cut|guard)"')
+_MARKED_AS = {b"cut": "partial", b"guard": "filtered"}
 
 
 class Got(NamedTuple):
@@ -94,11 +96,12 @@ class Caller:
         framing = SSE if request is None else request.framing
         has_events = status < 400 and h.media_type(reply.headers) == framing.media_type
         answer = request.new_answer() if request is not None and has_events else None
-        splitter, body, first_token_at, was_cut = Splitter(framing), bytearray(), None, False
+        splitter, body, first_token_at, mark = Splitter(framing), bytearray(), None, None
         async for chunk in chunks_of(reply):
             body += chunk[: max(_MAX_KEPT_BYTES - len(body), 0)]
             for event in splitter.feed(chunk) if answer is not None else ():
-                was_cut |= answer is not None and answer.read(event) and _CUT in event
+                if answer is not None and answer.read(event):
+                    mark = mark or _MARK.search(event)
             if flows and first_token_at is None and (answer is None or answer.pieces):
                 first_token_at = now()
                 on_first_token()
@@ -111,8 +114,8 @@ class Caller:
         if status >= 400 or has_broken_off or (answer is not None and answer.error):
             problem = _message(answer.error if answer is not None else as_json(bytes(body))) or f"It answered {status}."
             return Got(status, outcome if outcome in ("timeout", "shed") else "error", Result.FAILED, problem=problem)
-        if outcome == "ok" and was_cut:  # a stream's header is as of its first token
-            outcome = "partial"
+        if outcome == "ok" and mark:  # a stream's header is as of its first token
+            outcome = _MARKED_AS[mark[1]]
         is_fresh = outcome == "cached" and b"cache_hit" in (h.first(reply.headers, h.DECISIONS) or b"")
         if outcome == "static" and not self.stage.can_do_without:
             return Got(status, outcome, Result.FAILED, problem="An apology stood in for the answer.")

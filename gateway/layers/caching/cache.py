@@ -70,7 +70,13 @@ class StageCache:
             reply.outcome = Outcome.CACHED
         return reply
 
-    def keep(self, context: Context, reply: Reply, events: EventStream | None = None) -> None:
+    def keep_when_whole(self, context: Context, reply: Reply) -> None:
+        if reply.stream is None:
+            self._keep(context, reply)
+        elif isinstance(events := reply.stream, EventStream):
+            reply.on_close(lambda outcome: self._keep(context, reply, events) if outcome is Outcome.OK else None)
+
+    def _keep(self, context: Context, reply: Reply, events: EventStream | None = None) -> None:
         """Stores the reply if it is the upstream's own, whole answer to the request as the caller made it."""
         is_own = reply.outcome is Outcome.OK and not reply.is_fallback and not context.is_last_call
         output = reply.output or Output()
@@ -104,10 +110,8 @@ def cache(site: Site) -> Service:
             call.trace.decide("cache_hit", "the stored answer is fresh")
             return stored
         reply = await inner(call)
-        if reply.stream is None:
-            stage_cache.keep(context, reply)
-        elif isinstance(events := reply.stream, EventStream):
-            reply.on_close(lambda outcome: stage_cache.keep(context, reply, events) if outcome is Outcome.OK else None)
+        if not context.is_guarded:  # a guard stores what has passed
+            stage_cache.keep_when_whole(context, reply)
         return reply
 
     return cached

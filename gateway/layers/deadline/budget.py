@@ -55,7 +55,8 @@ def budget(site: Site) -> Service:
             run = await runs.join(trace, time, is_correlated=not own_id)
             context.progress = max(run.progress - 1, time.depth)
             is_under_way = bool(context.progress or run.is_entered)
-            left_s, gap_s = _limit_to(run.clock, call), run.gap_before(trace, time.depth) if learns else None
+            left_s = _limit_to(run.clock, call) if context.is_charged else context.remaining_s
+            gap_s = run.gap_before(trace, time.depth) if learns else None
             may_be_reused = left_s < MIN_USEFUL_S or (run.has_ended and not time.depth)
             if may_be_reused and not (run.is_entered or runs.ids.read(run_id)):
                 _explain_old_id(call, run.clock, left_s, None if own_id else correlate)

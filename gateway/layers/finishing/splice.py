@@ -43,7 +43,7 @@ class Splice(Step):
         spliced = [Event(said, EventKind.TOKENS, text_end=answer.text_length)] if said else []
         answer.note = answer.note | later.note
         if is_over:
-            spliced.append(Event(answer.end(self.usage, at_limit=later.hit_limit), is_final=True))
+            spliced.append(Event(answer.end(self.usage, "length" if later.hit_limit else "stop"), is_final=True))
         return spliced
 
     def _new_text(self, later: Answer) -> str | None:

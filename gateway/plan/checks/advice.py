@@ -22,7 +22,7 @@ _FOR_STREAMS = "Add `until: first_token`, which suits those too; or remove it."
 _MECHANISMS = ("hedge", "retry", "cache", "batch")
 _OFF_BY_DEFAULT = (*_MECHANISMS, "finish")
 # Not `finish`: like a budget or a fallback, it belongs in a first plan, ready for the day that it is enforced.
-_ENFORCING_KEYS = (*_MECHANISMS, "model", "last_call_ms", "idle_ms", "stream_ms", "priority", "breaker")
+_ENFORCING_KEYS = (*_MECHANISMS, "guard", "model", "last_call_ms", "idle_ms", "stream_ms", "priority", "breaker")
 _RESERVATION_KEYS = ("name", "budget_ms", "min_ms", "after", "optional", "owner", "mode")
 _ROUTE_AT_END = re.compile(
     r"/v1/(chat/completions|completions|embeddings|responses|messages)$|/v2/models/.*|/collections.*"

@@ -10,6 +10,11 @@ from gateway.plan.schedule import schedule
 from gateway.plan.schema.pipeline import Pipeline, Stage
 from gateway.plan.schema.plan import Plan
 
+_NEVER_BLANK = {
+    "upstream": "Name one; or remove it, if this is the application's own time.",
+    "guard": "Indent its keys below it; or remove it, if nothing is to be checked.",
+}
+
 
 def mistakes(plan: Plan, *, needs_budgets: bool = True) -> Iterator[Finding]:
     for name, pipeline in plan.pipelines.items():
@@ -25,15 +30,13 @@ def mistakes(plan: Plan, *, needs_budgets: bool = True) -> Iterator[Finding]:
             yield from overspending(name, pipeline)
 
 
-def blank_upstreams(root: Node) -> Iterator[Finding]:
-    """Refuse a blank `upstream`. Treated as absent, it would turn a server's stage into the application's."""
+def blank_keys(root: Node) -> Iterator[Finding]:
+    """Refuse a blank key that would do harm if it were treated as absent."""
     for name, pipeline in root.children["pipelines"].children.items():
         for position, stage in pipeline.children["stages"].children.items():
-            if "upstream" in stage.children and stage.children["upstream"].is_blank:
-                at = ("pipelines", name, "stages", position, "upstream")
-                yield Finding(
-                    at, "`upstream` is blank.", "Name one; or remove it, if this is the application's own time."
-                )
+            for key, fix in _NEVER_BLANK.items():
+                if key in stage.children and stage.children[key].is_blank:
+                    yield Finding(("pipelines", name, "stages", position, key), f"`{key}` is blank.", fix)
 
 
 def overspending(name: str, pipeline: Pipeline) -> Iterator[Finding]:

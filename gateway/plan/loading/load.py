@@ -11,6 +11,7 @@ from gateway.plan.checks import access as access_rules
 from gateway.plan.checks import advice, rules
 from gateway.plan.checks import capacity as capacity_rules
 from gateway.plan.checks import grpc as grpc_rules
+from gateway.plan.checks import guard as guard_rules
 from gateway.plan.loading import source
 from gateway.plan.loading.explain import explain
 from gateway.plan.loading.variables import Variables
@@ -52,14 +53,19 @@ def load(
         plan = Plan.model_validate(stated, context={"folder": path.parent})
     except ValidationError as error:
         raise PlanError(*placed(explain(error))) from None
-    found = [*rules.blank_upstreams(root), *rules.mistakes(plan, needs_budgets=needs_budgets)]
+    found = [*rules.blank_keys(root), *rules.mistakes(plan, needs_budgets=needs_budgets)]
     found += [*capacity_rules.mistakes(plan), *access_rules.mistakes(plan)]
-    found = found or [*grpc_rules.mistakes(plan)]  # these follow the plan's references
+    found = found or [*grpc_rules.mistakes(plan), *guard_rules.mistakes(plan)]  # these follow the plan's references
     if needs_secrets:
         found += [*access_rules.unreadable(plan), *grpc_rules.missing_extra(plan)]
     if mistakes := placed(found):
         raise PlanError(*mistakes)
-    advised = [*advice.warnings(plan), *advice.bare_switches(stated), *grpc_rules.warnings(plan)]
+    advised = [
+        *advice.warnings(plan),
+        *advice.bare_switches(stated),
+        *grpc_rules.warnings(plan),
+        *guard_rules.warnings(plan),
+    ]
     warnings = placed([*advised, *capacity_rules.warnings(plan), *access_rules.warnings(plan)])
     certificates = (Path(file) for block in access_rules.certificates(plan).values() for file in block.files)
     return Loaded(plan, warnings, [*variables.files, *certificates], variables.unset)

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from gateway.core import ENTRY
 from gateway.plan.schema.block import Block, as_flag, on_or_off
 from gateway.plan.schema.capacity import Batch
+from gateway.plan.schema.guard import Guard
 from gateway.plan.schema.mechanisms import BlockStep, Breaker, Cache, Finish, Hedge, Retry, Step, Tokens
 from gateway.plan.schema.targets import Percentiles, Targets
 from gateway.plan.schema.values import (
@@ -23,7 +24,7 @@ from gateway.plan.schema.values import (
 
 DEFAULT_IDLE_MS = 30_000  # with `until: first_token`, nothing else would end a stream that stalls
 GENERATION_KEYS = ("tokens", "finish", "partial")
-_STREAM_KEYS = (*GENERATION_KEYS, "until", "first_token_ms", "idle_ms")
+_STREAM_KEYS = (*GENERATION_KEYS, "guard", "until", "first_token_ms", "idle_ms")
 
 Mode = Annotated[Literal["enforce", "observe"], BeforeValidator(any_case)]
 Until = Annotated[Literal["end", "first_token"], BeforeValidator(any_case)]
@@ -76,6 +77,8 @@ class Stage(Block):
     """With false, an answer is never shortened: it comes whole or the fallback chain runs."""
     finish: Annotated[Finish | None, BeforeValidator(on_or_off, Finish | bool)] = None
     """Route, limit thinking and continue broken streams so that answers finish; end the others at a sentence."""
+    guard: Guard | None = None
+    """Have a later stage check generated text before the caller sees it."""
     last_call_ms: Milliseconds | None = None
     """With less than this left of the run, tool_choice becomes none, so that the model answers now."""
     idempotent: Patterns = []

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from gateway.core.bodies.body import Document, parse
 from gateway.protocols import errors
@@ -17,6 +17,8 @@ _BYTES_FOR_A_PIECE = 60  # about the overhead of one short string in a list, in 
 _TAIL = 64  # chosen: characters, more than a number has
 _MAX_TOKENS = 100_000_000  # chosen: far more than any model's context
 _QUOTED_NUMBER = re.compile(r"\s*[-+]?[0-9]{1,18}(\.0*)?\s*")
+
+StopReason = Literal["stop", "length", "content_filter"]  # as chat completions spell them
 
 
 class Usage(NamedTuple):
@@ -213,9 +215,9 @@ class Answer(ABC):
         self.note = self.note | {"cut": reason}
         return self.end(self.usage(tokens))
 
-    def end(self, usage: Usage, *, at_limit: bool = True) -> bytes:
-        """End the answer here, with its note. Without `at_limit` it ends as one that the model has finished."""
-        return self._end_with(usage, at_limit=at_limit) + self.closing
+    def end(self, usage: Usage, reason: StopReason = "length") -> bytes:
+        """End the answer here, with its note."""
+        return self._end_with(usage, reason) + self.closing
 
     def mark_capped(self, last_events: list[bytes], tokens: int) -> bytes:
         """Add the cap's note to `last_events`, which begin with the one that finished the answer, if any did."""
@@ -223,7 +225,7 @@ class Answer(ABC):
         self._saw_cap()
         if last_events and (finishing := self.with_note(last_events[0])) is not None:
             return b"".join([finishing, *last_events[1:]])
-        return b"".join([self._end_with(self.usage(tokens), at_limit=True), *last_events])
+        return b"".join([self._end_with(self.usage(tokens), "length"), *last_events])
 
     def _saw_cap(self) -> None:  # noqa: B027
         """Correct the finish reason of a server that does not say when a limit has stopped it."""
@@ -236,10 +238,10 @@ class Answer(ABC):
     def _noted(self, finishing: Document) -> Document:
         return finishing | {NOTE_KEY: self.note}
 
-    def _end_with(self, usage: Usage, *, at_limit: bool) -> bytes:
+    def _end_with(self, usage: Usage, reason: StopReason) -> bytes:
         self.final_usage = usage
         note = self.note | {"usage": "estimated"} if self._states_usage and not usage.is_counted else self.note
-        return self._written(self._ending(note, usage, at_limit=at_limit))
+        return self._written(self._ending(note, usage, reason))
 
     @property
     def _states_usage(self) -> bool:
@@ -273,7 +275,7 @@ class Answer(ABC):
     def _text_events(self, text: str) -> list[Document]: ...
 
     @abstractmethod
-    def _ending(self, note: Document, usage: Usage, *, at_limit: bool) -> list[Document]: ...
+    def _ending(self, note: Document, usage: Usage, reason: StopReason) -> list[Document]: ...
 
     @abstractmethod
     def _whole(self) -> Document: ...

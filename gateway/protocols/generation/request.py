@@ -4,6 +4,7 @@ import copy
 import re
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -14,8 +15,9 @@ from gateway.core.bodies.body import Document, Unparsed, dump, present, short_na
 from gateway.core.http import headers as h
 from gateway.protocols import errors
 from gateway.protocols.framing import SSE, Framing
-from gateway.protocols.generation.answer import MALFORMED, Answer, whole_number
+from gateway.protocols.generation.answer import MALFORMED, Answer, StopReason, whole_number
 from gateway.protocols.generation.edits import ThinkingLimit, merged, with_last_message, with_user_text
+from gateway.protocols.generation.texts import Text, texts_in
 
 IMPLIED = "implied"  # in place of a field's name: the limit that the API sets when the request states none
 
@@ -31,6 +33,11 @@ _CONSTRAINTS = (
 _NOT_IN_STREAMS = frozenset(
     {"logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids", "n_probs", "echo", "best_of", "audio"}
     | {"use_beam_search", "kv_transfer_params", "ec_transfer_params", "verbose", "response_fields", "stream_options"}
+)
+# These give what the model wrote, or nearly wrote, as tokens or sound, or leave it to be fetched later.
+_BEYOND_TEXT = (
+    *("logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids", "n_probs", "return_logprobs"),
+    *("return_log_probs", "return_token_ids", "return_tokens", "audio", "background", "enable_response_messages"),
 )
 _PROMPT_KEYS = ("model", "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt", "text_input")
 # Chosen: a shorter prompt gains little from a prefix cache, and the longest bounds what is copied.
@@ -65,6 +72,7 @@ class Generation(ABC):
     default_limit: ClassVar[int | None] = None
     no_tools: ClassVar[object] = "none"
     framing: ClassVar[Framing] = SSE
+    delta_keys: ClassVar[tuple[str, ...]] = ("delta",)  # below these, an event adds to the text before it
     streams_by_default: ClassVar[bool] = False
     always_continues: ClassVar[bool] = False  # text that is added to its prompt goes through no chat template
 
@@ -110,6 +118,19 @@ class Generation(ABC):
 
     def _refers_to_text(self) -> bool:
         return _asks_for_more_than_a_stream_has(self._question)
+
+    @property
+    def asks_beyond_text(self) -> str | None:
+        """The key, if any, by which it asks for output that a guard cannot read."""
+        return next((key for key in _BEYOND_TEXT if any(self._stated(key))), None)
+
+    def _stated(self, *keys: str) -> list[object]:
+        """Return the values of these keys from every place where a server may read them."""
+        return [self.document.get(key) for key in keys]
+
+    def texts_in(self, document: Document) -> Iterator[Text]:
+        """Return all the text that an event or an unstreamed answer would show."""
+        return texts_in(document, self.delta_keys)
 
     @property
     def _choices(self) -> int:
@@ -317,7 +338,7 @@ class Generation(ABC):
     def new_answer(self) -> Answer: ...
 
     @abstractmethod
-    def compose(self, text: str) -> Document:
+    def compose(self, text: str, reason: StopReason = "stop") -> Document:
         """Return an unstreamed answer that says `text`."""
 
     @abstractmethod

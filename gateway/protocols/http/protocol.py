@@ -94,6 +94,10 @@ class HttpProtocol:
         """Whether a 200 must have a result for its body, so that an error there, or nothing, is a failure."""
         return False
 
+    def shows_no_text(self, request: Request) -> bool:
+        """Whether its answer is known to hold nothing that a model has written, so that it needs no guard."""
+        return request.method in ("HEAD", "OPTIONS")
+
     def learn(self, traits: Traits, request: Request, body: bytes) -> None:
         """Update what is known of the server's software from the whole body of a 200."""
 

@@ -4,7 +4,7 @@ import re
 from typing import ClassVar
 
 from gateway.core.bodies.body import Document, Unparsed, present
-from gateway.protocols.generation.answer import Answer, whole_number
+from gateway.protocols.generation.answer import Answer, StopReason, whole_number
 from gateway.protocols.generation.edits import TEMPLATE_WITHOUT_THINKING, ThinkingLimit, with_suffix
 from gateway.protocols.generation.request import IMPLIED, Generation
 from gateway.protocols.openai.chat_answer import MAX_CHOICES, ONLY_IN_CHUNKS, ChoicesAnswer
@@ -16,6 +16,7 @@ _LIST_OF_PROMPTS = re.compile(rb'\s*\[\s*["\[]')
 class Chat(Generation):
     # `max_tokens` is the one to add: Ollama ignores `max_completion_tokens`, and vLLM `n_predict`.
     limit_keys: ClassVar[tuple[str, ...]] = ("n_predict", "max_completion_tokens", "max_tokens")
+    delta_keys = ("delta", "text")
     is_chat: ClassVar[bool] = True
 
     @property
@@ -57,14 +58,14 @@ class Chat(Generation):
     def new_answer(self) -> Answer:
         return ChoicesAnswer(self._choices, self._prompt_tokens_guess, chat=self.is_chat, wants_usage=self._wants_usage)
 
-    def compose(self, text: str) -> Document:
+    def compose(self, text: str, reason: StopReason = "stop") -> Document:
         part = {"message": {"role": "assistant", "content": text}} if self.is_chat else {"text": text}
         return {
             "id": self._new_id("chatcmpl-" if self.is_chat else "cmpl-"),
             "object": "chat.completion" if self.is_chat else "text_completion",
             "created": self.created,
             "model": self.model,
-            "choices": [{"index": i, **part, "logprobs": None, "finish_reason": "stop"} for i in range(self._choices)],
+            "choices": [{"index": i, **part, "logprobs": None, "finish_reason": reason} for i in range(self._choices)],
             "usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0},
         }
 

@@ -9,7 +9,7 @@ from gateway.core.bodies.body import Document, parse
 from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.errors import openai_error
 from gateway.protocols.framing import token_pattern
-from gateway.protocols.generation.answer import Answer, Usage, merge, token_count
+from gateway.protocols.generation.answer import Answer, StopReason, Usage, merge, token_count
 from gateway.protocols.openai.token_runs import texts_of
 
 MAX_CHOICES = 1024  # memory bound
@@ -196,11 +196,11 @@ class ChoicesAnswer(Answer):
     def text(self) -> str:
         return next(("".join(choice.texts["content"]) for choice in self._choices.values()), "")
 
-    def end(self, usage: Usage, *, at_limit: bool = True) -> bytes:
+    def end(self, usage: Usage, reason: StopReason = "length") -> bytes:
         if self.finished or self.resumed:  # this server gives a finish reason before it has finished
             for choice in self._choices.values():
                 choice.fields.pop("finish_reason", None)
-        return super().end(usage, at_limit=at_limit)
+        return super().end(usage, reason)
 
     def _chunk(self, **fields: object) -> Document:
         return {key: self.head[key] for key in ("id", "object", "created", "model") if key in self.head} | fields
@@ -212,14 +212,14 @@ class ChoicesAnswer(Answer):
         return {"index": index, **({"delta": delta} if self._chat else {"text": text}), "finish_reason": reason}
 
     def _text_events(self, text: str) -> list[Document]:
-        return [self._chunk(choices=[self._part(0, text, None)])]
+        return [self._chunk(choices=[self._part(index, text, None)]) for index in self._unfinished() or [0]]
 
     @property
     def _states_usage(self) -> bool:
         return self._wants_usage
 
-    def _ending(self, note: Document, usage: Usage, *, at_limit: bool) -> list[Document]:
-        parts = (self._part(index, "", "length" if at_limit else "stop") for index in self._unfinished())
+    def _ending(self, note: Document, usage: Usage, reason: StopReason) -> list[Document]:
+        parts = (self._part(index, "", reason) for index in self._unfinished())
         events = [self._chunk(choices=[part]) | {NOTE_KEY: note} for part in parts]
         return [*events, self._chunk(choices=[], usage=_stated(usage))] if self._wants_usage else events
 

@@ -7,11 +7,12 @@ from gateway.core.bodies.body import Document, dump, parse, present
 from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.errors import anthropic_error
 from gateway.protocols.framing import SSE, token_pattern
-from gateway.protocols.generation.answer import Answer, Usage, merge, token_count
+from gateway.protocols.generation.answer import Answer, StopReason, Usage, merge, token_count
 from gateway.protocols.generation.edits import TEMPLATE_WITHOUT_THINKING, ThinkingLimit, merged
 from gateway.protocols.generation.request import Generation
 
 _PROSE = ("text", "thinking")
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "content_filter": "refusal"}
 
 
 @dataclass(slots=True)
@@ -120,8 +121,8 @@ class MessagesAnswer(Answer):
             {"type": "content_block_delta", "index": index, "delta": {"type": "text_delta", "text": text}},
         ]
 
-    def _ending(self, note: Document, usage: Usage, *, at_limit: bool) -> list[Document]:
-        stop = {"stop_reason": "max_tokens" if at_limit else "end_turn", "stop_sequence": None}
+    def _ending(self, note: Document, usage: Usage, reason: StopReason) -> list[Document]:
+        stop = {"stop_reason": _STOP_REASONS[reason], "stop_sequence": None}
         ending = {"type": "message_delta", "delta": stop, "usage": {"output_tokens": usage.tokens}, NOTE_KEY: note}
         return [*self._stops(), ending]
 
@@ -132,6 +133,7 @@ class MessagesAnswer(Answer):
 
 class Messages(Generation):
     limit_keys = ("max_tokens",)
+    delta_keys = ("delta", "content_block")
     no_tools: ClassVar[object] = {"type": "none"}
 
     def _is_structured(self) -> bool:
@@ -147,14 +149,14 @@ class Messages(Generation):
     def new_answer(self) -> Answer:
         return MessagesAnswer(self._prompt_tokens_guess)
 
-    def compose(self, text: str) -> Document:
+    def compose(self, text: str, reason: StopReason = "stop") -> Document:
         return {
             "id": self._new_id("msg_"),
             "type": "message",
             "role": "assistant",
             "model": self.model,
             "content": [{"type": "text", "text": text}],
-            "stop_reason": "end_turn",
+            "stop_reason": _STOP_REASONS[reason],
             "stop_sequence": None,
             "usage": {"input_tokens": 0, "output_tokens": 0},
         }

@@ -46,6 +46,9 @@ _STATELESS = re.compile(
     r"|/api/(chat|generate|embed|embeddings)|/cohere/v2/chat|/inference/v1/generate"
     r"|/(|invocations|encode|generate_stream|vertex|vertex_generate)"
 )
+_SCORING = re.compile(
+    r"(/v2|/api)?/(embed(dings?|_sparse|_all)?|pooling|classify|score|rerank(ing)?|similarity|moderations)"
+)
 _TOKEN_TOOLS = re.compile(
     r"(/v1)?/(tokenize|detokenize|decode|chat_tokenize|apply-template|messages/count_tokens|[\w/]+/(de)?render)"
     r"|/api/show"
@@ -121,6 +124,11 @@ class OpenAI(HttpProtocol):
     def always_answers(self, request: Request) -> bool:
         # The transcript of silence, as plain text, is empty.
         return _STATELESS.fullmatch(request.route) is not None and "/audio/" not in request.route
+
+    def shows_no_text(self, request: Request) -> bool:
+        route, method = _bare(request.route), request.method
+        known = {"GET": (_STATUS,), "POST": (_SCORING, _TOKEN_TOOLS), "DELETE": (_STORED_STATE,)}.get(method, ())
+        return super().shows_no_text(request) or any(pattern.fullmatch(route) for pattern in known)
 
     def learn(self, traits: Traits, request: Request, body: bytes) -> None:
         # llama-server answers `texts` in TEI's shape, and `documents` in vLLM's.

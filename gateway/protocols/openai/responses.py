@@ -1,13 +1,14 @@
 """`/v1/responses`. Its last event holds the whole response, so a cut has to build one."""
 
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gateway.core.bodies.body import Document, dump, parse, short_name
 from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.errors import openai_error
 from gateway.protocols.framing import token_pattern
-from gateway.protocols.generation.answer import Answer, Usage, lacks, merge, token_count
+from gateway.protocols.generation.answer import Answer, StopReason, Usage, lacks, merge, token_count
 from gateway.protocols.generation.edits import (
     TEMPLATE_WITHOUT_THINKING,
     ThinkingLimit,
@@ -16,12 +17,19 @@ from gateway.protocols.generation.edits import (
     with_user_text,
 )
 from gateway.protocols.generation.request import Generation
+from gateway.protocols.generation.texts import Text
 
 # vLLM up to 0.32 ends a capped answer with `response.completed`, so the status decides, not the event.
 _TERMINAL = frozenset({"response.completed", "response.incomplete"})
 # The type of the item that each event's text belongs to.
 _ITEM_TYPES = {"output_text": "message", "reasoning_text": "reasoning", "reasoning_part": "reasoning"}
 _AT_THE_LIMIT = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+_STATUSES: dict[StopReason, Document] = {
+    "stop": {"status": "completed"},
+    "length": _AT_THE_LIMIT,
+    "content_filter": {"status": "incomplete", "incomplete_details": {"reason": "content_filter"}},
+}
+_WRITTEN = ("output", "output_text", "error")  # the rest of a response repeats its request
 _NOT_STORED = {"store": False}  # no server has a response that the gateway has ended or written
 
 
@@ -191,8 +199,8 @@ class ResponsesAnswer(Answer):
         events.append({"type": "response.output_text.delta", **place, "delta": text, "logprobs": []})
         return _numbered(events, self._next_number)
 
-    def _ending(self, note: Document, usage: Usage, *, at_limit: bool) -> list[Document]:
-        status = _AT_THE_LIMIT if at_limit else {"status": "completed"}
+    def _ending(self, note: Document, usage: Usage, reason: StopReason) -> list[Document]:
+        status = _STATUSES[reason]
         events: list[Document] = []
         output = []
         for index, each in enumerate(self._items):
@@ -271,6 +279,16 @@ class Responses(Generation):
         # A stored response must say what its caller was told.
         return super()._refers_to_text() or self.keeps_state(self.document) or bool(self.document.get("include"))
 
+    @property
+    def asks_beyond_text(self) -> str | None:
+        return "include" if "logprobs" in str(self.document.get("include")) else super().asks_beyond_text
+
+    def texts_in(self, document: Document) -> Iterator[Text]:
+        response = document if "output" in document and "type" not in document else document.get("response")
+        return super().texts_in(
+            {key: response.get(key) for key in _WRITTEN} if isinstance(response, dict) else document
+        )
+
     def continued(self, text: str) -> Document | None:
         # vLLM goes on from a last message that has this status.
         begun = {"id": self._new_id("msg_"), "type": "message", "role": "assistant", "status": "in_progress"}
@@ -295,14 +313,14 @@ class Responses(Generation):
     def new_answer(self) -> Answer:
         return ResponsesAnswer(self, self._prompt_tokens_guess)
 
-    def compose(self, text: str) -> Document:
+    def compose(self, text: str, reason: StopReason = "stop") -> Document:
         message = {"id": self._new_id("msg_"), "type": "message", "role": "assistant", "status": "completed"}
         return {
             "id": self._new_id("resp_"),
             "object": "response",
             "created_at": self.created,
             "model": self.model,
-            "status": "completed",
+            **_STATUSES[reason],
             "output": [message | {"content": [_text_part(text)]}],
             "parallel_tool_calls": False,
             "tool_choice": "none",

@@ -6,7 +6,7 @@ import re
 from gateway.core import Request
 from gateway.core.bodies.body import Document, dump, parse, present, short_name
 from gateway.protocols.budget_field import NOTE_KEY
-from gateway.protocols.generation.answer import Answer, Usage, token_count, whole_number
+from gateway.protocols.generation.answer import Answer, StopReason, Usage, token_count, whole_number
 from gateway.protocols.generation.edits import with_suffix
 from gateway.protocols.generation.request import Generation
 
@@ -87,8 +87,8 @@ class GenerateAnswer(Answer):
     def _states_usage(self) -> bool:
         return False
 
-    def _ending(self, note: Document, usage: Usage, *, at_limit: bool) -> list[Document]:
-        return [self.head | {"text_output": "", "finish_reason": "length" if at_limit else "stop", NOTE_KEY: note}]
+    def _ending(self, note: Document, usage: Usage, reason: StopReason) -> list[Document]:
+        return [self.head | {"text_output": "", "finish_reason": reason, NOTE_KEY: note}]
 
     def _whole(self) -> Document:
         return self._last | {"text_output": self.text}
@@ -97,6 +97,7 @@ class GenerateAnswer(Answer):
 class Generate(Generation):
     limit_keys = ("sampling_param_max_tokens", "max_tokens")
     default_limit = 16  # the vLLM back end's
+    delta_keys = ("text_output",)
     always_continues = True
     knows_shape = True  # the route says whether it streams
     # Back ends answer differently when they stream (vLLM's drops the prompt), and some cannot.
@@ -130,7 +131,6 @@ class Generate(Generation):
         return max(whole_number(each) or 0 for each in self._stated("thinking_token_budget"))
 
     def _stated(self, *keys: str) -> list[object]:
-        """Return the values of these keys from every place where a back end may read them."""
         return [place.get(key) for place in self._places.values() for key in keys]
 
     @property
@@ -172,8 +172,9 @@ class Generate(Generation):
         prompt = self.document.get("text_input")
         return GenerateAnswer(prompt if isinstance(prompt, str) else "")
 
-    def compose(self, text: str) -> Document:
-        return {"model_name": self.model, "model_version": "1", "text_output": text}
+    def compose(self, text: str, reason: StopReason = "stop") -> Document:
+        why = {} if reason == "stop" else {"finish_reason": reason}
+        return {"model_name": self.model, "model_version": "1", "text_output": text, **why}
 
     def events_of(self, whole: Document) -> list[Document]:
         return [dict(whole)]

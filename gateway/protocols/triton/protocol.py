@@ -52,6 +52,10 @@ class Triton(HttpProtocol):
     def always_answers(self, request: Request) -> bool:
         return True
 
+    def shows_no_text(self, request: Request) -> bool:
+        is_status = request.method == "GET" and _STATUS.fullmatch(request.route) is not None
+        return super().shows_no_text(request) or is_status or request.route == "/v2/repository/index"
+
     def sequence(self, headers: h.Headers, body: Body) -> bytes | None:
         found = _SEQUENCE_ID.search(_settings(headers, body))  # quicker than parsing its tensors
         return found[1] if found and found[1] not in (b"0", b'""') else None

@@ -14,6 +14,7 @@ const ACTIONS = {
   fallback: "sent to a fallback",
   static: "given a static answer",
   skip: "skipped",
+  filter: "stopped by the guard",
   cache: "answered from a stale cache",
   retry: "retried",
   hedge: "hedged",

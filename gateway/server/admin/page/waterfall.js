@@ -5,7 +5,7 @@ import { counted, el, hue, ms, placed, titled } from "./dom.js";
 const MOST_CALLS_SHOWN = 20;
 const RESULTS = { whole: "good", shortened: "warn", failed: "bad" };
 const PROTOCOLS = { grpc: "gRPC", websocket: "WebSocket" };
-const DEGRADED = ["partial", "fallback", "cached", "static", "skipped"];
+const DEGRADED = ["partial", "fallback", "cached", "static", "skipped", "filtered"];
 
 /** Dates keep only milliseconds, and a stage may be shorter than that. */
 function unixMs(timestamp) {
@@ -23,7 +23,8 @@ export function waterfall({ run, calls }, pipelines) {
   const pipeline = pipelines[first.pipeline];
   const began = run?.started_ms ?? unixMs(first.ts);
   const start = (call) => unixMs(call.ts) - began - (call.paused_ms ?? 0);
-  const elapsed = Math.max(...calls.map((call) => start(call) + call.elapsed_ms));
+  const charged = calls.filter((call) => call.charged !== false);
+  const elapsed = Math.max(0, ...charged.map((call) => start(call) + call.elapsed_ms));
   const isAlone = !run && !calls.some((call) => call.linked);
   const deadline = isAlone ? first.allowance_ms : (run?.had_ms ?? first.remaining_in_ms);
   const width = Math.max(deadline, elapsed, 0.001);
@@ -35,7 +36,7 @@ export function waterfall({ run, calls }, pipelines) {
   const overlaps = (one, other) =>
     Math.min(start(one) + one.elapsed_ms, start(other) + other.elapsed_ms) - Math.max(start(one), start(other)) > 1;
   // A call beside a longer one is drawn over half of it.
-  const stages = slowestFirst.filter((call) => call.stage !== "entry");
+  const stages = slowestFirst.filter((call) => call.stage !== "entry" && call.charged !== false);
   const bars = stages.map((call, at) =>
     bar(call, stages.slice(0, at).some((other) => overlaps(call, other)) ? ".half" : ""),
   );
@@ -52,6 +53,8 @@ export function waterfall({ run, calls }, pipelines) {
       call.priority && call.priority !== "normal" && `${call.priority} priority`,
       call.queue_ms >= 1 && `queued ${ms(call.queue_ms)}`,
       hasToken && `first token after ${ms(call.first_token_ms)}`,
+      call.first_text_ms != null && `first text passed after ${ms(call.first_text_ms)}`,
+      call.check_of && `a check of ${call.check_of}${call.charged === false ? ", after its first text" : ""}`,
       call.tokens != null && `${call.tokens} tokens`,
       call.ms_per_token != null && `${ms(call.ms_per_token)} a token`,
       call.protocol && `over ${PROTOCOLS[call.protocol]}`,
