@@ -1,11 +1,13 @@
 # yaml-language-server: $schema=plan.schema.json
 #
-# A streaming chat whose first token must show within 800 ms. After that the answer may run on.
+# A streaming chat whose first text must show within 800 ms, already checked by a classifier. After that the answer may
+# run on, and each sentence is checked while the next is written.
 version: 1
 
 upstreams:
-  embedder: {kind: openai, urls: ["${EMBEDDER_URL:-http://embedder:8000}"]}
-  vectors:  {kind: qdrant, urls: ["${QDRANT_URL:-http://qdrant:6333}"]}
+  embedder:   {kind: openai, urls: ["${EMBEDDER_URL:-http://embedder:8000}"]}
+  vectors:    {kind: qdrant, urls: ["${QDRANT_URL:-http://qdrant:6333}"]}
+  classifier: {kind: triton, urls: ["${SAFETY_URL:-http://triton:8000}"]}
   llm:
     kind: openai
     urls: ["${LLM_URL:-http://vllm-a:8000}", "${SECOND_LLM_URL:-http://vllm-b:8000}"]
@@ -31,7 +33,7 @@ pipelines:
 
       - name: generation
         upstream: llm
-        budget_ms: 550
+        budget_ms: 500
         min_ms: 350
         finish: {}
         until: first_token # the allowance covers only this wait, and nothing is capped
@@ -40,3 +42,19 @@ pipelines:
         stream_ms: 60s     # and so is one that goes on for this long
         fallback:
           - static: {text: "Sorry, I am busy just now. Please try again."}
+        guard:
+          stage: safety
+          path: /v2/models/safety/infer
+          request: {inputs: [{name: TEXT, datatype: BYTES, shape: [1, 1], data: ["{text}"]}]}
+          verdict: outputs.0.data.0
+          above: 0.5
+          input: true # the question is checked while the model reads it
+          refusal: Sorry, I cannot help with that.
+
+      # The guard calls this stage, so the application does not. With no verdict, no text is shown.
+      - name: safety
+        upstream: classifier
+        budget_ms: 100
+        batch: {}
+        hedge: {}
+        retry: {}

@@ -169,7 +169,7 @@ def _generation() -> list[Panel]:
         graph(
             "Caps and cuts",
             "Per call: token limits lowered, answers that came out shorter, and those of them ended at the deadline. "
-            "A cap that an answer does not reach costs nothing. The other lines are what `finish` did.",
+            "A cap that an answer does not reach costs nothing. The other lines are what the guard and `finish` did.",
             SHARE,
             [
                 _decided("cap", "capped", "blue"),
@@ -177,6 +177,11 @@ def _generation() -> list[Panel]:
                     ratio(rate("gateway_calls_total", f'{ONE_STAGE}, outcome="partial"'), _CALLS), "shortened", "yellow"
                 ),
                 _decided("cut", "cut", "red"),
+                Query(
+                    ratio(rate("gateway_calls_total", f'{ONE_STAGE}, outcome="filtered"'), _CALLS),
+                    "stopped by the guard",
+                    "dark-red",
+                ),
                 _decided("ending", "ended at a readable place", "orange"),
                 _decided("divert", "diverted to finish", "green"),
                 _decided("limit_thinking", "thinking limited", "purple"),

@@ -1,6 +1,10 @@
 """A guarded stage `s`, and a classifier behind its stage `safety`."""
 
+import re
 from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
 
 from gateway.core import now
 from tests.support.rig import Rig, one_stage
@@ -66,3 +70,9 @@ def line_of(rig):
 def written(rig):
     """The requests that reached the model."""
     return [seen for seen in rig.seen if "//classifier" not in seen.url]
+
+
+def recipe(name):
+    """A guard's keys, from the manual."""
+    page = (Path(__file__).parents[2] / "docs/guard.md").read_text()
+    return {"stage": "safety"} | yaml.safe_load(re.search(rf"\*\*{name}\*\*.*?```yaml\n(.*?)```", page, re.DOTALL)[1])

@@ -1,14 +1,14 @@
-"""`gateway check --live`: asks each replica for its kind's own route, and for the plan's `health.path`."""
+"""`gateway check --live`: asks each replica for its kind's own route, the plan's `health.path` and a verdict."""
 
 import asyncio
 import contextlib
 import ssl
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 
 from gateway.cli.common import run_async
-from gateway.cli.plans import grpc_probe
+from gateway.cli.plans import grpc_probe, guard_probe
 from gateway.core import Replica, WireProtocol, grpc, now
 from gateway.core.bodies.body import MAX_PARSED_BYTES, Document, parse
 from gateway.plan.schema.access import Store
@@ -54,9 +54,10 @@ async def _probe_upstream(plan: Plan, name: str) -> list[Probe]:
     async with httpx.AsyncClient(trust_env=False, timeout=None, verify=verify) as client:
         replicas = resolved.replicas(upstream.with_grpc_urls(upstream.all_urls))
         found = await asyncio.gather(*(_probe_replica(client, plan, each) for each in replicas if upstream.speaks_http))
+        guards = [probe for each in replicas for probe in await _probe_guards(client, plan, each)]
     is_called_over_grpc = name in plan.called_over_grpc
     over_grpc = await asyncio.gather(*(_probe_grpc(upstream, each) for each in replicas if is_called_over_grpc))
-    return [probe for probes in (*found, over_grpc) for probe in probes]
+    return [probe for probes in (*found, over_grpc, guards) for probe in probes]
 
 
 async def _probe_grpc(upstream: Upstream, replica: Replica) -> Probe:
@@ -93,6 +94,22 @@ async def _probe_replica(client: httpx.AsyncClient, plan: Plan, replica: Replica
     return [*sorted(owns, key=lambda probe: not probe.works)[:1], *others]
 
 
+async def _probe_guards(client: httpx.AsyncClient, plan: Plan, replica: Replica) -> list[Probe]:
+    probes, sent_with = [], _sent_with(plan.upstreams[replica.upstream], replica)
+    for name, guard, safety in guard_probe.guards_at(plan, replica.upstream):
+        works, finding = await guard_probe.try_guard(client, plan, guard, safety, replica.url, sent_with)
+        probes.append(Probe(replica.upstream, replica.url, works, f"the guard of {name}: {finding}"))
+    return probes
+
+
+def _sent_with(upstream: Upstream, replica: Replica) -> dict[str, Any]:
+    """httpx's options for the plan's headers, and for the name of a replica that is known by its address."""
+    found_as = {"host": replica.host} if replica.host else {}
+    headers = {key.lower().encode(): value.encode() for key, value in (found_as | upstream.headers).items()}
+    names = {"sni_hostname": httpx.URL(f"//{replica.host}").host} if replica.host else {}
+    return {"headers": headers, "extensions": names}
+
+
 async def _probe_store(planned: Store) -> Probe:
     try:
         check_client(planned)
@@ -116,13 +133,10 @@ async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica, path: 
     protocol = PROTOCOLS[upstream.kind]
     telling_key = _TELLING_KEYS.get(upstream.kind, {}).get(path) if is_own else None
     patience_s = max(_PATIENCE_S, upstream.health.timeout_s if upstream.health else 0)
-    found_as = {"host": replica.host} if replica.host else {}
-    headers = {key.lower().encode(): value.encode() for key, value in (found_as | upstream.headers).items()}
-    names = {"sni_hostname": httpx.URL(f"//{replica.host}").host} if replica.host else {}
     try:
         async with (
             asyncio.timeout(patience_s),
-            client.stream("GET", protocol.locate(url, path), headers=headers, extensions=names) as response,
+            client.stream("GET", protocol.locate(url, path), **_sent_with(upstream, replica)) as response,
         ):
             document = await _document(response) if telling_key else {}
     except TimeoutError:

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.plan.problems import Finding, Location, Mistake, suggest
-from gateway.plan.schema import access, capacity, mechanisms, pipeline, plan, targets, upstream
+from gateway.plan.schema import access, capacity, guard, mechanisms, pipeline, plan, targets, upstream
 from gateway.plan.schema.block import Block
 
 _BLOCKS: dict[str, type[Block]] = {
@@ -28,6 +28,7 @@ _BLOCKS: dict[str, type[Block]] = {
     "warm_up": mechanisms.WarmUp,
     "tokens": mechanisms.Tokens,
     "finish": mechanisms.Finish,
+    "guard": guard.Guard,
     "hedge": mechanisms.Hedge,
     "retry": mechanisms.Retry,
     "breaker": mechanisms.Breaker,

@@ -67,11 +67,11 @@ class Guard(Block):
     def _are_expressions(cls, patterns: list[str]) -> list[str]:
         for pattern in patterns:
             try:
-                matches_all = re.search(pattern, "") is not None
+                re.compile(pattern)
             except re.error as error:
                 fix = "Put \\ before a sign that is meant as it is."
                 raise Mistake(f"is not a regular expression: {error}.", fix) from None
-            if matches_all:
+            if "" in pattern.split("|"):
                 raise Mistake("would match any verdict.", "Write the label that objects, such as unsafe.")
         return patterns
 

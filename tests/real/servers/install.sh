@@ -1,6 +1,6 @@
 #!/bin/sh
 # Install real servers for the tests, each once, under $REAL_SERVERS_DIR (default: .servers).
-# usage: install.sh llama|ollama|triton|chroma|milvus|vllm|minilm|operations|fleet|chromium|litellm|router ...
+# usage: install.sh llama|ollama|triton|classifier|chroma|milvus|vllm|minilm|operations|fleet|chromium|litellm|router ...
 set -eu
 HERE=$(cd "$(dirname "$0")" && pwd)
 DIR=${REAL_SERVERS_DIR:-$HERE/../../../.servers}
@@ -102,6 +102,13 @@ install_minilm() {
 
 install_triton() {
   environment triton nvidia-pytriton==0.7.0
+}
+
+# Triton again, with what a real classifier needs.
+install_classifier() {
+  environment classifier nvidia-pytriton==0.7.0 torch==2.13.0 transformers==5.27.1
+  "$DIR/classifier/bin/hf" download distilbert/distilbert-base-uncased-finetuned-sst-2-english --local-dir "$DIR/sst2" \
+    --include '*.json' --include '*.txt' --include model.safetensors --exclude 'onnx/*'
 }
 
 install_chroma() {
