@@ -21,6 +21,7 @@ def dashboard() -> Dashboard:
         "The last five minutes": [*_tiles(), _use_now("p50"), _use_now("p95")],
         "Stages": [_use("p50"), _use("p95"), _where_the_time_goes(), _degraded()],
         "End to end": [_end_to_end(), _on_time(), _results(), _linked()],
+        "Tenants": _tenants(),
         "The gateways": [_plans(), _store()],
     }
     about = "Whether a pipeline is on time, and which stage is eating its budget."
@@ -43,6 +44,25 @@ def _linked_share(by: str, over: str) -> str:
 
 def _target(percentile: str) -> str:
     return f'max(gateway_pipeline_target_seconds{{{PIPELINE}, percentile="{percentile}"}})'
+
+
+def _tenants() -> list[Panel]:
+    def share(of_runs: str, of_calls: str) -> list[Query]:
+        shares = (
+            ratio(rate(metric, f"{PIPELINE}, {selector}", "tenant"), rate(metric, PIPELINE, "tenant"))
+            for metric, selector in (("gateway_tenant_runs_total", of_runs), ("gateway_tenant_answers_total", of_calls))
+        )
+        return [Query(" or ".join(shares), "{{tenant}}")]
+
+    about = (
+        " Of its calls, for a tenant with no linked runs. A tenant is a named key, or else the pipeline. "
+        "Those that a header names are all (other) here, and apart on the live page."
+    )
+    on_time, whole = share('answered_on_time="true"', 'result!="failed"'), share(*['result="whole"'] * 2)
+    return [
+        graph("On time by tenant", f"The share of a tenant's runs that were answered on time.{about}", SHARE, on_time),
+        graph("Whole by tenant", f"The share of a tenant's runs that came whole.{about}", SHARE, whole),
+    ]
 
 
 def _tiles() -> list[Panel]:

@@ -61,6 +61,7 @@ class Logged(NamedTuple):
     paused_ms: float = 0  # for which its run's clock had stood still
     is_check: bool = False  # a guard made it, and the guarded call says how the run went
     is_charged: bool = True  # to its run
+    tenant: str | None = None  # None if it is the pipeline
 
     @property
     def end_ms(self) -> float:
@@ -87,6 +88,8 @@ def logged(line: dict[str, Any]) -> Logged:
     for amount in amounts:
         if amount is not None and not 0 <= amount < _LONGEST_MS:
             raise ValueError("An amount is out of range.")
+    if type((tenant := get("tenant")) or "") is not str:
+        raise TypeError("A name is not text.")
     if type(error or "") is not str or not type(would or "") is type(owner or "") is type(priority or "") is str:
         raise TypeError("A word is not text.")
     if outcome == "ok" and status < 400:
@@ -103,7 +106,7 @@ def logged(line: dict[str, Any]) -> Logged:
     required = pipeline, stage, run_id, start_ms, elapsed_ms, budget_ms, remaining_ms, allowance_ms, outcome, status
     sent = None if attempts is None else tuple(map(_sent, attempts))
     rest = would, owner, priority, "batch_size" in line, sent, after_ms, None if age_ms is None else start_ms - age_ms
-    in_run = paused_ms, "check_of" in line, get("charged") is not False
+    in_run = paused_ms, "check_of" in line, get("charged") is not False, tenant
     return _new(Logged, (*required, result, get("linked") is not False, error, *amounts, *rest, *in_run))
 
 

@@ -1,5 +1,6 @@
 """A summary as the document that `report --json` prints, and from which its tables and its page are drawn."""
 
+from dataclasses import asdict
 from datetime import UTC, datetime
 from math import isclose
 from typing import Any
@@ -8,7 +9,7 @@ from gateway.analysis.critical_path import phases, slow_runs
 from gateway.analysis.distribution import PERCENTILES
 from gateway.analysis.release_gate import Check, overall
 from gateway.analysis.runs import LoggedRun
-from gateway.analysis.summary import PipelineSummary, StageSummary, Summary
+from gateway.analysis.summary import PipelineSummary, StageSummary, Summary, TenantSummary
 from gateway.plan.schema.pipeline import Pipeline, Stage
 from gateway.plan.schema.plan import Plan
 from gateway.runs.result import Result
@@ -41,8 +42,15 @@ def of_pipeline(measured: PipelineSummary, planned: Pipeline | None) -> Figures:
         **{str(result): measured.results[result] for result in Result},
         "would_degrade": measured.would_degrade if is_observed else None,
         "stages": of_stages,
+        "tenants": _of_tenants(measured.tenants),
         "slow_runs": slow_runs(measured, owners),
     }
+
+
+def _of_tenants(tenants: dict[str | None, TenantSummary]) -> list[Figures]:
+    """The busiest first. A name of None is for requests with no tenant but the pipeline; alone, it is left out."""
+    rows = [{"name": name, **asdict(each)} for name, each in tenants.items()] if tenants.keys() - {None} else []
+    return sorted(rows, key=lambda row: -row["requests"])
 
 
 def _of_stage(measured: StageSummary, planned: Stage | None, owner: str | None) -> Figures:

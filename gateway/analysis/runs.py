@@ -47,6 +47,10 @@ class LoggedRun:
         self.elapsed_ms = (end_ms if self.entry is None else self.entry.end_ms) - self.start_ms
 
     @property
+    def tenant(self) -> str | None:
+        return next((call.tenant for call in (self.first, *self.calls) if call.tenant), None)
+
+    @property
     def had_ms(self) -> float:
         return self.first.remaining_ms
 

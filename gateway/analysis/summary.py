@@ -12,9 +12,11 @@ from gateway.analysis.calls import Logged
 from gateway.analysis.distribution import Distribution
 from gateway.analysis.reading import BadLog
 from gateway.analysis.runs import LoggedRun, assemble
+from gateway.core.tenant import OTHERS
 from gateway.runs.result import Result
 
 MAX_NAMES = 1000  # pipelines, stages and upstreams together; chosen: bounds memory, far above a real plan
+MAX_TENANTS = 1000  # of one pipeline; chosen: bounds memory
 PERIOD_MS = 10_000  # over which the peak rate is taken; chosen: short enough to show a burst
 MAX_SLOW_RUNS = 500  # chosen: the slowest 5% of 10,000 runs
 LONGEST_KEPT_RUN = 256  # calls; chosen: bounds the memory of the sample
@@ -53,6 +55,15 @@ class Demand:
 
 
 @dataclass(slots=True)
+class TenantSummary:
+    """Of its runs, and of its calls that belong to none."""
+
+    requests: int = 0
+    on_time: int = 0
+    whole: int = 0
+
+
+@dataclass(slots=True)
 class PipelineSummary:
     budget_ms: float = 0
     stages: dict[str, StageSummary] = field(default_factory=dict)
@@ -63,6 +74,7 @@ class PipelineSummary:
     whole_on_time: int = 0
     would_degrade: int = 0
     unlinked_calls: int = 0
+    tenants: dict[str | None, TenantSummary] = field(default_factory=dict)
     slowest: list[tuple[float, int, LoggedRun]] = field(default_factory=list)  # a heap
     sample: list[LoggedRun] = field(default_factory=list)  # unlinked calls too
     offered: int = 0  # to the sample
@@ -101,6 +113,7 @@ class Summary:
             self._add_run(pipeline, run)
         else:
             pipeline.unlinked_calls += len(run.calls)
+        _add_to_tenant(pipeline.tenants, run)
         self._offer(pipeline, run)
 
     def _add_call(self, pipeline: PipelineSummary, call: Logged) -> None:
@@ -171,3 +184,14 @@ class Summary:
         if self._names > MAX_NAMES:
             raise BadLog(f"The logs name more than {MAX_NAMES:,} pipelines, stages and upstreams.")
         return name
+
+
+def _add_to_tenant(tenants: dict[str | None, TenantSummary], run: LoggedRun) -> None:
+    name = run.tenant
+    if (tenant := tenants.get(name)) is None:
+        is_full = len(tenants) >= MAX_TENANTS and ":" in (name or "")  # only a digest has a colon
+        name = OTHERS.name if is_full or len(tenants) >= 2 * MAX_TENANTS else name
+        tenant = tenants.setdefault(name, TenantSummary())
+    tenant.requests += 1
+    tenant.on_time += run.is_answered_on_time
+    tenant.whole += run.result is Result.WHOLE

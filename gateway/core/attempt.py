@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 BranchRole = Literal["first", "hedge", "retry", "fallback"]
 
+_FULL_KV_CACHE = 0.95  # chosen: a usual prompt no longer fits
+
 
 class Pems(NamedTuple):
     """The contents of a plan's `tls` files, for gRPC, which cannot use an SSLContext."""
@@ -25,6 +27,21 @@ class Traits:
     ranks_in_bare_list: bool = False
 
 
+class ServerLoad(NamedTuple):
+    """What a server's own gauges said. They count every caller's requests."""
+
+    waiting: float
+    running: float
+    kv_cache: float  # the share in use
+    others: float  # the requests that were not this gateway's
+    fresh_until: float
+
+    @property
+    def queued(self) -> float:
+        """The requests that a new one would wait for. With a full KV cache, at least one must end first."""
+        return max(self.waiting, self.kv_cache >= _FULL_KV_CACHE and self.running > 0)
+
+
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Replica:
     upstream: str
@@ -35,6 +52,10 @@ class Replica:
     answered_at: float = -math.inf  # when a call last got an answer or a token, unless one has failed since
     in_flight: int = 0
     load: int = 0  # those of them that are a stage's work: a health check slows no answer
+    reported: ServerLoad | None = None
+
+    def server_load(self, now: float) -> ServerLoad | None:
+        return self.reported if self.reported is not None and now < self.reported.fresh_until else None
 
 
 @dataclass(slots=True, eq=False)

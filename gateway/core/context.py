@@ -9,6 +9,7 @@ from gateway.core.attempt import AttemptRecord
 from gateway.core.bodies.buffers import BufferUsage
 from gateway.core.http import headers as h
 from gateway.core.priority import Priority
+from gateway.core.tenant import NOBODY, Tenant
 
 ENTRY = "entry"  # in place of a stage's name: the application's own endpoint
 MIN_USEFUL_S = 0.001  # with less, the upstream would be told that it has 0 ms, so it is not called
@@ -33,6 +34,7 @@ class Context:
     observed: bool = False
     budget_s: float = 0.0  # the pipeline's
     wire: WireProtocol = WireProtocol.HTTP
+    tenant: Tenant = NOBODY  # one that is only the pipeline gives way to its run's, in `budget`
     caller_leaves_at: float = math.inf  # by its grpc-timeout
     # call_stage, in place of the listener
     check_of: str | None = None  # the stage whose guard has made this call

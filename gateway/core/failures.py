@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 # Stable: callers and log readers may match on them. docs/http.md explains them.
 # fmt: off
 ErrorCode = Literal[
-    "unknown_pipeline", "unknown_stage", "invalid_key", "operator_route", "path_climbs", "wrong_protocol",
+    "unknown_pipeline", "unknown_stage", "invalid_key", "pipeline_refused", "operator_route",
+    "path_climbs", "wrong_protocol",
     "invalid_budget_header", "invalid_budget_id", "invalid_priority", "priority_not_editable", "not_mergeable",
     "body_too_large", "invalid_query", "invalid_message", "origin_refused", "upload_stalled", "caller_too_slow",
     "no_time_left", "too_little_time", "deadline_exceeded", "first_token_exceeded", "idle_exceeded", "stream_exceeded",

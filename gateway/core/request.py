@@ -20,7 +20,7 @@ class Request:
     headers: h.Headers
     upload: Upload
     prefix: str = ""  # the stage's; empty on a stage's own port
-    key_digest: bytes = b""  # of the caller's X-Gateway-Key, which is no longer among the headers
+    key_digest: bytes = b""  # of the caller's key to the gateway, which is no longer among the headers
     body: Body | None = None  # None if it flows through `upload` instead
     repeatable: bool = False  # an upstream may safely get it twice
     sequence: bytes | None = None  # requests with the same one share state on a server

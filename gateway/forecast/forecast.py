@@ -1,8 +1,10 @@
 """Answers "will this call finish in the time left?" for admission, retries, fallbacks and batches."""
 
+from collections.abc import Callable
 from enum import StrEnum, auto
 
-from gateway.core import Call, now
+from gateway.core import Call, Replica, Request, now
+from gateway.core.attempt import ServerLoad
 from gateway.forecast.latency import LatencyEstimate
 from gateway.plan.compile import GenerationSpec
 from gateway.protocols.generation.request import Generation
@@ -19,7 +21,11 @@ class WaitKind(StrEnum):
     WHOLE_TEXT = auto()  # for all of a generated answer of whatever length
 
 
+UsableFor = Callable[[Request], list[Replica]]
+
 _FOR_TOKENS = (WaitKind.FIRST_TOKEN, WaitKind.SIZED_TO_FIT)
+_QUEUE_WEIGHT = 0.3  # chosen: a few calls show how fast other callers' requests leave a queue
+_QUEUE_DOUBT = 0.5  # chosen: that wait is a rough guess, and a call is refused only if half of it is too long
 
 
 def assembles(spec: GenerationSpec, generation: Generation, *, saves_cpu: bool) -> bool:
@@ -32,8 +38,10 @@ def assembles(spec: GenerationSpec, generation: Generation, *, saves_cpu: bool) 
 class Forecast:
     """What one stage has measured of one upstream."""
 
-    def __init__(self, protocol: HttpProtocol, spec: GenerationSpec) -> None:
-        self._protocol, self._spec = protocol, spec
+    def __init__(self, protocol: HttpProtocol, spec: GenerationSpec, usable: UsableFor | None = None) -> None:
+        """`usable` gives the replicas that could take a request, if their own queues are to count."""
+        self._protocol, self._spec, self._usable = protocol, spec, usable
+        self._s_per_queued: float | None = None  # the wait for each request in a server's own queue
         self._estimates = {
             wait: LatencyEstimate(spec.guess.first_token_s if wait is WaitKind.FIRST_TOKEN else None)
             for wait in WaitKind
@@ -53,9 +61,28 @@ class Forecast:
         # A capped answer can be as short as its first token, however long the others were.
         return self._estimates[WaitKind.FIRST_TOKEN if wait is WaitKind.SIZED_TO_FIT else wait]
 
+    def saw_queue(self, load: ServerLoad, waited_s: float) -> None:
+        """Learns from the first token of a call that was sent to a server with a queue."""
+        sample_s = waited_s / (load.queued + 1)
+        known_s = sample_s if self._s_per_queued is None else self._s_per_queued
+        self._s_per_queued = known_s + _QUEUE_WEIGHT * (sample_s - known_s)
+
+    def queue_wait_s(self, replica: Replica) -> float:
+        """The likely wait in the server's own queue. The gateway's calls alone are in its other estimates already."""
+        if (load := replica.server_load(now())) is None or not (load.queued and load.others):
+            return 0
+        if self._s_per_queued is not None:
+            return load.queued * self._s_per_queued
+        return load.queued * (self.whole_answer.typical_s(now()) or 0) / max(load.running, 1)
+
     def need_s(self, call: Call) -> float | None:
         """The least time in which a useful answer is likely; None while that is not known."""
-        return self._need_s(self.wait_kind(call))
+        return self._with_queue(call, self._need_s(self.wait_kind(call)))
+
+    def _with_queue(self, call: Call, need_s: float | None) -> float | None:
+        replicas = () if self._usable is None else self._usable(call.request)
+        queue_s = _QUEUE_DOUBT * min(map(self.queue_wait_s, replicas), default=0)
+        return max(need_s or 0, queue_s) if queue_s else need_s
 
     def _need_s(self, wait: WaitKind) -> float | None:
         typical_s = self.of(wait).typical_s(now())
@@ -66,7 +93,7 @@ class Forecast:
     def shortfall(self, call: Call) -> str | None:
         """Why the call is not worth sending, if it is not."""
         wait = self.wait_kind(call)
-        need_s, left_s = self._need_s(wait), call.context.deadline_at - now()
+        need_s, left_s = self._with_queue(call, self._need_s(wait)), call.context.deadline_at - now()
         fits = need_s is None or need_s <= left_s
         if wait not in (WaitKind.PLAIN, WaitKind.OPENING):
             self.per_token.probes.refuses(now(), fits=fits)  # so that a faster pace ends the diversion too

@@ -31,7 +31,7 @@ def stage_caller(site: Site, stage: str) -> StageCaller:
         headers += [(name, value.encode()) for name, value in ours.items() if value]
         headers += [pair for pair in origin.request.headers if pair[0] in _TRACING]
         context = Context(now(), unix_time(), run.buffer_usage, run.pipeline, stage, spec.observed, run.budget_s)
-        context.check_of, context.is_charged = run.stage, is_charged
+        context.tenant, context.check_of, context.is_charged = run.tenant, run.stage, is_charged
         trace = Trace(context, spec.planned.owner, request_bytes=request.upload.size)
         recorder.call_began(call := Call(request.with_headers(headers), context, trace, Branch()))
 

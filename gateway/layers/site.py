@@ -3,10 +3,11 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
+from functools import partial
 from random import Random
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from gateway.core import Call, Service, Trace, WireProtocol
+from gateway.core import Call, Replica, Request, Service, Trace, WireProtocol
 from gateway.core.registry import Owner, Registry
 from gateway.forecast.forecast import Forecast
 from gateway.forecast.live_schedule import LiveSchedule
@@ -24,6 +25,7 @@ from gateway.runs.table import Runs
 from gateway.store.cache import Cache
 from gateway.store.connection import Link
 from gateway.upstreams.discovery import Resolve, resolve
+from gateway.upstreams.membership import Membership
 from gateway.upstreams.per_replica import PerReplica
 from gateway.upstreams.replica_sets import ReplicaSet, Upstreams
 
@@ -124,6 +126,11 @@ class Site:
         return self.shard or self.replica_sets[0]
 
     @property
+    def replicas_for(self) -> Callable[[Request], list[Replica]]:
+        """Gives the replicas that may have a request's model."""
+        return partial(_replicas_for, self.replica_set.members, self.protocol)
+
+    @property
     def limiter(self) -> ConcurrencyLimiter | None:
         return self.shared.limiters.of(self.replica_set, batches=self.stage.planned.batch is not None)
 
@@ -137,4 +144,17 @@ class Site:
         members = tuple(each.members for each in ([self.shard] if self.shard else self.replica_sets))
         name = "shard_forecast" if self.shard else "forecast"
         protocol = protocol_of(self.upstream.kind, WireProtocol.HTTP)  # both stacks share it
-        return self.state(name, lambda: Forecast(protocol, self.route.generation), (self.route, members))
+        # A call with a priority of its own does not wait for all that the server has queued.
+        is_fifo = self.upstream.kind == "openai" and len(members) == 1 and "priority" not in self.upstream.forward
+        usable = partial(_usable_for, members[0], protocol, self.route.model) if is_fifo else None
+        make = partial(Forecast, protocol, self.route.generation, usable)
+        return self.state(name, make, (self.route, members, is_fifo))
+
+
+def _replicas_for(members: Membership, protocol: HttpProtocol, request: Request) -> list[Replica]:
+    return members.serving(protocol.model(request)) if members.models_differ else members.replicas
+
+
+def _usable_for(members: Membership, protocol: HttpProtocol, model: str | None, request: Request) -> list[Replica]:
+    """`model` is the plan's, since the request may not have been given it yet."""
+    return members.usable(members.serving(model) if model else _replicas_for(members, protocol, request))

@@ -87,6 +87,7 @@ class StageSpec(NamedTuple):
 class PipelineSpec(NamedTuple):
     budget_s: float
     correlate: bytes | None
+    tenant_header: bytes | None
     stages: dict[str, StageSpec]  # those that can be called, the entry route among them
     last_stages: frozenset[str]
     longest_chain: int  # of calls, one after another
@@ -129,6 +130,7 @@ def _pipeline(plan: Plan, name: str, pipeline: Pipeline) -> PipelineSpec:
     return PipelineSpec(
         budget_s=pipeline.budget_ms / 1000,
         correlate=pipeline.correlate.encode() if pipeline.correlate else None,
+        tenant_header=pipeline.tenant.encode() if pipeline.tenant else None,
         stages={s.name: _stage(name, s, pipeline.observes(s), times) for s in pipeline.called},
         last_stages=_last_stages(pipeline, times),
         longest_chain=max(time.depth for time in times.stages.values()) + 1,

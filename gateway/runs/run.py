@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 from gateway.core import UNANSWERED, Trace, now
+from gateway.core.tenant import NOBODY, Tenant
 from gateway.runs.clock import RunClock
 from gateway.runs.critical_path import CriticalPath
 from gateway.runs.result import Result, result_of, service_of
@@ -44,6 +45,7 @@ class Run:
     reports: Reports
     on_finished: Callable[["Run"], None]  # called when only its clock is needed any more
     state: RunState = RunState.OPEN
+    tenant: Tenant = NOBODY  # that of its first call to have one of its own, or else its pipeline
     is_entered: bool = False  # it began at an entry route, of this gateway or another
     entry: Trace | None = None
     has_ended: bool = False  # its entry call, or else a last stage, has answered
@@ -122,6 +124,7 @@ class Run:
     def enter(self, trace: Trace, *, is_correlated: bool) -> None:
         """Ties the run to its entry call: it then lasts exactly as long."""
         self.entry, trace.run_started_at, trace.is_correlated = trace, self.clock.started_at, is_correlated
+        self.tenant = trace.context.tenant
 
         def ended(trace: Trace) -> None:
             if (pauses := self.clock.pauses) is not None:  # the application may have held a stream back to check it
@@ -135,6 +138,8 @@ class Run:
     def add(self, trace: Trace, *, is_last_stage: bool, is_correlated: bool) -> None:
         trace.run_started_at, trace.is_correlated = self.clock.started_at, is_correlated
         self._in_flight += 1
+        if self.tenant.source == "pipeline":
+            self.tenant = trace.context.tenant
         if self.clock.pauses is not None and trace.context.check_of is None:
             self.clock.pauses.follow(trace)
         if is_last_stage and self.state is not RunState.SETTLED:

@@ -6,16 +6,16 @@ from gateway.core import ENTRY, Request, Trace, WireProtocol
 from gateway.core.bodies.upload import Upload
 from gateway.core.failures import Rejected
 from gateway.core.http import headers as h
+from gateway.core.tenant import Tenant
 from gateway.plan.problems import suggest
 from gateway.protocols.paths import route_of
 from gateway.server.caller import Caller
 from gateway.server.forwarded import with_origin
-from gateway.server.keys import Keys, digest_of
+from gateway.server.keys import Keys
 from gateway.stack.stacks import Endpoint, Stacks
 
 # The server has answered `Expect` by reading the body.
 _NOT_FORWARDED = h.HOP_BY_HOP | {b"host", b"expect", b"proxy-authorization", h.ENTRY}
-_NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {h.GATEWAY_KEY}
 
 
 def route(stacks: Stacks, keys: Keys | None, caller: Caller, upload: Upload, trace: Trace) -> tuple[Endpoint, Request]:
@@ -30,9 +30,14 @@ def route(stacks: Stacks, keys: Keys | None, caller: Caller, upload: Upload, tra
     else:
         endpoint = _by_metadata(stacks, port, head.headers) if is_grpc else stacks.by_port.get(port)
         rest, way_in = target.removeprefix("/"), "ports"
+    holder, headers = (None, head.headers) if keys is None else keys.take(head.headers)
     # First, since a 404 lists the plan's names.
     if keys is not None and not (endpoint and way_in in keys.open):
-        keys.check(head.headers)
+        if holder is None:
+            raise keys.refusal(head.headers)
+        trace.context.tenant = holder.tenant or trace.context.tenant
+        if endpoint is not None or port is None:
+            holder.check(pipeline if endpoint is None else endpoint.spec.pipeline)
     if endpoint is None and port in stacks.by_grpc_port:
         raise _unknown_on_port(list(stacks.by_grpc_port[port]), head.headers)
     if endpoint is None and port is not None:
@@ -42,15 +47,21 @@ def route(stacks: Stacks, keys: Keys | None, caller: Caller, upload: Upload, tra
     context, spec = trace.context, endpoint.spec
     context.pipeline, context.stage, context.observed = spec.pipeline, spec.planned.name, spec.observed
     trace.owner, context.budget_s = spec.planned.owner, endpoint.budget_s
-    headers = h.end_to_end(head.headers, _NOT_FORWARDED if keys is None else _NOT_FORWARDED_WITH_KEYS)
+    context.tenant = (holder and holder.tenant) or _tenant_of(endpoint, head.headers)
+    headers = h.end_to_end(headers, _NOT_FORWARDED)
     headers = h.without(headers, (h.STAGE,)) if is_grpc else headers
     headers.append((b"via", head.version.encode() + b" latency-budget-gateway"))
     if context.stage == ENTRY:
         headers = with_origin(headers, caller, f"/{spec.name}", tuple(stacks.plan.trusted_proxies))
     path = f"/{rest}"
     prefix = f"/{spec.name}" if port is None else ""
-    key = b"" if keys is None else digest_of(head.headers)
+    key = b"" if holder is None else holder.digest
     return endpoint, Request(head.method, path, route_of(path), head.query, headers, upload, prefix, key)
+
+
+def _tenant_of(endpoint: Endpoint, headers: h.Headers) -> Tenant:
+    value = endpoint.tenant_header and h.first(headers, endpoint.tenant_header)
+    return Tenant.of_header(value) if value else endpoint.tenant
 
 
 def _by_metadata(stacks: Stacks, port: int, headers: h.Headers) -> Endpoint | None:

@@ -46,6 +46,7 @@ from gateway.layers.routing.address import address
 from gateway.layers.routing.balance import balance, least_requests
 from gateway.layers.routing.dispatch import dispatch, keep_models_loaded
 from gateway.layers.routing.model import rename_model
+from gateway.layers.routing.model_union import list_all_models
 from gateway.layers.routing.redirects import redirects
 from gateway.layers.routing.shards import shards
 from gateway.layers.routing.stored_state import find_stored_response, follow_stored_response
@@ -95,6 +96,7 @@ PER_REPLICA_SET: Order = (
     (cut, ENFORCED),  # above the balancer, so that it ends the answer whichever replica is writing it
     (continue_streams, ENFORCED),  # below the cut, which ends a stream only if no replica can go on with it
     (balance, ENFORCED),  # everything below is one attempt on one replica
+    (list_all_models, SIDE),  # above the balancer, which would ask only one replica
     (least_requests, OBSERVED | SIDE),  # in place of the balancer, for calls that must teach it nothing
     (divert, ENFORCED),  # judges the replica that was chosen, before the call adds to its load
     (address, ALL),  # with no wait since the choice of a replica, so that it counts that replica's load from the start

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gateway.core import Call, Reply, Service, WireProtocol
 from gateway.core.failures import Rejected
 from gateway.core.registry import Owner, Registry
+from gateway.core.tenant import Tenant
 from gateway.forecast.live_schedule import LiveSchedule
 from gateway.forecast.pace import Paces
 from gateway.forecast.recent_times import RecentTimes
@@ -28,6 +29,8 @@ class Endpoint(NamedTuple):
     budget_s: float  # the pipeline's
     protocol: HttpProtocol
     service: Service
+    tenant_header: bytes | None
+    tenant: Tenant  # of a call that has no other
 
 
 class Stacks:
@@ -66,7 +69,7 @@ class Stacks:
                     self.by_grpc_port.setdefault(port, {})[stage.name] = _endpoint(
                         replace(site, wire=WireProtocol.GRPC)
                     )
-                _check_health(site)
+                _watch_replicas(site)
         everything = [each for stages in self.endpoints.values() for each in stages.values()]
         self.by_port = {each.spec.planned.port: each for each in everything if each.spec.planned.port}
 
@@ -90,10 +93,14 @@ def _endpoint(site: Site) -> Endpoint:
         raise Rejected(400, "wrong_protocol", cause)
 
     is_spoken = site.upstream.speaks_http or site.wire is WireProtocol.GRPC
-    return Endpoint(site.stage, site.pipeline.budget_s, site.protocol, site.inner() if is_spoken else refuse)
+    service, tenant = site.inner() if is_spoken else refuse, Tenant("pipeline", site.stage.pipeline)
+    return Endpoint(site.stage, site.pipeline.budget_s, site.protocol, service, site.pipeline.tenant_header, tenant)
 
 
-def _check_health(site: Site) -> None:
-    for route in () if site.stage.observed else site.stage.routes:  # observe mode sends nothing of its own
+def _watch_replicas(site: Site) -> None:
+    for route in site.stage.routes:
         for replica_set in site.shared.upstreams.by_upstream[route.upstream]:
-            replica_set.check_health(replace(site, wire=replica_set.health_wire).direct(replica_set, Traffic.HEALTH))
+            send = replace(site, wire=replica_set.health_wire).direct(replica_set, Traffic.HEALTH)
+            replica_set.read_metadata(send, is_observed=site.stage.observed)
+            if not site.stage.observed:
+                replica_set.check_health(send)

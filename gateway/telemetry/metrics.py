@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from gateway.core import ENTRY, Outcome, Trace
+from gateway.core.tenant import OTHERS
 from gateway.core.trace import GuardVerdict
 from gateway.plan.schema.pipeline import Pipeline, Stage
 from gateway.plan.schema.plan import Plan
@@ -67,6 +68,9 @@ class Metrics:
         self._tokens = self._counter("tokens", "Generated tokens.", *_STAGE)
         self._runs = self._counter("runs", "Linked runs.", "pipeline", "result", "on_time")
         self._missed = self._counter("runs_missed", "Linked runs that were late or lost an answer.", "pipeline")
+        by_tenant = "pipeline", "tenant", "result"
+        self._tenant_answers = self._counter("tenant_answers", "Calls whose caller waited for the answer.", *by_tenant)
+        self._tenant_runs = self._counter("tenant_runs", "Linked runs.", *by_tenant, "answered_on_time")
         self._stage_time = self._counter("run_stage_seconds", "Time that linked runs waited for a stage.", *_STAGE)
         self._application_time = self._counter(
             "run_application_seconds", "Time in linked runs with no call under way.", "pipeline"
@@ -91,6 +95,11 @@ class Metrics:
         self._run_duration.move_to(_edges(chain.from_iterable(limits_ms)))
         for name, pipeline in plan.pipelines.items():
             self._declare_pipeline(name, pipeline)
+            for tenant in _tenants(plan, name):
+                for result in Result:
+                    self._tenant_answers.declare(name, tenant, result)
+                    for on_time in ("true", "false"):
+                        self._tenant_runs.declare(name, tenant, result, on_time)
 
     def connection_refused(self, reason: str) -> None:
         self._refused.of[(reason,)] += 1
@@ -113,6 +122,8 @@ class Metrics:
             self._utilization.of[stage].observe(trace.elapsed_s / trace.usable_s, exemplar)
         if (result := service_of(trace)) is not None:
             self._answers.of[*stage, result] += 1
+            if trace.context.check_of is None:
+                self._tenant_answers.of[trace.context.pipeline, trace.context.tenant.label, result] += 1
             if trace.is_ranked:
                 self._by_priority.of[*stage, trace.context.priority.word, result] += 1
         if trace.batch_size is not None:
@@ -141,6 +152,9 @@ class Metrics:
         trace_id = next((call.trace_id for call in reversed(run.calls) if call.trace_id), None)
         self._run_duration.of[(run.pipeline,)].observe(run.elapsed_s, trace_id)
         self._runs.of[run.pipeline, run.result, str(run.on_time).lower()] += 1
+        self._tenant_runs.of[
+            run.pipeline, run.tenant.label or run.pipeline, run.result, str(not run.missed).lower()
+        ] += 1
         if run.missed:
             self._missed.of[(run.pipeline,)] += 1
         self._application_time.of[(run.pipeline,)] += run.path.application_s
@@ -184,6 +198,13 @@ class Metrics:
     def _counter(self, name: str, about: str, *labels: str) -> Values:
         self.registry.register(counter := Values(CounterMetricFamily, f"gateway_{name}", about, labels))
         return counter
+
+
+def _tenants(plan: Plan, pipeline: str) -> list[str]:
+    """The labels that a pipeline's calls are likely to have."""
+    teams = plan.auth.teams if plan.auth else {}
+    named = [name for name, team in teams.items() if name and pipeline in (team.pipelines or [pipeline])]
+    return named or [OTHERS.name if plan.pipelines[pipeline].tenant else pipeline]
 
 
 def _edges(budgets_ms: Iterable[float | None]) -> list[float]:

@@ -13,6 +13,7 @@ from gateway.telemetry.history import History
 from gateway.telemetry.log import rendered
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.rolling_stats import RollingStats
+from gateway.telemetry.tenant_stats import TenantStats
 from gateway.telemetry.waterfall import call_line, plan_line, run_line
 
 if TYPE_CHECKING:  # OpenTelemetry is an extra
@@ -31,6 +32,7 @@ class Recorder:
         self.metrics = Metrics(plan)
         self.stats: dict[str, RollingStats] = {}
         self.history: dict[str, History] = {}
+        self.tenants: dict[str, TenantStats] = {}
         self._sink, self._spans = sink, spans
         self.metrics.registry.register(_DroppedLines(sink))
         self.follow(plan)
@@ -39,6 +41,7 @@ class Recorder:
         self.metrics.follow(plan)
         self.stats = {name: RollingStats(pipeline, self.stats.get(name)) for name, pipeline in plan.pipelines.items()}
         self.history = {name: self.history.get(name) or History() for name in plan.pipelines}
+        self.tenants = {name: self.tenants.get(name) or TenantStats() for name in plan.pipelines}
         if self._spans is not None:
             self._spans.plan = plan
 
@@ -59,6 +62,7 @@ class Recorder:
             return
         if trace.is_timed:
             self.stats[trace.context.pipeline].call_ended(trace)
+            self.tenants[trace.context.pipeline].call_ended(trace)
         if trace.context.budget_id:
             self.history[trace.context.pipeline].call_ended(trace, line)
 
@@ -71,6 +75,7 @@ class Recorder:
         self.metrics.run_ended(run)
         if run.pipeline in self.stats:
             self.stats[run.pipeline].run_ended(run)
+            self.tenants[run.pipeline].run_ended(run)
             for call in (call for call in run.calls if call.is_from_peer):
                 self.history[run.pipeline].call_ended(call, rendered(call_line(call)))
             self.history[run.pipeline].run_ended(run)

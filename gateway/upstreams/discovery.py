@@ -1,4 +1,4 @@
-"""Service discovery: keeps a replica set in step with DNS, and runs a health checker for each replica."""
+"""Service discovery: keeps a replica set in step with DNS, and runs what watches each replica."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from gateway.core import Replica, Service, Traits
 from gateway.plan.schema.values import DNS
 from gateway.upstreams.health import HealthChecker, HealthConfig
 from gateway.upstreams.membership import Membership
+from gateway.upstreams.metadata import MetadataReader
 
 Resolve = Callable[[str], Awaitable[list[str]]]
 
@@ -62,14 +63,25 @@ class Discovery:
         self._members, self._resolved, self._urls, self._ramp_s, self._lookup = members, resolved, urls, ramp_s, lookup
         self._config: tuple[Service, HealthConfig] | None = None
         self._checkers: dict[Replica, HealthChecker] = {}
+        self._metadata: tuple[Service, bool] | None = None
+        self._readers: dict[Replica, MetadataReader] = {}
         self._unresolved: set[str] = set()
 
     def check_health(self, send: Service, config: HealthConfig) -> None:
         self._config = send, config
 
+    def read_metadata(self, send: Service, *, reads_load: bool) -> None:
+        self._metadata = send, reads_load or (self._metadata is not None and self._metadata[1])
+
     def update(self) -> None:
         members = self._members
         members.replace(self._resolved.replicas(self._urls), self._ramp_s)
+        if self._metadata is not None:
+            send, reads_load = self._metadata
+            self._readers = {
+                each: self._readers.get(each) or MetadataReader(send, members, each, reads_load=reads_load)
+                for each in members.replicas
+            }
         if self._config is None:
             return
         send, config = self._config
@@ -83,16 +95,18 @@ class Discovery:
         }
 
     async def run(self) -> None:
-        """Resolves names and runs the health checkers, until it is cancelled."""
-        named, running = [url for url in self._urls if url.startswith(DNS)], dict[HealthChecker, asyncio.Task[None]]()
+        """Resolves names, checks health and reads metadata, until it is cancelled."""
+        named = [url for url in self._urls if url.startswith(DNS)]
+        running: dict[HealthChecker | MetadataReader, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:
                 if any(await asyncio.gather(*map(self._has_changed, named))):
                     self.update()
-                for checker in running.keys() - self._checkers.values():
-                    running.pop(checker).cancel()
-                for checker in self._checkers.values():
-                    running[checker] = running.get(checker) or tasks.create_task(checker.run())
+                wanted: list[HealthChecker | MetadataReader] = [*self._checkers.values(), *self._readers.values()]
+                for watcher in running.keys() - wanted:
+                    running.pop(watcher).cancel()
+                for watcher in wanted:
+                    running[watcher] = running.get(watcher) or tasks.create_task(watcher.run())
                 if not named:
                     return
                 await asyncio.sleep(RESOLVE_EVERY_S)

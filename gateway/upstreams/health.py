@@ -4,13 +4,11 @@ import asyncio
 import logging
 from typing import NamedTuple
 
-from gateway.core import Attempt, Call, Outcome, Replica, Reply, Request, Service, WireProtocol, grpc, now
-from gateway.core.bodies.body import Body, dump
-from gateway.core.bodies.upload import Upload
-from gateway.core.failures import Failure
-from gateway.core.http import headers as h
+from gateway.core import Replica, Reply, Service, WireProtocol, grpc, now
+from gateway.core.bodies.body import dump
 from gateway.plan.schema.mechanisms import Health, WarmUp
 from gateway.upstreams.membership import Membership
+from gateway.upstreams.own_requests import ask_replica
 
 _WARM_UP_TIMEOUT_S = 120.0  # chosen: a first request may load a model
 _DOUBTFUL_INTERVAL_S, _TICK_S = 1.0, 0.5  # chosen: a replica that has recovered is back within two seconds
@@ -117,19 +115,6 @@ class HealthChecker:
         self._warmed_at = now()
 
     async def _status_of(self, method: str, target: str, body: bytes, timeout_s: float) -> int | None:
-        path, _, query = target.partition("?")
-        headers = [(h.CONTENT_TYPE, b"application/json")] if body else []
-        request = Request(method, path, path, query, headers, Upload(0), body=Body(body))
-        call = Call.of_gateway(request, now() + timeout_s, self._config.wire)
-        try:
-            reply = await self._send(call.with_attempt(Attempt(self._replica)))
-        except Failure as failure:
-            return None if failure.answer is None else failure.status
-        try:
-            while reply.stream is not None and await reply.stream.read():
-                pass
-        except Failure:
-            return None
-        finally:
-            reply.close(Outcome.OK)
-        return status_of_check(reply, self._config.wire)
+        wire = self._config.wire
+        reply = await ask_replica(self._send, self._replica, method, target, timeout_s, body=body, wire=wire)
+        return None if reply is None else status_of_check(reply, wire)

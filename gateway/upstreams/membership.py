@@ -8,6 +8,7 @@ from random import Random
 from cachetools import LRUCache
 
 from gateway.core import Replica
+from gateway.protocols.openai.model_list import canonical
 from gateway.upstreams.backoff import Backoff
 from gateway.upstreams.health_signal import ERRORS, TIMEOUTS, HealthSignal
 from gateway.upstreams.per_replica import PerReplica
@@ -35,6 +36,7 @@ class ReplicaState:
     admissions: int = 0
     ramp_began: float = float("-inf")
     last_used_at: float = float("-inf")
+    models: frozenset[str] | None = None  # as it last listed them; None if that is not known
     prefixes: LRUCache[int, bool] = field(default_factory=lambda: LRUCache(_MAX_PREFIXES))
 
     @property
@@ -54,6 +56,7 @@ class Membership:
         self._rng = rng
         self._sequences: LRUCache[bytes, Replica] = LRUCache(MAX_SEQUENCES)
         self.stored_on: LRUCache[str, Replica] = LRUCache(MAX_STORED_IDS)
+        self.models_differ = False
         self.recovered_at = -math.inf  # when a replica last showed that it is back
 
     def replace(self, replicas: list[Replica], ramp_s: float) -> None:
@@ -64,15 +67,39 @@ class Membership:
             kept.grpc_url = stated.grpc_url
         for gone in known.values():
             self.states[gone].failed_checks = _FAILED_CHECKS
+        self._compare_models()
 
-    def ready(self) -> list[Replica]:
-        return [replica for replica in self.replicas if self.states[replica].state == "ready"]
+    def set_models(self, replica: Replica, models: frozenset[str] | None) -> None:
+        if models != self.states[replica].models:
+            self.states[replica].models = models
+            self._compare_models()
 
-    def usable(self) -> list[Replica]:
-        """The best replicas available. Never empty: the breaker handles an upstream whose replicas are all down."""
-        if len(self.replicas) == 1:
+    def _compare_models(self) -> None:
+        self.models_differ = len({self.states[each].models for each in self.replicas} - {None}) > 1
+
+    def serving(self, model: str | None) -> list[Replica]:
+        """The replicas that may have the model. That is all of them, unless some list it and others do not."""
+        if not (self.models_differ and model):
             return self.replicas
-        return self.ready() or [each for each in self.replicas if not self.states[each].is_down] or self.replicas
+        name, lists = canonical(model), {each: self.states[each].models for each in self.replicas}
+        if not any(name in listed for listed in lists.values() if listed):
+            return self.replicas
+        return [each for each, listed in lists.items() if listed is None or name in listed]
+
+    def one_of_each(self) -> list[Replica]:
+        """A replica for each distinct list of models, the fittest there is."""
+        fittest_last = sorted(self.replicas, key=lambda each: self.states[each].state == "ready")
+        chosen = {self.states[each].models or each: each for each in fittest_last}.values()
+        return [each for each in self.replicas if each in chosen]
+
+    def ready(self, among: list[Replica] | None = None) -> list[Replica]:
+        return [replica for replica in among or self.replicas if self.states[replica].state == "ready"]
+
+    def usable(self, among: list[Replica] | None = None) -> list[Replica]:
+        """The best replicas available. Never empty: the breaker handles an upstream whose replicas are all down."""
+        if len(among := among or self.replicas) == 1:
+            return among
+        return self.ready(among) or [each for each in among if not self.states[each].is_down] or among
 
     def ramped(self, replicas: list[Replica], now: float) -> list[Replica]:
         """The replicas to choose from under slow start: a readmitted one is included with a rising probability."""

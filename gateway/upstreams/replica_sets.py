@@ -41,6 +41,12 @@ class ReplicaSet:
         config = HealthConfig(path, traits_path, health, upstream.warm_up, upstream.keep_warm_s, self.health_wire)
         self.discovery.check_health(send, config)
 
+    def read_metadata(self, send: Service, *, is_observed: bool) -> None:
+        """Models are read in any mode, since a call must not reach the wrong one."""
+        if self.planned.kind == "openai":
+            health = self.planned.health
+            self.discovery.read_metadata(send, reads_load=health is not None and health.read_load and not is_observed)
+
 
 class Upstreams:
     def __init__(

@@ -201,7 +201,7 @@ def _replayed(name: str, scripts: Scripts, options: Options) -> list[tuple[float
 
 async def _require_gateway(url: str, loaded: Loaded, name: str) -> None:
     plan = loaded.plan
-    headers, code = {"X-Gateway-Key": plan.auth.keys_[0]} if plan.auth else {}, None
+    headers, code = plan.key_header(name), None
     try:
         with HttpClient() as client:
             async with asyncio.timeout(_START_S):

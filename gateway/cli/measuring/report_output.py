@@ -7,7 +7,7 @@ from gateway.analysis.distribution import PERCENTILES
 from gateway.analysis.report import Figures
 from gateway.cli.output import Block, Heading, Table, Tone, Words, budget_use, counted, ms, share
 
-_BAR_CELLS = 40
+_BAR_CELLS, _TENANTS_SHOWN = 40, 20
 _PART_NAMES = {"queue": "the queue", "retries": "retries and fallbacks", "first_token": "the wait for a first token"}
 _PART_MARKS = {"queue": ".", "retries": "x", "first_token": "-", "generation": "=", "answer": "#"}
 _SKIPPED = {
@@ -42,9 +42,22 @@ def of_pipeline(name: str, figures: Figures) -> Iterator[Block]:
     if streamed := [(stage, each) for stage, each in named if each["first_token_p50_ms"] is not None]:
         rows = [[stage, *(ms(each[f"first_token_{rank}_ms"]) for rank in PERCENTILES)] for stage, each in streamed]
         yield Table(["first token", *PERCENTILES], rows)
+    yield from _of_tenants(figures["tenants"])
     for stage, each in figures["stages"].items():
         if count := each["kept_off_by_breaker"]:
             yield Words(f"An open breaker kept {counted(count, 'call')} to {stage} from their upstream.", "warn")
+
+
+def _of_tenants(tenants: list[Figures]) -> Iterator[Block]:
+    def row(name: str, group: list[Figures]) -> list[str | Words]:
+        requests, on_time, whole = (sum(each[key] for each in group) for key in ("requests", "on_time", "whole"))
+        return [name, f"{requests:,}", share(on_time, requests), share(whole, requests)]
+
+    rows = [row(each["name"] or "(none)", [each]) for each in tenants[:_TENANTS_SHOWN]]
+    if rest := tenants[_TENANTS_SHOWN:]:
+        rows.append(row(f"{len(rest):,} more", rest))
+    if rows:
+        yield Table(["tenant", "requests", "answered on time", "whole"], rows)
 
 
 def _times_row(name: str, figures: Figures) -> list[str | Words]:

@@ -44,6 +44,8 @@ def _show(console: Console, name: str, pipeline: Pipeline, times: Schedule) -> N
         console.print(f"Entry: /{name}/entry goes to {pipeline.entry}")
     if pipeline.correlate:
         console.print(f"Runs are also named by {pipeline.correlate}")
+    if pipeline.tenant:
+        console.print(f"Tenants are told apart by {pipeline.tenant}")
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in ("stage", "upstream", "budget", "share", "min", "max", "on failure", "notes"):
         is_number = heading in ("budget", "share", "min", "max")
@@ -91,8 +93,12 @@ def _access(plan: Plan) -> Iterator[str]:
     if plan.store:
         yield f"Store: {plan.store.address}, under the prefix {plan.store.prefix}"
     if plan.auth:
+        teams = plan.auth.teams
         exempt = f", except on {' and '.join(plan.auth.open)}" * bool(plan.auth.open)
-        yield f"Callers need a key{exempt}; keys in the plan: {len(plan.auth.keys_)}"
+        yield f"Callers need a key{exempt}; keys in the plan: {sum(len(each.key) for each in teams.values())}"
+        for name, team in teams.items():
+            if name:
+                yield f"Key {name}: weight {team.weight:g}, for {', '.join(team.pipelines or ['all pipelines'])}"
     if plan.tls:
         yield f"Callers use HTTPS, with the certificate {plan.tls.cert}"
 

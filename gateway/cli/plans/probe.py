@@ -16,6 +16,7 @@ from gateway.plan.schema.plan import Plan
 from gateway.plan.schema.upstream import Upstream
 from gateway.plan.schema.values import DNS
 from gateway.protocols import PROTOCOLS
+from gateway.protocols.openai.model_list import canonical, names_in
 from gateway.store.connection import StoreFailed
 from gateway.store.sharing import NoStoreClient, check_client
 from gateway.upstreams.discovery import ResolvedUrls, resolve
@@ -31,6 +32,7 @@ class Probe(NamedTuple):
     url: str
     works: bool
     finding: str
+    models: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
         return f"{'ok    ' if self.works else 'FAILED'} {self.upstream} {self.url}: {self.finding}"
@@ -57,7 +59,8 @@ async def _probe_upstream(plan: Plan, name: str) -> list[Probe]:
         guards = [probe for each in replicas for probe in await _probe_guards(client, plan, each)]
     is_called_over_grpc = name in plan.called_over_grpc
     over_grpc = await asyncio.gather(*(_probe_grpc(upstream, each) for each in replicas if is_called_over_grpc))
-    return [probe for probes in (*found, over_grpc, guards) for probe in probes]
+    over_http = [probe for probes in found for probe in probes]
+    return [*over_http, *_compare_models(plan, name, over_http), *over_grpc, *guards]
 
 
 async def _probe_grpc(upstream: Upstream, replica: Replica) -> Probe:
@@ -156,11 +159,19 @@ async def _probe(client: httpx.AsyncClient, plan: Plan, replica: Replica, path: 
     finding = f"{path} answered {status} in {(now() - started_at) * 1000:.0f} ms.{advice}"
     if models := _models(document):
         finding += f" Models: {', '.join(models)}."
-        stages = (stage for pipeline in plan.pipelines.values() for stage in pipeline.stages)
-        known = {*models, *(each.removesuffix(":latest") for each in models)}  # Ollama answers to both
-        for model in sorted({stage.model for stage in stages if stage.upstream == name and stage.model} - known):
-            finding += f" The plan's model {model!r} is not among them."
-    return Probe(name, url, works, finding)
+    return Probe(name, url, works, finding, names_in(document) or frozenset(map(canonical, models)))
+
+
+def _compare_models(plan: Plan, name: str, probes: list[Probe]) -> list[Probe]:
+    """Says if an upstream's replicas differ in their models, or lack one that the plan names."""
+    lists, notes = {probe.models for probe in probes if probe.models}, []
+    if len(lists) > 1:
+        notes.append("They differ in their models, so a call goes only to those that list its own.")
+    stages = (stage for pipeline in plan.pipelines.values() for stage in pipeline.stages)
+    for model in sorted({stage.model for stage in stages if stage.upstream == name and stage.model}):
+        if lists and not any(canonical(model) in each for each in lists):
+            notes.append(f"The plan's model {model!r} is not among their models.")
+    return [Probe(name, "(all replicas)", True, " ".join(notes))] if notes else []
 
 
 def _judge(upstream: Upstream, status: int, *, is_its_kind: bool) -> tuple[bool, str]:

@@ -60,7 +60,7 @@ class Caller:
             self._headers, self._tls = dict(upstream.headers), upstream.tls.context if upstream.tls else None
         else:
             self._bases = itertools.cycle([f"{url}/{pipeline}/{stage.name}"])
-            self._headers = {"X-Gateway-Key": plan.auth.keys_[0]} if plan.auth else {}
+            self._headers = plan.key_header(pipeline)
 
     async def call(
         self,

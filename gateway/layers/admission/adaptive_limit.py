@@ -57,6 +57,7 @@ class AutoLimit(Limit):
         self._samples_s: dict[Hashable, list[float]] = {}
         self._affordable_s: dict[Hashable, list[float]] = {}
         self._count = self._lost = self._peak = 0
+        self._queue_votes = 0  # calls that met a queue on every server, less those that did not
 
     def saw_load(self, in_use: int) -> None:
         self._peak = max(self._peak, in_use)
@@ -76,6 +77,11 @@ class AutoLimit(Limit):
         if epoch == self.epoch:
             self._lost += 1
             self._count_sample()
+
+    def saw_servers(self, epoch: int, *, have_queues: bool) -> None:
+        """What the servers' own gauges said when a call was sent. A higher limit would only lengthen their queues."""
+        if epoch == self.epoch:
+            self._queue_votes += 1 if have_queues else -1
 
     def _count_sample(self) -> None:
         self._count += 1
@@ -122,6 +128,7 @@ class AutoLimit(Limit):
         # A batch that has grown slows everything on its GPU alike. Only a wait beyond that is a queue.
         stretch = max([1, *(medians_s.get(kind, 0) / self._baselines_s.get(kind, 1) for kind in self._affordable_s)])
         gradient = min((self._tolerated_s(kind, stretch) / each_s for kind, each_s in medians_s.items()), default=1)
+        gradient = min(gradient, _BACKOFF) if self._queue_votes > 0 else gradient
         is_lasting, self._was_too_high = self._was_too_high, gradient < 1
         if gradient < 1:
             self._is_starting = False

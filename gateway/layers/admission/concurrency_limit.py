@@ -13,7 +13,7 @@ from gateway.forecast.latency import with_headroom
 from gateway.forecast.loop_lag import LoopLag
 from gateway.layers.admission.adaptive_limit import AutoLimit
 from gateway.layers.admission.limiter import Slot
-from gateway.layers.admission.queue import Rank, Waiter
+from gateway.layers.admission.queue import Waiter
 from gateway.layers.admission.queue_forecast import QueueForecast
 from gateway.layers.health_reporting import MonitoredCall
 from gateway.layers.site import Site
@@ -35,7 +35,7 @@ def limit_concurrency(site: Site) -> Service:
     inner, forecast, live, loop_lag = site.inner(), site.forecast, site.budget, site.shared.dependencies.loop_lag
     if (queue_forecast := queue_forecast_of(site)) is None:
         return inner
-    limiter = queue_forecast.limiter
+    limiter, members, replicas_for = queue_forecast.limiter, site.replica_set.members, site.replicas_for
     # Another upstream stands ready, which is better than a long wait for this one.
     has_fallback = site.route.upstream != site.stage.routes[-1].upstream and site.shard is None
 
@@ -48,10 +48,14 @@ def limit_concurrency(site: Site) -> Service:
         # On an idle server even a poor chance is worth taking. On a busy one it takes a better chance's place.
         if queue_forecast.is_pressed(now()) and not may_divert and (shortfall := forecast.shortfall(call)):
             raise shed(call, "queue_timeout", f"{limiter.name} is overloaded. {shortfall}", 0)
-        free = limiter.take(context.priority, now())
+        free = limiter.take(context.priority, now(), context.tenant, queue_forecast.work_s(now()))
         slot = free or await _QueuedCall(call, queue_forecast, give_up_at).for_slot(diverts=has_fallback and may_divert)
         holder = _SlotHolder(call, live, loop_lag, slot, queue_forecast, forecast.wait_kind(call))
         holder.was_queued = free is None
+        if isinstance(limiter.limit, AutoLimit):
+            loads = [each.server_load(now()) for each in members.usable(replicas_for(call.request))]
+            if all(loads):
+                limiter.limit.saw_servers(slot.epoch, have_queues=all(load and load.queued for load in loads))
         try:
             reply = await holder.run(inner)
         except BaseException as error:
@@ -91,13 +95,13 @@ def shed(call: Call, code: ErrorCode, cause: str, retry_after_s: float) -> Shed:
 class _QueuedCall:
     def __init__(self, call: Call, forecast: QueueForecast, give_up_at: float) -> None:
         self._call, self._forecast, self._limiter = call, forecast, forecast.limiter
-        self._rank = Rank.of(call.context.priority, call.context.progress)
+        self._rank = self._limiter.queue.rank_of(call.context.priority, call.context.progress, call.context.tenant)
         self._since, self._give_up_at = now(), give_up_at
         self._woken = asyncio.Event()
 
     async def for_slot(self, *, diverts: bool) -> Slot:
         limiter, forecast, rank, patience_s = self._limiter, self._forecast, self._rank, self._give_up_at - now()
-        wait_s = limiter.wait_s(rank, behind_equals=not limiter.queue.is_standing(rank, now()))
+        wait_s = limiter.wait_s(rank, now(), behind_equals=not limiter.queue.is_standing(rank, now()))
         is_hopeless = wait_s > _DOUBT * patience_s or (diverts and forecast.is_crowded(rank, now()))
         if patience_s <= 0 or (is_hopeless and not limiter.may_preempt(rank.priority)):
             raise self._shed("queue_too_long", "no slot would be free in time")
@@ -139,10 +143,10 @@ class _QueuedCall:
 
     def _shed(self, code: ErrorCode, why: str) -> Shed:
         limiter, priority = self._limiter, self._rank.priority
-        self._forecast.saw_turned_away(priority, now())
+        self._forecast.saw_turned_away(self._rank, now())
         load = f"{len(limiter.slots)} of {limiter.limit.value} slots in use and {len(limiter.queue)} waiting"
         cause = f"{limiter.name} is overloaded, with {load}: for this call of {priority.word} priority, {why}."
-        return shed(self._call, code, cause, limiter.wait_s(self._rank))
+        return shed(self._call, code, cause, limiter.wait_s(self._rank, now()))
 
 
 class _SlotHolder(MonitoredCall):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gateway.core import PRIORITIES, Priority
+from gateway.core.tenant import NOBODY, Tenant
 from gateway.layers.admission.adaptive_limit import Limit
 from gateway.layers.admission.queue import Queue, Rank, Waiter
 
@@ -16,6 +17,8 @@ _PREEMPTED_FOR_S, _MAX_PREEMPTED_SHARE = 2.0, 0.25  # chosen: about one generati
 class Slot:
     priority: Priority
     epoch: int  # of the limit under which it was given
+    tenant: Tenant
+    expected_s: float
     is_abandoned: bool = False  # nobody waits for its work, but the server goes on with it
     cut: Callable[[], bool] | None = None  # ends its answer validly, or returns False
 
@@ -47,14 +50,14 @@ class ConcurrencyLimiter:
         others = len(self.slots) - self._held[Priority.HIGH]
         return len(self.slots) < self.limit.value and (priority is Priority.HIGH or others < self.size_for(priority))
 
-    def take(self, priority: Priority, now: float) -> Slot | None:
+    def take(self, priority: Priority, now: float, tenant: Tenant = NOBODY, expected_s: float = 0) -> Slot | None:
         """Take a slot if one is still free after the waiters have been served."""
         self._hand_out(now)
-        return self._occupy(priority, now) if self.has_room(priority) else None
+        return self._occupy(priority, now, tenant, expected_s) if self.has_room(priority) else None
 
-    def keep_for_abandoned(self, priority: Priority, now: float) -> Slot:
+    def keep_for_abandoned(self, priority: Priority, now: float, tenant: Tenant) -> Slot:
         """Take a slot even over the limit, for work that the server is already doing."""
-        slot = self._occupy(priority, now)
+        slot = self._occupy(priority, now, tenant, 0)
         slot.is_abandoned = True
         return slot
 
@@ -66,8 +69,10 @@ class ConcurrencyLimiter:
     def _hand_out(self, now: float) -> None:
         if self._preempted and (steps := int((now - self._preempted_at) / _PREEMPTED_FOR_S)):
             self._preempted, self._preempted_at = max(self._preempted - steps, 0), now
-        while (waiter := self.queue.first(now)) is not None and self.has_room(waiter.rank.priority):
-            self._dismiss(waiter, self._occupy(waiter.rank.priority, now) if now <= waiter.give_up_at else None)
+        while len(self.slots) < self.limit.value and (waiter := self.queue.first(now)) is not None:
+            if not self.has_room(waiter.rank.priority):
+                return
+            self._dismiss(waiter, self._slot_for(waiter, now) if now <= waiter.give_up_at else None)
 
     def join(self, waiter: Waiter, now: float) -> None:
         """Queue the waiter. It is woken when it gets a slot or is dropped, which may be at once."""
@@ -91,13 +96,13 @@ class ConcurrencyLimiter:
                 if waiter.rank.priority is Priority.HIGH:
                     self._preempted, self._preempted_at = self._reserved - self._reserve + 1, now
                 self._vacate(slot, now)
-                self._dismiss(waiter, self._occupy(waiter.rank.priority, now))
+                self._dismiss(waiter, self._slot_for(waiter, now))
                 return True
         return False
 
-    def wait_s(self, rank: Rank, *, behind_equals: bool = True) -> float:
+    def wait_s(self, rank: Rank, now: float, *, behind_equals: bool = True) -> float:
         """About how long a newcomer would wait. It leaves out the calls that are running, so it errs low."""
-        return self.queue.work_ahead_s(rank, with_equals=behind_equals) / self.size_for(rank.priority)
+        return self.queue.work_ahead_s(rank, now, with_equals=behind_equals) / self.size_for(rank.priority)
 
     def busy_s(self, priority: Priority, now: float) -> float:
         """All the slot time so far of this priority and those above it."""
@@ -118,9 +123,13 @@ class ConcurrencyLimiter:
             self._granted[waiter] = slot
         waiter.wake()
 
-    def _occupy(self, priority: Priority, now: float) -> Slot:
+    def _slot_for(self, waiter: Waiter, now: float) -> Slot:
+        return self._occupy(waiter.rank.priority, now, waiter.rank.tenant, waiter.work_s)
+
+    def _occupy(self, priority: Priority, now: float, tenant: Tenant, expected_s: float) -> Slot:
         self._count(now)
-        slot = Slot(priority, self.limit.epoch)
+        slot = Slot(priority, self.limit.epoch, tenant, expected_s)
+        self.queue.shares[priority].took(tenant, expected_s, now)
         self.slots[slot] = None
         self._held[priority] += 1
         self.limit.saw_load(len(self.slots) + max(self._reserved - self._held[Priority.HIGH], 0))
@@ -131,6 +140,7 @@ class ConcurrencyLimiter:
             self._count(now)
             del self.slots[slot]
             self._held[slot.priority] -= 1
+            self.queue.shares[slot.priority].gave_back(slot.tenant, slot.expected_s, now)
         slot.cut = None  # it points at the call
 
     def _count(self, now: float) -> None:

@@ -30,7 +30,7 @@ def count_orphaned_work(site: Site) -> Service:
                 else:  # it has outlasted the usual call, so it is given as long again
                     overdue += isinstance(error, TimedOut)
                     left_s = (typical_s or elapsed_s) * min(1 + overdue / limiter.limit.value, _LONGEST_FACTOR)
-                slot = limiter.keep_for_abandoned(call.context.priority, now())
+                slot = limiter.keep_for_abandoned(call.context.priority, now(), call.context.tenant)
                 asyncio.get_running_loop().call_later(left_s, lambda: limiter.release(slot, now()))
             raise
         overdue = 0

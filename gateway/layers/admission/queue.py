@@ -1,23 +1,28 @@
-"""Calls that wait for a slot: by priority, then the runs furthest along, then in order of arrival."""
+"""Calls that wait for a slot: by priority, then tenants' shares, then the runs furthest along, then arrival."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gateway.core import Priority
+from gateway.core.tenant import NOBODY, OTHERS, Tenant
+from gateway.layers.admission.shares import Shares
 
 _MAX_PROGRESS = 16  # memory bound: the ranks stay few, however long an agent loops
+_MAX_RANKS = 64  # chosen: each slot compares them all. Past it, further tenants that a header names wait as one.
 
 
 class Rank(NamedTuple):
-    """Lower goes first."""
+    """Of two with the same tenant, the lower goes first."""
 
     priority: Priority
     less_progress: int
+    tenant: Tenant = NOBODY
 
     @classmethod
-    def of(cls, priority: Priority, progress: int) -> "Rank":
-        return cls(priority, -min(progress, _MAX_PROGRESS))
+    def of(cls, priority: Priority, progress: int, tenant: Tenant = NOBODY) -> "Rank":
+        return cls(priority, -min(progress, _MAX_PROGRESS), tenant)
 
 
 @dataclass(slots=True, eq=False)
@@ -34,12 +39,18 @@ class Queue:
     def __init__(self) -> None:
         self._classes: dict[Rank, dict[Waiter, None]] = {}
         self._work_s: dict[Rank, float] = {}
+        self.shares = {priority: Shares() for priority in Priority}
 
     def __len__(self) -> int:
         return sum(map(len, self._classes.values()))
 
     def __iter__(self) -> Iterator[Waiter]:
         return (waiter for waiters in self._classes.values() for waiter in waiters)
+
+    def rank_of(self, priority: Priority, progress: int, tenant: Tenant) -> Rank:
+        rank = Rank.of(priority, progress, tenant)
+        has_room = len(self._classes) < _MAX_RANKS or tenant.source != "header" or rank in self._classes
+        return rank if has_room else rank._replace(tenant=OTHERS)
 
     def add(self, waiter: Waiter) -> None:
         self._classes.setdefault(waiter.rank, {})[waiter] = None
@@ -56,19 +67,43 @@ class Queue:
         """The next waiter to serve: FIFO, but LIFO in an overload, where the oldest have no time to spare."""
         if not self._classes:
             return None
-        rank = min(self._classes)
+        priority = min(self._classes).priority
+        ranks = [rank for rank in self._classes if rank.priority is priority]
+        position_s = self.shares[priority].position_s
+        rank = min(ranks, key=lambda rank: (position_s(rank.tenant, now), rank.less_progress))
         return next(reversed(self._classes[rank]) if self.is_standing(rank, now) else iter(self._classes[rank]))
 
     def last(self, now: float) -> Waiter:
-        """The waiter that would be served last. The queue must not be empty."""
-        rank = max(self._classes)
+        """The waiter that would be served last, of the tenant with most waiting for its weight. There must be one."""
+        priority, waiting = max(self._classes).priority, Counter[Tenant]()
+        ranks = [rank for rank in self._classes if rank.priority is priority]
+        for rank in ranks:
+            waiting[rank.tenant] += len(self._classes[rank])
+        rank = max(ranks, key=lambda rank: (waiting[rank.tenant] / rank.tenant.weight, rank.less_progress))
         return next(iter(self._classes[rank]) if self.is_standing(rank, now) else reversed(self._classes[rank]))
 
     def is_standing(self, rank: Rank, now: float) -> bool:
         """Whether this rank has a standing queue, in CoDel's sense. A short one is exempt: LIFO would starve it."""
         if rank not in self._classes or (oldest := next(iter(self._classes[rank]))).standing_at > now:
             return False
-        return not 0 < self.work_ahead_s(rank, with_equals=True) <= oldest.short_queue_s
+        return not 0 < self.work_ahead_s(rank, now, with_equals=True) <= oldest.short_queue_s
 
-    def work_ahead_s(self, rank: Rank, *, with_equals: bool) -> float:
-        return sum(work_s for other, work_s in self._work_s.items() if other < rank or (with_equals and other == rank))
+    def work_ahead_s(self, rank: Rank, now: float, *, with_equals: bool) -> float:
+        """The slot time that is served before a newcomer: of another tenant's, only as much as is that one's turn."""
+        higher_s, own_s, rivals = 0.0, 0.0, dict[Tenant, tuple[float, int]]()
+        for other, work_s in self._work_s.items():
+            if other.priority < rank.priority:
+                higher_s += work_s
+            elif other.priority is rank.priority and other.tenant != rank.tenant:
+                known_s, count = rivals.get(other.tenant, (0, 0))
+                rivals[other.tenant] = known_s + work_s, count + len(self._classes[other])
+            elif other < rank or (with_equals and other == rank):
+                own_s += work_s
+        if not rivals:
+            return higher_s + own_s
+        position_s = self.shares[rank.priority].position_s
+        served_at_s = position_s(rank.tenant, now) + own_s / rank.tenant.weight
+        for tenant, (work_s, count) in rivals.items():
+            if (lead_s := served_at_s - position_s(tenant, now)) >= 0:
+                higher_s += min(work_s, lead_s * tenant.weight + work_s / count)
+        return higher_s + own_s

@@ -2,7 +2,10 @@
 
 import math
 
+from cachetools import LRUCache
+
 from gateway.core import Priority
+from gateway.core.tenant import Tenant
 from gateway.forecast.latency import LatencyEstimate
 from gateway.layers.admission.limiter import ConcurrencyLimiter
 from gateway.layers.admission.queue import Rank
@@ -12,6 +15,7 @@ _TARGET_SHARE = 0.1  # chosen: CoDel's target, as a share of the budget
 _SHORTEST_INTERVAL_S = 0.1  # CoDel's interval, as in folly's Codel
 _SHORTEST_MEMORY_S, _MEMORY_HOLDS = 1.0, 2  # tuned on test_overload.py: how long an overload outlasts a shed call
 _BACKLOG_CALLS = 1.5  # tuned on test_overload.py: the queued calls that keep the slots busy
+_MAX_TENANTS = 256  # memory bound
 _PATIENCE_WEIGHT = 0.1  # chosen: one hurried caller must not make the queue look too long for all
 
 
@@ -21,7 +25,8 @@ class QueueForecast:
         self.holds, self._work_s = LatencyEstimate(), 0.0
         self._patience_s = stage.budget_s  # an average of how long its calls can wait
         self._called_at = -math.inf
-        self._overloaded_until = dict.fromkeys(Priority, -math.inf)
+        self._pressed_until = -math.inf
+        self._overloaded_until: LRUCache[tuple[Priority, Tenant], float] = LRUCache(_MAX_TENANTS)
 
     def saw_call(self, now: float, patience_s: float) -> None:
         self._called_at = now
@@ -41,11 +46,13 @@ class QueueForecast:
         """The longest wait that is not an overload: CoDel's target plus interval, or half the call's patience."""
         return min(_TARGET_SHARE * self._stage.budget_s + max(_SHORTEST_INTERVAL_S, self.work_s(now)), patience_s / 2)
 
-    def saw_turned_away(self, priority: Priority, now: float) -> None:
-        self._overloaded_until[priority] = now + max(_SHORTEST_MEMORY_S, _MEMORY_HOLDS * self.work_s(now))
+    def saw_turned_away(self, rank: Rank, now: float) -> None:
+        """It is an overload only for that tenant. Another's bursts may still fill the queue."""
+        until = now + max(_SHORTEST_MEMORY_S, _MEMORY_HOLDS * self.work_s(now))
+        self._overloaded_until[rank.priority, rank.tenant] = self._pressed_until = until
 
     def is_pressed(self, now: float) -> bool:
-        return now < max(self._overloaded_until.values())
+        return now < self._pressed_until
 
     def would_take(self, rank: Rank, now: float) -> bool:
         """Whether a call would be served. An upstream that gets no calls, as behind an open breaker, would not."""
@@ -54,7 +61,7 @@ class QueueForecast:
     def is_crowded(self, rank: Rank, now: float) -> bool:
         """Whether the queue is too long. A burst may fill it, but in an overload it need only keep the slots busy."""
         longest_s = self._patience_s
-        if now < self._overloaded_until[rank.priority]:
+        if now < self._overloaded_until.get((rank.priority, rank.tenant), -math.inf):
             backlog_s = _BACKLOG_CALLS * self.work_s(now) / self.limiter.size_for(rank.priority)
             longest_s = min(longest_s, max(_TARGET_SHARE * self._stage.budget_s, backlog_s))
-        return self.limiter.wait_s(rank) > longest_s
+        return self.limiter.wait_s(rank, now) > longest_s

@@ -7,6 +7,7 @@ from functools import partial
 from gateway.core import PRIORITIES, Call, Priority, Reply, Service, Trace, now
 from gateway.core.failures import Shed
 from gateway.core.registry import Owner
+from gateway.core.tenant import Tenant
 from gateway.layers.admission.concurrency_limit import queue_forecast_of
 from gateway.layers.admission.queue import Rank
 from gateway.layers.admission.queue_forecast import QueueForecast
@@ -29,15 +30,16 @@ class Bottleneck:
         self._limiters = {queue_forecast.limiter for queue_forecast in chain}
         self._rates = {each: RunRate(time.before_ms / 1000, run_s) for each in Priority}
 
-    def would_shed(self, asked: Priority) -> bool:
+    def would_shed(self, asked: Priority, tenant: Tenant) -> bool:
         priority = max(asked, self._priority)
         self._rates[priority].saw_run()
-        rank = Rank.of(priority, self._depth)
+        rank = Rank.of(priority, self._depth, tenant)
         earlier_upstreams = (each.would_take(rank, now()) for each in self._earlier)
         if self.queue_forecast.is_crowded(rank, now()) and not any(earlier_upstreams):
-            self.queue_forecast.saw_turned_away(priority, now())
+            self.queue_forecast.saw_turned_away(rank, now())
             return True
-        return self._rates[priority].is_exceeded(now())
+        shortfall = self.queue_forecast.limiter.queue.shares[priority].shortfall(tenant, now())
+        return self._rates[priority].is_exceeded(now(), shortfall)
 
     def expect(self, asked: Priority) -> None:
         self._rates[max(asked, self._priority)].admit(now())
@@ -72,7 +74,7 @@ def admit_runs(site: Site) -> Service:
         trace, asked = call.trace, budget_headers.priority(call.request.headers)
         call.context.priority, trace.is_ranked = max(asked, planned), True
         if not call.context.progress:
-            if saturated := [stage for stage in later if stage.would_shed(asked)]:
+            if saturated := [stage for stage in later if stage.would_shed(asked, call.context.tenant)]:
                 full = saturated[0]
                 name = full.queue_forecast.limiter.name
                 cause = f"No new run is let in: {name} is overloaded, and stage {full.name} needs it."

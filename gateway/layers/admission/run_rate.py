@@ -12,6 +12,7 @@ _MIN_PERIOD_S, _MAX_PERIOD_S, _MIN_CALLS = 1.0, 10.0, 30  # between two changes 
 _MAX_LOST_SHARE = 0.04
 _MIN_SHARE, _MAX_SHARE, _STEP, _BACKOFF = 0.1, 1.05, 0.02, 0.85
 _CAPACITY_DECAY, _CALLS_DECAY = 0.5, 0.9  # what is kept of the past, each period and each second
+_OVERDRAFT = 4  # in depths of the bucket. Tuned on test_tenants.py.
 _OVERLOAD_OVER = 0.8  # pacing ends once the offered load is under this share of the rate
 
 
@@ -59,12 +60,13 @@ class RunRate:
     def saw_run(self) -> None:
         self._offered += 1
 
-    def is_exceeded(self, now: float) -> bool:
+    def is_exceeded(self, now: float, shortfall: float = 0) -> bool:
+        """A tenant that has had less than the heaviest, by `shortfall` of that one's use, may overdraw the bucket."""
         if self._rate == math.inf or self._is_stale(now):
             return False
         depth = max(self._slots + 1, self._rate * self._lead_s / 4)  # the earlier stages spread a burst out
         self._tokens, self._filled_at = min(self._tokens + self._rate * (now - self._filled_at), depth), now
-        return self._tokens < min(self._cost.mean, 1)
+        return self._tokens + _OVERDRAFT * shortfall * depth < min(self._cost.mean, 1)
 
     def admit(self, now: float) -> None:
         self._cost.saw_run(now)

@@ -23,8 +23,11 @@ def buffer_request(site: Site) -> Service:
     is_work = site.traffic is not Traffic.SIDE
     idempotent = site.stage.planned.idempotent if is_work else []
     names_model = is_work and site.stage.planned.names_model  # then the body is needed, whatever the protocol
+    members = site.replica_set.members
 
     def needs_content(request: Request) -> bool:
+        if members.models_differ and (protocol.wants_whole_body(request) or forms.is_form(request.headers)):
+            return True
         if observed:
             return protocol.has_sequences
         if protocol.wants_whole_body(request):

@@ -53,6 +53,7 @@ def budget(site: Site) -> Service:
         if run_id:
             context.budget_id, trace.linked = run_id, True
             run = await runs.join(trace, time, is_correlated=not own_id)
+            context.tenant = run.tenant if context.tenant.source == "pipeline" and run.tenant.name else context.tenant
             context.progress = max(run.progress - 1, time.depth)
             is_under_way = bool(context.progress or run.is_entered)
             left_s = _limit_to(run.clock, call) if context.is_charged else context.remaining_s

@@ -31,7 +31,7 @@ def timeout(site: Site) -> Service:
             watchdog.guard(reply)
         return reply
 
-    return inner if site.stage.observed else timed
+    return inner if site.stage.observed and site.traffic is not Traffic.HEALTH else timed
 
 
 class _Watchdog(Stream):

@@ -38,9 +38,10 @@ class _Route:
     def chance(self, call: Call, generation: Generation, usual_elsewhere: Lengths) -> float:
         """The chance that its best replica would finish the answer."""
         is_full = self._limiter is not None and not self._limiter.has_room(call.context.priority)
-        if is_full or now() - self.state.failed_at < _AFTER_FAILURE_S or not (replicas := self._members.ready()):
+        replicas = self._members.ready(self._members.serving(model := self._model or generation.model))
+        if is_full or now() - self.state.failed_at < _AFTER_FAILURE_S or not replicas:
             return 0
-        model, replica = self._model or generation.model, min(replicas, key=lambda each: each.load)
+        replica = min(replicas, key=lambda each: each.load)
         room = self.forecast.room(replica, model, generation, call.context.deadline_at - now(), replica.load + 1)
         if room is None:
             return float(replica.load < _MAX_UNMEASURED)

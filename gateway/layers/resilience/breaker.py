@@ -4,8 +4,11 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+from cachetools import LRUCache
+
 from gateway.core import Call, Reply, Service, now
 from gateway.core.failures import ErrorCode, Shed
+from gateway.core.registry import Owner, Registry
 from gateway.forecast.loop_lag import LoopLag
 from gateway.layers.health_reporting import MonitoredCall
 from gateway.layers.resilience.breaker_state import Breaker, Cause, Ticket
@@ -13,6 +16,7 @@ from gateway.layers.site import Site
 from gateway.plan.compile import StageBudget
 from gateway.upstreams.health_signal import HealthSignal
 
+_MAX_GROUPS = 64  # memory bound
 _notices = logging.getLogger("gateway")
 _CODES: dict[Cause | None, ErrorCode] = {Cause.SLOW: "breaker_slow", Cause.STALLED: "breaker_stalled"}
 
@@ -27,26 +31,37 @@ def breaker(site: Site) -> Service:
     if (planned := site.stage.planned.breaker) is None:
         return site.inner()
     settings = planned.window_s, planned.min_calls, planned.open_s
-    state = site.state("breaker", partial(Breaker, *settings, site.shared.dependencies.rng), settings)
+    make, replicas_for = partial(Breaker, *settings, site.shared.dependencies.rng), site.replicas_for
+    of_all = site.state("breaker", make, settings)
+    of_some: LRUCache[tuple[str, ...], Breaker] = site.state("model_breakers", partial(LRUCache, _MAX_GROUPS), settings)
     inner, live, loop_lag = site.inner(), site.budget, site.shared.dependencies.loop_lag
     upstream, members, queues = site.replica_set.name, site.replica_set.members, site.limiter is not None
 
-    def describe() -> str:
+    def breaker_for(call: Call) -> Breaker:
+        """The replicas of one model have their own, so that their outage stops no call for another."""
+        if len(replicas := replicas_for(call.request)) == len(members.replicas):
+            return of_all
+        if (urls := tuple(each.url for each in replicas)) not in of_some:
+            of_some[urls] = make()
+        return of_some[urls]
+
+    def describe(state: Breaker) -> str:
         late_ms = round(live.thresholds.late_s * 1000, 1)
         key = "slow_ms" if planned.slow_ms else "budget_ms"
         budget = f", against a {key} of {late_ms:g}" * (state.open_for is not Cause.FAILING)
         return f"upstream {upstream} is {state.open_for} ({state.evidence}{budget})"
 
-    def report(call: Call, ticket: Ticket, signal: HealthSignal) -> None:
+    def report(state: Breaker, call: Call, ticket: Ticket, signal: HealthSignal) -> None:
         before = state.open_for
         state.report(ticket, signal, now())
         if state.open_for is not before:
             change = "opened" if state.open_for else "closed"
-            reason = describe() if state.open_for else f"upstream {upstream} has recovered"
+            reason = describe(state) if state.open_for else f"upstream {upstream} has recovered"
             call.trace.decide("breaker_opened" if state.open_for else "breaker_closed", reason)
             _notices.warning("The breaker of %s/%s %s: %s.", call.context.pipeline, call.context.stage, change, reason)
 
     async def guarded(call: Call) -> Reply:
+        state = breaker_for(call)
         state.saw_recovery(members.recovered_at)
         is_fallback = call.branch.role == "fallback"
         # A call with too little time could only waste the one probe.
@@ -54,14 +69,24 @@ def breaker(site: Site) -> Service:
         ticket = state.admit(now()) if state.open_for is None or may_probe or state.is_overdue(now()) else None
         is_useless = state.open_for is Cause.FAILING or (is_fallback and state.open_for is Cause.STALLED)
         if ticket is None and (is_useless or call.branch.may_divert):
-            call.trace.decide("breaker_open", cause := f"The breaker is open: {describe()}.")
+            call.trace.decide("breaker_open", cause := f"The breaker is open: {describe(state)}.")
             raise BreakerOpen(state.open_for, cause, state.retry_after_s(now()))
         ticket = ticket or state.let_through()  # slow answers beat none
         if ticket.is_probe:
             call.trace.decide("breaker_probe", f"to see whether upstream {upstream} has recovered")
-        return await _GuardedCall(call, live, loop_lag, ticket, report, upstream if queues else None).run(inner)
+        guarded_call = _GuardedCall(call, live, loop_lag, ticket, partial(report, state), upstream if queues else None)
+        return await guarded_call.run(inner)
 
     return guarded
+
+
+def breakers_in(registry: Registry) -> list[tuple[Owner, list[Breaker]]]:
+    """For each stage and upstream, its breakers: an open one first."""
+    by_model = dict(registry.all("model_breakers"))
+    return [
+        (owner, sorted([of_all, *by_model[owner].values()], key=lambda each: each.open_for is None))
+        for owner, of_all in registry.all("breaker")
+    ]
 
 
 class _GuardedCall(MonitoredCall):

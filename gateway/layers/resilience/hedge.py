@@ -48,7 +48,7 @@ def hedge(site: Site) -> Service:
 
 def _hold_a_second_slot(limiter: ConcurrencyLimiter | None, call: Call, race: Race) -> None:
     """Takes a slot for the copy, until one of the two copies ends. The call's own then covers the other."""
-    if limiter is not None and (slot := limiter.take(call.context.priority, now())) is not None:
+    if limiter is not None and (slot := limiter.take(call.context.priority, now(), call.context.tenant)) is not None:
         for contender in race.contenders:
             contender.task.add_done_callback(lambda _: limiter.release(slot, now()))
 

@@ -7,7 +7,7 @@ from gateway.core.failures import UpstreamFailed
 from gateway.forecast.forecast import Forecast, WaitKind
 from gateway.forecast.loop_lag import LoopLag
 from gateway.layers.health_reporting import MonitoredCall
-from gateway.layers.routing.peak_ewma import PeakEwma, Speed
+from gateway.layers.routing.peak_ewma import PeakEwma, Speed, load_of
 from gateway.layers.routing.stored_state import ask_replicas_until_found
 from gateway.layers.site import Site
 from gateway.plan.compile import StageBudget
@@ -21,7 +21,7 @@ _ANSWERED = (HealthSignal.GOOD, HealthSignal.SLOW)
 def balance(site: Site) -> Service:
     inner, protocol, members, forecast = site.inner(), site.protocol, site.replica_set.members, site.forecast
     peak_ewma = site.state("peak_ewma", partial(PeakEwma, members))
-    live, loop_lag = site.budget, site.shared.dependencies.loop_lag
+    live, loop_lag, replicas_for = site.budget, site.shared.dependencies.loop_lag, site.replicas_for
 
     def untried(call: Call, replicas: list[Replica]) -> list[Replica]:
         tried = {(attempt.upstream, attempt.replica) for attempt in call.context.attempts}
@@ -39,7 +39,8 @@ def balance(site: Site) -> Service:
         generation = protocol.generation(call.request)
         prompt = b"" if generation is None else generation.prompt_start()
         candidates = members.ramped(replicas, now())
-        replica, is_warm = peak_ewma.among(candidates, now(), generates=generation is not None, prompt=prompt)
+        queues_s = {each: forecast.queue_wait_s(each) for each in candidates}
+        replica, is_warm = peak_ewma.among(queues_s, now(), generates=generation is not None, prompt=prompt)
         if is_warm:
             call.trace.decide("warm_prefix", f"{replica.url} has seen the start of this prompt")
         return replica
@@ -60,16 +61,17 @@ def balance(site: Site) -> Service:
 
     async def balanced(call: Call) -> Reply:
         """A call that has an attempt already comes from a layer that is asking the same replica again."""
-        request, usable = call.request, members.usable()
+        request = call.request
         if call.chosen is None and request.stored_id is not None:
             return await ask_replicas_until_found(send, call, members)
+        usable = members.usable(serving := replicas_for(request))
         attempt = call.chosen or Attempt(choose(call, (call.context.attempts and untried(call, usable)) or usable))
         while True:
             try:
                 return await send(call.with_attempt(attempt), is_sample=attempt is not call.chosen)
             except UpstreamFailed as failure:
                 # A request that never left is safe to send elsewhere, whatever the plan says about retries.
-                others = [other for other in untried(call, members.replicas) if other is not attempt.replica]
+                others = [other for other in untried(call, serving) if other is not attempt.replica]
                 is_pinned = request.sequence is not None or request.stored_id is not None or attempt.has_second_best
                 if failure.sent or is_pinned or not others:
                     raise
@@ -82,20 +84,23 @@ def balance(site: Site) -> Service:
 def least_requests(site: Site) -> Service:
     """Chooses the replica with the fewest calls, and learns nothing."""
     inner, members, observed = site.inner(), site.replica_set.members, site.stage.observed
+    replicas_for = site.replicas_for
 
     async def balanced(call: Call) -> Reply:
+        if call.chosen is not None:
+            return await inner(call)
         if call.request.stored_id is not None:
             return await ask_replicas_until_found(inner, call, members)
         if call.request.sequence is not None:
             return await inner(call.with_attempt(Attempt(members.home_of(call.request.sequence))))
-        replicas = members.replicas if observed else members.usable()
+        replicas = replicas_for(call.request) if observed else members.usable(replicas_for(call.request))
         return await inner(call.with_attempt(Attempt(_least_loaded(members, replicas))))
 
     return balanced
 
 
 def _least_loaded(members: Membership, replicas: list[Replica]) -> Replica:
-    return min(replicas, key=lambda each: (each.in_flight, members.states[each].last_used_at))
+    return min(replicas, key=lambda each: (load_of(each, now()), members.states[each].last_used_at))
 
 
 class _Sampler(MonitoredCall):
@@ -107,6 +112,7 @@ class _Sampler(MonitoredCall):
         super().__init__(call, budget, loop_lag)
         self._members, self._speed, self._forecast = members, speed, forecast
         self._wait, self._output, self.is_sampled = forecast.wait_kind(call), call.attempt.output, False
+        self._server_load = call.attempt.replica.server_load(now())
 
     def began(self, is_answer: bool) -> None:
         self.answered()
@@ -122,6 +128,8 @@ class _Sampler(MonitoredCall):
         self.is_sampled, waited_s, output = True, now() - self.sent_at, self._output
         if self._wait is WaitKind.PLAIN or output.has_tokens:
             self._speed.wait.add(now(), waited_s)
+            if (load := self._server_load) is not None and load.queued and load.others:
+                self._forecast.saw_queue(load, waited_s)
         elif output.tokens:  # all of a text mostly measures its length
             self._speed.per_token.add(now(), waited_s / output.tokens)
         if self._wait in (WaitKind.PLAIN, WaitKind.OPENING, WaitKind.WHOLE_TEXT) or output.has_tokens:

@@ -60,25 +60,35 @@ class PeakEwma:
             self._speeds[replica] = Speed(admission)
         return self._speeds[replica]
 
-    def among(self, replicas: list[Replica], now: float, *, generates: bool, prompt: bytes) -> tuple[Replica, bool]:
-        """The replica, and whether it was preferred to a quicker one for its prefix cache."""
+    def among(
+        self, queues_s: dict[Replica, float], now: float, *, generates: bool, prompt: bytes
+    ) -> tuple[Replica, bool]:
+        """The replica, and whether it was preferred to a quicker one for its prefix cache.
+
+        `queues_s` has the candidates, each with the likely wait in its own queue.
+        """
+        replicas = list(queues_s)
 
         def load_factor(replica: Replica) -> float:
             # A batching server slows far less than in proportion to its load, and its pace already shows that.
-            return math.sqrt(replica.in_flight + 1) if generates else replica.in_flight + 1
+            return math.sqrt(load_of(replica, now) + 1) if generates else load_of(replica, now) + 1
 
-        def cost(replica: Replica) -> tuple[float, int, float]:
-            speed = self.speed_of(replica)
+        def cost(replica: Replica) -> tuple[float, float, float]:
+            speed, load = self.speed_of(replica), replica.server_load(now)
             # One call at a time finds out how fast an unknown replica is.
             expected_s = speed.aged_s(now) if speed.last_known_s or not replica.in_flight else math.inf
-            return expected_s * load_factor(replica), replica.in_flight, self._members.states[replica].last_used_at
+            if load is not None and (load.others or load.queued):  # its gauges will say when it is worth another try
+                known_s = filter(None, (self.speed_of(each).last_known_s for each in replicas))
+                expected_s = max(expected_s, min(known_s, default=0)) + queues_s[replica]
+            last_used_at = self._members.states[replica].last_used_at
+            return expected_s * load_factor(replica), load_of(replica, now), last_used_at
 
         chosen = quickest = min(replicas, key=cost)
         if prefixes := _prefixes(prompt):
             warm = max(replicas, key=lambda replica: (self._known_blocks(replica, prefixes), -cost(replica)[0]))
             if self._known_blocks(warm, prefixes) > self._known_blocks(chosen, prefixes):
                 # Without ageing, or any replica that has been idle for a while would look clearly better.
-                warm_s, chosen_s = self.speed_of(warm).last_known_s, self.speed_of(chosen).last_known_s
+                warm_s, chosen_s = (self.speed_of(each).last_known_s + queues_s[each] for each in (warm, chosen))
                 slowness = warm_s / chosen_s if warm_s and chosen_s else 1
                 if slowness * load_factor(warm) <= _CLEARLY_WORSE * load_factor(chosen):
                     chosen = warm
@@ -88,6 +98,12 @@ class PeakEwma:
     def _known_blocks(self, replica: Replica, prefixes: list[int]) -> int:
         seen = self._members.states[replica].prefixes
         return next((count for count, prefix in enumerate(prefixes) if prefix not in seen), len(prefixes))
+
+
+def load_of(replica: Replica, now: float) -> float:
+    """The gateway's calls as they are now, and other callers' as the server last reported them."""
+    load = replica.server_load(now)
+    return replica.in_flight if load is None else replica.in_flight + load.others
 
 
 def _prefixes(prompt: bytes) -> list[int]:

@@ -15,6 +15,7 @@ def certificates(plan: Plan) -> dict[Location, ClientTls | ListenerTls]:
 
 
 def mistakes(plan: Plan) -> Iterator[Finding]:
+    yield from _teams(plan)
     taken: dict[int, str] = {}
     for name, pipeline in plan.pipelines.items():
         at: Location = ("pipelines", name, "entry")
@@ -30,6 +31,24 @@ def mistakes(plan: Plan) -> Iterator[Finding]:
                 yield Finding(("pipelines", name, "stages", position, "port"), cause, "Choose another.")
             elif stage.port is not None:
                 taken[stage.port] = f"{name}/{stage.name}"
+
+
+def _teams(plan: Plan) -> Iterator[Finding]:
+    for name, team in (plan.auth.teams if plan.auth else {}).items():
+        at = ("auth", "keys", name)
+        for position, pipeline in enumerate(team.pipelines or []):
+            if pipeline not in plan.pipelines:
+                cause = f"There is no pipeline {pipeline[:80]!r}."
+                yield Finding((*at, "pipelines", position), cause, suggest(pipeline, plan.pipelines))
+
+
+def shared_keys(plan: Plan) -> Iterator[Finding]:
+    holders: dict[str, str] = {}
+    for name, team in (plan.auth.teams if plan.auth else {}).items():
+        if others := {holders.setdefault(key, name) for key in team.key} - {name}:
+            yield Finding(
+                ("auth", "keys", name), f"{name!r} has the same key as {min(others)!r}.", "Give each its own."
+            )
 
 
 def unreadable(plan: Plan) -> Iterator[Finding]:
@@ -53,6 +72,12 @@ def warnings(plan: Plan) -> Iterator[Finding]:
     if "trusted_proxies" in plan.model_fields_set and not any(each.entry for each in plan.pipelines.values()):
         yield Finding(("trusted_proxies",), "`trusted_proxies` has no effect: no pipeline has an entry.", "Remove it.")
     for name, pipeline in plan.pipelines.items():
+        if plan.auth is not None and not plan.auth.open:
+            if plan.auth.key_for(name) is None:
+                yield Finding(("pipelines", name), f"No key may call {name!r}.", "List it under a key's `pipelines`.")
+            if pipeline.tenant is not None and "" not in plan.auth.teams:
+                cause = "`tenant` has no effect: every caller has a named key, which is its tenant."
+                yield Finding(("pipelines", name, "tenant"), cause, "Remove it.")
         if pipeline.entry is None:
             continue
         limited = plan.upstreams[pipeline.entry]

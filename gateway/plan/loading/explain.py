@@ -15,6 +15,7 @@ _BLOCKS: dict[str, type[Block]] = {
     "limits": plan.Limits,
     "store": access.Store,
     "auth": access.Auth,
+    "keys": access.Team,
     "cors": access.Cors,
     "upstreams": upstream.Upstream,
     "tls": access.ClientTls,
@@ -86,6 +87,8 @@ def _finding(details: ErrorDetails, unknown_key: Callable[[Location, str], Findi
     subject = "The name" if key == "[key]" else f"`{key}`"
     if "headers" in location[2:-1]:  # with a slip in the spacing, the key holds the secret
         subject = "A key under `headers`" if key == "[key]" else "A value under `headers`"
+    if location[:2] == ("auth", "keys") and key == "[key]":  # it may be a misplaced secret
+        return Finding(location, "A name under `keys` is not valid.", "Use up to 64 letters, digits, '-', '_' and '.'.")
 
     if isinstance(mistake := details.get("ctx", {}).get("error"), Mistake):
         return Finding(location, f"{subject} {mistake.cause}", mistake.fix)
@@ -138,6 +141,8 @@ def _unknown_key(location: Location, key: str) -> Finding:
 def _block_at(location: Location) -> type[Block]:
     if location in (("tls",), ("store", "tls")):
         return access.ListenerTls if len(location) == 1 else access.ClientTls
+    if location[:2] == ("auth", "keys"):
+        return access.Team
     if location[2:3] == ("stages",) and location[-1] == "targets":
         return targets.Percentiles
     # The second step is a name of the user's choosing, which might be `stages`.

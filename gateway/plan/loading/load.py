@@ -57,7 +57,7 @@ def load(
     found += [*capacity_rules.mistakes(plan), *access_rules.mistakes(plan)]
     found = found or [*grpc_rules.mistakes(plan), *guard_rules.mistakes(plan)]  # these follow the plan's references
     if needs_secrets:
-        found += [*access_rules.unreadable(plan), *grpc_rules.missing_extra(plan)]
+        found += [*access_rules.unreadable(plan), *access_rules.shared_keys(plan), *grpc_rules.missing_extra(plan)]
     if mistakes := placed(found):
         raise PlanError(*mistakes)
     advised = [

@@ -5,15 +5,24 @@ import ssl
 from functools import cached_property
 from ipaddress import ip_network
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from gateway.core.attempt import Pems
 from gateway.plan.problems import Mistake
 from gateway.plan.schema.block import Block, as_flag
-from gateway.plan.schema.values import Count, Flag, Milliseconds, Name, any_case, one_or_many
+from gateway.plan.schema.values import Count, Flag, Milliseconds, Name, Number, any_case, one_or_many
 
 LOOPBACK = ["127.0.0.0/8", "::1/128"]
 
@@ -91,13 +100,60 @@ File = Annotated[str, AfterValidator(_beside_the_plan)]
 WayIn = Annotated[Literal["entry", "ports"], BeforeValidator(any_case)]
 
 
+Secrets = Annotated[list[str], BeforeValidator(_keys, list[str] | str)]
+
+
+class Team(Block):
+    """The holder of a named key."""
+
+    key: Secrets = Field(repr=False)
+    """Its key; or several, so that an old and a new one can overlap."""
+    pipelines: Annotated[list[str], Field(min_length=1), BeforeValidator(one_or_many, list[str] | str)] | None = None
+    """The pipelines that it may call. Default: all."""
+    weight: Number = Field(default=1, ge=0.001, le=1000)
+    """Its share of a full upstream, against the other tenants' weights."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_only_a_key(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return {"key": data}
+        return data | {"pipelines": []} if data.get("pipelines", "") is None else data  # blank must not mean all
+
+
+def _listed_or_named(value: object, as_teams: ValidatorFunctionWrapHandler) -> object:
+    # Not a union, which would report each mistake once for every member.
+    return as_teams(value) if value and isinstance(value, dict) else _keys(value or [])
+
+
+if TYPE_CHECKING:
+    Keys = list[str] | dict[str, Team]
+else:
+    Keys = Annotated[
+        dict[Name, Team],
+        WrapValidator(_listed_or_named, dict[str, Team | list[str] | str] | list[str] | str),
+        PlainSerializer(lambda keys: keys),
+    ]
+
+
 class Auth(Block):
     """Who may call the gateway."""
 
-    keys_: Annotated[list[str], BeforeValidator(_keys, list[str] | str)] = Field(alias="keys", repr=False)
-    """Callers must send one of them as X-Gateway-Key."""
+    keys_: Keys = Field(alias="keys", repr=False)
+    """Callers must send one of them as X-Gateway-Key. A list, or a mapping from each team's name."""
+    api_key: Flag = False
+    """A key may also come as an SDK's own api_key, which is then not forwarded."""
     open: Annotated[list[WayIn], BeforeValidator(one_or_many, list[WayIn] | WayIn)] = Field([])
     """What needs no key: entry routes, and the stages' own ports."""
+
+    @property
+    def teams(self) -> dict[str, Team]:
+        """By name. Keys that are only listed are one team, whose name is empty."""
+        return self.keys_ if isinstance(self.keys_, dict) else {"": Team.model_construct(key=self.keys_)}
+
+    def key_for(self, pipeline: str) -> str | None:
+        """A key that may call the pipeline, if any may."""
+        return next((team.key[0] for team in self.teams.values() if pipeline in (team.pipelines or [pipeline])), None)
 
 
 class Cors(Block):

@@ -14,7 +14,7 @@ from pydantic import (
 
 from gateway.plan.problems import Mistake, suggest
 from gateway.plan.schema.block import Block
-from gateway.plan.schema.values import Count, Json, Milliseconds, Number, Seconds, SomeSeconds, Target, any_case
+from gateway.plan.schema.values import Count, Flag, Json, Milliseconds, Number, Seconds, SomeSeconds, Target, any_case
 
 
 class Health(Block):
@@ -26,6 +26,8 @@ class Health(Block):
     """The time between checks."""
     timeout_s: SomeSeconds = 2
     """How long a check may take."""
+    read_load: Flag = True
+    """For kind openai: read the server's queue and KV cache from its /metrics, to see other callers' traffic."""
 
 
 class WarmUp(Block):

@@ -18,6 +18,7 @@ from gateway.plan.schema.values import (
     MillisecondsOrAuto,
     Name,
     Patterns,
+    TenantHeader,
     any_case,
     one_or_many,
 )
@@ -160,6 +161,8 @@ class Pipeline(Block):
     """The upstream that is the application itself, reached at /{pipeline}/entry/..."""
     correlate: Correlate | None = None
     """Another header that names a run, such as traceparent or X-Request-Id."""
+    tenant: TenantHeader | None = None
+    """A header whose value tells its callers apart, so that each gets its share. A named key takes its place."""
 
     def observes(self, stage: Stage) -> bool:
         return (stage.mode or self.mode) == "observe"

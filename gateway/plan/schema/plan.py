@@ -76,6 +76,11 @@ class Plan(Block):
             raise Mistake(f"is {version}, but this gateway reads version 1.", "Write `version: 1`, or upgrade it.")
         return version
 
+    def key_header(self, pipeline: str) -> dict[str, str]:
+        """What a caller of the pipeline must send, for the gateway's own load generator."""
+        key = self.auth and self.auth.key_for(pipeline)
+        return {"X-Gateway-Key": key} if key else {}
+
     @property
     def called_over_grpc(self) -> list[str]:
         """The upstreams of the stages that have a gRPC port."""

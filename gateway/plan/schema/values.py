@@ -152,6 +152,15 @@ def _correlate(text: str) -> str:
     return name
 
 
+def _tenant_header(text: str) -> str:
+    name = text.strip().lower()
+    if not _HEADER_NAME.fullmatch(name) or name in ("true", "false", "yes", "no", "on", "off"):
+        raise Mistake(
+            "is not a header name.", "Write it like X-Team or Authorization. Teams' names go under auth.keys."
+        )
+    return name
+
+
 def _header_value(text: str) -> str:
     text = text.strip()  # a secret read from a file ends in a newline
     if not text.replace("\t", " ").isprintable():
@@ -214,6 +223,7 @@ Url = Annotated[str, AfterValidator(_url)]
 Urls = Annotated[list[Url], Field(min_length=1), BeforeValidator(one_or_many, list[Url] | Url)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 Correlate = Annotated[str, AfterValidator(_correlate)]
+TenantHeader = Annotated[str, AfterValidator(_tenant_header)]
 HeaderValue = Annotated[str, AfterValidator(_header_value), _or_text("number")]
 PathPattern = Annotated[str, AfterValidator(_path_pattern)]
 Json = Annotated[Any, BeforeValidator(_json)]

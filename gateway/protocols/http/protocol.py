@@ -145,8 +145,14 @@ class HttpProtocol:
         return None
 
     def model(self, request: Request) -> str | None:
-        name = (request.document or {}).get("model")
+        is_form = request.body is not None and forms.is_form(request.headers)
+        name = (
+            forms.model_in(request.body.content) if request.body and is_form else (request.document or {}).get("model")
+        )
         return short_name(name) if isinstance(name, str) else None
+
+    def lists_models(self, request: Request) -> bool:
+        return False
 
     def operation_name(self, request: Request) -> str | None:
         """Return the request's name in OpenTelemetry's GenAI conventions, if it has one."""

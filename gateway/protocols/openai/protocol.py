@@ -1,6 +1,7 @@
 """OpenAI-compatible servers: vLLM first, and llama-server, SGLang, TEI and Ollama."""
 
 import re
+from urllib.parse import parse_qs
 
 from gateway.core import Priority, Reply, Request, Trace, Traits, json_reply
 from gateway.core.bodies.body import MAX_PARSED_BYTES, short_name
@@ -13,6 +14,7 @@ from gateway.protocols.http.rerank import input_order
 from gateway.protocols.openai.chat import Chat, Completions
 from gateway.protocols.openai.embeddings import Embeddings
 from gateway.protocols.openai.messages import Messages
+from gateway.protocols.openai.model_list import LIST_ROUTES
 from gateway.protocols.openai.responses import Responses
 from gateway.protocols.priority_check import pass_unedited
 
@@ -153,6 +155,15 @@ class OpenAI(HttpProtocol):
     def stored_as(self, request: Request, answer: bytes) -> str | None:
         found = request.route.endswith("/responses") and _RESPONSE_ID.search(answer, 0, MAX_PARSED_BYTES)
         return found[1].decode() if found else None
+
+    def model(self, request: Request) -> str | None:
+        if (route := _bare(request.route)).startswith("/models/") and request.method == "GET":
+            return short_name(route.removeprefix("/models/"))
+        in_query = request.query and parse_qs(request.query).get("model")  # as in a WebSocket's handshake
+        return super().model(request) or (short_name(in_query[0]) if in_query else None)
+
+    def lists_models(self, request: Request) -> bool:
+        return request.method == "GET" and _bare(request.route) in LIST_ROUTES
 
     def with_model(self, request: Request, model: str) -> Request | None:
         if request.document is not None and _STATELESS.fullmatch(request.route):

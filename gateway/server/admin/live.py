@@ -48,6 +48,7 @@ def live_page(recorder: Recorder) -> APIRouter:
             "in_trouble": in_trouble,
             "runs": stats.of_runs(),
             "stages": stats.of_stages(),
+            "tenants": recorder.tenants[pipeline].figures(),
             "waterfalls": [{"run": each.run, "calls": list(map(orjson.Fragment, each.calls))} for each in waterfalls],
         }
         return Response(orjson.dumps(document), headers=_HEADERS, media_type="application/json")

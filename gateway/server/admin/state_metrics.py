@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from gateway.core import now
 from gateway.layers.admission.limiter import ConcurrencyLimiter
+from gateway.layers.resilience.breaker import breakers_in
 from gateway.plan.schema.plan import Plan
 from gateway.server.proxy import Proxy
 from gateway.server.reload import PlanState
@@ -50,7 +51,8 @@ def _budgets(stacks: Stacks) -> Iterator[Metric]:
 
 
 def _current(stacks: Stacks) -> Iterator[Metric]:
-    breakers = [(owner[:3], state) for owner, state in stacks.registry.all("breaker")]
+    groups = [(owner[:3], states) for owner, states in breakers_in(stacks.registry)]
+    breakers = [(key, states[0]) for key, states in groups]
     hedged = [(owner[:2], policies.values()) for owner, policies in stacks.registry.all("hedge")]
     replicas = [
         ((name, replica.url), replica, replica_set.members.states[replica])
@@ -59,7 +61,8 @@ def _current(stacks: Stacks) -> Iterator[Metric]:
     ]
     is_open = ((key, state.open_for is not None) for key, state in breakers)
     yield _gauge("breaker_open", "1 while an upstream is held to be failing or slow.", _UPSTREAM, is_open)
-    yield _counter("breaker_trips", "Times that it opened.", _UPSTREAM, ((key, each.trips) for key, each in breakers))
+    trips = ((key, sum(each.trips for each in states)) for key, states in groups)
+    yield _counter("breaker_trips", "Times that it opened.", _UPSTREAM, trips)
     is_idle = ((key, state.open_for is not None and state.is_overdue(now())) for key, state in breakers)
     yield _gauge("breaker_idle", "1 while it is open only because no call has come to probe it.", _UPSTREAM, is_idle)
     stood_down = ((key, any(policy.has_stood_down for policy in policies)) for key, policies in hedged)

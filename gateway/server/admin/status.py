@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from gateway.core import Replica, now, to_ms
+from gateway.layers.resilience.breaker import breakers_in
 from gateway.plan.schedule import Schedule
 from gateway.plan.schema.pipeline import Pipeline
 from gateway.server.reload import PlanState
@@ -40,7 +41,7 @@ def _replica_set(stacks: Stacks, replica_set: ReplicaSet) -> dict[str, Any]:
 
 def _pipeline(stacks: Stacks, pipeline_name: str, pipeline: Pipeline) -> dict[str, Any]:
     times = stacks.schedules[pipeline_name].current
-    upstreams, breakers = stacks.upstreams, stacks.registry.all("breaker")
+    upstreams, breakers = stacks.upstreams, breakers_in(stacks.registry)
     stages = [
         {
             "name": stage.name,
@@ -61,7 +62,7 @@ def _pipeline(stacks: Stacks, pipeline_name: str, pipeline: Pipeline) -> dict[st
                     "cause": breaker.open_for,
                     "idle": breaker.open_for is not None and breaker.is_overdue(now()),
                 }
-                for owner, breaker in breakers
+                for owner, (breaker, *_) in breakers
                 if (owner.pipeline, owner.stage) == (pipeline_name, stage.name)
             ],
         }
@@ -98,4 +99,7 @@ def _replica(stacks: Stacks, replica: Replica) -> dict[str, Any]:
             }
     replica_state = stacks.upstreams.replica_sets[replica.upstream].members.states[replica]
     about = {"url": replica.url, "state": replica_state.state, "checked": replica_state.is_checked}
-    return about | {"in_flight": replica.in_flight, "models": models}
+    load = replica.server_load(now())
+    reported = load and {key: getattr(load, key) for key in ("waiting", "running", "kv_cache", "others")}
+    serves = replica_state.models and sorted(replica_state.models)
+    return about | {"in_flight": replica.in_flight, "models": models, "serves": serves, "server_load": reported}

@@ -72,6 +72,18 @@ export function stages(pipeline, data) {
   return table(["Stage", figure("Budget"), use, ...["Calls", "Shortened", "Failed"].map(figure), "Why"], rows);
 }
 
+export function tenants(pipeline, data) {
+  const units = ["runs", "calls"].filter((unit) => data.tenants.some((tenant) => tenant[unit].count));
+  const cells = ({ count, on_time: onTime, whole }) => {
+    const kind = !count ? "muted" : onTime / count < pipeline.targets.on_time ? "bad" : "good";
+    const share = (part) => (count ? percent(part / count) : "-");
+    return [el("td.number", number(count)), el(`td.number.${kind}`, share(onTime)), el("td.number", share(whole))];
+  };
+  const rows = data.tenants.map((tenant) => el("tr", el("th", tenant.name), units.map((unit) => cells(tenant[unit]))));
+  const headings = units.flatMap((unit) => [unit === "runs" ? "Runs" : "Calls", "On time", "Whole"]);
+  return table(["Tenant", ...headings.map((heading) => el("th.number", heading))], rows);
+}
+
 export function time(pipeline, { runs }) {
   if (!runs.count) return el("p.muted", "This needs linked runs.");
   const parts = pipeline.stages
@@ -118,11 +130,18 @@ export function upstreams(pipeline, all) {
           el(idle ? "div.muted" : "div.bad", el("b", "open"), ` for ${stage.name}: ${idle ? "no call to probe with" : cause}`),
         )
       : el(breakers.length ? "span.good" : "span.muted", breakers.length ? "closed" : "none");
-    const replicas = all[name].replicas.map(({ url, state: known, checked, in_flight: calls }) => {
+    const differ = new Set(all[name].replicas.filter((each) => each.serves).map((each) => String(each.serves))).size > 1;
+    const replicas = all[name].replicas.map(({ url, state: known, checked, in_flight: calls, serves, server_load: load }) => {
       const state = known === "ready" && !checked ? "not checked" : known;
       const kind = { ready: "good", warming: "warn", "not checked": "muted" }[state] ?? "bad";
       const address = el("code", url.replace(/^http:\/\//, ""));
-      return el("div", el(`span.${kind}`, state), " ", address, calls > 0 && el("span.muted", ` ${calls} in flight`));
+      const facts = [
+        calls > 0 && `${calls} in flight`,
+        load?.others > 0 && `${number(load.others)} from other callers`,
+        load?.waiting > 0 && `${number(load.waiting)} waiting there`,
+        differ && serves && `has ${serves.slice(0, 3).join(", ")}${serves.length > 3 ? " and more" : ""}`,
+      ].filter(Boolean);
+      return el("div", el(`span.${kind}`, state), " ", address, facts.length > 0 && el("span.muted", ` ${facts.join(", ")}`));
     });
     return el("tr", el("th", name), el("td", state), el("td", replicas));
   });

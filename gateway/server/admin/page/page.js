@@ -55,6 +55,8 @@ function showAll(status, name, data, query) {
   show("tiles", overview.tiles(pipeline, data));
   show("window", `the last ${data.window_s / 60} minutes, or ${data.most_samples.toLocaleString("en-US")} calls`);
   show("stages", overview.stages(pipeline, data));
+  document.getElementById("tenant-section").hidden = !data.tenants.length;
+  show("tenants", overview.tenants(pipeline, data));
   show("time", overview.time(pipeline, data));
   show("pools", overview.pools(pipeline, status));
   show("upstreams", overview.upstreams(pipeline, status.upstreams));

@@ -78,6 +78,7 @@ export function waterfall({ run, calls }, pipelines) {
     const traces = [...new Set(calls.map((call) => call.trace_id).filter(Boolean))];
     const facts = [
       `${first.pipeline}, ${new Date(began).toLocaleTimeString()}`,
+      first.tenant && `for ${first.tenant}`,
       isAlone ? "a call with no run" : `had ${ms(deadline)}`,
       run && `${ms(run.application_ms)} in the application`,
       (run?.calls ?? calls.length) > shown.size &&
