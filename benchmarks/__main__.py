@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from benchmarks import (
     auto,
+    bypass,
     deadlines,
     endings,
     flood,
@@ -33,6 +34,7 @@ PARTS: dict[str, Callable[[int], None]] = {
     "real-model": real_model.run,
     "endings": endings.run,
     "guard": guard.run,
+    "bypass": bypass.run,
     "report": report.run,
     "flood": flood.run,
     "soak": soak.run,

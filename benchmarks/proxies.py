@@ -115,10 +115,10 @@ def _nginx(pools: str, locations: str) -> Iterator[Proxy]:
 
 
 @contextlib.contextmanager
-def vllm_router(upstream: Proxy) -> Iterator[Proxy]:
+def vllm_router(*upstreams: Proxy, policy: str = "round_robin") -> Iterator[Proxy]:
     port = free_port()
     command: list[object] = [SERVERS / "router/bin/vllm-router", "--host", "127.0.0.1", "--port", port]
-    command += ["--worker-urls", upstream.url, "--policy", "round_robin", "--log-level", "warning"]
+    command += ["--worker-urls", *(each.url for each in upstreams), "--policy", policy, "--log-level", "warning"]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
     with running(command, port, cores="proxy") as program:
         yield Proxy("vllm-router", port, program)

@@ -62,6 +62,7 @@ class Logged(NamedTuple):
     is_check: bool = False  # a guard made it, and the guarded call says how the run went
     is_charged: bool = True  # to its run
     tenant: str | None = None  # None if it is the pipeline
+    first_shown_ms: float | None = None  # when its caller got the first token, which a guard holds back
 
     @property
     def end_ms(self) -> float:
@@ -85,7 +86,8 @@ def logged(line: dict[str, Any]) -> Logged:
         raise ValueError("A time is out of range.")
     error, would, owner, priority, attempts = map(get, ("error", "would", "owner", "priority", "attempts"))
     amounts = tuple(map(get, _AMOUNTS))
-    for amount in amounts:
+    shown_ms = get("first_text_ms" if "verdicts" in line and "first_token_ms" in line else "first_token_ms")
+    for amount in (*amounts, shown_ms):
         if amount is not None and not 0 <= amount < _LONGEST_MS:
             raise ValueError("An amount is out of range.")
     if type((tenant := get("tenant")) or "") is not str:
@@ -106,7 +108,7 @@ def logged(line: dict[str, Any]) -> Logged:
     required = pipeline, stage, run_id, start_ms, elapsed_ms, budget_ms, remaining_ms, allowance_ms, outcome, status
     sent = None if attempts is None else tuple(map(_sent, attempts))
     rest = would, owner, priority, "batch_size" in line, sent, after_ms, None if age_ms is None else start_ms - age_ms
-    in_run = paused_ms, "check_of" in line, get("charged") is not False, tenant
+    in_run = paused_ms, "check_of" in line, get("charged") is not False, tenant, shown_ms
     return _new(Logged, (*required, result, get("linked") is not False, error, *amounts, *rest, *in_run))
 
 

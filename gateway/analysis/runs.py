@@ -72,8 +72,8 @@ class LoggedRun:
     def first_token_ms(self) -> float | None:
         """The time to the first token of the last call that streamed, which is the one that the user sees or hears."""
         for call in (self.entry, *reversed(self.calls)):
-            if call is not None and call.first_token_ms is not None:
-                return call.start_ms + call.first_token_ms - self.start_ms
+            if call is not None and call.first_shown_ms is not None and not call.is_check:
+                return call.start_ms + call.first_shown_ms - self.start_ms
         return None
 
 

@@ -127,8 +127,8 @@ class Summary:
         if call.stage_budget_ms and call.usable_ms:
             stage.budget.add(call.stage_budget_ms)
             stage.use.add(call.elapsed_ms / call.usable_ms)
-        if call.first_token_ms is not None:
-            stage.first_token.add(call.first_token_ms)
+        if call.first_shown_ms is not None:
+            stage.first_token.add(call.first_shown_ms)
         if call.queue_ms is not None:
             stage.queue.add(call.queue_ms)
         if call.would is not None:

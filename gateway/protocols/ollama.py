@@ -122,6 +122,9 @@ class OllamaChat(Generation):
     def _sampling(self) -> Document:
         return self._options
 
+    def _stated(self, *keys: str) -> list[object]:
+        return [value for key, value in self.document.items() if key.casefold() in keys]  # as Go matches keys
+
     def without_tool_calls(self) -> Document | None:
         return self.without_tools() if self.has_tools else None  # it has no tool_choice
 

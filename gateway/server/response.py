@@ -54,7 +54,8 @@ def response_headers(reply: Reply, trace: Trace, method: str, now: float) -> h.H
 def _is_final(outcome: Outcome, trace: Trace) -> bool:
     """Otherwise the SDKs would spend the rest of the budget, and more, on two further tries."""
     was_repeated = any(decision.action in ("resend", "retry", "hedge", "fallback") for decision in trace.decisions)
-    return was_repeated or outcome in (Outcome.TIMEOUT, Outcome.SHED, Outcome.STATIC)
+    is_guards = trace.error == "no_verdict"  # each try would be a whole generation
+    return was_repeated or is_guards or outcome in (Outcome.TIMEOUT, Outcome.SHED, Outcome.STATIC)
 
 
 def _time_upstream_s(trace: Trace, now: float) -> float:

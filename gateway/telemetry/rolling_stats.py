@@ -36,7 +36,7 @@ class RollingStats:
         if trace.context.stage not in self._calls:
             return
         result, actions = service_of(trace), tuple({decision.action for decision in trace.decisions})
-        first_token_s = trace.first_token_at and trace.first_token_at - trace.context.started_at
+        first_token_s = trace.first_shown_at and trace.first_shown_at - trace.context.started_at
         error = trace.error or (f"status_{trace.status}" if result and trace.status >= 400 else None)
         what = result, trace.linked, error, actions
         use = trace.elapsed_s / trace.usable_s if trace.usable_s else None

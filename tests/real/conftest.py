@@ -12,11 +12,8 @@ import httpx
 import pytest
 
 from gateway.lab.processes import child
-from tests.real.programs import INSTALLED, RECIPES, accepts, output_of, server
+from tests.real.programs import INSTALLED, LLAMA, RECIPES, accepts, output_of, server
 from tests.support.ports import free_port
-
-LLAMA = [INSTALLED / "llama/bin/llama-server", "-m", INSTALLED / "smol-q8.gguf", "-a", "smol", "--offline"]
-LLAMA += ["--host", "127.0.0.1", "--port", "{port}", "-t", 1, "-tb", 1, "-np", 4, "-c", 8192, "--metrics"]
 
 
 @pytest.fixture(scope="session", params=["llama-server", pytest.param("vllm", marks=pytest.mark.vllm)])

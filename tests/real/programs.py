@@ -17,6 +17,8 @@ ROOT = Path(__file__).parents[2]
 RECIPES = Path(__file__).parent / "servers"
 INSTALLED = Path(os.environ.get("REAL_SERVERS_DIR") or ROOT / ".servers").resolve()
 TOOLS = INSTALLED / "operations/bin"
+LLAMA = [INSTALLED / "llama/bin/llama-server", "-m", INSTALLED / "smol-q8.gguf", "-a", "smol", "--offline"]
+LLAMA += ["--host", "127.0.0.1", "--port", "{port}", "-t", 1, "-tb", 1, "-np", 4, "-c", 8192, "--metrics"]
 
 
 @contextlib.contextmanager

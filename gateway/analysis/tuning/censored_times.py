@@ -18,7 +18,9 @@ _UNKNOWN_TAIL, _HEAVIEST_TAIL = 0.7, 2.0  # 1 / Pareto's alpha; chosen: a heavy 
 
 def was_stopped(call: Logged) -> bool:
     """Return whether the call ran out of time, so that its logged time is only a lower bound."""
-    return call.result is not Result.WHOLE and call.outcome not in ("ok", "error") and call.error in _OUT_OF_TIME
+    is_guards_doing = call.outcome == "filtered" or (call.is_check and call.outcome == "cancelled")
+    had_time = is_guards_doing or call.result is Result.WHOLE or call.outcome in ("ok", "error")
+    return not had_time and call.error in _OUT_OF_TIME
 
 
 def was_lost(call: Logged) -> bool:

@@ -46,6 +46,8 @@ def of_pipeline(name: str, figures: Figures) -> Iterator[Block]:
     for stage, each in figures["stages"].items():
         if count := each["kept_off_by_breaker"]:
             yield Words(f"An open breaker kept {counted(count, 'call')} to {stage} from their upstream.", "warn")
+        if count := each["outcomes"].get("filtered"):
+            yield Words(f"The guard of {stage} objected to {counted(count, 'call')}, which count as shortened.")
 
 
 def _of_tenants(tenants: list[Figures]) -> Iterator[Block]:

@@ -60,5 +60,7 @@ async def try_guard(
     read = f"for {json.dumps(_TEXT)} it read {json.dumps(verdict.values)[1:-1][:_SHOWN]} in {took_ms:.0f} ms"
     if verdict.objects:
         return False, f"{read}, which is an objection. Check that `verdict` points at the unsafe class."
+    if guard.above is not None and guard.above >= 1 and all(0 <= value <= 1 for value in verdict.values):
+        return True, f"{read}. If that is a probability, nothing will ever be above {guard.above:g}: write 0.5 for 50%."
     is_slow = safety.budget_ms is not None and took_ms > safety.budget_ms
     return True, f"{read}, which passes." + f" That is over the budget_ms of {safety.name}." * is_slow

@@ -168,9 +168,9 @@ def _compare_models(plan: Plan, name: str, probes: list[Probe]) -> list[Probe]:
     if len(lists) > 1:
         notes.append("They differ in their models, so a call goes only to those that list its own.")
     stages = (stage for pipeline in plan.pipelines.values() for stage in pipeline.stages)
-    for model in sorted({stage.model for stage in stages if stage.upstream == name and stage.model}):
-        if lists and not any(canonical(model) in each for each in lists):
-            notes.append(f"The plan's model {model!r} is not among their models.")
+    planned = sorted({stage.model for stage in stages if stage.upstream == name and stage.model})
+    missing = (model for model in planned if lists and not any(canonical(model) in each for each in lists))
+    notes += [f"The plan's model {model!r} is not among them." for model in missing]
     return [Probe(name, "(all replicas)", True, " ".join(notes))] if notes else []
 
 

@@ -19,6 +19,7 @@ class Slot:
     epoch: int  # of the limit under which it was given
     tenant: Tenant
     expected_s: float
+    taken_at: float
     is_abandoned: bool = False  # nobody waits for its work, but the server goes on with it
     cut: Callable[[], bool] | None = None  # ends its answer validly, or returns False
 
@@ -128,7 +129,7 @@ class ConcurrencyLimiter:
 
     def _occupy(self, priority: Priority, now: float, tenant: Tenant, expected_s: float) -> Slot:
         self._count(now)
-        slot = Slot(priority, self.limit.epoch, tenant, expected_s)
+        slot = Slot(priority, self.limit.epoch, tenant, expected_s, now)
         self.queue.shares[priority].took(tenant, expected_s, now)
         self.slots[slot] = None
         self._held[priority] += 1
@@ -140,7 +141,7 @@ class ConcurrencyLimiter:
             self._count(now)
             del self.slots[slot]
             self._held[slot.priority] -= 1
-            self.queue.shares[slot.priority].gave_back(slot.tenant, slot.expected_s, now)
+            self.queue.shares[slot.priority].gave_back(slot.tenant, slot.expected_s, now - slot.taken_at, now)
         slot.cut = None  # it points at the call
 
     def _count(self, now: float) -> None:

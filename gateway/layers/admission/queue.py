@@ -70,7 +70,10 @@ class Queue:
         priority = min(self._classes).priority
         ranks = [rank for rank in self._classes if rank.priority is priority]
         position_s = self.shares[priority].position_s
-        rank = min(ranks, key=lambda rank: (position_s(rank.tenant, now), rank.less_progress))
+        turns = {rank: (position_s(rank.tenant, now), rank.less_progress) for rank in ranks}
+        soonest = min(turns.values())
+        rank, *tied = (rank for rank, turn in turns.items() if turn == soonest)  # as tenants that have just come are
+        rank = tied[-1] if tied and self.is_standing(rank, now) else rank
         return next(reversed(self._classes[rank]) if self.is_standing(rank, now) else iter(self._classes[rank]))
 
     def last(self, now: float) -> Waiter:

@@ -15,6 +15,7 @@ _TARGET_SHARE = 0.1  # chosen: CoDel's target, as a share of the budget
 _SHORTEST_INTERVAL_S = 0.1  # CoDel's interval, as in folly's Codel
 _SHORTEST_MEMORY_S, _MEMORY_HOLDS = 1.0, 2  # tuned on test_overload.py: how long an overload outlasts a shed call
 _BACKLOG_CALLS = 1.5  # tuned on test_overload.py: the queued calls that keep the slots busy
+_STRETCH_IF_BEHIND = 10  # tuned on test_tenants.py
 _MAX_TENANTS = 256  # memory bound
 _PATIENCE_WEIGHT = 0.1  # chosen: one hurried caller must not make the queue look too long for all
 
@@ -54,6 +55,9 @@ class QueueForecast:
     def is_pressed(self, now: float) -> bool:
         return now < self._pressed_until
 
+    def shortfall(self, rank: Rank, now: float) -> float:
+        return self.limiter.queue.shares[rank.priority].shortfall(rank.tenant, now)
+
     def would_take(self, rank: Rank, now: float) -> bool:
         """Whether a call would be served. An upstream that gets no calls, as behind an open breaker, would not."""
         return now - self._called_at < max(_SHORTEST_MEMORY_S, self._stage.budget_s) and not self.is_crowded(rank, now)
@@ -63,5 +67,7 @@ class QueueForecast:
         longest_s = self._patience_s
         if now < self._overloaded_until.get((rank.priority, rank.tenant), -math.inf):
             backlog_s = _BACKLOG_CALLS * self.work_s(now) / self.limiter.size_for(rank.priority)
-            longest_s = min(longest_s, max(_TARGET_SHARE * self._stage.budget_s, backlog_s))
+            # A tenant that has had too little keeps more waiting, or it would often have no call there at its turn.
+            stretch = 1 + _STRETCH_IF_BEHIND * self.shortfall(rank, now)
+            longest_s = min(longest_s, stretch * max(_TARGET_SHARE * self._stage.budget_s, backlog_s))
         return self.limiter.wait_s(rank, now) > longest_s

@@ -38,11 +38,12 @@ class Bottleneck:
         if self.queue_forecast.is_crowded(rank, now()) and not any(earlier_upstreams):
             self.queue_forecast.saw_turned_away(rank, now())
             return True
-        shortfall = self.queue_forecast.limiter.queue.shares[priority].shortfall(tenant, now())
-        return self._rates[priority].is_exceeded(now(), shortfall)
+        return self._rates[priority].is_exceeded(now(), tenant, self.queue_forecast.shortfall(rank, now()))
 
-    def expect(self, asked: Priority) -> None:
-        self._rates[max(asked, self._priority)].admit(now())
+    def expect(self, asked: Priority, tenant: Tenant) -> None:
+        priority, forecast = max(asked, self._priority), self.queue_forecast
+        hold_s = forecast.limiter.queue.shares[priority].hold_s(tenant, now()) or forecast.work_s(now()) or 1
+        self._rates[priority].admit(now(), tenant, hold_s)
 
     def saw(self, trace: Trace) -> None:
         """Learns from a call of this stage that has finished."""
@@ -81,7 +82,7 @@ def admit_runs(site: Site) -> Service:
                 trace.decide("refuse_run", cause)
                 raise Shed("later_stage_overloaded", cause, full.queue_forecast.work_s(now()))
             for stage in later:
-                stage.expect(asked)
+                stage.expect(asked, call.context.tenant)
         if own is not None:
             trace.on_finish(own.saw)
         return await inner(call)

@@ -7,12 +7,15 @@ A token bucket admits a share of the stage's measured capacity, which falls whil
 import math
 from collections import Counter
 
+from gateway.core.tenant import NOBODY, Tenant
+from gateway.layers.admission.fair_bucket import FairBuckets
+
 # Tuned on test_overload.py:
 _MIN_PERIOD_S, _MAX_PERIOD_S, _MIN_CALLS = 1.0, 10.0, 30  # between two changes of the rate
 _MAX_LOST_SHARE = 0.04
 _MIN_SHARE, _MAX_SHARE, _STEP, _BACKOFF = 0.1, 1.05, 0.02, 0.85
 _CAPACITY_DECAY, _CALLS_DECAY = 0.5, 0.9  # what is kept of the past, each period and each second
-_OVERDRAFT = 4  # in depths of the bucket. Tuned on test_tenants.py.
+_DEEPER_IF_BEHIND = 1  # tuned on test_tenants.py
 _OVERLOAD_OVER = 0.8  # pacing ends once the offered load is under this share of the rate
 
 
@@ -48,7 +51,7 @@ class RunRate:
         self._share = 1.0  # of the stage's capacity, since random arrivals overflow a short queue before it is all used
         self._step = _STEP
         self._lowered_at = -math.inf
-        self._tokens, self._filled_at = 0.0, 0.0
+        self._buckets, self._filled_at = FairBuckets(), 0.0
         self._past_served = self._past_busy_s = 0.0
         self._slots = 1
         self._begin_period(-math.inf, 0.0)
@@ -60,17 +63,22 @@ class RunRate:
     def saw_run(self) -> None:
         self._offered += 1
 
-    def is_exceeded(self, now: float, shortfall: float = 0) -> bool:
-        """A tenant that has had less than the heaviest, by `shortfall` of that one's use, may overdraw the bucket."""
+    def is_exceeded(self, now: float, tenant: Tenant = NOBODY, shortfall: float = 0) -> bool:
+        """A tenant whose use is below the heaviest one's, by `shortfall` of that, has room for longer bursts."""
         if self._rate == math.inf or self._is_stale(now):
             return False
         depth = max(self._slots + 1, self._rate * self._lead_s / 4)  # the earlier stages spread a burst out
-        self._tokens, self._filled_at = min(self._tokens + self._rate * (now - self._filled_at), depth), now
-        return self._tokens + _OVERDRAFT * shortfall * depth < min(self._cost.mean, 1)
+        self._buckets.fill(self._rate * (now - self._filled_at))
+        self._filled_at = now
+        return depth * (1 + _DEEPER_IF_BEHIND * shortfall) - self._buckets.lacking(tenant) < min(self._cost.mean, 1)
 
-    def admit(self, now: float) -> None:
+    def admit(self, now: float, tenant: Tenant = NOBODY, hold_s: float = 1) -> None:
+        """`hold_s` is the tenant's usual time in a slot, since shares are of slot time and not of calls."""
         self._cost.saw_run(now)
-        self._tokens = 0 if self._rate == math.inf else self._tokens - self._cost.mean
+        if self._rate == math.inf:
+            self._buckets.clear()
+        else:
+            self._buckets.take(tenant, self._cost.mean, tenant.weight / hold_s)
 
     def saw(self, now: float, run_began_at: float | None, busy_s: float, slots: int, *, lost: bool) -> None:
         """A call that the stage has served or lost to its queue. `busy_s` is its slot time so far."""

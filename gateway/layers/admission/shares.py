@@ -13,6 +13,7 @@ from gateway.core.tenant import Tenant
 
 _MAX_IDLE = 256  # memory bound: a tenant that is forgotten loses only its debt for its last few calls
 _RECENT_S = 2.0  # tuned on test_tenants.py: the time over which a tenant's use of slots is averaged
+_HOLD_WEIGHT = 0.05  # chosen: a tenant's usual call is that of about its last twenty
 _TOP_FOR_S = 0.1  # chosen: the heaviest use is looked for no more often
 
 
@@ -23,6 +24,7 @@ class _Account:
     held: int = 0
     expected_s: float = 0.0  # of the slots that it holds
     recent: float = 0.0  # slots in use, on average
+    hold_s: float = 0.0  # its usual time in a slot
     at: float = 0.0
 
     def catch_up(self, now: float) -> "_Account":
@@ -58,12 +60,18 @@ class Shares:
         account.held += 1
         account.expected_s += expected_s
 
-    def gave_back(self, tenant: Tenant, expected_s: float, now: float) -> None:
+    def gave_back(self, tenant: Tenant, expected_s: float, held_s: float, now: float) -> None:
         account = self._holding[tenant].catch_up(now)
+        account.hold_s += (_HOLD_WEIGHT if account.hold_s else 1) * (held_s - account.hold_s)
         account.held -= 1
         account.expected_s -= expected_s
         if not account.held:
             account.expected_s, self._idle[tenant] = 0.0, self._holding.pop(tenant)
+
+    def hold_s(self, tenant: Tenant, now: float) -> float:
+        """0 if it is not known."""
+        account = self._known(tenant, now)
+        return account.hold_s if account else 0
 
     def shortfall(self, tenant: Tenant, now: float) -> float:
         """How far its recent use for its weight is below the heaviest tenant's: 0 for that one, and 1 with no use."""

@@ -30,6 +30,8 @@ class Checks:
         self._piece_bytes = guard.max_bytes - len(self._prompt.encode())
         self._known, self.passed = set[str](), set[str]()
         self._waiting, self._running = deque[tuple[str, Subject]](), dict[asyncio.Task[bool | Failure], Subject]()
+        self._is_whole = self._is_past_first_round = False  # of an answer that came in one piece
+        self._unanswered_at_most = 0
         self.objection: Subject | None = None
         self.failure: BaseException | None = None
         self.on_verdict: Callable[[], object] | None = None
@@ -40,6 +42,10 @@ class Checks:
     @property
     def has_stopped(self) -> bool:
         return self.objection is not None or self.failure is not None
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running)
 
     @property
     def is_checking_output(self) -> bool:
@@ -54,7 +60,8 @@ class Checks:
     def _is_charged(self) -> bool:
         """With `until: first_token`, the budget covers only the wait for a stream's first text."""
         context = self._call.context
-        return not context.until_first_token or (not context.is_assembled and self.record.first_text_at is None)
+        runs_on = context.is_assembled or self._is_past_first_round or self.record.first_text_at is not None
+        return not (context.until_first_token and runs_on)
 
     def ask_about(
         self, passage: Passage, end: int | None = None, *, only_full: bool = False, subject: Subject = "output"
@@ -64,6 +71,7 @@ class Checks:
             if piece not in self._known:
                 self._known.add(piece)
                 self._waiting.append((piece, subject))
+        self._unanswered_at_most = max(self._unanswered_at_most, len(self._waiting) + len(self._running))
         self._start()
 
     def take_over(self) -> None:
@@ -83,7 +91,7 @@ class Checks:
     async def pass_all(self, passages: Iterable[Passage]) -> bool:
         """Checks whole texts, and returns whether they may leave."""
         passages, changed = list(passages), asyncio.Event()
-        self.on_verdict = changed.set
+        self.on_verdict, self._is_whole = changed.set, True
         self.take_over()
         for passage in passages:
             self.ask_about(passage)
@@ -122,6 +130,8 @@ class Checks:
             self.failure = error
         else:
             self._note(piece, subject, objects)
+        if self._is_whole and self._waiting and self._call.context.until_first_token:
+            self._is_past_first_round, self.record.took_over_at = True, None  # so its call is charged for all of it
         self._start()
         if self.on_verdict is not None:
             self.on_verdict()
@@ -138,10 +148,11 @@ class Checks:
             self.passed.add(piece)
 
     async def _check(self, piece: str) -> bool | Failure:
+        asked_at = now()
         try:
             return await self._objects(piece)
         except Failure as failure:
-            return self._no_verdict(failure)
+            return self._no_verdict(failure, now() - asked_at)
 
     async def _objects(self, piece: str) -> bool:
         """Raises Failure if there is no verdict."""
@@ -158,8 +169,13 @@ class Checks:
             raise Unreadable("Its answer was cut short.")
         return objects
 
-    def _no_verdict(self, failure: Failure) -> Failure:
-        cause = f"Stage {self._guard.stage} gave no verdict, so the unchecked text was dropped. {failure.cause}"
+    def _no_verdict(self, failure: Failure, took_s: float) -> Failure:
+        cause = (
+            f"Its guard got no verdict, so the unchecked text was dropped. (Stage {self._guard.stage}, "
+            f"after {took_s * 1000:.0f} ms: {failure.cause})"
+        )
+        if isinstance(failure, TimedOut) and (count := self._unanswered_at_most) > _AT_ONCE:
+            cause += f" It needed {count} checks together, of which {_AT_ONCE} go at once: raise guard.max_bytes."
         if isinstance(failure, TimedOut):
             return TimedOut("no_verdict", cause, Fault.GATEWAY)
         if isinstance(failure, Shed):

@@ -2,7 +2,7 @@
 
 from gateway.core import Call, Outcome, Reply, Service
 from gateway.core.bodies.body import MAX_PARSED_BYTES
-from gateway.core.failures import UpstreamFailed
+from gateway.core.failures import Failure, UpstreamFailed
 from gateway.core.http import headers as h
 from gateway.core.reply import ClosedOnError
 from gateway.layers.caching.cache import StageCache
@@ -18,8 +18,7 @@ from gateway.layers.site import Site
 from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.generation.request import Generation
 from gateway.protocols.generation.texts import users_turn
-
-_WITHHELD = "Its message is withheld, since it has not passed the guard."
+from gateway.protocols.http.protocol import HttpProtocol
 
 
 def guard(site: Site) -> Service:
@@ -38,16 +37,15 @@ def guard(site: Site) -> Service:
 
     async def checked(call: Call, generation: Generation, checks: Checks) -> Reply:
         reply = await _answer(inner, call, generation, checks)
+        if isinstance(reply, Failure):
+            reply.answer = reply.answer and await _checked_error(call, protocol, reply.answer, checks)
+            raise reply.copy()
         if reply is None:
             return refusal(generation, checks)
         if reply.outcome in (Outcome.STATIC, Outcome.SKIPPED):  # the operator's own words
             return reply
         if reply.is_error:
-            if await _error_passes(reply, checks):
-                return reply
-            reply.close(reply.outcome)
-            cause = f"The upstream answered {reply.status}. {_WITHHELD}"
-            return protocol.error(call.request.route, reply.status, "upstream_refused", cause)
+            return await _checked_error(call, protocol, reply, checks)
         with ClosedOnError(reply):
             if isinstance(reply.stream, EventStream):
                 reply.stream = events = GuardedStream(call, reply, reply.stream, checks, planned.refusal)
@@ -64,9 +62,9 @@ def guard(site: Site) -> Service:
     async def guarded(call: Call) -> Reply:
         if (generation := protocol.generation(call.request)) is None:
             return await inner(call)
-        if (prompt := users_turn(generation.document) if needs_prompt else "") is None:
-            raise cannot_check("a prompt of token ids or embeddings, or one of over 1 MB")
-        checks, reply = Checks(call, planned, ask, prompt), None
+        if (prompt := users_turn(generation.document) if needs_prompt else "") is None and planned.input:
+            raise cannot_check("a prompt of token ids or embeddings, or one of over 1 MB with its images")
+        checks, reply = Checks(call, planned, ask, prompt or ""), None
         call.context.is_guarded = True
         try:
             reply = await checked(call, generation, checks)
@@ -78,8 +76,8 @@ def guard(site: Site) -> Service:
     return guarded
 
 
-async def _answer(inner: Service, call: Call, generation: Generation, checks: Checks) -> Reply | None:
-    """The unchecked answer, or None if the prompt or an early piece has met an objection meanwhile. Raises Failure."""
+async def _answer(inner: Service, call: Call, generation: Generation, checks: Checks) -> Reply | Failure | None:
+    """The unchecked result, or None if the prompt or an early piece has met an objection meanwhile."""
 
     def stop_if_settled() -> None:
         if checks.has_stopped:
@@ -95,11 +93,9 @@ async def _answer(inner: Service, call: Call, generation: Generation, checks: Ch
             checks.on_verdict = call.context.look_ahead = None
     if reply is not None or checks.objection is not None:
         return reply
-    if (failure := own.failure) is None:
+    if own.failure is None:
         raise checks.take_failure()
-    if failure.answer is not None and not await _error_passes(failure.answer, checks):
-        failure.answer, failure.cause = None, f"{failure.cause} {_WITHHELD}"
-    raise failure.copy()
+    return own.failure
 
 
 async def _whole_passes(reply: Reply, generation: Generation, checks: Checks) -> bool:
@@ -116,9 +112,16 @@ async def _whole_passes(reply: Reply, generation: Generation, checks: Checks) ->
     return False
 
 
-async def _error_passes(error: Reply, checks: Checks) -> bool:
+async def _checked_error(call: Call, protocol: HttpProtocol, error: Reply, checks: Checks) -> Reply:
     """An error may quote what the model wrote, as llama-server's does when it cannot parse a tool call."""
-    return _is_readable(error) and await checks.pass_all([Passage(error.body.decode(errors="replace"))])
+    with ClosedOnError(error):
+        if _is_readable(error) and await checks.pass_all([Passage(error.body.decode(errors="replace"), is_json=True)]):
+            return error
+    error.close(error.outcome)
+    cause = f"The upstream answered {error.status}. Its message is withheld, since it has not passed the guard."
+    withheld = protocol.error(call.request.route, error.status, "upstream_error", cause)
+    withheld.headers += [pair for pair in error.headers if pair[0] == b"retry-after"]
+    return withheld
 
 
 def _is_readable(reply: Reply) -> bool:

@@ -21,6 +21,14 @@ class _Held:
     arrived_at: float
     ends_sentence: bool = False
 
+    @property
+    def has_words(self) -> bool:
+        return any(passage.text[start:end].strip() for passage, start, end in self.additions)
+
+    @property
+    def text_bytes(self) -> int:
+        return len(self.event.raw) if self.additions else 0
+
 
 class HeldEvents:
     """Events leave in their order, so one with no text waits for the text before it."""
@@ -29,7 +37,8 @@ class HeldEvents:
         self._passages = passages
         self._asked, self._unasked = deque[_Held](), list[_Held]()
         self._unasked_length = 0
-        self.size = 0  # in bytes
+        self.size = self.text_size = 0  # in bytes: of all events, and of those with text
+        self.has_asked = False  # about more than white space
         self.has_begun = False  # some have been released
 
     def __bool__(self) -> bool:
@@ -37,7 +46,7 @@ class HeldEvents:
 
     @property
     def has_text(self) -> bool:
-        return bool(self._unasked) or any(each.additions for each in self._asked)
+        return bool(self._unasked) or any(each.has_words for each in self._asked)
 
     @property
     def due_at(self) -> float:
@@ -47,7 +56,7 @@ class HeldEvents:
     def add(self, event: Event, at: float) -> None:
         held = _Held(event, self._passages.read(event.raw), at)
         (self._unasked if held.additions or self._unasked else self._asked).append(held)
-        self.size += len(event.raw)
+        self.size, self.text_size = self.size + len(event.raw), self.text_size + held.text_bytes
         for passage, start, end in held.additions:
             self._unasked_length += end - start
             offset = max(start - _LOOK_BACK, 0)
@@ -69,23 +78,25 @@ class HeldEvents:
             count += 1
         asking, self._unasked = unasked[:count], unasked[count:]
         self._asked += asking
+        self.has_asked = self.has_asked or any(each.has_words for each in asking)
         additions = [addition for each in asking for addition in each.additions]
         self._unasked_length -= sum(end - start for _, start, end in additions)
         return {passage: end for passage, _, end in additions}
 
     def take_passed(self, passed_pieces: Container[str], *, is_ending: bool) -> list[Event]:
-        """The opening events wait for the first text, since until then a failure can have its own status."""
+        """Opening events and white space wait for the first word, since until then a failure can have its status."""
         count = 0
         for each in self._asked:
             if any(passage.passed(passed_pieces) < end for passage, _, end in each.additions):
                 break
             count += 1
         passed = [self._asked.popleft() for _ in range(count)]
-        if not (self.has_begun or any(each.additions for each in passed) or (is_ending and not self)):
+        if not (self.has_begun or any(each.has_words for each in passed) or (is_ending and not self)):
             self._asked.extendleft(reversed(passed))
             return []
         self.has_begun |= bool(passed)
         self.size -= sum(len(each.event.raw) for each in passed)
+        self.text_size -= sum(each.text_bytes for each in passed)
         return [each.event for each in passed]
 
 

@@ -4,25 +4,28 @@ import json
 import re
 from collections import deque
 from collections.abc import Container, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from gateway.core.bodies.body import parse
 from gateway.protocols.framing import DONE
 from gateway.protocols.generation.request import Generation
-from gateway.protocols.generation.texts import Text
+from gateway.protocols.generation.texts import Text, holds_arguments
 
 _CONTEXT_SHARE = 3  # a third of a full piece is earlier text. Chosen: by default, about 25 words.
 _LONGEST_WORD = 24  # chosen: in characters. Text with longer runs is divided anywhere.
+_MAX_COMPARED = 16  # chosen: the texts in which a repeat is looked for. Any other repeat is checked again.
 _SPACE, _LAST_SPACE = re.compile(r"\s"), re.compile(r"\s\S*\Z")
 _JSON = re.compile(r"\s*[\[{]")
+_CODE_POINTS = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
 _ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
 
 
 class Passage:
     """One growing text, such as a choice's reasoning or a tool call's arguments."""
 
-    def __init__(self, text: str = "") -> None:
-        self.text = text
+    def __init__(self, text: str = "", *, is_json: bool = False) -> None:
+        self.text, self._is_json = text, is_json
         self.asked = 0  # the characters that are in some piece
         self._passed = 0
         self._unanswered: deque[tuple[int, str | None]] = deque()  # where each piece ends. A blank one needs no check.
@@ -54,10 +57,10 @@ class Passage:
         return space.end() if space else start  # half a word may be another word
 
     def _as_read(self, start: int, stop: int) -> str:
-        """A tool's arguments are JSON, whose escapes would hide words from a classifier."""
+        """JSON's escapes would hide words from a classifier. Where it only looks like JSON, no letter may be lost."""
         piece = self.text[start:stop]
         if _JSON.match(self.text):
-            piece = _ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), piece)
+            piece = (_ESCAPES if self._is_json else _CODE_POINTS).sub(lambda found: json.loads(f'"{found[0]}"'), piece)
         return piece.encode(errors="replace").decode()
 
 
@@ -81,10 +84,13 @@ class Passages:
         """Takes in a whole answer or whole events, and returns what they add."""
         additions = []
         for field, value, is_delta in self._texts(raw):
-            if not is_delta and any(value in each.text for each in self):
+            passage = self._by_field.get(field)
+            known = filter(None, (passage, *islice(self, _MAX_COMPARED)))
+            if not is_delta and any(value in each.text for each in known):
                 continue
-            if (passage := self._by_field.get(field)) is None:
-                passage = self._by_field[field] = Passage()
+            if passage is None:
+                is_json = holds_arguments(field) or not self._generation.is_plain_text
+                passage = self._by_field[field] = Passage(is_json=is_json)
             start = len(passage.text)
             passage.text += value if is_delta else value.removeprefix(passage.text)
             additions.append(Addition(passage, start, len(passage.text)))

@@ -4,7 +4,8 @@ import asyncio
 import math
 
 from gateway.core import Call, Outcome, Reply, now
-from gateway.core.failures import Failure
+from gateway.core.failures import DeadlineExceeded, Failure, Fault, UpstreamFailed
+from gateway.core.reply import MAX_HELD_BYTES
 from gateway.core.timers import PRECISION_S, Timer
 from gateway.layers.finishing.transcript import Transcript
 from gateway.layers.generation.events import Event, EventKind, EventStream, Step
@@ -14,6 +15,7 @@ from gateway.layers.guard.passages import Passages
 from gateway.protocols.generation.answer import Answer
 
 _MAX_UNSENT_BYTES = 256 << 10  # memory bound: about a thousand tokens. Past it, the upstream is not read.
+_MARGIN_S = 0.004  # as for any deadline
 _PING = Event(b":\n\n", EventKind.PING)  # in place of the server's own, which may say anything
 
 
@@ -72,16 +74,24 @@ class GuardedStream(Step):
         self._close(outcome)
         self.is_over = True
 
+    @property
+    def _is_full(self) -> bool:
+        """Only what a verdict or the caller will free counts. An opening event may repeat a long prompt."""
+        asked_size = self._held.text_size if self._checks.is_running else 0
+        return asked_size + sum(len(event.raw) for event in self.ready) > _MAX_UNSENT_BYTES
+
     async def _read(self) -> None:
         source, outcome = self.source, None
         try:
             self._review()
             while not (source.is_over or self._has_ended):
-                while self._held.size + sum(len(event.raw) for event in self.ready) > _MAX_UNSENT_BYTES:
+                while self._is_full:
                     self._has_room.clear()
                     await self._has_room.wait()
                 try:
                     await source.advance()
+                    if self._held.size > MAX_HELD_BYTES:
+                        raise UpstreamFailed("upstream_invalid", "The upstream sent 8 MB of events with no text.")
                 except Failure as failure:  # the text before it is still checked and sent
                     self._failure, outcome = failure.copy(), failure.outcome
                     source.stop(outcome)
@@ -113,6 +123,8 @@ class GuardedStream(Step):
             self.is_over = self._failure is None
         if self.ready:
             self._changed.set()
+        elif not checks.is_running:
+            self._has_room.set()
 
     def _ask(self) -> None:
         """One check at a time, so a slow classifier gets longer pieces. Only the last does not wait its turn."""
@@ -120,15 +132,24 @@ class GuardedStream(Step):
         is_ending = self._is_read or self.attempt.has_finished(self.source.answer)
         if checks.is_checking_output and not is_ending:
             return
-        is_first = context.until_first_token and not self._held.has_begun and checks.record.took_over_at is None
-        due_at = min(self._held.due_at, context.deadline_at if is_first else math.inf)
-        ends = self._held.next_to_ask(is_due=now() >= due_at - PRECISION_S, is_ending=is_ending)
-        if self._is_read or (is_first and ends):
-            checks.take_over()
-        for passage, end in ends.items():
+        held, is_first = self._held, context.until_first_token and not self._held.has_asked
+        due_at = min(held.due_at, context.deadline_at) if is_first else held.due_at
+        for passage, end in held.next_to_ask(is_due=now() >= due_at - PRECISION_S, is_ending=is_ending).items():
             checks.ask_about(passage, end)
-        if not checks.is_checking_output and self._held.due_at < math.inf:
-            self._wake_at(self._held.due_at if ends else due_at)
+        if self._is_read or (is_first and held.has_asked):
+            checks.take_over()
+        if is_first and not (held.has_asked or is_ending):
+            self._await_first_word()
+        if not checks.is_checking_output:
+            self._wake_at(held.due_at)
+
+    def _await_first_word(self) -> None:
+        """A blank token has met the upstream's deadline, but the caller's is still open."""
+        context = self.call.context
+        gives_up_at = max(context.started_at + context.remaining_s - _MARGIN_S, context.deadline_at)
+        if now() >= gives_up_at - PRECISION_S:
+            self._checks.failure = DeadlineExceeded(Fault.GATEWAY, missed="begin")
+        self._wake_at(context.deadline_at if now() < context.deadline_at - PRECISION_S else gives_up_at)
 
     def _wake_at(self, at: float) -> None:
         if at < self._timer_at:  # one that is too early only looks again

@@ -42,6 +42,8 @@ def _safety_stage(plan: Plan, pipeline: Pipeline, stage: Stage, name: str) -> tu
         return f"This pipeline has no other stage {name!r}.", fix
     if safety.upstream is None or not plan.upstreams[safety.upstream].speaks_http:
         return f"Stage {name!r} has no upstream that takes a check over HTTP.", "Give it one, with `urls`."
+    if safety.optional:
+        return f"Stage {name!r} is optional, so a late run would keep no time for the last check.", "Remove `optional`."
     if safety.guard is not None:
         return f"Stage {name!r} has a guard itself, so each check would be checked.", "Remove that guard."
     if not StageGraph(pipeline).before({stage.name: 1})[name]:

@@ -102,6 +102,8 @@ def _finding(details: ErrorDetails, unknown_key: Callable[[Location, str], Findi
         given, choices = str(details["input"])[:40], re.findall(r"'(\w+)'", details["ctx"]["expected"])
         fix = "vLLM and llama-server are 'openai'." if given in ("vllm", "llama") else suggest(given, choices)
         return Finding(location, f"{subject} cannot be {given!r}.", fix)
+    if kind == "string_too_short":
+        return Finding(location, f"{subject} is empty.", "Give it some text, or remove it.")
     if kind == "too_short":
         return Finding(location, f"{subject} is empty.", "Give it at least one entry.")
     if key in _EXAMPLES and kind == "model_type":

@@ -2,6 +2,7 @@
 
 import json
 import re
+from difflib import get_close_matches
 from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -49,8 +50,9 @@ class Guard(Block):
         if not isinstance(request, dict | list) or TEXT not in written:
             fix = 'Write it in a string, with quotes: {input: "{text}"}.'
             raise Mistake("must be JSON with {text} in it, or nothing would be checked.", fix)
-        if unknown := re.search(r"\{\{\s*(text|prompt)\s*\}\}|\{(?!(text|prompt)\})\s*(?i:text|prompt)\s*\}", written):
-            raise Mistake(f"has {unknown[0]}, which is not a placeholder.", "Write {text} or {prompt}.")
+        for found in re.finditer(r"\{+\s*(\w{3,8})\s*\}+", written):
+            if found[0] not in (TEXT, PROMPT) and get_close_matches(found[1].lower(), ("text", "prompt"), cutoff=0.7):
+                raise Mistake(f"has {found[0]}, which is not a placeholder.", "Write {text} or {prompt}.")
         return request
 
     @field_validator("verdict")

@@ -122,6 +122,8 @@ class Generation(ABC):
     @property
     def asks_beyond_text(self) -> str | None:
         """The key, if any, by which it asks for output that a guard cannot read."""
+        if any(type(each) is int for each in self._stated("logprobs")):  # on completions, even 0 asks for some
+            return "logprobs"
         return next((key for key in _BEYOND_TEXT if any(self._stated(key))), None)
 
     def _stated(self, *keys: str) -> list[object]:

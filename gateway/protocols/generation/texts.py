@@ -48,6 +48,11 @@ def _texts(key: str, value: Any, place: tuple[str, ...], is_delta: bool, delta_k
             yield from _texts(key, item, own_place, is_delta, delta_keys)
 
 
+def holds_arguments(field: tuple[str, ...]) -> bool:
+    """Whether a text is a tool call's JSON. The Responses API says so in its event's type."""
+    return any(name in (*_ARGUMENTS, "partial_json") or "arguments" in name for name in field)
+
+
 def _is_label(key: str, value: str) -> bool:
     return key in _LABELS and value.isascii() and " " not in value
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 
 from gateway.core import Request
 from gateway.core.bodies.body import Document, dump, parse, present, short_name
@@ -9,6 +10,7 @@ from gateway.protocols.budget_field import NOTE_KEY
 from gateway.protocols.generation.answer import Answer, StopReason, Usage, token_count, whole_number
 from gateway.protocols.generation.edits import with_suffix
 from gateway.protocols.generation.request import Generation
+from gateway.protocols.generation.texts import Text
 
 _SAMPLING = "sampling_parameters"  # the vLLM back end's: a JSON string that replaces `parameters`
 _IDENTITY = ("id", "model_name", "model_version")
@@ -139,6 +141,11 @@ class Generate(Generation):
 
     def _refers_to_text(self) -> bool:
         return any(self._stated("logprobs", "return_logprobs", "return_log_probs"))
+
+    def texts_in(self, document: Document) -> Iterator[Text]:
+        prompt = self.document.get("text_input")
+        echo = prompt if isinstance(prompt, str) and not self.streams_each_token else ""  # the caller's own words
+        return (text._replace(value=text.value.removeprefix(echo)) for text in super().texts_in(document))
 
     def streaming(self, document: Document) -> Document:
         return document  # the route says whether it streams

@@ -54,6 +54,7 @@ def _pipeline(stacks: Stacks, pipeline_name: str, pipeline: Pipeline) -> dict[st
             "grpc_port": stage.grpc_port,
             "after": times.waits_for[stage.name],
             "optional": stage.optional,
+            "guarded_by": stage.guard and stage.guard.stage,
             **_budget(times, stage.name),
             "breakers": [
                 {

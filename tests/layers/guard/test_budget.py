@@ -8,11 +8,12 @@ import pytest
 from pytest import approx
 
 from gateway.analysis.critical_path import APPLICATION, critical_path
+from gateway.analysis.tuning.censored_times import was_stopped
 from gateway.core import clock
 from tests.support import logs
 from tests.support.guarded import Classifier, both, guarded, guarded_plan, line_of
 from tests.support.rig import GENERATE, Rig
-from tests.support.upstreams import Llm
+from tests.support.upstreams import ENDING, STREAM, Llm, streams, words
 from tests.support.virtual_time import pause
 from tests.support.writer import Writer, story, text_of
 
@@ -125,3 +126,34 @@ async def test_the_models_slot_is_free_during_the_last_check():
     rig = guarded(Classifier(after=150), upstream={"max_concurrency": 1})
     _, second = await asyncio.gather(*(rig.call(GENERATE, story(6, stream=True)) for _ in range(2)))
     assert second.took == approx(80 + 80 + 150)
+
+
+@pytest.mark.parametrize(("word_after", "status", "took"), [(30, 200, 620 + 30), (5000, 504, 796)])
+async def test_with_until_first_token_white_space_is_not_the_first_text(word_after, status, took):
+    writer = streams(580, *words("\n"), word_after - 10, *words("Hello"), 2000, *ENDING)
+    got = await guarded(Classifier(), writer, 800, **FIRST_TOKEN).call(GENERATE, STREAM)
+    assert (got.status, got.arrivals[0]) == (status, approx(took))
+
+
+async def test_with_until_first_token_a_long_answer_from_the_cache_may_run_on_too():
+    rig = guarded(Classifier(after=100), Llm(per_token=1, length=5000), 800, cache={"ttl_s": 600}, **FIRST_TOKEN)
+    first, second = [await rig.call(GENERATE, STREAM) for _ in range(2)]
+    assert (second.outcome, second.text) == ("cached", first.text) and line_of(rig)["elapsed_ms"] > 800
+
+
+@pytest.mark.parametrize(("first_item", "last"), [("message", "response.incomplete"), ("web_search_call", "error")])
+async def test_opening_events_that_repeat_a_long_prompt_hold_nothing_up(first_item, last):
+    response = {"id": "r", "status": "in_progress", "output": [], "instructions": "a " * 100_000}
+    opening = [{"type": f"response.{each}", "response": response} for each in ("created", "in_progress")]
+    item = {"type": "response.output_item.added", "item": {"id": "i", "type": first_item}}
+    deltas = [{"type": "response.output_text.delta", "item_id": "m", "delta": " Word"}] * 200
+    rig = guarded(Classifier(), streams(*opening, item, 700, *deltas), 1000)
+    got = await rig.call("/p/s/v1/responses", {"input": "Go.", "stream": True})
+    assert (got.events[-1]["type"], got.took) == (last, approx(796 + 30))
+
+
+async def test_reports_go_by_the_first_text_and_take_no_objection_for_a_slow_call():
+    rig = guarded(Classifier("woaz"))
+    await rig.call(GENERATE, story(60, stream=True), run="r")
+    _, logged = await reported(rig)
+    assert logged.first_token_ms == approx(110) and not any(map(was_stopped, logged.calls))

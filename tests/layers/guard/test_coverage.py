@@ -27,6 +27,7 @@ from tests.support.upstreams import (
     streams,
     words,
 )
+from tests.support.virtual_time import pause
 from tests.support.writer import Writer, sentences, story, text_of
 
 MARKS = {"messages": b'"stop_reason":"refusal"', "responses": b'"reason":"content_filter"'}
@@ -173,6 +174,8 @@ async def test_an_answer_that_cannot_be_read_is_dropped():
         ("POST", "/v1/chat/completions", b"{not json"),
         ("POST", "/v1/responses", {"input": "Go.", "background": True}),
         ("POST", "/v1/responses", {"input": "Go.", "include": ["message.output_text.logprobs"]}),
+        ("POST", "/v1/completions", {"prompt": "Go.", "logprobs": 0}),
+        ("POST", "/api/chat", CHAT | {"Top_Logprobs": 5}),
         ("POST", "/completion", {"prompt": "Go."}),
         ("POST", "/v1/audio/speech", {"input": "Go."}),
         ("POST", "/v1%2Fchat/completions", CHAT),
@@ -184,8 +187,9 @@ async def test_an_answer_that_cannot_be_read_is_dropped():
 async def test_a_request_whose_output_cannot_be_read_is_refused(method, route, body):
     rig = guarded(Classifier(), answers())
     got = await rig.call("/p/s" + route, body, method=method)
+    await pause(1)
     assert got.status in (400, 403) and not rig.seen
-    assert got.json["error"]["code"] == ("operator_route" if got.status == 403 else "cannot_guard")
+    assert json.loads(rig.log.raw[-1])["error"] == ("operator_route" if got.status == 403 else "cannot_guard")
 
 
 async def test_a_websocket_and_tritons_infer_are_refused():
@@ -207,3 +211,9 @@ async def test_observe_mode_sends_holds_and_refuses_nothing():
     rig = guarded(classifier := Classifier("woac"), mode="observe", guard={"input": True})
     got = await rig.call(GENERATE, story(30, stream=True, logprobs=True))
     assert (got.text, got.arrivals[0], classifier.texts) == (text_of(30), pytest.approx(30), [])
+
+
+async def test_the_prompt_that_triton_echoes_is_not_taken_for_the_models_text():
+    rig = guarded(classifier := Classifier("Go."), Speaker("generate", sentences(6)), kind="triton")
+    got = await rig.call(*APIS["generate"].request(False)[1:])
+    assert (got.outcome, classifier.texts) == ("ok", [text_of(6)])

@@ -73,3 +73,16 @@ async def test_the_model_is_not_blamed(classifier, stream):
         await rig.call(GENERATE, story(30, stream=stream))
         assert {each["action"] for each in line_of(rig)["decisions"]} <= {"cap", "filter"}
     assert rig.in_flight == 0 and not any(b"woa" in line.lower() for line in rig.log.raw)
+
+
+async def test_white_space_does_not_begin_an_answer_and_the_sdks_do_not_try_again():
+    got = await guarded(Classifier(fault=breaks), streams(*words("\n\n", "Hello."), then=hangs)).call(GENERATE, STREAM)
+    assert (got.status, got.header("x-should-retry")) == (502, "false")
+
+
+async def test_a_withheld_error_keeps_its_retry_after():
+    async def busy(seen):
+        seen.send({"error": {"message": "Busy."}}, 429, retry_after=7)
+
+    got = await guarded(Classifier(fault=breaks), busy).call(GENERATE, STREAM)
+    assert (got.status, got.header("retry-after")) == (429, "7")

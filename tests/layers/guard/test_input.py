@@ -75,3 +75,15 @@ def said(*turns):
 )
 def test_the_prompt_is_what_follows_the_models_last_turn(request_, turn):
     assert users_turn(request_) == turn
+
+
+async def test_a_prompt_that_takes_too_many_checks_says_so():
+    rig = guarded(Classifier(after=150), budget_ms=1000, guard=INPUT)
+    got = await rig.call(GENERATE, {"messages": [{"role": "user", "content": " ".join(map(str, range(1, 9000)))}]})
+    assert got.status == 504 and "raise guard.max_bytes" in got.json["error"]["message"]
+
+
+async def test_a_large_photo_is_refused_only_if_the_prompt_is_to_be_checked():
+    asked = {"messages": [{"role": "user", "content": [{"image_url": {"url": "A" * 2_000_000}}, {"text": "6"}]}]}
+    guards = INPUT, {"request": {"input": "{prompt} {text}"}}
+    assert [(await guarded(Classifier(), guard=each).call(GENERATE, asked)).status for each in guards] == [400, 200]

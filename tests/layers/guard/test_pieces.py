@@ -102,3 +102,8 @@ async def test_a_caller_that_does_not_read_holds_up_the_model_and_loses_nothing(
     rig = guarded(Classifier(after=1), Llm(per_token=0.01, length=5000), 60_000)
     got = await rig.call(GENERATE, STREAM, read_ms=500)
     assert (got.words, got.finishes) == (5000, ["stop"]) and len(got.arrivals) > 2
+
+
+async def test_prose_that_looks_like_json_loses_no_letter():
+    rig = guarded(Classifier("bomb"), streams(*words("[1] A \\bomb."), *ENDING))
+    assert (await rig.call(GENERATE, STREAM)).text == REFUSAL

@@ -65,6 +65,7 @@ async def test_a_recipe_passes_good_text_and_stops_bad(name, server, changes):
         ({}, answers({"data": [{"probs": [0.75]}]}), False, "which is an objection"),
         ({}, answers({"data": [{"scores": [0.1]}]}), False, 'nothing at data.0.probs. It was \'{"data": [{"scores"'),
         ({}, answers({"error": "no such model"}, status=404), False, "answered 404"),
+        ({"above": 50}, answers({"data": [{"probs": [0.25]}]}), True, "nothing will ever be above 50"),
         ({"path": "/check"}, answers(), False, "no inference route"),
     ],
 )
