@@ -50,8 +50,8 @@ class Replica:
     traits: Traits = field(default_factory=Traits)
     grpc_url: str = ""  # its address for gRPC calls, if it gets any
     answered_at: float = -math.inf  # when a call last got an answer or a token, unless one has failed since
-    in_flight: int = 0
-    load: int = 0  # those of them that are a stage's work: a health check slows no answer
+    in_flight: int = 0  # callers' requests, and not the gateway's own checks and readings
+    load: int = 0  # those of them that are a stage's work: a side call slows no answer
     reported: ServerLoad | None = None
 
     def server_load(self, now: float) -> ServerLoad | None:

@@ -1,5 +1,6 @@
 """Answers "will this call finish in the time left?" for admission, retries, fallbacks and batches."""
 
+import math
 from collections.abc import Callable
 from enum import StrEnum, auto
 
@@ -36,7 +37,7 @@ def assembles(spec: GenerationSpec, generation: Generation, *, saves_cpu: bool) 
 
 
 class Forecast:
-    """What one stage has measured of one upstream."""
+    """What one stage has measured of one upstream, or of those of its replicas that have one model."""
 
     def __init__(self, protocol: HttpProtocol, spec: GenerationSpec, usable: UsableFor | None = None) -> None:
         """`usable` gives the replicas that could take a request, if their own queues are to count."""
@@ -77,12 +78,11 @@ class Forecast:
 
     def need_s(self, call: Call) -> float | None:
         """The least time in which a useful answer is likely; None while that is not known."""
-        return self._with_queue(call, self._need_s(self.wait_kind(call)))
+        return _longer(self._need_s(self.wait_kind(call)), self._least_queue_s(call))
 
-    def _with_queue(self, call: Call, need_s: float | None) -> float | None:
+    def _least_queue_s(self, call: Call) -> float:
         replicas = () if self._usable is None else self._usable(call.request)
-        queue_s = _QUEUE_DOUBT * min(map(self.queue_wait_s, replicas), default=0)
-        return max(need_s or 0, queue_s) if queue_s else need_s
+        return _QUEUE_DOUBT * min(map(self.queue_wait_s, replicas), default=0)
 
     def _need_s(self, wait: WaitKind) -> float | None:
         typical_s = self.of(wait).typical_s(now())
@@ -90,13 +90,19 @@ class Forecast:
             return typical_s
         return typical_s + (self._spec.fewest_tokens - 1) * (self.per_token.typical_s(now()) or 0)
 
-    def shortfall(self, call: Call) -> str | None:
-        """Why the call is not worth sending, if it is not."""
-        wait = self.wait_kind(call)
-        need_s, left_s = self._with_queue(call, self._need_s(wait)), call.context.deadline_at - now()
+    def shortfall(self, call: Call, first_token_s: float = math.inf) -> str | None:
+        """Why the call is not worth sending, if it is not. `first_token_s` is the longest wait for a first token."""
+        wait, queue_s = self.wait_kind(call), self._least_queue_s(call)
+        need_s, left_s = _longer(self._need_s(wait), queue_s), call.context.deadline_at - now()
+        if wait is WaitKind.FIRST_TOKEN and queue_s > first_token_s:
+            left_s = min(left_s, first_token_s)
         fits = need_s is None or need_s <= left_s
         if wait not in (WaitKind.PLAIN, WaitKind.OPENING):
             self.per_token.probes.refuses(now(), fits=fits)  # so that a faster pace ends the diversion too
         if not self.of(wait).probes.refuses(now(), fits=fits) or need_s is None:
             return None
         return f"The upstream needs about {need_s * 1000:.0f} ms and {max(left_s, 0) * 1000:.0f} ms were left."
+
+
+def _longer(need_s: float | None, queue_s: float) -> float | None:
+    return max(need_s or 0, queue_s) if queue_s else need_s

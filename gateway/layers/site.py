@@ -26,6 +26,7 @@ from gateway.store.cache import Cache
 from gateway.store.connection import Link
 from gateway.upstreams.discovery import Resolve, resolve
 from gateway.upstreams.membership import Membership
+from gateway.upstreams.per_model import ModelOf, PerModel
 from gateway.upstreams.per_replica import PerReplica
 from gateway.upstreams.replica_sets import ReplicaSet, Upstreams
 
@@ -109,6 +110,17 @@ class Site:
         owner = Owner(self.stage.pipeline, self.stage.planned.name, self.replica_set.name, self.route.repeat)
         return self.shared.registry.get(name, owner, make, (self.replica_set.members, resets_on))
 
+    def per_model(self, name: str, make: Callable[[], T], resets_on: Hashable = None) -> PerModel[T]:
+        """The same, with a value for each model if the replicas differ in them."""
+        make_all = partial(PerModel, self.replica_set.members, self._model_of, make)
+        return self.state(name, make_all, (self.route.model, resets_on))
+
+    @property
+    def _model_of(self) -> ModelOf:
+        """Gives the model that a request is for. The plan's counts, though the request may not have it yet."""
+        planned = self.route.model
+        return (lambda _: planned) if planned else protocol_of(self.upstream.kind, WireProtocol.HTTP).model
+
     @property
     def upstream(self) -> Upstream:
         return self.shared.plan.upstreams[self.route.upstream]
@@ -128,7 +140,7 @@ class Site:
     @property
     def replicas_for(self) -> Callable[[Request], list[Replica]]:
         """Gives the replicas that may have a request's model."""
-        return partial(_replicas_for, self.replica_set.members, self.protocol)
+        return partial(_replicas_for, self.replica_set.members, self.protocol.model)
 
     @property
     def limiter(self) -> ConcurrencyLimiter | None:
@@ -139,22 +151,21 @@ class Site:
         return self.shared.budget_of(self.stage)
 
     @property
-    def forecast(self) -> Forecast:
-        """The forecast for this shard or, above the shards, for the whole route."""
+    def forecasts(self) -> PerModel[Forecast]:
+        """The forecasts for this shard or, above the shards, for the whole route."""
         members = tuple(each.members for each in ([self.shard] if self.shard else self.replica_sets))
         name = "shard_forecast" if self.shard else "forecast"
         protocol = protocol_of(self.upstream.kind, WireProtocol.HTTP)  # both stacks share it
         # A call with a priority of its own does not wait for all that the server has queued.
         is_fifo = self.upstream.kind == "openai" and len(members) == 1 and "priority" not in self.upstream.forward
-        usable = partial(_usable_for, members[0], protocol, self.route.model) if is_fifo else None
+        usable = partial(_usable_for, members[0], self._model_of) if is_fifo else None
         make = partial(Forecast, protocol, self.route.generation, usable)
-        return self.state(name, make, (self.route, members, is_fifo))
+        return self.per_model(name, make, (self.route, members, is_fifo))
 
 
-def _replicas_for(members: Membership, protocol: HttpProtocol, request: Request) -> list[Replica]:
-    return members.serving(protocol.model(request)) if members.models_differ else members.replicas
+def _replicas_for(members: Membership, model_of: ModelOf, request: Request) -> list[Replica]:
+    return members.serving(model_of(request)) if members.models_differ else members.replicas
 
 
-def _usable_for(members: Membership, protocol: HttpProtocol, model: str | None, request: Request) -> list[Replica]:
-    """`model` is the plan's, since the request may not have been given it yet."""
-    return members.usable(members.serving(model) if model else _replicas_for(members, protocol, request))
+def _usable_for(members: Membership, model_of: ModelOf, request: Request) -> list[Replica]:
+    return members.usable(_replicas_for(members, model_of, request))

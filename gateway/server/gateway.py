@@ -110,6 +110,7 @@ class Gateway:
             if (sharing := self._proxy.stacks.sharing) is not None:
                 tasks.create_task(sharing.run())
                 await sharing.peers.has_tried.wait()  # or its first calls would find the whole of each limit
+            await self._proxy.stacks.upstreams.first_readings()
             self._listeners.serve(self._proxy, tasks)
             watching = self._plan_file and tasks.create_task(
                 self._plan_file.watch(self.follow, self._recorder.plan_read)

@@ -66,6 +66,7 @@ class Discovery:
         self._metadata: tuple[Service, bool] | None = None
         self._readers: dict[Replica, MetadataReader] = {}
         self._unresolved: set[str] = set()
+        self._has_resolved = asyncio.Event()
 
     def check_health(self, send: Service, config: HealthConfig) -> None:
         self._config = send, config
@@ -91,7 +92,8 @@ class Discovery:
             if state.is_new:
                 state.is_new, state.is_cold = False, bool(config.warm_up) or can_wait
         self._checkers = {
-            each: self._checkers.get(each) or HealthChecker(send, members, each, config) for each in members.replicas
+            each: self._checkers.get(each) or HealthChecker(send, members, each, config, self._readers.get(each))
+            for each in members.replicas
         }
 
     async def run(self) -> None:
@@ -102,6 +104,7 @@ class Discovery:
             while True:
                 if any(await asyncio.gather(*map(self._has_changed, named))):
                     self.update()
+                self._has_resolved.set()
                 wanted: list[HealthChecker | MetadataReader] = [*self._checkers.values(), *self._readers.values()]
                 for watcher in running.keys() - wanted:
                     running.pop(watcher).cancel()
@@ -110,6 +113,13 @@ class Discovery:
                 if not named:
                     return
                 await asyncio.sleep(RESOLVE_EVERY_S)
+
+    async def first_readings(self) -> None:
+        """Returns once `run` has tried to read each replica's models."""
+        if self._readers:
+            await self._has_resolved.wait()
+        for reader in list(self._readers.values()):
+            await reader.has_tried.wait()
 
     async def _has_changed(self, url: str) -> bool:
         """Resolves the name. If that fails it keeps its addresses, since the fault may be the resolver's."""

@@ -8,6 +8,7 @@ from gateway.core import Replica, Reply, Service, WireProtocol, grpc, now
 from gateway.core.bodies.body import dump
 from gateway.plan.schema.mechanisms import Health, WarmUp
 from gateway.upstreams.membership import Membership
+from gateway.upstreams.metadata import MetadataReader
 from gateway.upstreams.own_requests import ask_replica
 
 _WARM_UP_TIMEOUT_S = 120.0  # chosen: a first request may load a model
@@ -37,9 +38,11 @@ class HealthConfig(NamedTuple):
 
 
 class HealthChecker:
-    def __init__(self, send: Service, members: Membership, replica: Replica, config: HealthConfig) -> None:
+    def __init__(
+        self, send: Service, members: Membership, replica: Replica, config: HealthConfig, reader: MetadataReader | None
+    ) -> None:
         self._send, self._members, self._replica, self._config = send, members, replica, config
-        self._state = members.states[replica]
+        self._state, self._reader = members.states[replica], reader
         self._state.is_checked = config.health_path is not None
         self._warmed_at = now()
         self._announced = self._state.state
@@ -99,6 +102,8 @@ class HealthChecker:
         replica_state, keep_warm_s = self._state, self._config.keep_warm_s
         if replica_state.is_cold:
             if now() >= replica_state.backoff.until:
+                if self._reader is not None:  # it may have come back with other models
+                    await self._reader.read_models()
                 await self._warm()
                 if not replica_state.failed_checks:
                     self._members.admit(self._replica, now())
@@ -108,6 +113,9 @@ class HealthChecker:
     async def _warm(self) -> None:
         # A warm-up that fails keeps nothing out: the mistake may be in the plan, and real calls will tell.
         for request in self._config.warm_up:
+            model = request.document.get("model") if isinstance(request.document, dict) else None
+            if isinstance(model, str) and self._replica not in self._members.serving(model):
+                continue
             body = b"" if request.document is None else dump(request.document)
             status = await self._status_of("POST" if body else "GET", request.path, body, _WARM_UP_TIMEOUT_S)
             if status is None or status >= 400:

@@ -69,7 +69,7 @@ class Membership:
             self.states[gone].failed_checks = _FAILED_CHECKS
         self._compare_models()
 
-    def set_models(self, replica: Replica, models: frozenset[str] | None) -> None:
+    def set_models(self, replica: Replica, models: frozenset[str]) -> None:
         if models != self.states[replica].models:
             self.states[replica].models = models
             self._compare_models()
@@ -121,10 +121,10 @@ class Membership:
             home = self._sequences[sequence] = max(weights, key=weights.__getitem__)
         return home
 
-    def likely_to_have(self, stored_id: str) -> list[Replica]:
-        """All replicas, the likeliest first. One that is ejected may still be the only one that has it."""
-        known, usable = self.stored_on.get(stored_id), self.usable()
-        return sorted(self.replicas, key=lambda replica: (replica is not known, replica not in usable))
+    def likely_to_have(self, stored_id: str, among: list[Replica]) -> list[Replica]:
+        """All of them, the likeliest first. One that is ejected may still be the only one that has it."""
+        known, usable = self.stored_on.get(stored_id), self.usable(among)
+        return sorted(among, key=lambda replica: (replica is not known, replica not in usable))
 
     def report(self, replica: Replica, signal: HealthSignal, now: float) -> bool:
         """Record a call's health signal, and return whether it ejects the replica."""

@@ -1,6 +1,7 @@
 """The replica sets of a plan. Every stage that calls an upstream shares what is known of its replicas."""
 
 import asyncio
+import contextlib
 from dataclasses import dataclass
 from random import Random
 
@@ -13,6 +14,8 @@ from gateway.protocols import protocol_of
 from gateway.upstreams.discovery import Discovery, Resolve, ResolvedUrls
 from gateway.upstreams.health import HealthConfig
 from gateway.upstreams.membership import Membership
+
+_FIRST_READINGS_S = 1.0  # chosen: a server that is up lists its models in a few ms
 
 
 @dataclass(slots=True, eq=False)
@@ -71,3 +74,10 @@ class Upstreams:
         async with asyncio.TaskGroup() as tasks:
             for replica_set in self.replica_sets.values():
                 tasks.create_task(replica_set.discovery.run())
+
+    async def first_readings(self) -> None:
+        """Waits briefly for `watch_replicas` to learn where each model is, so that the first calls reach theirs."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_READINGS_S):
+                for replica_set in self.replica_sets.values():
+                    await replica_set.discovery.first_readings()

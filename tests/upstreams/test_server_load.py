@@ -32,6 +32,7 @@ def vllm(waiting, running, kv_cache=0.5):
             (1, 7, 0.25),
         ),
         *((vllm(*figures), None) for figures in [("NaN", 1), (-1, 1), (1, "+Inf"), (1e9, 1), (1, 1, 85), ("x", 1)]),
+        (vllm("1 " + "9" * 400, 1), None),
         *((page, None) for page in (b"", b"<html>", b"vllm:num_requests_waiting 3", b"vllm:num_requests_waiting{\xff")),
     ],
     ids=lambda each: str(each)[:30],
@@ -115,8 +116,9 @@ async def test_gauges_that_stop_making_sense_change_nothing(metrics):
         assert hosts(rig.seen)["a"] > 30
 
 
-async def test_a_call_that_would_not_leave_the_servers_queue_in_time_goes_to_its_fallback_at_once():
-    own, plan = Server(), with_spare(one_stage("openai", 1000, fallback=[{"upstream": "spare"}]))
+@pytest.mark.parametrize(("budget_ms", "keys"), [(1000, {}), (30_000, {"first_token_ms": 1000})])
+async def test_a_call_that_would_not_leave_the_servers_queue_in_time_goes_to_its_fallback_at_once(budget_ms, keys):
+    own, plan = Server(), with_spare(one_stage("openai", budget_ms, fallback=[{"upstream": "spare"}], **keys))
     async with running(plan, by_host(u=own, spare=Server())) as rig:
         await first_tokens_ms(rig, seconds=10)
         filling = asyncio.create_task(own.fill(60))
@@ -128,14 +130,19 @@ async def test_a_call_that_would_not_leave_the_servers_queue_in_time_goes_to_its
         assert (await rig.call(GENERATE, STREAM)).outcome == "ok"
 
 
-async def test_an_automatic_limit_does_not_grow_into_the_servers_queue():
-    async def limit_and_answers(server):
-        plan = one_stage("openai", 8000, upstream={"max_concurrency": "auto"})
-        async with running(plan, server, server.fill(12)) as rig:
-            await poisson(10, 90, lambda _: rig.call(GENERATE, STREAM))
-            return rig.metric("pool_limit")
+async def limit_and_goodput(server, other_callers):
+    plan = one_stage("openai", 8000, upstream={"max_concurrency": "auto"})
+    async with running(plan, server, server.fill(other_callers)) as rig:
+        results = await poisson(20, 90, lambda _: rig.call(GENERATE, STREAM))
+        return rig.metric("pool_limit"), sum(got.outcome == "ok" for got in results) / 90
 
-    assert await limit_and_answers(Server()) <= 4 < await limit_and_answers(Server(has_gauges=False))
+
+@pytest.mark.parametrize("other_callers", [2, 12])
+async def test_an_automatic_limit_stops_growing_at_what_the_server_runs_at_once_and_keeps_its_share(other_callers):
+    limit, goodput = await limit_and_goodput(Server(), other_callers)
+    blind_limit, _ = await limit_and_goodput(Server(has_gauges=False), other_callers)
+    share = 4 / (4 + other_callers)  # of a FIFO server, for as many calls as it runs at once
+    assert limit <= 6 < blind_limit and goodput >= 0.95 * share * 4 / 0.33
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ class AutoLimit(Limit):
         self._samples_s: dict[Hashable, list[float]] = {}
         self._affordable_s: dict[Hashable, list[float]] = {}
         self._count = self._lost = self._peak = 0
-        self._queue_votes = 0  # calls that met a queue on every server, less those that did not
+        self._full_votes = 0  # calls that found every server full, less those that did not
 
     def saw_load(self, in_use: int) -> None:
         self._peak = max(self._peak, in_use)
@@ -78,10 +78,10 @@ class AutoLimit(Limit):
             self._lost += 1
             self._count_sample()
 
-    def saw_servers(self, epoch: int, *, have_queues: bool) -> None:
+    def saw_servers(self, epoch: int, *, are_full: bool) -> None:
         """What the servers' own gauges said when a call was sent. A higher limit would only lengthen their queues."""
         if epoch == self.epoch:
-            self._queue_votes += 1 if have_queues else -1
+            self._full_votes += 1 if are_full else -1
 
     def _count_sample(self) -> None:
         self._count += 1
@@ -128,14 +128,13 @@ class AutoLimit(Limit):
         # A batch that has grown slows everything on its GPU alike. Only a wait beyond that is a queue.
         stretch = max([1, *(medians_s.get(kind, 0) / self._baselines_s.get(kind, 1) for kind in self._affordable_s)])
         gradient = min((self._tolerated_s(kind, stretch) / each_s for kind, each_s in medians_s.items()), default=1)
-        gradient = min(gradient, _BACKOFF) if self._queue_votes > 0 else gradient
         is_lasting, self._was_too_high = self._was_too_high, gradient < 1
         if gradient < 1:
             self._is_starting = False
             # One call too many can double the wait for a first token, so the first step back is a small one.
             return int(self.value * max(gradient, _MIN_GRADIENT if is_lasting else _BACKOFF))
         self._last_good = self.value
-        if self._peak < self.value:
+        if self._peak < self.value or self._full_votes > 0:
             return self.value
         if any(median_s > _UNLOADED * self._baselines_s[kind] for kind, median_s in medians_s.items()):
             return self.value + max(int(self.value * min((gradient - 1) / 2, _GROWTH)), 1)

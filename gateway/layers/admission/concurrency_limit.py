@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 
-from gateway.core import MIN_USEFUL_S, Call, Outcome, Output, Reply, Service, WireProtocol, now
+from gateway.core import MIN_USEFUL_S, Call, Outcome, Output, Replica, Reply, Service, WireProtocol, now
 from gateway.core.failures import ErrorCode, Failure, Shed
 from gateway.core.timers import Timer
-from gateway.forecast.forecast import WaitKind
+from gateway.forecast.forecast import Forecast, WaitKind
 from gateway.forecast.latency import with_headroom
 from gateway.forecast.loop_lag import LoopLag
 from gateway.layers.admission.adaptive_limit import AutoLimit
@@ -32,30 +32,32 @@ def queue_forecast_of(site: Site) -> QueueForecast | None:
 
 
 def limit_concurrency(site: Site) -> Service:
-    inner, forecast, live, loop_lag = site.inner(), site.forecast, site.budget, site.shared.dependencies.loop_lag
+    inner, forecasts, live, loop_lag = site.inner(), site.forecasts, site.budget, site.shared.dependencies.loop_lag
     if (queue_forecast := queue_forecast_of(site)) is None:
         return inner
-    limiter, members, replicas_for = queue_forecast.limiter, site.replica_set.members, site.replicas_for
+    limiter, members = queue_forecast.limiter, site.replica_set.members
     # Another upstream stands ready, which is better than a long wait for this one.
     has_fallback = site.route.upstream != site.stage.routes[-1].upstream and site.shard is None
 
     async def limited(call: Call) -> Reply:
-        context, may_divert = call.context, call.branch.may_divert
+        context, may_divert, forecast = call.context, call.branch.may_divert, forecasts.of(call.request)
         if not context.has_time(now()):
             return await inner(call)  # which says so, and sends nothing
         give_up_at = context.deadline_at - max(forecast.need_s(call) or 0, MIN_USEFUL_S)
         queue_forecast.saw_call(now(), give_up_at - now())
         # On an idle server even a poor chance is worth taking. On a busy one it takes a better chance's place.
-        if queue_forecast.is_pressed(now()) and not may_divert and (shortfall := forecast.shortfall(call)):
+        if (
+            queue_forecast.is_pressed(context.tenant, now())
+            and not may_divert
+            and (shortfall := forecast.shortfall(call))
+        ):
             raise shed(call, "queue_timeout", f"{limiter.name} is overloaded. {shortfall}", 0)
         free = limiter.take(context.priority, now(), context.tenant, queue_forecast.work_s(now()))
         slot = free or await _QueuedCall(call, queue_forecast, give_up_at).for_slot(diverts=has_fallback and may_divert)
-        holder = _SlotHolder(call, live, loop_lag, slot, queue_forecast, forecast.wait_kind(call))
+        holder = _SlotHolder(call, live, loop_lag, slot, queue_forecast, forecast)
         holder.was_queued = free is None
         if isinstance(limiter.limit, AutoLimit):
-            loads = [each.server_load(now()) for each in members.usable(replicas_for(call.request))]
-            if all(loads):
-                limiter.limit.saw_servers(slot.epoch, have_queues=all(load and load.queued for load in loads))
+            limiter.limit.saw_servers(slot.epoch, are_full=all(_is_full(each) for each in members.usable()))
         try:
             reply = await holder.run(inner)
         except BaseException as error:
@@ -84,6 +86,12 @@ def limit_concurrency(site: Site) -> Service:
         return reply
 
     return limited
+
+
+def _is_full(replica: Replica) -> bool:
+    """Whether this gateway's calls alone are more than it runs at once. Others' queue must not starve them."""
+    load = replica.server_load(now())
+    return load is not None and load.waiting > load.others
 
 
 def shed(call: Call, code: ErrorCode, cause: str, retry_after_s: float) -> Shed:
@@ -153,10 +161,11 @@ class _SlotHolder(MonitoredCall):
     """One call's time in its slot, and what that teaches an automatic limit."""
 
     def __init__(
-        self, call: Call, budget: StageBudget, loop_lag: LoopLag, slot: Slot, forecast: QueueForecast, wait: WaitKind
+        self, call: Call, budget: StageBudget, loop_lag: LoopLag, slot: Slot, forecast: QueueForecast, model: Forecast
     ) -> None:
         super().__init__(call, budget, loop_lag)
-        self._slot, self._forecast, self._wait, self._limit = slot, forecast, wait, forecast.limiter.limit
+        self._slot, self._forecast, self._limit = slot, forecast, forecast.limiter.limit
+        self._model, self._wait = model, model.wait_kind(call)  # each stage's use of each model has its own baselines
 
     def offer_cut(self, cut: Callable[[], bool]) -> None:
         self._slot.cut = cut
@@ -167,7 +176,7 @@ class _SlotHolder(MonitoredCall):
 
     def answered(self, output: Output) -> None:
         waited_s = (output.first_token_at or now()) - self.sent_at
-        epoch, kind = self._slot.epoch, (self._forecast, self._wait)
+        epoch, kind = self._slot.epoch, (self._model, self._wait)
         if output.has_tokens or self._wait is WaitKind.PLAIN:
             allowed_s = self.thresholds.first_token_s if output.has_tokens else self.thresholds.budget_s
             self._limit.saw_latency(epoch, kind, waited_s, allowed_s)
@@ -179,7 +188,7 @@ class _SlotHolder(MonitoredCall):
             self._forecast.holds.saw(now(), now() - self.entered_at)
         if output is not None and output.s_per_token is not None:
             affordable_s = self._affordable_pace_s(outcome, output)
-            self._limit.saw_pace(self._slot.epoch, (self._forecast, "pace"), output.s_per_token, affordable_s)
+            self._limit.saw_pace(self._slot.epoch, (self._model, "pace"), output.s_per_token, affordable_s)
         self._forecast.limiter.release(self._slot, now())
 
     def _affordable_pace_s(self, outcome: Outcome, output: Output) -> float:

@@ -10,7 +10,7 @@ _LONGEST_FACTOR = 10  # chosen: a server that never answers must not keep its sl
 
 
 def count_orphaned_work(site: Site) -> Service:
-    inner, protocol, forecast = site.inner(), site.protocol, site.forecast
+    inner, protocol, forecasts = site.inner(), site.protocol, site.forecasts
     if (limiter := site.limiter) is None:
         return inner
     overdue = 0  # timeouts in a row. They leave no sample, so each makes the next guess longer.
@@ -24,6 +24,7 @@ def count_orphaned_work(site: Site) -> Service:
             reply = await inner(call)
         except (TimedOut, asyncio.CancelledError) as error:
             if call.request.upload.complete and (not isinstance(error, TimedOut) or error.sent):
+                forecast = forecasts.of(call.request)
                 elapsed_s, typical_s = now() - sent_at, forecast.of(forecast.wait_kind(call)).typical_s(now())
                 if typical_s is not None and elapsed_s <= typical_s:
                     left_s = typical_s - elapsed_s

@@ -26,7 +26,6 @@ class QueueForecast:
         self.holds, self._work_s = LatencyEstimate(), 0.0
         self._patience_s = stage.budget_s  # an average of how long its calls can wait
         self._called_at = -math.inf
-        self._pressed_until = -math.inf
         self._overloaded_until: LRUCache[tuple[Priority, Tenant], float] = LRUCache(_MAX_TENANTS)
 
     def saw_call(self, now: float, patience_s: float) -> None:
@@ -50,10 +49,12 @@ class QueueForecast:
     def saw_turned_away(self, rank: Rank, now: float) -> None:
         """It is an overload only for that tenant. Another's bursts may still fill the queue."""
         until = now + max(_SHORTEST_MEMORY_S, _MEMORY_HOLDS * self.work_s(now))
-        self._overloaded_until[rank.priority, rank.tenant] = self._pressed_until = until
+        self._overloaded_until[rank.priority, rank.tenant] = until
 
-    def is_pressed(self, now: float) -> bool:
-        return now < self._pressed_until
+    def is_pressed(self, tenant: Tenant, now: float) -> bool:
+        """Whether one of its calls has just been turned away."""
+        until = self._overloaded_until
+        return bool(until) and any(now < until.get((priority, tenant), -math.inf) for priority in Priority)
 
     def shortfall(self, rank: Rank, now: float) -> float:
         return self.limiter.queue.shares[rank.priority].shortfall(rank.tenant, now)

@@ -43,7 +43,7 @@ class _Member:
 def batch(site: Site) -> Service:
     if (settings := site.stage.planned.batch) is None:
         return site.inner()
-    inner, protocol, forecast, limiter = site.inner(), site.protocol, site.forecast, site.limiter
+    inner, protocol, forecasts, limiter = site.inner(), site.protocol, site.forecasts, site.limiter
     concurrency = site.shared.limiters.batches_of(site.replica_set)
     # A call that cannot be part of a batch keeps only to a limit that the plan states.
     unlimited = [each for each in site.below if each[0] is not limit_concurrency]
@@ -61,7 +61,7 @@ def batch(site: Site) -> Service:
         key = hashlib.blake2b(dump(kind)).digest()
         if (queue := queues.get(key)) is None:
             policy = BatchPolicy(settings.window_ms / 1000, settings.max_size)
-            queue = queues[key] = _BatchQueue(inner, policy, concurrency, limiter, forecast)
+            queue = queues[key] = _BatchQueue(inner, policy, concurrency, limiter, forecasts.of(request))
         return await queue.serve(_Member(call, inputs))
 
     return batched

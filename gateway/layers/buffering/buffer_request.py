@@ -23,10 +23,11 @@ def buffer_request(site: Site) -> Service:
     is_work = site.traffic is not Traffic.SIDE
     idempotent = site.stage.planned.idempotent if is_work else []
     names_model = is_work and site.stage.planned.names_model  # then the body is needed, whatever the protocol
-    members = site.replica_set.members
+    chain = [each.members for route in site.stage.routes for each in site.shared.upstreams.by_upstream[route.upstream]]
 
     def needs_content(request: Request) -> bool:
-        if members.models_differ and (protocol.wants_whole_body(request) or forms.is_form(request.headers)):
+        goes_by_model = any(members.models_differ for members in chain)
+        if goes_by_model and (protocol.wants_whole_body(request) or forms.is_form(request.headers)):
             return True
         if observed:
             return protocol.has_sequences

@@ -89,11 +89,12 @@ def budget(site: Site) -> Service:
 
 def wait_if_uncut(site: Site) -> Service:
     """Gives the longer allowance to a generation whose body shows that it cannot be shortened, such as JSON."""
-    inner, protocol, forecast, time = site.inner(), site.protocol, site.forecast, site.stage.time
+    inner, protocol, forecasts, time = site.inner(), site.protocol, site.forecasts, site.stage.time
 
     async def waiting(call: Call) -> Reply:
         context, generation = call.context, protocol.generation(call.request)
-        is_uncut = generation and (not generation.is_plain_text or forecast.wait_kind(call) is WaitKind.WHOLE_TEXT)
+        wait = forecasts.of(call.request).wait_kind(call)
+        is_uncut = generation and (not generation.is_plain_text or wait is WaitKind.WHOLE_TEXT)
         if is_uncut and context.uncut_allowance_s > context.allowance_s:
             context.allowance_s = context.uncut_allowance_s
             context.deadline_at = deadline_of(context)

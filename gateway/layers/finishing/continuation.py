@@ -106,7 +106,8 @@ class _Continued(Step):
         return UpstreamFailed("upstream_error", "The upstream gave up on its answer.") if is_broken else None
 
     def _may_continue(self) -> bool:
-        context, need_s = self.call.context, max(self._site.forecast.need_s(self.call) or 0, MIN_USEFUL_S)
+        forecast = self._site.forecasts.of(self.call.request)
+        context, need_s = self.call.context, max(forecast.need_s(self.call) or 0, MIN_USEFUL_S)
         has_time = context.until_first_token or context.deadline_at - now() >= need_s
         has_given_up = self._aborted is not None or (isinstance(self.source, Splice) and self.source.has_given_up)
         may_try = has_time and self._breaks < _MAX_CONTINUATIONS and not has_given_up

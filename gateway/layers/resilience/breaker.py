@@ -4,8 +4,6 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from cachetools import LRUCache
-
 from gateway.core import Call, Reply, Service, now
 from gateway.core.failures import ErrorCode, Shed
 from gateway.core.registry import Owner, Registry
@@ -16,7 +14,6 @@ from gateway.layers.site import Site
 from gateway.plan.compile import StageBudget
 from gateway.upstreams.health_signal import HealthSignal
 
-_MAX_GROUPS = 64  # memory bound
 _notices = logging.getLogger("gateway")
 _CODES: dict[Cause | None, ErrorCode] = {Cause.SLOW: "breaker_slow", Cause.STALLED: "breaker_stalled"}
 
@@ -31,19 +28,9 @@ def breaker(site: Site) -> Service:
     if (planned := site.stage.planned.breaker) is None:
         return site.inner()
     settings = planned.window_s, planned.min_calls, planned.open_s
-    make, replicas_for = partial(Breaker, *settings, site.shared.dependencies.rng), site.replicas_for
-    of_all = site.state("breaker", make, settings)
-    of_some: LRUCache[tuple[str, ...], Breaker] = site.state("model_breakers", partial(LRUCache, _MAX_GROUPS), settings)
+    breakers = site.per_model("breaker", partial(Breaker, *settings, site.shared.dependencies.rng), settings)
     inner, live, loop_lag = site.inner(), site.budget, site.shared.dependencies.loop_lag
     upstream, members, queues = site.replica_set.name, site.replica_set.members, site.limiter is not None
-
-    def breaker_for(call: Call) -> Breaker:
-        """The replicas of one model have their own, so that their outage stops no call for another."""
-        if len(replicas := replicas_for(call.request)) == len(members.replicas):
-            return of_all
-        if (urls := tuple(each.url for each in replicas)) not in of_some:
-            of_some[urls] = make()
-        return of_some[urls]
 
     def describe(state: Breaker) -> str:
         late_ms = round(live.thresholds.late_s * 1000, 1)
@@ -61,7 +48,7 @@ def breaker(site: Site) -> Service:
             _notices.warning("The breaker of %s/%s %s: %s.", call.context.pipeline, call.context.stage, change, reason)
 
     async def guarded(call: Call) -> Reply:
-        state = breaker_for(call)
+        state = breakers.of(call.request)
         state.saw_recovery(members.recovered_at)
         is_fallback = call.branch.role == "fallback"
         # A call with too little time could only waste the one probe.
@@ -82,10 +69,9 @@ def breaker(site: Site) -> Service:
 
 def breakers_in(registry: Registry) -> list[tuple[Owner, list[Breaker]]]:
     """For each stage and upstream, its breakers: an open one first."""
-    by_model = dict(registry.all("model_breakers"))
     return [
-        (owner, sorted([of_all, *by_model[owner].values()], key=lambda each: each.open_for is None))
-        for owner, of_all in registry.all("breaker")
+        (owner, sorted(breakers.current(), key=lambda each: each.open_for is None))
+        for owner, breakers in registry.all("breaker")
     ]
 
 

@@ -12,6 +12,7 @@ from gateway.layers.resilience.breaker_state import Cause
 from gateway.layers.resilience.local_fallbacks import LocalFallback, local_fallback
 from gateway.layers.resilience.race import Contender, Race
 from gateway.layers.site import Site
+from gateway.upstreams.per_model import PerModel
 
 # Chosen: a fallback starts no sooner than a tenth past the primary's p95, and no later than four fifths of the time.
 _OVERDUE, _LATEST_SHARE = 1.1, 0.8
@@ -22,12 +23,20 @@ class UpstreamRoute(NamedTuple):
 
     upstream: str
     service: Service
-    forecast: Forecast
+    forecasts: PerModel[Forecast]
+    first_token_s: float  # the stage's limit on that wait
+
+    def forecast(self, call: Call) -> Forecast:
+        return self.forecasts.of(call.request)
+
+    def shortfall(self, call: Call) -> str | None:
+        return self.forecast(call).shortfall(call, self.first_token_s)
 
 
 def fallback(site: Site) -> Service:
     sites = [replace(site, route=route) for route in site.stage.routes]
-    primary, *others = [UpstreamRoute(each.route.upstream, each.inner(), each.forecast) for each in sites]
+    limit_s = site.stage.timeouts.first_token_s
+    primary, *others = [UpstreamRoute(each.route.upstream, each.inner(), each.forecasts, limit_s) for each in sites]
     chain = [local_fallback(site, step) or others.pop(0) for step in site.stage.planned.chain]
 
     async def covered(call: Call) -> Reply:
@@ -50,7 +59,7 @@ class _Chain:
 
     async def reply(self) -> Reply:
         call, race = self._call, self._race
-        if call.context.has_time(now()) and (shortfall := self._primary.forecast.shortfall(call)):
+        if call.context.has_time(now()) and (shortfall := self._primary.shortfall(call)):
             self._diversion = TimedOut("too_little_time", shortfall, Fault.CALLER, sent=False)
         else:
             self._own = race.start(self._primary.service, call)
@@ -128,7 +137,8 @@ class _Chain:
             if contender.failure is None:
                 self._start(route)
             elif isinstance(contender.failure, DeadlineExceeded):
-                estimate = route.forecast.of(route.forecast.wait_kind(self._call))
+                forecast = route.forecast(self._call)
+                estimate = forecast.of(forecast.wait_kind(self._call))
                 estimate.saw_too_short(min(now() - contender.started_at, estimate.slow_s() or 0))
         return bool(self._race.running)
 
@@ -138,7 +148,7 @@ class _Chain:
             return
         if call.request.sequence is not None or call.request.stored_id is not None or not self._may_send:
             call.trace.decide("pass_over", f"{route.upstream}: the call is not safe to repeat")
-        elif shortfall := route.forecast.shortfall(call):
+        elif shortfall := route.shortfall(call):
             call.trace.decide("pass_over", f"{route.upstream}: {shortfall}")
         else:
             call.trace.decide("fallback", f"{route.upstream}: {self._failure.cause}")
@@ -146,14 +156,14 @@ class _Chain:
 
     def _start_at(self, route: UpstreamRoute) -> float:
         """When to start the route beside what is still running. The primary still wins if it arrives first."""
-        call, forecast = self._call, self._primary.forecast
+        call, forecast = self._call, self._primary.forecast(self._call)
         if not (call.request.repeatable and self._race.running):
             return math.inf
         wait, began_at = forecast.wait_kind(call), self._race.contenders[-1].started_at
         if wait is WaitKind.SIZED_TO_FIT:  # the primary is meant to be silent until nearly the end
             return math.inf
         span_s, usual_s = call.context.deadline_at - began_at, forecast.of(wait).slow_s()
-        after_s = route.forecast.of(wait).latest_start_s(span_s)
+        after_s = route.forecast(call).of(wait).latest_start_s(span_s)
         if wait is WaitKind.FIRST_TOKEN and not call.context.is_charged_to_first_token:
             after_s = min(after_s, span_s / 2)  # the last moment would leave it time for one word
         # However slow or unknown the fallback is, it must not double the load of calls that are going well.
@@ -164,4 +174,5 @@ class _Chain:
         """The last moment at which the route could answer whole. A model that is thinking may go on until then."""
         began_at = self._race.contenders[-1].started_at
         span_s = self._call.context.deadline_at - began_at
-        return began_at + min(route.forecast.whole_answer.latest_start_s(span_s), _LATEST_SHARE * span_s)
+        whole_answer = route.forecast(self._call).whole_answer
+        return began_at + min(whole_answer.latest_start_s(span_s), _LATEST_SHARE * span_s)

@@ -12,17 +12,17 @@ from gateway.layers.site import Site
 
 
 def hedge(site: Site) -> Service:
-    inner, forecast, limiter = site.inner(), site.forecast, site.limiter
+    inner, forecasts, limiter = site.inner(), site.forecasts, site.limiter
     if (planned := site.stage.planned.hedge) is None:
         return inner
     settings = planned.after_ms and planned.after_ms / 1000, planned.quantile, planned.max_extra
     make = partial(HedgePolicy, site.budget, *settings)
-    policies = site.state("hedge", lambda: {wait: make() for wait in WaitKind}, settings)
+    policies = site.per_model("hedge", lambda: {wait: make() for wait in WaitKind}, settings)
 
     async def hedged(call: Call) -> Reply:
         if not call.request.repeatable or call.context.saves_cpu:
             return await inner(call)
-        policy = policies[forecast.wait_kind(call)]
+        policy = policies.of(call.request)[forecasts.of(call.request).wait_kind(call)]
         delay_s = policy.begin(call.context.deadline_at - now())
         is_early = delay_s is not None and delay_s < policy.delay_s
         async with Race() as race:

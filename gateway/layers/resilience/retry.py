@@ -19,14 +19,14 @@ _PAUSE_SHARE = 0.1  # of the allowance, at most. Chosen: a short stage cannot sp
 
 
 def retry(site: Site) -> Service:
-    inner, forecast, rng, replica_set = site.inner(), site.forecast, site.shared.dependencies.rng, site.replica_set
+    inner, forecasts, rng, replica_set = site.inner(), site.forecasts, site.shared.dependencies.rng, site.replica_set
     if (planned := site.stage.planned.retry) is None:
         return inner
     owner = Owner(upstream=replica_set.name)
     budget = site.shared.registry.get("retry_budget", owner, RetryBudget, replica_set.members)
 
     def refusal(call: Call, pause_s: float) -> str | None:
-        if call.context.deadline_at - now() - pause_s < max(forecast.need_s(call) or 0, MIN_USEFUL_S):
+        if call.context.deadline_at - now() - pause_s < max(forecasts.of(call.request).need_s(call) or 0, MIN_USEFUL_S):
             return f"after a pause of {pause_s * 1000:.0f} ms it could not finish"
         return None if budget.spend(now()) else "the retry budget is spent"
 

@@ -19,7 +19,7 @@ _ANSWERED = (HealthSignal.GOOD, HealthSignal.SLOW)
 
 
 def balance(site: Site) -> Service:
-    inner, protocol, members, forecast = site.inner(), site.protocol, site.replica_set.members, site.forecast
+    inner, protocol, members, forecasts = site.inner(), site.protocol, site.replica_set.members, site.forecasts
     peak_ewma = site.state("peak_ewma", partial(PeakEwma, members))
     live, loop_lag, replicas_for = site.budget, site.shared.dependencies.loop_lag, site.replicas_for
 
@@ -38,7 +38,7 @@ def balance(site: Site) -> Service:
             return _least_loaded(members, members.ramped(replicas, now()))
         generation = protocol.generation(call.request)
         prompt = b"" if generation is None else generation.prompt_start()
-        candidates = members.ramped(replicas, now())
+        candidates, forecast = members.ramped(replicas, now()), forecasts.of(call.request)
         queues_s = {each: forecast.queue_wait_s(each) for each in candidates}
         replica, is_warm = peak_ewma.among(queues_s, now(), generates=generation is not None, prompt=prompt)
         if is_warm:
@@ -47,7 +47,7 @@ def balance(site: Site) -> Service:
 
     async def send(call: Call, *, is_sample: bool = True) -> Reply:
         replica = call.attempt.replica
-        sampler = _Sampler(call, live, loop_lag, members, peak_ewma.speed_of(replica), forecast)
+        sampler = _Sampler(call, live, loop_lag, members, peak_ewma.speed_of(replica), forecasts.of(call.request))
         sampler.is_sampled = not is_sample
         try:
             reply = await sampler.run(inner)
@@ -63,7 +63,7 @@ def balance(site: Site) -> Service:
         """A call that has an attempt already comes from a layer that is asking the same replica again."""
         request = call.request
         if call.chosen is None and request.stored_id is not None:
-            return await ask_replicas_until_found(send, call, members)
+            return await ask_replicas_until_found(send, call, members, replicas_for(request))
         usable = members.usable(serving := replicas_for(request))
         attempt = call.chosen or Attempt(choose(call, (call.context.attempts and untried(call, usable)) or usable))
         while True:
@@ -90,7 +90,7 @@ def least_requests(site: Site) -> Service:
         if call.chosen is not None:
             return await inner(call)
         if call.request.stored_id is not None:
-            return await ask_replicas_until_found(inner, call, members)
+            return await ask_replicas_until_found(inner, call, members, replicas_for(call.request))
         if call.request.sequence is not None:
             return await inner(call.with_attempt(Attempt(members.home_of(call.request.sequence))))
         replicas = replicas_for(call.request) if observed else members.usable(replicas_for(call.request))

@@ -59,7 +59,7 @@ class CollectionMetadata:
 
 
 def shards(site: Site) -> Service:
-    upstream, protocol, forecast = site.upstream, site.protocol, site.forecast
+    upstream, protocol, forecasts = site.upstream, site.protocol, site.forecasts
     if not upstream.shards:
         return site.inner()
     services = {shard.name: site.inner(shard=shard) for shard in site.replica_sets}
@@ -75,7 +75,7 @@ def shards(site: Site) -> Service:
         began_at, search = now(), protocol.search(call.request, fields, ascending)
         reply = await _ScatterGather(call, search, metadata, may_miss).reply(services)
         if reply.status == 200 and reply.outcome is Outcome.OK:
-            forecast.of(WaitKind.PLAIN).saw(now(), now() - began_at)
+            forecasts.of(call.request).of(WaitKind.PLAIN).saw(now(), now() - began_at)
         return reply
 
     return fanned_out

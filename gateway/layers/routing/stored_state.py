@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from urllib.parse import quote
 
-from gateway.core import Attempt, Call, Classification, Outcome, Reply, Service
+from gateway.core import Attempt, Call, Classification, Outcome, Replica, Reply, Service
 from gateway.core.bodies.body import Body
 from gateway.core.call import settled, unwrap
 from gateway.core.failures import Failure
@@ -17,10 +17,10 @@ from gateway.plan.compile import RouteSpec
 from gateway.upstreams.membership import Membership
 
 
-async def ask_replicas_until_found(inner: Service, call: Call, members: Membership) -> Reply:
+async def ask_replicas_until_found(inner: Service, call: Call, members: Membership, among: list[Replica]) -> Reply:
     stored_id = call.request.stored_id or ""
-    tries = ((inner, call.with_attempt(Attempt(each))) for each in members.likely_to_have(stored_id))
-    return await _ask_until_found(tries, first_has_it=stored_id in members.stored_on)
+    tries = ((inner, call.with_attempt(Attempt(each))) for each in members.likely_to_have(stored_id, among))
+    return await _ask_until_found(tries, first_has_it=members.stored_on.get(stored_id) in among)
 
 
 async def _ask_until_found(tries: Iterable[tuple[Service, Call]], *, first_has_it: bool = False) -> Reply:

@@ -41,7 +41,7 @@ def gauges_in(page: bytes) -> Gauges | None:
             if not (waiting := _values(page, names.waiting)):
                 continue
             running, kv_cache = _values(page, names.running), _values(page, names.kv_cache)
-        except (ValueError, IndexError):
+        except Exception:  # the parser does not say what it raises, and raises several kinds
             return None
         are_counts = running and all(0 <= each <= _MOST_REQUESTS for each in waiting + running)
         if not (are_counts and all(0 <= each <= 1 for each in kv_cache)):

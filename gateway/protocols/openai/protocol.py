@@ -159,6 +159,8 @@ class OpenAI(HttpProtocol):
     def model(self, request: Request) -> str | None:
         if (route := _bare(request.route)).startswith("/models/") and request.method == "GET":
             return short_name(route.removeprefix("/models/"))
+        if route == "/api/show" and (document := request.document) and "model" not in document:
+            return short_name(document.get("name"))  # Ollama's older key
         in_query = request.query and parse_qs(request.query).get("model")  # as in a WebSocket's handshake
         return super().model(request) or (short_name(in_query[0]) if in_query else None)
 

@@ -53,7 +53,10 @@ def _budgets(stacks: Stacks) -> Iterator[Metric]:
 def _current(stacks: Stacks) -> Iterator[Metric]:
     groups = [(owner[:3], states) for owner, states in breakers_in(stacks.registry)]
     breakers = [(key, states[0]) for key, states in groups]
-    hedged = [(owner[:2], policies.values()) for owner, policies in stacks.registry.all("hedge")]
+    hedged = [
+        (owner[:2], [policy for by_wait in by_model.current() for policy in by_wait.values()])
+        for owner, by_model in stacks.registry.all("hedge")
+    ]
     replicas = [
         ((name, replica.url), replica, replica_set.members.states[replica])
         for name, replica_set in stacks.upstreams.replica_sets.items()

@@ -6,9 +6,10 @@ import json
 
 import pytest
 
+from gateway.core import now
 from tests.support.rig import GENERATE, Rig, one_stage
-from tests.support.traffic import THREE, host, hosts
-from tests.support.upstreams import answers, breaks, hangs, unreachable
+from tests.support.traffic import THREE, host, hosts, poisson, with_spare
+from tests.support.upstreams import STREAM, Llm, answers, breaks, hangs, unreachable
 from tests.support.virtual_time import pause
 from tests.support.writer import Writer, story, text_of
 
@@ -34,8 +35,8 @@ class Servers:
 
 
 @contextlib.asynccontextmanager
-async def watching(servers, **stage):
-    rig = Rig(one_stage("openai", 2000, **{"upstream": THREE} | stage), servers)
+async def watching(servers, plan=None, **stage):
+    rig = Rig(plan or one_stage("openai", 2000, **{"upstream": THREE} | stage), servers)
     task = asyncio.create_task(rig.stacks.upstreams.watch_replicas())
     await pause(100)
     yield rig
@@ -72,9 +73,10 @@ async def test_a_replica_whose_list_cannot_be_read_still_gets_any_model(unread):
         assert (await reached(rig, "big"), await reached(rig, "little")) == ({"a", "b"}, {"b", "c"})
 
 
-async def test_a_new_adapter_is_found_and_a_replica_that_is_down_keeps_its_list():
+@pytest.mark.parametrize("unread", [unreachable, answers(status=429), answers({"data": []}), answers(b"<p>")])
+async def test_a_new_adapter_is_found_and_a_failed_reading_keeps_the_last_list(unread):
     async with watching(servers := Servers(LISTS)) as rig:
-        servers.lists |= {"b": ["big", "new"], "c": unreachable}
+        servers.lists |= {"b": ["big", "new"], "c": unread}
         await pause(6000)
         assert (await reached(rig, "new"), await reached(rig, "big")) == ({"b"}, {"a", "b"})
 
@@ -97,11 +99,52 @@ async def test_failovers_retries_hedges_and_continuations_keep_to_the_model(faul
 
 
 async def test_one_models_outage_opens_no_breaker_for_another():
-    async with watching(Servers(LISTS, c=answers(status=500))) as rig:
+    async with watching(servers := Servers(LISTS, c=answers(status=500))) as rig:
         for _ in range(40):
             down = await rig.call(GENERATE, story(6, model="little"))
         assert (down.json["error"]["code"], rig.metric("breaker_open")) == ("breaker_failing", 1)
         assert (await rig.call(GENERATE, story(6, model="big"))).status == 200
+        servers.lists["b"] = ["big", "little"]  # no call can reach the breaker of c alone now
+        await pause(6000)
+        assert rig.metric("breaker_open") == 0
+
+
+async def test_a_slow_models_times_shed_no_call_for_a_fast_one():
+    slow, plan = Llm(ttft=900, length=2), one_stage("openai", 2000, upstream=THREE | {"max_concurrency": 8})
+    plan["pipelines"]["p"]["tenant"] = "x-team"
+    async with watching(Servers(LISTS, a=slow, b=slow, c=Llm(ttft=10, length=2)), plan) as rig:
+
+        def calls(model, rate, budget_ms):
+            headers = {"x-team": model, "x-remaining-budget-ms": str(budget_ms)}
+            return poisson(rate, 30, lambda _: rig.call(GENERATE, STREAM | {"model": model}, headers=headers))
+
+        _, quick = await asyncio.gather(calls("big", 40, 2000), calls("little", 2, 800))
+        assert sum(got.outcome == "ok" for got in quick) >= 0.95 * len(quick)
+
+
+async def test_a_follow_up_is_not_sent_to_another_model_that_has_its_response():
+    async with watching(Servers(LISTS)) as rig:
+        rig.seen.clear()
+        for _ in range(3):
+            await rig.call("/p/s/v1/responses", {"model": "little", "input": "a", "previous_response_id": "resp_1"})
+        assert [host(seen) for seen in rig.seen] == ["c"] * 3
+
+
+async def test_a_replica_is_warmed_with_only_its_own_models():
+    warm_up = [{"path": "/v1/chat/completions", "json": story(6, model=model)} for model in ("big", "little")]
+    async with watching(Servers(LISTS), upstream=THREE | {"warm_up": warm_up}) as rig:
+        await pause(5000)
+        warmed = sorted((host(seen), seen.json["model"]) for seen in rig.seen if seen.request.method == "POST")
+        assert warmed == [("a", "big"), ("b", "big"), ("c", "little")]
+
+
+@pytest.mark.parametrize(("listed", "waited_s"), [(answers({"data": [{"id": "x"}]}, after=200), 0.2), (hangs, 1)])
+async def test_the_start_waits_briefly_for_the_first_lists(listed, waited_s):
+    upstreams = Rig(one_stage("openai", 2000, upstream=THREE), Servers(LISTS | {"b": listed})).stacks.upstreams
+    task, began_at = asyncio.create_task(upstreams.watch_replicas()), now()
+    await upstreams.first_readings()
+    task.cancel()
+    assert now() - began_at == pytest.approx(waited_s) and upstreams.replica_sets["u"].members.models_differ
 
 
 @pytest.mark.parametrize("keys", [{}, {"mode": "observe"}])
@@ -132,14 +175,24 @@ def form(size):
     [
         ("GET", "/v1/models/little", b"", {}),
         ("POST", "/tokenize", {"model": "little"}, {}),
+        ("POST", "/api/show", {"name": "little"}, {}),
         ("POST", "/v1/embeddings", {"input": "a" * 2_000_000, "model": "little"}, {}),
         ("POST", "/v1/audio/transcriptions", *form(10)),
         ("POST", "/v1/audio/transcriptions", *form(2_000_000)),
     ],
-    ids=["path", "side call", "large", "form", "large form"],
+    ids=["path", "side call", "name", "large", "form", "large form"],
 )
 async def test_the_model_is_found_wherever_a_request_names_it(method, route, body, headers):
     async with watching(Servers(LISTS)) as rig:
         rig.seen.clear()
         await asyncio.gather(*(rig.call("/p/s" + route, body, method=method, headers=headers) for _ in range(3)))
         assert [host(seen) for seen in rig.seen] == ["c"] * 3
+
+
+async def test_a_large_form_finds_its_model_on_a_fallback_upstream():
+    plan = with_spare(one_stage("openai", 2000, fallback=[{"upstream": "spare"}]))
+    plan["upstreams"]["spare"] |= THREE
+    servers, (body, headers) = Servers(LISTS), form(2_000_000)
+    async with watching(lambda seen: (unreachable if host(seen) == "u" else servers)(seen), plan) as rig:
+        await asyncio.gather(*(rig.call("/p/s/v1/audio/transcriptions", body, headers=headers) for _ in range(3)))
+        assert {host(seen) for seen in rig.seen if seen.request.method == "POST"} - {"u"} == {"c"}
