@@ -20,7 +20,7 @@ from gateway.telemetry.percentile import percentile
 
 _SLOTS, _FIRST_TOKEN_S, _TOKEN_S, _TOKENS = 8, 0.05, 0.02, 40
 _BYPASSING, _RATE, _SECONDS = 24, 4, 20
-_POLICIES = ("round_robin", "random", "power_of_two", "cache_aware", "consistent_hash")
+_POLICIES = ("round_robin", "random", "power_of_two", "cache_aware", "consistent_hash", "sticky_least_loaded")
 
 
 class _Server:

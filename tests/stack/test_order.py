@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 from gateway.core import Outcome
+from gateway.layers.resilience.breaker import breakers_in
 from tests.support.random_plans import BUDGET_MS, random_call, random_plan, random_upstream
 from tests.support.rig import Rig
 from tests.support.traffic import poisson
@@ -34,4 +35,4 @@ async def test_every_call_ends_on_time_with_one_outcome_and_leaves_nothing(seed)
     writes = [seen.body for seen in rig.seen if seen.url.endswith("unknown") and not seen.was_refused]
     assert len(writes) == len(set(writes))
     assert asyncio.all_tasks() == tasks_before
-    assert not any(breaker._is_probing for _, breaker in rig.stacks.registry.all("breaker"))
+    assert not any(breaker._is_probing for _, breakers in breakers_in(rig.stacks.registry) for breaker in breakers)
