@@ -7,7 +7,7 @@ import pytest
 from gateway.layers.generation import decoder
 from gateway.protocols.openai.chat_answer import ChoicesAnswer
 from gateway.protocols.openai.messages import MessagesAnswer
-from gateway.protocols.openai.responses import ResponsesAnswer
+from gateway.protocols.openai.responses_answer import ResponsesAnswer
 from tests.support.rig import GENERATE, Rig, one_stage
 from tests.support.upstreams import CHAT, breaks, chunk, hangs, recording, streams
 
