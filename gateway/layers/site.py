@@ -111,7 +111,7 @@ class Site:
         return self.shared.registry.get(name, owner, make, (self.replica_set.members, resets_on))
 
     def per_model(self, name: str, make: Callable[[], T], resets_on: Hashable = None) -> PerModel[T]:
-        """The same, with a value for each model if the replicas differ in them."""
+        """Like `state`, but with a value for each model where the replicas differ in their models."""
         make_all = partial(PerModel, self.replica_set.members, self._model_of, make)
         return self.state(name, make_all, (self.route.model, resets_on))
 

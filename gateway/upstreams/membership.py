@@ -122,7 +122,7 @@ class Membership:
         return home
 
     def likely_to_have(self, stored_id: str, among: list[Replica]) -> list[Replica]:
-        """All of them, the likeliest first. One that is ejected may still be the only one that has it."""
+        """All of `among`, the likeliest first. One that is ejected may still be the only one that has it."""
         known, usable = self.stored_on.get(stored_id), self.usable(among)
         return sorted(among, key=lambda replica: (replica is not known, replica not in usable))
 

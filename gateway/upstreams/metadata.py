@@ -25,7 +25,7 @@ _notices = logging.getLogger("gateway")
 class MetadataReader:
     def __init__(self, send: Service, members: Membership, replica: Replica, *, reads_load: bool) -> None:
         self._send, self._members, self._replica, self._reads_load = send, members, replica, reads_load
-        self.has_tried = asyncio.Event()  # to read its models
+        self.has_tried = asyncio.Event()  # set after the first reading of its models, whatever came of it
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -38,21 +38,22 @@ class MetadataReader:
         """Returns whether it answered. A failed reading keeps the last list, or it would get every model's calls."""
         members, replica = self._members, self._replica
         if len(members.replicas) == 1:  # there is no choice to make
-            self.has_tried.set()
             return False
         reply = await ask_replica(self._send, replica, "GET", "/v1/models", _TIMEOUT_S)
-        is_listing = reply is not None and reply.status == 200 and len(reply.body) <= MAX_PARSED_BYTES
-        if reply is not None and is_listing and (names := names_in(parse(reply.body))):
+        if reply is None:
+            return False
+        is_listing = reply.status == 200 and len(reply.body) <= MAX_PARSED_BYTES
+        if is_listing and (names := names_in(parse(reply.body))):
             did_differ = members.models_differ
             members.set_models(replica, names)
             if members.models_differ and not did_differ:
                 _notices.warning("The replicas of %s differ in their models, so calls go by model.", replica.upstream)
-        self.has_tried.set()
-        return reply is not None and reply.status < 500
+        return reply.status < 500
 
     async def _keep_reading_models(self) -> None:
         while True:
             has_answered = await self.read_models()
+            self.has_tried.set()
             await asyncio.sleep(_MODELS_EVERY_S if has_answered else _MODELS_RETRY_S)
 
     async def _keep_reading_load(self) -> None:

@@ -35,11 +35,8 @@ def test_the_schema_flags_a_misspelt_key():
 
 def test_every_whole_plan_in_the_docs_loads(tmp_path):
     pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
-    plans = [
-        block
-        for block in re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL)
-        if "upstreams:" in block and "pipelines:" in block
-    ]
+    blocks = re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL)
+    plans = [block for block in blocks if re.search(r"^pipelines:", block, re.MULTILINE)]
     assert plans
     (secrets := tmp_path / "secrets").mkdir()
     (secrets / "keys").write_text("key")

@@ -57,7 +57,7 @@ def limit_concurrency(site: Site) -> Service:
         holder = _SlotHolder(call, live, loop_lag, slot, queue_forecast, forecast)
         holder.was_queued = free is None
         if isinstance(limiter.limit, AutoLimit):
-            limiter.limit.saw_servers(slot.epoch, are_full=all(_is_full(each) for each in members.usable()))
+            limiter.limit.saw_servers(slot.epoch, are_full=all(map(_is_full, members.usable())))
         try:
             reply = await holder.run(inner)
         except BaseException as error:
@@ -89,7 +89,10 @@ def limit_concurrency(site: Site) -> Service:
 
 
 def _is_full(replica: Replica) -> bool:
-    """Whether this gateway's calls alone are more than it runs at once. Others' queue must not starve them."""
+    """Whether the gateway's own calls are more than the replica runs at once.
+
+    A queue of other callers alone does not count, or they would get all of the replica.
+    """
     load = replica.server_load(now())
     return load is not None and load.waiting > load.others
 
@@ -161,11 +164,18 @@ class _SlotHolder(MonitoredCall):
     """One call's time in its slot, and what that teaches an automatic limit."""
 
     def __init__(
-        self, call: Call, budget: StageBudget, loop_lag: LoopLag, slot: Slot, forecast: QueueForecast, model: Forecast
+        self,
+        call: Call,
+        budget: StageBudget,
+        loop_lag: LoopLag,
+        slot: Slot,
+        queue_forecast: QueueForecast,
+        forecast: Forecast,
     ) -> None:
         super().__init__(call, budget, loop_lag)
-        self._slot, self._forecast, self._limit = slot, forecast, forecast.limiter.limit
-        self._model, self._wait = model, model.wait_kind(call)  # each stage's use of each model has its own baselines
+        self._slot, self._queue_forecast, self._limit = slot, queue_forecast, queue_forecast.limiter.limit
+        # The forecast is one stage's for one model, so it also keeps their baselines apart in the limit.
+        self._forecast, self._wait = forecast, forecast.wait_kind(call)
 
     def offer_cut(self, cut: Callable[[], bool]) -> None:
         self._slot.cut = cut
@@ -176,7 +186,7 @@ class _SlotHolder(MonitoredCall):
 
     def answered(self, output: Output) -> None:
         waited_s = (output.first_token_at or now()) - self.sent_at
-        epoch, kind = self._slot.epoch, (self._model, self._wait)
+        epoch, kind = self._slot.epoch, (self._forecast, self._wait)
         if output.has_tokens or self._wait is WaitKind.PLAIN:
             allowed_s = self.thresholds.first_token_s if output.has_tokens else self.thresholds.budget_s
             self._limit.saw_latency(epoch, kind, waited_s, allowed_s)
@@ -185,11 +195,11 @@ class _SlotHolder(MonitoredCall):
 
     def release(self, outcome: Outcome, output: Output | None) -> None:
         if outcome in (Outcome.OK, Outcome.PARTIAL) and self._wait is not WaitKind.OPENING:
-            self._forecast.holds.saw(now(), now() - self.entered_at)
+            self._queue_forecast.holds.saw(now(), now() - self.entered_at)
         if output is not None and output.s_per_token is not None:
             affordable_s = self._affordable_pace_s(outcome, output)
-            self._limit.saw_pace(self._slot.epoch, (self._model, "pace"), output.s_per_token, affordable_s)
-        self._forecast.limiter.release(self._slot, now())
+            self._limit.saw_pace(self._slot.epoch, (self._forecast, "pace"), output.s_per_token, affordable_s)
+        self._queue_forecast.limiter.release(self._slot, now())
 
     def _affordable_pace_s(self, outcome: Outcome, output: Output) -> float:
         """The slowest pace at which this answer would have come whole; 0 if it did not, or no budget covers it."""

@@ -52,7 +52,7 @@ class QueueForecast:
         self._overloaded_until[rank.priority, rank.tenant] = until
 
     def is_pressed(self, tenant: Tenant, now: float) -> bool:
-        """Whether one of its calls has just been turned away."""
+        """Whether one of the tenant's calls has just been turned away."""
         until = self._overloaded_until
         return bool(until) and any(now < until.get((priority, tenant), -math.inf) for priority in Priority)
 

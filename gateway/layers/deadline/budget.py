@@ -93,8 +93,9 @@ def wait_if_uncut(site: Site) -> Service:
 
     async def waiting(call: Call) -> Reply:
         context, generation = call.context, protocol.generation(call.request)
-        wait = forecasts.of(call.request).wait_kind(call)
-        is_uncut = generation and (not generation.is_plain_text or wait is WaitKind.WHOLE_TEXT)
+        is_uncut = generation and (
+            not generation.is_plain_text or forecasts.of(call.request).wait_kind(call) is WaitKind.WHOLE_TEXT
+        )
         if is_uncut and context.uncut_allowance_s > context.allowance_s:
             context.allowance_s = context.uncut_allowance_s
             context.deadline_at = deadline_of(context)

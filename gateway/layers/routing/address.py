@@ -16,7 +16,7 @@ def address(site: Site) -> Service:
     own_headers = [(name.lower().encode(), value.encode()) for name, value in upstream.headers.items()]
     own_names, passed_names = {name for name, _ in own_headers}, {n.lower().encode() for n in upstream.pass_headers}
     has_credentials, tls = upstream.has_credentials, None if upstream.tls is None else upstream.tls.context
-    is_grpc, is_callers = site.wire is WireProtocol.GRPC, site.traffic is not Traffic.HEALTH
+    is_grpc, is_from_caller = site.wire is WireProtocol.GRPC, site.traffic is not Traffic.HEALTH
     pems = upstream.tls.pems if is_grpc and upstream.tls else None
 
     def is_withheld(name: bytes) -> bool:
@@ -40,10 +40,10 @@ def address(site: Site) -> Service:
         is_work = not call.context.is_side_call
 
         def release(_: Outcome | None = None) -> None:
-            replica.in_flight -= is_callers
+            replica.in_flight -= is_from_caller
             replica.load -= is_work
 
-        replica.in_flight += is_callers
+        replica.in_flight += is_from_caller
         if is_work:
             replica.load += 1
             members.states[replica].last_used_at = now()

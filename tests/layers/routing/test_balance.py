@@ -123,7 +123,9 @@ async def test_each_kind_is_checked_on_its_own_route_with_its_credentials(kind, 
     async with looked_after(one_stage(kind, 100, upstream=upstream | {"headers": {"Key": "k"}}), QUICK) as rig:
         await pause(12_000)
     expected = [route, *["http://u/v1/models"] * (kind == "openai"), route, route] if route else []
-    assert [seen.url for seen in rig.seen if not seen.url.endswith("/metrics")] == expected
+    urls = [seen.url for seen in rig.seen]
+    assert [url for url in urls if url != "http://u/metrics"] == expected
+    assert ("http://u/metrics" in urls) == (kind == "openai" and route is not None)
     assert all(seen.header("key") == "k" for seen in rig.seen)
     assert rig.log.raw == []
 
@@ -229,7 +231,8 @@ async def test_ollama_is_known_by_its_model_list_before_any_call():
     async with looked_after(plan, answers({"data": [{"id": "m", "owned_by": "library"}]})) as rig:
         await pause(100)
         await rig.call(GENERATE, CHAT | {"tools": TOOLS, "max_completion_tokens": 5, "stream": True})
-    assert rig.seen[-1].json == CHAT | {"max_completion_tokens": 5, "max_tokens": 63, "stream": True}
+    (sent,) = (seen for seen in rig.seen if seen.request.method == "POST")
+    assert sent.json == CHAT | {"max_completion_tokens": 5, "max_tokens": 63, "stream": True}
 
 
 async def test_sglang_is_known_by_its_model_list_before_any_call_although_its_checks_are_slow():
